@@ -1,0 +1,12 @@
+"""TiDAR for Transformers. Importing this package registers it with the Auto classes."""
+
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+from .configuration_tidar import TiDARConfig
+from .modeling_tidar import TiDARForCausalLM
+
+__all__ = ["TiDARConfig", "TiDARForCausalLM"]
+
+AutoConfig.register(TiDARConfig.model_type, TiDARConfig, exist_ok=True)
+AutoModel.register(TiDARConfig, TiDARForCausalLM, exist_ok=True)
+AutoModelForCausalLM.register(TiDARConfig, TiDARForCausalLM, exist_ok=True)

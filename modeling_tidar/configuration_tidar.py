@@ -1,0 +1,176 @@
+"""The settings of a TiDAR model."""
+
+import copy
+import dataclasses
+import warnings
+from typing import Any
+
+from transformers import AutoConfig, GPT2Config, PreTrainedConfig
+
+from .checks import check_choice, check_number
+
+FORMAT_VERSION = 1
+
+# Each size of the small model: its default, then the names that it goes by.
+_SIZES: dict[str, tuple[Any, ...]] = {
+    "vocab_size": (50257, "d_output"),
+    "n_embd": (256, "hidden_size", "d_model"),
+    "n_layer": (2, "num_hidden_layers", "n_layers"),
+    "n_head": (4, "num_attention_heads", "n_heads"),
+    "n_positions": (4096, "max_position_embeddings", "max_len"),
+    "n_inner": (None, "intermediate_size"),
+    "dropout": (0.0,),
+}
+SIZE_NAMES = {name: size for size, (_, *names) in _SIZES.items() for name in (size, *names)}
+_BACKBONE_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings")
+_COMMON_SETTINGS = ("attn_implementation", "name_or_path", "output_attentions", "torch_dtype", "use_cache")
+
+
+def _small_backbone(settings: dict[str, Any], full_context: bool) -> PreTrainedConfig:
+    """Builds the GPT-2-style backbone from the flat sizes in `settings`, and takes those out of it."""
+    given: dict[str, Any] = {}
+    for name in [name for name in settings if name in SIZE_NAMES]:
+        value = settings.pop(name)
+        if name == "dropout":
+            check_number(name, value, 0, 1)
+        else:
+            check_number(name, value, 1, whole=True)
+        if given.setdefault(SIZE_NAMES[name], value) != value:
+            raise ValueError(f"{name}={value} contradicts {given[SIZE_NAMES[name]]}, given under its other name.")
+    known = {field.name for field in dataclasses.fields(PreTrainedConfig)} | {*_BACKBONE_SETTINGS, *_COMMON_SETTINGS}
+    for name in settings.keys() - known:
+        raise ValueError(
+            f"The small model has no setting {name}={settings[name]!r}. Its sizes are {', '.join(SIZE_NAMES)}. "
+            "For another architecture, pass text_config."
+        )
+    sizes: dict[str, Any] = {size: default for size, (default, *_) in _SIZES.items()} | given
+    if sizes["n_embd"] % sizes["n_head"]:
+        raise ValueError(f"The hidden size, {sizes['n_embd']}, is not a multiple of the {sizes['n_head']} heads.")
+    sizes["n_positions"] *= 2 if full_context else 1
+    sizes |= dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), float(sizes.pop("dropout")))
+    sizes |= {"bos_token_id": None, "eos_token_id": None}
+    return GPT2Config(**sizes | {name: settings[name] for name in _BACKBONE_SETTINGS if name in settings})
+
+
+def _of_backbone(name: str) -> Any:
+    return property(
+        lambda config: getattr(config.text_config, name), lambda config, value: setattr(config.text_config, name, value)
+    )
+
+
+class TiDARConfig(PreTrainedConfig):
+    """The settings of `TiDARForCausalLM`. With no arguments, a small GPT-2-style model.
+
+    Args:
+        text_config: The config of the backbone, a stock causal LM. Without it, the flat sizes `vocab_size` (or
+            `d_output`), `hidden_size` (`d_model`), `num_hidden_layers` (`n_layers`), `num_attention_heads`
+            (`n_heads`), `max_position_embeddings` (`max_len`), `intermediate_size` and `dropout` set the small one.
+        block_size: Slots in a block, from 1 to 256. A block guesses `block_size - 1` tokens.
+        alpha: The loss is `(alpha * ar_loss + diffusion_loss) / (1 + alpha)`.
+        training_mask: `"prefix"`, or `"full_context"`, under which a model cannot learn to draft.
+        d_input: The width of `inputs_embeds`, when they are features that need a linear projection.
+        freeze_backbone: Train the drafter alone.
+        drafter_rank: The rank of the update that applies to masks only. 32 with a frozen backbone, otherwise 0.
+        previous_token_head: Correct each slot given the tokens guessed before it. On with a frozen backbone.
+        distillation: The share of a slot's target that is the AR distribution, the rest being its label. 0.6 with a
+            frozen backbone, otherwise 0.
+        num_anchors: Hang this many blocks on random tokens of each training row, in place of the fixed grid.
+        slot_weights: How much each slot of a block counts in the diffusion loss.
+        loss_chunk_size: Compute the loss this many labels at a time, and return no logits in training.
+        backbone_fingerprint: A sample of a frozen backbone's weights. `from_backbone` sets it.
+        format_version: The version of the saved files.
+    """
+
+    model_type = "tidar"
+    sub_configs = {"text_config": AutoConfig}
+    keys_to_ignore_at_inference = ["cache", "past_key_values", "ar_loss", "diffusion_loss"]
+
+    vocab_size = _of_backbone("vocab_size")
+    hidden_size = _of_backbone("hidden_size")
+    num_hidden_layers = _of_backbone("num_hidden_layers")
+    num_attention_heads = _of_backbone("num_attention_heads")
+    max_position_embeddings = _of_backbone("max_position_embeddings")
+
+    def __init__(
+        self,
+        text_config: PreTrainedConfig | dict[str, Any] | None = None,
+        *,
+        block_size: int = 8,
+        alpha: float = 1.0,
+        training_mask: str = "prefix",
+        d_input: int | None = None,
+        freeze_backbone: bool = False,
+        drafter_rank: int | None = None,
+        previous_token_head: bool | None = None,
+        distillation: float | None = None,
+        num_anchors: int | None = None,
+        slot_weights: list[float] | None = None,
+        loss_chunk_size: int | None = None,
+        backbone_fingerprint: list[float] | None = None,
+        format_version: int = FORMAT_VERSION,
+        **kwargs: Any,
+    ) -> None:
+        check_number("format_version", format_version, 1, whole=True)
+        if format_version > FORMAT_VERSION:
+            raise ValueError(
+                f"These files have format version {format_version}, and this release reads up to {FORMAT_VERSION}. "
+                "Upgrade modeling-tidar."
+            )
+        if text_config is None:
+            text_config = _small_backbone(kwargs, training_mask == "full_context")
+        for name in kwargs.keys() & {*SIZE_NAMES, "num_key_value_heads", "head_dim"}:
+            raise ValueError(f"{name}={kwargs[name]!r} was given beside text_config. Set sizes in text_config.")
+        if isinstance(text_config, dict):
+            text_config = AutoConfig.for_model(**text_config)
+        if not isinstance(text_config, PreTrainedConfig) or text_config.model_type == self.model_type:
+            raise ValueError(f"text_config must be the config of a stock causal LM, got {type(text_config).__name__}.")
+        # A copy, since setting the attention implementation would otherwise change the caller's live model.
+        self.text_config = copy.deepcopy(text_config)
+        self.block_size = block_size
+        self.alpha = alpha
+        self.training_mask = training_mask
+        self.d_input = d_input
+        self.freeze_backbone = freeze_backbone
+        self.drafter_rank = (32 if freeze_backbone else 0) if drafter_rank is None else drafter_rank
+        self.previous_token_head = freeze_backbone if previous_token_head is None else previous_token_head
+        self.distillation = (0.6 if freeze_backbone else 0.0) if distillation is None else distillation
+        self.num_anchors = num_anchors
+        self.slot_weights = slot_weights
+        self.loss_chunk_size = loss_chunk_size
+        self.backbone_fingerprint = backbone_fingerprint
+        self.format_version = format_version
+        self._check()
+        if training_mask == "full_context":
+            warnings.warn(
+                'Under training_mask="full_context" each mask can read its own answer, so the model does not learn '
+                "to draft. Use it only to compare with code that trains this way.",
+                stacklevel=2,
+            )
+        for name in _BACKBONE_SETTINGS:
+            kwargs.setdefault(name, getattr(text_config, name, None))
+        self.text_config.tie_word_embeddings = kwargs["tie_word_embeddings"] = bool(kwargs["tie_word_embeddings"])
+        kwargs.setdefault("attn_implementation", text_config._attn_implementation)
+        super().__init__(**kwargs)
+
+    def _check(self) -> None:
+        """The model calls this again, since `from_pretrained` sets its overrides after `__init__`."""
+        check_number("block_size", self.block_size, 1, 256, whole=True)
+        check_number("alpha", self.alpha, 0)
+        check_choice("training_mask", self.training_mask, ("prefix", "full_context"))
+        check_number("drafter_rank", self.drafter_rank, 0, whole=True)
+        check_number("distillation", self.distillation, 0, 1)
+        for name in ("freeze_backbone", "previous_token_head"):
+            check_choice(name, getattr(self, name), (True, False))
+        for name in ("d_input", "num_anchors", "loss_chunk_size"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), 1, whole=True)
+        if self.num_anchors and self.training_mask == "full_context":
+            raise ValueError(f'num_anchors={self.num_anchors} cannot go with training_mask="full_context".')
+        if (weights := self.slot_weights) is not None:
+            if not isinstance(weights, list | tuple) or len(weights) != self.block_size or not any(weights):
+                raise ValueError(f"slot_weights must be {self.block_size} numbers, not all zero, got {weights!r}.")
+            for weight in weights:
+                check_number("Each of slot_weights", weight, 0)
+
+
+SETTING_NAMES = tuple(TiDARConfig.__init__.__kwdefaults__ or ())

@@ -1,0 +1,67 @@
+"""The two losses: next-token prediction on tokens, and prediction in place on masks."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
+
+from .blocks import IGNORE, Targets
+from .drafter import PreviousTokenHead
+
+
+def correct_slots(head: PreviousTokenHead, masks: Tensor, embeds: Tensor, targets: Targets) -> Tensor:
+    """Passes `masks`, (rows, blocks, block_size, width), through the head, which is told the true previous tokens.
+
+    Every fourth block stays as it is: generation shortlists guesses from the slots alone, so those have to learn too.
+    """
+    tokens = embeds[torch.arange(len(masks), device=masks.device)[:, None, None], targets.covered]
+    slots = [masks[:, :, 0]]
+    for slot in range(1, masks.shape[2]):
+        slots.append(head(masks[:, :, slot], slots[-1], tokens[:, :, slot - 1]))
+    stays = torch.arange(masks.shape[1], device=masks.device) % 4 == 3
+    return torch.where(stays[:, None, None], masks, torch.stack(slots, dim=2))
+
+
+def summed_losses(
+    head: Callable[[Tensor], Tensor],
+    tokens: Tensor,
+    masks: Tensor,
+    targets: Targets,
+    logits: Tensor | None,
+    distillation: float,
+    chunk_size: int | None,
+) -> tuple[Tensor, Tensor]:
+    """Returns the AR loss and the diffusion loss, each summed over the labels.
+
+    `tokens` and `masks` are hidden states. `logits` are those of `tokens`, where they have been computed already.
+    """
+    labelled = targets.labels != IGNORE
+    row = labelled.nonzero()[:, 0]
+    labels, predictor = targets.labels[labelled], targets.previous[labelled]
+    counts = targets.weights > 0
+    # For each mask that counts, which of `labels` it predicts.
+    label_index = (labelled.flatten().cumsum(0).view_as(labelled) - 1).gather(1, targets.covered.flatten(1))
+    label_index, masks, weights = label_index.view_as(counts)[counts], masks[counts], targets.weights[counts]
+
+    def chunk_losses(start: int, stop: int) -> Tensor:
+        at = row[start:stop], predictor[start:stop]
+        ar_logits = (head(tokens[at]) if logits is None else logits[at]).float()
+        ar_loss = cross_entropy(ar_logits, labels[start:stop], reduction="sum")
+        inside = (start <= label_index) & (label_index < stop)
+        index = label_index[inside]
+        target = labels[index]
+        if distillation:
+            mixed = ar_logits.detach().softmax(-1).mul_(distillation)
+            mixed[torch.arange(len(mixed), device=mixed.device), labels[start:stop]] += 1 - distillation
+            target = mixed[index - start]
+        mask_losses = cross_entropy(head(masks[inside]).float(), target, reduction="none")
+        return torch.stack([ar_loss, (mask_losses * weights[inside]).sum()])
+
+    if chunk_size is None or len(labels) <= chunk_size:
+        sums = chunk_losses(0, len(labels))
+    else:
+        starts = range(0, len(labels), chunk_size)
+        sums = torch.stack([checkpoint(chunk_losses, i, i + chunk_size, use_reentrant=False) for i in starts]).sum(0)
+    return sums[0], sums[1]

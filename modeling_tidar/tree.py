@@ -1,0 +1,48 @@
+"""What one row puts into a step: its root, its guesses and the tokens that carry blocks."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+
+@dataclass(eq=False, slots=True)
+class Guess:
+    """A token that may come next, or the root.
+
+    Attributes:
+        chance: The estimated probability that the walk gets here.
+        source: "mask" or "lookup", whichever believes in it more, or "model" for the root.
+        claim: Its probability after its parent, before the correction for how its source has done so far.
+    """
+
+    token: int
+    parent: "Guess | None" = None
+    chance: float = 1.0
+    source: str = "model"
+    claim: float = 1.0
+    children: "dict[int, Guess]" = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Guesses listed depth first from the root. `anchors` are the indices of those that carry a block."""
+
+    guesses: list[Guess]
+    parents: list[int]
+    anchors: list[int]
+
+    @classmethod
+    def of(cls, root: Guess, chosen: list[Guess], anchors: list[Guess]) -> Self:
+        """`chosen` must hold the ancestors of each of its members, apart from the root."""
+        members = set(chosen)
+        index: dict[Guess | None, int] = {None: -1}
+        guesses, stack = [], [root]
+        while stack:
+            guesses.append(guess := stack.pop())
+            index[guess] = len(guesses) - 1
+            stack += [child for child in guess.children.values() if child in members]
+        return cls(guesses, [index[guess.parent] for guess in guesses], [index[anchor] for anchor in anchors])
+
+    def child(self, parent: int, token: int) -> int | None:
+        """Returns the index of the child of `parent` that holds `token`."""
+        guess = self.guesses[parent].children.get(token)
+        return self.guesses.index(guess) if guess in self.guesses else None

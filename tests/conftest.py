@@ -1,0 +1,20 @@
+import pytest
+import torch
+from tiny import train_guesser
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def guessers():
+    """Returns a trained model by family. Tests share them, so one that changes a model copies it first."""
+    trained = {}
+    return lambda family="llama": trained.get(family) or trained.setdefault(family, train_guesser(family))
+
+
+@pytest.fixture
+def guesser(guessers):
+    return guessers()

@@ -1,0 +1,54 @@
+"""Slow and obvious versions of what the package computes. They share no code with it."""
+
+import copy
+
+import torch
+
+
+def sees(parents, anchors, block_size, positions, window=None):
+    """The rule of the layout, one pair of slots at a time."""
+
+    def line(token):
+        return [] if token < 0 else [token, *line(parents[token])]
+
+    slots = [("token", i) for i in range(len(parents))]
+    slots += [("mask", j) for j in range(len(anchors)) for _ in range(block_size)]
+    table = torch.zeros(len(slots), len(slots), dtype=torch.bool)
+    for q, (kind, i) in enumerate(slots):
+        viewpoint = i if kind == "token" else anchors[i]
+        for k, (other_kind, j) in enumerate(slots):
+            if other_kind == "mask":
+                table[q, k] = kind == "mask" and i == j
+            elif j in line(viewpoint):
+                table[q, k] = window is None or positions[viewpoint] - positions[j] < window
+    return table
+
+
+def block_logits(model, prefix):
+    """Returns the (block_size, vocabulary) logits of one block after `prefix`, from a copy of the stock model."""
+    stock, size, length = copy.deepcopy(model.backbone), model.config.block_size, len(prefix)
+    for group, update in zip(model.drafter.groups, model.drafter.updates, strict=True):
+        for name, up in zip(group, update.up.split(update.outputs), strict=True):
+
+            def add_update(layer, inputs, output, weight=up @ update.down):
+                return torch.cat([output[:, :length], output[:, length:] + inputs[0][:, length:] @ weight.T], dim=1)
+
+            stock.base_model.get_submodule(name).register_forward_hook(add_update)
+    embeds = torch.cat([stock.get_input_embeddings()(prefix), model.drafter.mask_embeddings.weight])[None]
+    seen = sees(list(range(-1, length - 1)), [length - 1], size, range(length))
+    mask = torch.where(seen, 0.0, torch.finfo(torch.float32).min)[None, None]
+    return stock(inputs_embeds=embeds, attention_mask=mask).logits[0, length:]
+
+
+def losses(model, ids, labels):
+    """Returns the summed AR and diffusion losses of one unpadded row, and its number of labels."""
+    size, share = model.config.block_size, model.config.distillation
+    ar = model.backbone(ids[None]).logits[0].log_softmax(-1)
+    counted = [i for i in range(1, len(ids)) if labels[i] != -100]
+    blocks = {j: block_logits(model, ids[: j * size]).log_softmax(-1) for j in {i // size for i in counted}}
+    ar_loss = diffusion_loss = 0
+    for i in counted:
+        slot = blocks[i // size][i % size]
+        ar_loss -= ar[i - 1, labels[i]]
+        diffusion_loss -= (1 - share) * slot[labels[i]] + share * (ar[i - 1].exp() * slot).sum()
+    return ar_loss, diffusion_loss, len(counted)

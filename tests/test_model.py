@@ -1,0 +1,202 @@
+"""Building, converting, saving and loading."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from tiny import FAMILIES, convert, make_tokenizer, noise, stock_model, text
+from transformers import AutoModel, AutoModelForCausalLM, LlamaConfig, Trainer, TrainingArguments, pipeline
+
+from modeling_tidar import TiDARConfig, TiDARForCausalLM
+
+
+def assert_same_weights(found, expected):
+    torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+def trainable(model):
+    return {name for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def test_the_default_config_is_the_small_model():
+    config = TiDARConfig()
+    backbone = config.text_config
+    assert (backbone.model_type, backbone.n_layer, backbone.n_head, backbone.n_positions) == ("gpt2", 2, 4, 4096)
+    assert (backbone.resid_pdrop, backbone.embd_pdrop, backbone.attn_pdrop) == (0, 0, 0)
+    assert (config.block_size, config.alpha) == (8, 1.0)
+
+
+def test_short_and_long_names_set_the_same_sizes():
+    short = TiDARConfig(d_model=24, d_output=11, n_layers=1, n_heads=3, max_len=50)
+    long = TiDARConfig(
+        hidden_size=24, vocab_size=11, num_hidden_layers=1, num_attention_heads=3, max_position_embeddings=50
+    )
+    assert short.to_dict() == long.to_dict()
+    assert TiDARForCausalLM(short).get_output_embeddings().weight.shape == (11, 24)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"block_size": 0}, "block_size .* 1 to 256, got 0"),
+        ({"block_size": 257}, "got 257"),
+        ({"block_size": 2.5}, r"got 2\.5"),
+        ({"alpha": -1}, "alpha .* got -1"),
+        ({"alpha": float("inf")}, "alpha .* got inf"),
+        ({"alpha": float("nan")}, "alpha .* got nan"),
+        ({"training_mask": "full"}, "got 'full'"),
+        ({"slot_weights": [1, 1]}, "8 numbers"),
+        ({"d_model": 8, "hidden_size": 16}, "contradicts"),
+        ({"d_model": 10}, "multiple of the 4 heads"),
+        ({"num_layers": 3}, "no setting num_layers"),
+        ({"text_config": LlamaConfig(), "d_model": 8}, "d_model=8 .* beside text_config"),
+        ({"format_version": 2}, "format version 2"),
+    ],
+)
+def test_bad_settings_are_refused(settings, message):
+    with pytest.raises(ValueError, match=message):
+        TiDARConfig(**settings)
+
+
+def test_converting_leaves_the_callers_model_alone_and_carries_the_generation_config():
+    stock = stock_model().train()
+    stock.generation_config.repetition_penalty = 1.3
+    model = TiDARForCausalLM.from_backbone(stock, freeze_backbone=True, attn_implementation="eager")
+    assert (stock.config._attn_implementation, model.backbone.config._attn_implementation) == ("sdpa", "eager")
+    assert stock.training
+    assert not model.training
+    back = model.to_backbone()
+    assert trainable(stock) == trainable(back) == set(dict(stock.named_parameters()))
+    assert type(back) is type(stock)
+    assert_same_weights(back, stock)
+    assert model.generation_config.repetition_penalty == back.generation_config.repetition_penalty == 1.3
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("mpt", {"max_seq_len": 160}),
+        ("bloom", {}),
+        ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "window_size": 16}),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+    ],
+)
+def test_a_backbone_that_cannot_honour_the_mask_is_refused(family, settings):
+    with pytest.raises(ValueError, match="cannot be a TiDAR backbone"):
+        TiDARForCausalLM.from_backbone(stock_model(family, "eager", **settings))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_saving_and_loading_restores_every_tensor(tmp_path, family):
+    model, ids = convert(family, freeze_backbone=family != "gpt2", d_input=3), noise(1, 9)
+    model.save_pretrained(tmp_path, max_shard_size="200KB")
+    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 1
+    for auto in (AutoModel, AutoModelForCausalLM):
+        loaded = auto.from_pretrained(tmp_path)
+        assert type(loaded) is TiDARForCausalLM
+        assert_same_weights(loaded, model)
+        assert trainable(loaded) == trainable(model)
+        torch.testing.assert_close(loaded(ids, labels=ids).loss, model(ids, labels=ids).loss)
+
+
+def test_loading_takes_a_dtype_and_checks_its_overrides(tmp_path):
+    convert(freeze_backbone=True).save_pretrained(tmp_path)
+    loaded = AutoModel.from_pretrained(tmp_path, dtype=torch.bfloat16, attn_implementation="eager")
+    assert {weight.dtype for weight in loaded.parameters()} == {torch.bfloat16}
+    assert loaded.backbone.config._attn_implementation == "eager"
+    assert loaded.generate(noise(1, 4), max_new_tokens=5, drafting="tree").shape == (1, 9)
+    with pytest.raises(ValueError, match="alpha"):
+        AutoModel.from_pretrained(tmp_path, alpha=-2.0)
+
+
+def test_tied_embeddings_stay_tied_and_can_be_resized(tmp_path):
+    TiDARForCausalLM.from_backbone(stock_model(tie_word_embeddings=True), freeze_backbone=True).save_pretrained(
+        tmp_path
+    )
+    model = AutoModel.from_pretrained(tmp_path)
+    model.resize_token_embeddings(30)
+    model.save_pretrained(tmp_path)
+    model, prompt = AutoModel.from_pretrained(tmp_path), torch.tensor([[29, 3, 27]])
+    assert model.get_input_embeddings().weight is model.get_output_embeddings().weight
+    expected = model.to_backbone().generate(prompt, max_new_tokens=12)
+    assert torch.equal(model.generate(prompt, max_new_tokens=12, drafting="tree"), expected)
+
+
+def test_a_pipeline_drafts_and_mask_is_ordinary_text(guesser):
+    outputs = [
+        pipeline("text-generation", model, tokenizer=make_tokenizer())(
+            "a <mask> b [MASK] c", max_new_tokens=12, do_sample=False, **options
+        )
+        for model, options in (
+            (guesser.to_backbone(), {}),
+            (TiDARForCausalLM.from_backbone(guesser.backbone), {"drafting": "tree"}),
+        )
+    ]
+    assert outputs[0] == outputs[1]
+
+
+def test_an_offloaded_model_drafts_as_before(guesser, tmp_path):
+    guesser.save_pretrained(tmp_path)
+    device_map = {"backbone.model.layers.1": "disk", "backbone.lm_head": "disk", "drafter": "cpu"}
+    device_map |= {f"backbone.model.{name}": "cpu" for name in ("embed_tokens", "layers.0", "norm", "rotary_emb")}
+    loaded = AutoModel.from_pretrained(tmp_path, device_map=device_map, offload_folder=tmp_path / "offload")
+    options = {"inputs": text(1, 6), "max_new_tokens": 30, "drafting": "quadratic", "return_dict_in_generate": True}
+    found, expected = loaded.generate(**options), guesser.generate(**options)
+    assert torch.equal(found.sequences, expected.sequences)
+    assert found.draft_stats == expected.draft_stats
+
+
+REMOTE = """
+import sys, torch
+sys.modules["modeling_tidar"] = None
+from transformers import AutoModel, AutoModelForCausalLM
+for auto in (AutoModel, AutoModelForCausalLM):
+    model = auto.from_pretrained(sys.argv[1], trust_remote_code=True)
+    output = model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=20, drafting="tree", return_dict_in_generate=True)
+    print([output.sequences.tolist(), output.draft_stats.forwards])
+"""
+
+
+def test_a_trainer_checkpoint_drafts_where_the_package_is_missing(guesser, tmp_path):
+    guesser.save_pretrained(tmp_path / "start")
+    model, ids = AutoModel.from_pretrained(tmp_path / "start"), text(1, 9)[0].tolist()
+    args = TrainingArguments(tmp_path, max_steps=1, use_cpu=True)
+    Trainer(model, args, train_dataset=[{"input_ids": ids, "labels": ids}]).train()
+    environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules"), "HF_HUB_OFFLINE": "1"}
+    command = [sys.executable, "-c", REMOTE, str(tmp_path / "checkpoint-1")]
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    expected = model.to_backbone().eval().generate(torch.tensor([[1, 2, 3]]), max_new_tokens=20).tolist()
+    lines = [json.loads(line) for line in result.stdout.splitlines()]
+    assert [sequences for sequences, _ in lines] == [expected, expected]
+    assert all(forwards < 20 for _, forwards in lines)
+
+
+@pytest.mark.parametrize("form", ["alone", "int8", "checkpoint", "shards"])
+def test_a_drafter_loads_onto_its_backbone(tmp_path, form):
+    model = convert(freeze_backbone=True, drafter_rank=3)
+    if form in ("alone", "int8"):
+        model.save_drafter(tmp_path, int8=form == "int8")
+    else:
+        model.save_pretrained(tmp_path, max_shard_size="100KB" if form == "shards" else "1GB")
+    loaded = TiDARForCausalLM.from_backbone(model.to_backbone(), drafter=tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=1e-3 * (form == "int8"))
+    assert trainable(loaded) == trainable(model)
+    assert TiDARForCausalLM.from_backbone(model.backbone, drafter=tmp_path, dtype="bfloat16").dtype == torch.bfloat16
+
+
+def test_a_drafter_is_refused_by_other_backbones_and_older_releases(tmp_path):
+    model = convert(freeze_backbone=True)
+    model.save_drafter(tmp_path)
+    for other, message in [(stock_model(), "other weights"), (stock_model("qwen2"), "model_type='llama', not 'qwen2'")]:
+        with pytest.raises(ValueError, match=f"another backbone.*{message}"):
+            TiDARForCausalLM.from_backbone(other, drafter=tmp_path)
+    with pytest.raises(ValueError, match="block_size=4, got 8"):
+        TiDARForCausalLM.from_backbone(model.backbone, drafter=tmp_path, block_size=8)
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"format_version": 2}))
+    with pytest.raises(ValueError, match="format version 2"):
+        TiDARForCausalLM.from_backbone(model.backbone, drafter=tmp_path)
