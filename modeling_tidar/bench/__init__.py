@@ -1,0 +1,1 @@
+"""Speed against stock `generate` and other peers. Private: the `tidar bench` command is its interface."""

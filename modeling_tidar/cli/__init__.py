@@ -1,0 +1,20 @@
+"""The `tidar` command."""
+
+import sys
+
+from .arguments import build_parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Runs a command and returns its exit status. Bad input ends in one message, not a traceback."""
+    args = build_parser().parse_args(argv)
+    try:
+        args.run(args)
+    except (ImportError, OSError, ValueError) as error:
+        print(f"tidar {args.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        advice = " Run the same command to resume from the last checkpoint." if args.command == "train" else ""
+        print(f"\ntidar {args.command}: interrupted.{advice}", file=sys.stderr)
+        return 130
+    return 0

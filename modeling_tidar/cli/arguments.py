@@ -1,0 +1,15 @@
+"""The arguments of the `tidar` command."""
+
+import argparse
+
+from . import bench, export, generate, train
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tidar", description="Train and run TiDAR models: a language model's own text, several tokens a forward."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    for command in (generate, train, bench, export):
+        command.add_to(commands)
+    return parser

@@ -1,0 +1,81 @@
+"""`tidar generate`."""
+
+import argparse
+import itertools
+import sys
+import time
+from typing import Any
+
+import torch
+from transformers import TextStreamer
+
+from ..checks import check_number
+from ..data.prompts import encode_prompt
+from .models import add_model_arguments, generation_options, load_model, load_tokenizer, tune
+
+_COLOURS = {"model": "\033[0m", "mask": "\033[32m", "lookup": "\033[36m"}
+
+
+def add_to(commands: Any) -> None:
+    parser = commands.add_parser(
+        "generate",
+        help="answer a prompt",
+        description="Streams an answer, and ends with its tokens a forward and tokens a second on standard error.",
+        epilog='example: tidar generate "Why is the sky blue?" --show-drafts',
+    )
+    parser.add_argument("prompt", help="the prompt, or - to read it from standard input")
+    parser.add_argument("--tune", action="store_true", help="compile the step first: slow to start, then much faster")
+    parser.add_argument("--seed", type=int, help="makes sampling repeat")
+    parser.add_argument(
+        "--show-drafts", action="store_true", help="print the finished answer, coloured by where each token came from"
+    )
+    add_model_arguments(parser, max_new_tokens=256)
+    parser.set_defaults(run=run)
+
+
+def _coloured(tokenizer: Any, tokens: list[int], sources: list[str]) -> str:
+    parts, shown, count = [], 0, 0
+    for source, run in itertools.groupby(sources):
+        count += len(list(run))
+        # A character can span tokens. It takes the colour of the one that completes it.
+        text = tokenizer.decode(tokens[:count], skip_special_tokens=True).rstrip("\ufffd")
+        parts.append(_COLOURS[source] + text[shown:])
+        shown = len(text)
+    legend = "  ".join(colour + source for source, colour in _COLOURS.items())
+    return f"{''.join(parts)}\n\n{legend}{_COLOURS['model']}"
+
+
+def run(args: argparse.Namespace) -> None:
+    sampling, drafting = generation_options(args)
+    if args.seed is not None:
+        check_number("--seed", args.seed, 0, 2**63, whole=True)
+    prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
+    if not prompt.strip():
+        raise ValueError("The prompt is empty.")
+    prompt.encode()  # Bytes that are not UTF-8 get a clearer error here than from the tokenizer.
+    tokenizer, model = load_tokenizer(args), load_model(args)
+    ids = torch.tensor([encode_prompt(tokenizer, prompt, chat=not args.raw)], device=model.device)
+    model._check_length(ids.shape[1], "prompt")
+    if args.tune:
+        tune(model)
+    elif args.drafting in (None, "auto"):
+        model._costs(model._new_step(1))  # Keeps the planner's one measurement out of the speed.
+    if args.seed is not None:
+        torch.manual_seed(args.seed)
+    start = time.perf_counter()
+    output = model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=args.max_new_tokens,
+        streamer=None if args.show_drafts else TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+        return_dict_in_generate=True,
+        **sampling | drafting,
+    )
+    seconds, stats = time.perf_counter() - start, output.draft_stats
+    if args.show_drafts:
+        print(_coloured(tokenizer, output.sequences[0, ids.shape[1] :].tolist(), stats.sources[0]), flush=True)
+    print(
+        f"\n{stats.tokens} tokens, {stats.tokens_per_forward:.2f} tokens a forward, "
+        f"{stats.tokens / seconds:.1f} tokens a second",
+        file=sys.stderr,
+    )

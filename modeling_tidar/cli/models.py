@@ -1,0 +1,79 @@
+"""The arguments that choose a model and its way of generating, which `generate` and `bench` share."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from ..checks import check_number
+from ..configuration_tidar import TiDARConfig
+from ..modeling_tidar import TiDARForCausalLM
+from ..options import DRAFTING, Options
+
+BUNDLED_BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add(
+        "--model",
+        default=BUNDLED_BACKBONE,
+        help="a folder or Hub id: a TiDAR checkpoint, or a stock model (default: %(default)s with the bundled drafter)",
+    )
+    add("--drafter", help='for a stock model: a folder, a Hub id or "bundled"')
+    add("--dtype", choices=("auto", "bfloat16", "float16", "float32"), default="auto", help="default: as saved")
+    add("--device", choices=("cpu", "cuda"), help="default: cuda where there is one")
+    add = parser.add_argument_group("generation").add_argument
+    add("--max-new-tokens", type=int, default=max_new_tokens, metavar="N", help="default: %(default)s")
+    add("--temperature", type=float, default=0.0, metavar="T", help="sample at T; default: 0, greedy")
+    add("--drafting", choices=DRAFTING, help="the layout of a step; default: auto")
+    add("--lookup", action=argparse.BooleanOptionalAction, help="n-gram guesses; default: on for auto and tree")
+    add("--beta", type=float, help="below 1, mixes the masks' logits in, which changes the text")
+    add("--raw", action="store_true", help="do not put prompts into the chat template")
+
+
+def generation_options(args: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the checked arguments of `generate`: those that any model takes, and TiDAR's own."""
+    check_number("--max-new-tokens", args.max_new_tokens, 1, whole=True)
+    check_number("--temperature", args.temperature, 0)
+    sampling = {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
+    drafting = {"drafting": args.drafting, "draft_lookup": args.lookup, "beta": args.beta}
+    Options.read(GenerationConfig(**drafting), block_size=1)
+    return sampling, drafting
+
+
+def read_config(name: str) -> Any:
+    path = Path(name)
+    if not path.is_dir() and (name.startswith(("/", ".", "~")) or (len(path.parts) > 1 and path.parent.is_dir())):
+        raise FileNotFoundError(f"No such folder: {name}")
+    return AutoConfig.from_pretrained(name)
+
+
+def load_tokenizer(args: argparse.Namespace) -> Any:
+    read_config(args.model)
+    return AutoTokenizer.from_pretrained(args.model)
+
+
+def load_model(args: argparse.Namespace) -> Any:
+    if args.device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device cuda was given, and PyTorch finds no GPU.")
+    if isinstance(read_config(args.model), TiDARConfig):
+        if args.drafter:
+            raise ValueError(f"{args.model} has a drafter of its own. --drafter is for a stock model.")
+        model = TiDARForCausalLM.from_pretrained(args.model, dtype=args.dtype)
+    else:
+        drafter = args.drafter or ("bundled" if args.model == BUNDLED_BACKBONE else None)
+        if drafter is None:
+            print(f"{args.model} has no trained drafter, so only lookup will help. See `tidar train`.", file=sys.stderr)
+        model = TiDARForCausalLM.from_backbone(args.model, drafter=drafter, dtype=args.dtype)
+    model.backbone.generation_config = model.generation_config
+    return model.to(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def tune(model: Any) -> bool:
+    """Returns whether the model could be tuned."""
+    print("Compiling the step. The first time, this takes a minute or two.", file=sys.stderr)
+    return model.optimize_for_generation()._prepared.tuning is not None

@@ -1,0 +1,1 @@
+"""Reading what users give the command: files, datasets and prompts."""

@@ -1,0 +1,1 @@
+"""Training from a recipe. Private: the `tidar train` command is its interface."""

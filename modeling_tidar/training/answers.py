@@ -1,0 +1,49 @@
+"""Has a backbone answer prompts, so that a drafter learns the text it will later have to guess."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from ..data.batches import answers_of, left_padded
+
+
+def _read_answers(path: Path) -> dict[tuple[int, ...], list[int]]:
+    """Returns the answers written so far by prompt, and cuts off a line that an interrupt left unfinished."""
+    if not path.exists():
+        return {}
+    written = path.read_bytes()
+    whole = written[: written.rfind(b"\n") + 1]
+    with path.open("r+b") as file:
+        file.truncate(len(whole))
+    rows = map(json.loads, whole.splitlines())
+    return {tuple(row["prompt_ids"]): row["answer_ids"] for row in rows}
+
+
+def _answer(model: Any, prompts: list[list[int]], max_new_tokens: int) -> list[list[int]]:
+    inputs = left_padded(prompts, model.device)
+    # In a large batch no slot is free, so guesses would not pay.
+    sequences = model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False, drafting="off")
+    return answers_of(sequences, prompts, model)
+
+
+def write_answers(
+    model: Any, prompts: list[list[int]], path: Path, max_new_tokens: int, batch_size: int
+) -> list[list[int]]:
+    """Returns a greedy answer for each prompt. Each batch is added to `path`, where a second call resumes."""
+    answers = _read_answers(path)
+    wanted = dict.fromkeys(map(tuple, prompts))
+    missing = sorted((prompt for prompt in wanted if prompt not in answers), key=len)
+    with (
+        path.open("a", encoding="utf-8") as file,
+        tqdm(desc="Writing answers", unit="prompt", total=len(wanted), initial=len(wanted) - len(missing)) as bar,
+    ):
+        for start in range(0, len(missing), batch_size):
+            batch = missing[start : start + batch_size]
+            for prompt, answer in zip(batch, _answer(model, list(map(list, batch)), max_new_tokens), strict=True):
+                answers[prompt] = answer
+                file.write(json.dumps({"prompt_ids": prompt, "answer_ids": answer}) + "\n")
+            file.flush()
+            bar.update(len(batch))
+    return [answers[tuple(prompt)] for prompt in prompts]

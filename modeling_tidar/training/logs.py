@@ -1,0 +1,33 @@
+"""Adds the two parts of the loss to Trainer's logs."""
+
+from collections import defaultdict
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import TrainerCallback
+
+
+class BothLosses(TrainerCallback):
+    """Logs `ar_loss` and `diffusion_loss`, each the mean for a label over this process's batches since the last log."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.sums: dict[str, dict[str, Any]] = {"": defaultdict(float), "eval_": defaultdict(float)}
+        model.register_forward_hook(self._record, with_kwargs=True)
+
+    def _record(self, model: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        if isinstance(labels := kwargs.get("labels"), Tensor):
+            sums = self.sums["" if model.training else "eval_"]
+            count = (labels[:, 1:] >= 0).sum()
+            sums["labels"] += count
+            for name in ("ar_loss", "diffusion_loss"):
+                sums[name] += output[name].detach() * kwargs.get("num_items_in_batch", count)
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        logs = kwargs["logs"]
+        for prefix, sums in self.sums.items():
+            if f"{prefix}loss" in logs and (count := sums.pop("labels", 0)):
+                means = {prefix + name: float(total / count) for name, total in sums.items()}
+                logs.update(means)
+                state.log_history[-1].update(means)
+            if f"{prefix}loss" in logs:
+                sums.clear()

@@ -1,0 +1,133 @@
+"""Reads a YAML recipe and its overrides, and refuses keys that nothing would use."""
+
+import dataclasses
+import difflib
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from transformers import TrainingArguments
+
+from ..checks import check_choice, check_number
+from ..configuration_tidar import SETTING_NAMES, SIZE_NAMES
+
+_MODEL_KEYS = ("backbone", "tokenizer", "drafter", "dtype", "attn_implementation", *SETTING_NAMES, *SIZE_NAMES)
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads `1e-5` as a number, as YAML 1.2 does. PyYAML asks for a decimal point."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?[\d.]+[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    """The `data` section. docs/command-line.md explains each key."""
+
+    source: str | None = None
+    name: str | None = None
+    split: str = "train"
+    streaming: bool = False
+    text_column: str | None = None
+    prompt_column: str | None = None
+    completion_column: str | None = None
+    messages_column: str | None = None
+    max_length: int = 512
+    max_rows: int | None = None
+    balance_column: str | None = None
+    eval_rows: int = 0
+    max_new_tokens: int = 160
+    answer_batch_size: int = 64
+
+    def __post_init__(self) -> None:
+        if not self.source:
+            raise ValueError("The recipe names no data. Add data.source=FILE, or the id of a Hub dataset.")
+        for name in ("source", "name", "split", "balance_column", *(f"{role}_column" for role in ROLES)):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise ValueError(f"data.{name} must be text, got {value!r}. Put it in quotes.")
+        for name in ("max_length", "max_new_tokens", "answer_batch_size"):
+            check_number(f"data.{name}", getattr(self, name), 2 if name == "max_length" else 1, whole=True)
+        check_number("data.eval_rows", self.eval_rows, 0, whole=True)
+        check_choice("data.streaming", self.streaming, (True, False))
+        if self.max_rows is not None:
+            check_number("data.max_rows", self.max_rows, 1, whole=True)
+        if self.streaming and self.balance_column:
+            raise ValueError(f"data.balance_column={self.balance_column!r} cannot go with data.streaming.")
+
+
+ROLES = ("messages", "prompt", "completion", "text")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: dict[str, Any]
+    data: DataSettings
+    training: dict[str, Any]
+
+
+def shipped_recipes() -> dict[str, Path]:
+    """Returns our recipes by name. A wheel holds them inside the package, and a checkout beside it."""
+    package = Path(__file__).parents[1]
+    folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "configuration"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def _parse(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        raise ValueError(f"{origin} is not valid YAML: {error}") from error
+
+
+def _check_keys(section: Any, known: Collection[str], prefix: str) -> None:
+    if not isinstance(section, dict):
+        raise ValueError(f"{prefix.rstrip('.') or 'A recipe'} must hold `key: value` lines, got {section!r:.80}.")
+    for key in section.keys() - set(known):
+        close = difflib.get_close_matches(str(key).lower(), known, 1)
+        hint = f"Did you mean {prefix}{close[0]}?" if close else "docs/command-line.md lists the keys."
+        raise ValueError(f"Unknown recipe key {prefix}{key}. {hint}")
+
+
+def _check_types(training: dict[str, Any]) -> None:
+    """`TrainingArguments` takes any value, and a wrong one fails only once training has begun."""
+    for field in dataclasses.fields(TrainingArguments):
+        if field.name in training and field.type in (int, float):
+            check_number(f"training.{field.name}", training[field.name], -1, whole=field.type is int)
+        elif field.name in training and field.type is bool:
+            check_choice(f"training.{field.name}", training[field.name], (True, False))
+
+
+def read_recipe(source: str, overrides: list[str]) -> Recipe:
+    """Reads a file, or a shipped recipe by name. Each override is `section.key=value`, with a YAML value."""
+    path = Path(source) if Path(source).is_file() else shipped_recipes().get(source)
+    if path is None:
+        raise FileNotFoundError(f"No recipe {source!r}. Give a YAML file, or one of {', '.join(shipped_recipes())}.")
+    known = {
+        "model": _MODEL_KEYS,
+        "data": [field.name for field in dataclasses.fields(DataSettings)],
+        "training": [field.name for field in dataclasses.fields(TrainingArguments) if field.init],
+    }
+    written = _parse(path.read_bytes(), str(path))
+    _check_keys(written, known, "")
+    sections = {name: written.get(name) or {} for name in known}
+    for name, section in sections.items():
+        _check_keys(section, known[name], f"{name}.")
+    for override in overrides:
+        if not (match := re.fullmatch(r"(model|data|training)\.(\w+)=(.*)", override, re.DOTALL)):
+            raise ValueError(f"An override looks like training.max_steps=100, or model. or data., got {override!r}.")
+        name, key, value = match.groups()
+        _check_keys({key: value}, known[name], f"{name}.")
+        # Paths stay as typed, and so do the choices that YAML would read as false, such as save_strategy=no.
+        is_text = key in ("source", "output_dir") or key.endswith("_strategy")
+        sections[name][key] = value if is_text else _parse(value, override)
+    if not sections["training"].get("output_dir"):
+        raise ValueError("The recipe names no folder for the result. Add training.output_dir=FOLDER.")
+    _check_types(sections["training"])
+    model = {key: value for key, value in sections["model"].items() if value is not None}
+    return Recipe(model, DataSettings(**sections["data"]), sections["training"])
