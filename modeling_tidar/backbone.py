@@ -1,4 +1,4 @@
-"""What we need to know about a stock causal LM, and the check that it honours our mask."""
+"""What we need to know about a stock causal LM."""
 
 import sys
 from collections.abc import Callable
@@ -8,13 +8,17 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from .layout import Layout, sees, tree_layout
+from .layout import Layout, sees
 
 Masks = Tensor | dict[str, Tensor]
 
 
 def has_rotary_positions(config: PreTrainedConfig) -> bool:
     return getattr(config, "rope_parameters", None) is not None
+
+
+def rope_type(config: PreTrainedConfig) -> str | None:
+    return (getattr(config, "rope_parameters", None) or {}).get("rope_type")
 
 
 def position_limit(config: PreTrainedConfig) -> int:
@@ -29,10 +33,9 @@ def drafting_limit(config: PreTrainedConfig) -> int:
 
     Dynamic RoPE and LongRoPE change all slots of a forward once one of them is past the original length.
     """
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        return rope["original_max_position_embeddings"]
-    return config.max_position_embeddings if rope.get("rope_type") == "dynamic" else position_limit(config)
+    if rope_type(config) == "longrope":
+        return config.rope_parameters["original_max_position_embeddings"]
+    return config.max_position_embeddings if rope_type(config) == "dynamic" else position_limit(config)
 
 
 def attention_masks(
@@ -43,7 +46,8 @@ def attention_masks(
         raise ValueError(
             f"attn_implementation={config._attn_implementation!r} cannot take TiDAR's mask. Use 'sdpa' or 'eager'."
         )
-    window = getattr(config, "sliding_window", None)
+    # A config can carry a window that its architecture has no use for.
+    window = config.sliding_window if hasattr(type(config), "sliding_window") else None
     masks = {}
     for kind in set(getattr(config, "layer_types", None) or ["sliding_attention"]):
         seen = sees(layout, cached, window if kind == "sliding_attention" else None)[:, None]
@@ -79,46 +83,6 @@ class OutputHead:
     def _finish(self, logits: Tensor) -> Tensor:
         logits = logits if self.scale == 1 else logits * self.scale
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
-
-
-def differ(found: Tensor, expected: Tensor) -> bool:
-    """Whether two results of a forward are further apart than rounding explains."""
-    tolerance = 1e-4 if expected.dtype.itemsize >= 4 and expected.device.type == "cpu" else 0.1
-    return bool((found.float() - expected.float()).norm() > tolerance * expected.float().norm())
-
-
-@torch.no_grad()
-def check_backbone(backbone: PreTrainedModel) -> None:
-    """Raises `ValueError` unless a late branch of a tree gets the logits of a causal pass over its path."""
-    config = backbone.config
-    embed = backbone.get_input_embeddings()
-    siblings = 8 + (getattr(config, "window_size", None) or 0)
-    parents = [-1, *[0] * siblings, siblings]
-    path = [0, siblings, siblings + 1][: position_limit(config)]
-    ids = (torch.arange(len(parents), device=backbone.device)[None] * 7 + 3) % config.vocab_size
-    layout = tree_layout([(parents[: path[-1] + 1], [], 0)], 1, position_limit(config), backbone.device)
-    masks = attention_masks(config, layout, backbone.dtype)
-    refusal = f"{type(backbone).__name__} cannot be a TiDAR backbone: "
-    was_training = backbone.training
-    backbone.eval()
-    try:
-        expected = backbone(input_ids=ids[:, path], use_cache=False).logits
-        hidden = backbone.base_model(
-            inputs_embeds=embed(ids[:, : path[-1] + 1]),
-            attention_mask=masks,
-            position_ids=layout.positions,
-            use_cache=False,
-        )[0]
-        found = OutputHead(backbone)(hidden[:, path])
-    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise ValueError(f"{refusal}it fails when given an attention mask and positions ({error}).") from error
-    finally:
-        backbone.train(was_training)
-    if differ(found, expected):
-        raise ValueError(
-            f"{refusal}under a tree-shaped attention mask its logits are not those of a causal pass. ALiBi, local "
-            "attention, and recurrent or convolutional layers ignore part of the mask or of the positions."
-        )
 
 
 def sample_weights(module: nn.Module, per_tensor: int) -> list[Tensor]:

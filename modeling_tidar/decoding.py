@@ -57,8 +57,12 @@ class Decoding:
                 picker.pick(logits.to(picker.ids.device, torch.float32, copy=True))
             self.accepted[0] = len(first_logits)
         self.forwards = int(any(self.step.cache.lengths))
+        # `ids` need not hold the whole prompt: it may have come as embeddings, or in a cache.
         texts = [
-            picker.ids[i, padding:].tolist() for (picker, i), padding in zip(self.owners, self.paddings, strict=True)
+            picker.ids[index, -cached - 1 if cached else padding :].tolist()
+            for (picker, index), cached, padding in zip(
+                self.owners, self.step.cache.lengths, self.paddings, strict=True
+            )
         ]
         self.rows = [Row(text, self.planner.options.lookup) for text in texts]
         for row in self.rows:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, rms_norm, silu
 from transformers import initialization
+from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
 from .configuration_tidar import TiDARConfig
-from .view import projection_groups, view_of, weight_of
+from .view import RECORDING_FLAGS, projection_groups, view_of, weight_of
 
 
 class LowRank(nn.Module):
@@ -77,10 +78,16 @@ class Drafter(nn.Module):
 
 
 class MaskedDecoder:
-    """Runs a decoder on tokens followed by masks, with the drafter's updates applied to the masks."""
+    """Runs a decoder on tokens followed by masks, with the drafter's updates applied to the masks.
 
-    def __init__(self, decoder: nn.Module, drafter: Drafter) -> None:
-        self.decoder = decoder
+    `options` go to each of its forwards.
+    """
+
+    def __init__(self, decoder: Any, drafter: Drafter, **options: Any) -> None:
+        self.decoder, self.options = decoder, options
+        if any(options.get(name) or getattr(decoder.config, name, False) for name in RECORDING_FLAGS):
+            # Left to itself, each view would add the recording hooks again to the layers that all views share.
+            maybe_install_capturing_hooks(decoder)
         # The projections hold this list and not `self`, so that the view is freed without the garbage collector.
         self.sizes = [0, 0]
         projections = [
@@ -92,7 +99,7 @@ class MaskedDecoder:
     def __call__(self, embeds: Tensor, tokens: int, **kwargs: Any) -> Any:
         """`embeds` is (rows, slots, width), and its first `tokens` slots are tokens."""
         self.sizes[:] = tokens, embeds.shape[1]
-        return (self.view if tokens < embeds.shape[1] else self.decoder)(inputs_embeds=embeds, **kwargs)
+        return (self.view if tokens < embeds.shape[1] else self.decoder)(inputs_embeds=embeds, **self.options, **kwargs)
 
 
 def _project(layers: list[nn.Module], update: nn.Module, sizes: list[int], hidden: Tensor) -> list[Tensor]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache, DynamicLayer, GenerationConfig, GenerationMixin
 
-from .backbone import position_limit
+from .backbone import drafting_limit, position_limit, rope_type
 from .compat import CACHE
 from .costs import Costs, measure_costs
 from .decoding import Decoding
@@ -73,7 +73,7 @@ class TiDARGenerationMixin(GenerationMixin):
         Compiled code is cached on disk. Where compiling is not possible, this warns and the plain path stays.
         Returns the model.
         """
-        if self._prepared.tuning is None or not self._prepared.tuning.refresh(self):
+        if self._prepared.tuning is None or not self._prepared.tuning.refresh(self, always=True):
             self._prepared.tuning = Tuning.build(self)
         self._costs(self._new_step(1))
         return self
@@ -103,6 +103,9 @@ class TiDARGenerationMixin(GenerationMixin):
         if length > (limit := position_limit(self.backbone.config)):
             raise ValueError(f"A {what} of {length} tokens is longer than the model's {limit} positions.")
 
+    def prepare_inputs_for_generation(self, input_ids: Any, inputs_embeds: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
+        return self.backbone.prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)
+
     def _prepare_generation_config(self, generation_config: Any, **kwargs: Any) -> Any:
         given = {name: kwargs.pop(name) for name in OPTION_NAMES if name in kwargs}
         config, inputs = super()._prepare_generation_config(generation_config, **kwargs)  # type: ignore[misc]
@@ -131,7 +134,11 @@ class TiDARGenerationMixin(GenerationMixin):
         prompt = input_ids if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
         mask = inputs.get("attention_mask")
         self._check_length(prompt.shape[1] if mask is None else int(mask.sum(1).max()), "prompt")
-        if obstacle := _obstacle(generation_config, inputs, synced_gpus):
+        obstacle = _obstacle(generation_config, inputs, synced_gpus)
+        longest = generation_config.max_length + prompt.shape[1] - input_ids.shape[1]
+        if rope_type(self.backbone.config) == "longrope" and longest > drafting_limit(self.backbone.config):
+            obstacle = "a text that may outgrow LongRoPE's original length"
+        if obstacle:
             options.decline(obstacle)
             arguments = logits_processor, stopping_criteria, generation_config, synced_gpus, streamer
             return with_stats(super()._sample(input_ids, *arguments, **inputs), input_ids)  # type: ignore[misc]

@@ -1,6 +1,8 @@
 """The two losses: next-token prediction on tokens, and prediction in place on masks."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -65,3 +67,14 @@ def summed_losses(
         starts = range(0, len(labels), chunk_size)
         sums = torch.stack([checkpoint(chunk_losses, i, i + chunk_size, use_reentrant=False) for i in starts]).sum(0)
     return sums[0], sums[1]
+
+
+def router_loss(
+    backbone: Any, router_logits: Sequence[Tensor], tokens: Tensor, attention_mask: Tensor | None
+) -> Tensor:
+    """Returns the balancing loss of a mixture of experts as its stock model weighs it, over the tokens alone."""
+    rows, width, _ = tokens.shape
+    logits = tuple(layer.view(rows, -1, layer.shape[-1])[:, :width].flatten(0, 1) for layer in router_logits)
+    balance = sys.modules[type(backbone).__module__].load_balancing_loss_func
+    loss = balance(logits, backbone.num_experts, backbone.num_experts_per_tok, attention_mask)
+    return backbone.router_aux_loss_coef * loss

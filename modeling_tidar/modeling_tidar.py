@@ -12,16 +12,17 @@ from transformers import AutoModelForCausalLM, DynamicCache, PreTrainedModel, in
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
-from .backbone import OutputHead, attention_masks, check_backbone, fingerprint, map_masks
+from .backbone import OutputHead, attention_masks, fingerprint, map_masks
 from .blocks import IGNORE, hang_blocks
 from .compat import CACHE
-from .configuration_tidar import SETTING_NAMES, TiDARConfig
+from .configuration_tidar import SETTING_NAMES, SIZE_NAMES, TiDARConfig
 from .drafter import Drafter, LowRank, MaskedDecoder, PreviousTokenHead
 from .drafter_files import read_drafter, write_drafter
 from .generation import TiDARGenerationMixin
 from .layout import Layout
-from .loss import correct_slots, summed_losses
+from .loss import correct_slots, router_loss, summed_losses
 from .options import OPTION_NAMES
+from .probe import check_backbone
 
 
 @dataclass
@@ -44,13 +45,14 @@ class TiDARForCausalLM(PreTrainedModel, TiDARGenerationMixin):
     # Makes `save_pretrained` copy this file, and those it imports, into the checkpoint.
     _auto_class: Any = "AutoModelForCausalLM"
 
-    def __init__(self, config: TiDARConfig, _backbone: PreTrainedModel | None = None) -> None:
+    def __init__(self, config: TiDARConfig, _backbone: Any = None) -> None:
         config._check()
         attention = config._attn_implementation
         if "flash" in (attention or ""):
             raise ValueError(f"attn_implementation={attention!r} cannot take TiDAR's mask. Use 'sdpa' or 'eager'.")
         super().__init__(config)
-        if _backbone is None:
+        is_new = _backbone is None
+        if is_new:
             # `from_pretrained` and `from_config` pass their dtype down as the default one.
             _backbone = AutoModelForCausalLM.from_config(
                 config.text_config, dtype=torch.get_default_dtype(), attn_implementation=attention
@@ -67,8 +69,8 @@ class TiDARForCausalLM(PreTrainedModel, TiDARGenerationMixin):
         self.post_init()
         self._freeze()
         # Loading builds the model without weights, from a checkpoint that has passed this check before.
-        if self.backbone.device.type != "meta":
-            check_backbone(self.backbone)
+        if is_new and self.backbone.device.type != "meta":
+            check_backbone(self)
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, LowRank | PreviousTokenHead):
@@ -93,6 +95,8 @@ class TiDARForCausalLM(PreTrainedModel, TiDARGenerationMixin):
         """Saves a checkpoint as any Transformers model does, with the code that `trust_remote_code` runs."""
         # A generation config marked as derived from the model's would load without `drafting` and our other options.
         self.generation_config._from_model_config = False
+        if self.config.freeze_backbone and not self.config.backbone_fingerprint:
+            self.config.backbone_fingerprint = fingerprint(self.backbone)
         # Trainer cannot resume from the older tensor names under which mixtures of experts are saved by default.
         kwargs.setdefault("save_original_format", False)
         return super().save_pretrained(*args, **kwargs)
@@ -114,6 +118,8 @@ class TiDARForCausalLM(PreTrainedModel, TiDARGenerationMixin):
                 `dtype`, go to the backbone's `from_pretrained`.
         """
         settings = {name: kwargs.pop(name) for name in SETTING_NAMES if name in kwargs}
+        for name in kwargs.keys() & SIZE_NAMES:
+            raise ValueError(f"{name}={kwargs[name]!r} was given beside a backbone, which has its own sizes.")
         saved = None if drafter is None else read_drafter(drafter)
         settings = settings if saved is None else saved.settings(settings)
         with warnings.catch_warnings(action="ignore"):
@@ -125,8 +131,10 @@ class TiDARForCausalLM(PreTrainedModel, TiDARGenerationMixin):
         config.backbone_fingerprint = fingerprint(stock) if config.freeze_backbone else None
         for module in stock.modules():
             module._is_hf_initialized = True
-        model = cls(config, stock.requires_grad_(True))
+        model = cls(config, _unfrozen(stock))
         model.generation_config = copy.deepcopy(stock.generation_config)
+        if model.generation_config.use_cache is False:
+            model.generation_config.use_cache = True  # Fine-tuning often leaves it off, and drafting needs it.
         for added in filter(None, (model.drafter, model.input_projection)):
             added.to(stock.device, stock.dtype)
         if saved is not None:
@@ -135,11 +143,12 @@ class TiDARForCausalLM(PreTrainedModel, TiDARGenerationMixin):
             with torch.no_grad():
                 ids = torch.arange(min(1024, config.vocab_size), device=stock.device)
                 model.drafter.mask_embeddings.weight += stock.get_input_embeddings()(ids).mean(0)
+        check_backbone(model)
         return model.eval()
 
     def to_backbone(self) -> PreTrainedModel:
         """Returns a copy of the AR side as the stock model, which any engine can load."""
-        stock = copy.deepcopy(self.backbone).requires_grad_(True)
+        stock = _unfrozen(copy.deepcopy(self.backbone))
         stock.generation_config = copy.deepcopy(self.generation_config)
         for name in OPTION_NAMES:
             vars(stock.generation_config).pop(name, None)
@@ -150,6 +159,7 @@ class TiDARForCausalLM(PreTrainedModel, TiDARGenerationMixin):
 
         `int8` stores its matrices in 8 bits, with a scale for each row.
         """
+        self.config.backbone_fingerprint = self.config.backbone_fingerprint or fingerprint(self.backbone)
         write_drafter(self.config, self.drafter, folder, int8)
 
     def get_input_embeddings(self) -> nn.Module:
@@ -243,8 +253,11 @@ class TiDARForCausalLM(PreTrainedModel, TiDARGenerationMixin):
         count = (targets.labels != IGNORE).sum() if num_items_in_batch is None else num_items_in_batch
         ar_loss, diffusion_loss = (total / torch.as_tensor(count).to(total).clamp(min=1) for total in sums)
         width = embeds.shape[1]
+        loss = (config.alpha * ar_loss + diffusion_loss) / (1 + config.alpha)
+        if output.get("router_logits"):
+            loss = loss + router_loss(self.backbone, output.router_logits, tokens, attention_mask)
         return TiDAROutput(
-            loss=(config.alpha * ar_loss + diffusion_loss) / (1 + config.alpha),
+            loss=loss,
             logits=logits,
             hidden_states=output.hidden_states and tuple(layer[:, :width] for layer in output.hidden_states),
             attentions=output.attentions and tuple(layer[..., :width, :width] for layer in output.attentions),
@@ -257,7 +270,7 @@ class TiDARForCausalLM(PreTrainedModel, TiDARGenerationMixin):
         width = embeds.shape[1]
         slots = self.drafter.append_masks(embeds, layout.anchors.shape[1])
         masks = attention_masks(self.backbone.config, layout, embeds.dtype)
-        decoder = MaskedDecoder(self.backbone.base_model, self.drafter)
+        decoder = MaskedDecoder(self.backbone.base_model, self.drafter, **kwargs)
 
         def run(part: Tensor, start: int, cache: DynamicCache | None) -> Any:
             stop = start + part.shape[1]
@@ -269,7 +282,6 @@ class TiDARForCausalLM(PreTrainedModel, TiDARGenerationMixin):
                 use_cache=cache is not None,
                 return_dict=True,
                 **{CACHE: cache},
-                **kwargs,
             )
 
         tokens_learn = embeds.requires_grad or any(weight.requires_grad for weight in self.backbone.parameters())
@@ -284,6 +296,12 @@ class TiDARForCausalLM(PreTrainedModel, TiDARGenerationMixin):
             output = run(embeds, 0, cache)
             tokens, hidden = output.last_hidden_state, run(slots[:, width:], width, cache).last_hidden_state
         return tokens, hidden.unflatten(1, (-1, self.config.block_size)), output
+
+
+def _unfrozen(stock: Any) -> Any:
+    for weight in stock.parameters():
+        weight.requires_grad_(weight.is_floating_point())
+    return stock
 
 
 def _own_backbone(backbone: Any, kwargs: dict[str, Any]) -> Any:

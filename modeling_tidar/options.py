@@ -49,5 +49,5 @@ class Options:
         """Tells a caller who asked for more than `auto` that `obstacle` leaves the call to stock decoding."""
         if self.beta < 1:
             raise ValueError(f"beta={self.beta} cannot go with {obstacle}.")
-        if self.drafting not in ("auto", "off"):
+        if self.drafting not in ("auto", "off") or (self.drafting == "auto" and obstacle == "use_cache=False"):
             warnings.warn(f"drafting={self.drafting!r} cannot go with {obstacle}: not drafting.", stacklevel=2)

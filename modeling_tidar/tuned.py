@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from .attention import NAME
-from .backbone import Masks, OutputHead, differ, map_masks, sample_weights
+from .backbone import Masks, OutputHead, map_masks, sample_weights
 from .costs import Costs, measure_costs
 from .packing import NativeProjection, Slots, as_layer, best_projection
-from .step import Step
+from .probe import differ
+from .step import Step, StepOutput
 from .tree import Guess, Tree
-from .view import projection_groups, shallow_tree, view_of
+from .view import RECORDING_FLAGS, projection_groups, shallow_tree, view_of
 
 
 def _run(
@@ -58,13 +59,15 @@ class Tuning:
             raise NotImplementedError("its layers are quantized or have adapters")
         if len({weight.device for weight in model.parameters()}) > 1:
             raise NotImplementedError("its weights are on several devices")
-        kind = best_projection(model.device, model.backbone.dtype)
+        dtype = model.backbone.dtype
+        kind = best_projection(model.device, dtype)
         self.slots = Slots(native=kind is NativeProjection)
         self.projections = [kind(group, update, self.slots) for group, update in zip_longest(layers, drafter.updates)]
         # The output layer, then the two products of the previous-token head.
-        self.products = [lambda x, own=own: own.forward(x)[0] for own in self.projections[len(groups) :]]
+        self.products = [lambda x, own=own: own.forward(x.to(dtype))[0] for own in self.projections[len(groups) :]]
         config = copy.deepcopy(model.backbone.config)
         config._attn_implementation_internal = NAME
+        config.update(dict.fromkeys(RECORDING_FLAGS, False))
         for module in decoder.modules():
             vars(module).update(tidar_slots=self.slots, **{"config": config} if hasattr(module, "config") else {})
         self.decoder = view_of(decoder, groups, self.projections[: len(groups)])
@@ -99,9 +102,11 @@ class Tuning:
         tree = Tree([Guess(token % model.config.vocab_size) for token in (5, 6, 7)], [-1, 0, 0], [1])
         outputs = []
         for step in (Step(model, 1), self.new_step(model, 1)):
-            step([tree])
-            step.keep([[0, 2]])
-            outputs.append(step([tree]).logits)
+            # Not through the model, whose `forward` Trainer may have left under autocast.
+            with torch.autocast(model.device.type, enabled=False):
+                step._forward([tree], [])
+                step.keep([[0, 2]])
+                outputs.append(step._forward([tree], []).logits)
         if differ(outputs[1], outputs[0]):
             raise NotImplementedError("its tuned step gives other logits")
         self.empty_store = step.cache.stores[0][..., :0, :].clone()
@@ -124,11 +129,11 @@ class Tuning:
 
         self.run = first_run
 
-    def refresh(self, model: Any) -> bool:
+    def refresh(self, model: Any, always: bool = False) -> bool:
         """Packs the weights again if they have changed. Returns False if the compiled step no longer fits them."""
         if _structure(model) != self._structure:
             return False
-        if (contents := _contents(model)) != self._contents:
+        if (contents := _contents(model)) != self._contents or always:
             for projection in self.projections:
                 projection.pack()
             self._contents = contents
@@ -156,6 +161,10 @@ class _TunedStep(Step):
         for store, part in zip(self.cache.stores[0], fresh, strict=True):
             for row, padding in enumerate(paddings):
                 store[row, :, : self.cache.lengths[row]] = part[row, :, padding:]
+
+    def _forward(self, trees: list[Tree], before_root: list[int]) -> StepOutput:
+        with torch.autocast(self.device.type, enabled=False):  # The weights are packed for one dtype.
+            return super()._forward(trees, before_root)
 
     def _shape(self, slots: int) -> tuple[int, int]:
         if self.tuning.fixed_shapes and self.cache.stores:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+RECORDING_FLAGS = ("output_hidden_states", "output_attentions", "output_router_logits")
 # Siblings with these names read the same input, so one product can serve them all.
 _JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 # Layers below these names get a changing selection of slots, or choose that selection.

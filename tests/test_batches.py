@@ -62,3 +62,10 @@ def test_scores_and_the_cache_of_a_batch_are_stocks(guesser):
     real = expected.sequences[:, None, :-1, None] != 0
     for ours, theirs in zip(found[CACHE].layers, expected[CACHE].layers, strict=True):
         torch.testing.assert_close(ours.keys * real, theirs.keys * real, atol=1e-4, rtol=0)
+
+
+def test_a_padded_batch_of_embeddings_drafts(guesser):
+    inputs = batch()
+    inputs["inputs_embeds"] = guesser.get_input_embeddings()(inputs.pop("input_ids"))
+    found = guesser.generate(**inputs, **OPTIONS, drafting="tree")
+    assert torch.equal(found.sequences, guesser.backbone.generate(**inputs, **OPTIONS).sequences)

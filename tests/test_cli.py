@@ -141,6 +141,10 @@ def test_export_writes_the_stock_model(guesser):
         ("model.alpha=.nan", "alpha .* got nan"),
         ("training.learning_rat=1", "Unknown recipe key training.learning_rat. Did you mean training.learning_rate"),
         ("training.learning_rate=fast", "training.learning_rate .* 'fast'"),
+        ("model.num_hidden_layers=1", "num_hidden_layers=1 was given beside a backbone"),
+        ("model.dtype=bf16", "model.dtype .* 'bf16'"),
+        ("training.gradient_accumulation_steps=0", "gradient_accumulation_steps .* got 0"),
+        ("training.output_dir=~/stock", "not from `tidar train`"),
         ("steps=1", "An override looks like"),
         ("data.source=missing.csv", "No such file: missing.csv"),
         ("data.prompt_column=question", r"no column 'question'. Its columns are \['prompt', 'category'\]"),
@@ -148,7 +152,8 @@ def test_export_writes_the_stock_model(guesser):
         ("training.output_dir=stock", "not from `tidar train`"),
     ],
 )
-def test_bad_training_input_gets_a_message_before_any_work(folder, capsys, override, message):
+def test_bad_training_input_gets_a_message_before_any_work(folder, capsys, override, message, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder))
     assert train_drafter(override) == 1
     assert re.search(message, capsys.readouterr().err)
     assert not (folder / "run").exists()

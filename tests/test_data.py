@@ -33,6 +33,7 @@ def read(tmp_path, monkeypatch):
     ("name", "content"),
     [
         ("a.csv", "prompt,completion\na b,c\nd,e f\n"),
+        ("a.csv", 'prompt, completion\na b, c\nd, "e f"\n'),
         ("a [1].CSV", '\ufeff Prompt ;COMPLETION\r\n"a\r\nb";c\r\n\r\nd;e f\r\n'),
         ("a.tsv", "Our data\n\nid\tprompt\tcompletion\t\n1\ta b\tc\t\n2\td\te f\t"),
         ("a.jsonl", '\ufeff{"prompt": "a b", "completion": "c"}\r\n\r\n{"completion": "e f", "prompt": "d"}'),
@@ -46,6 +47,7 @@ def test_files_as_people_save_them_give_the_clean_rows(read, name, content, stre
 def test_parquet_and_named_columns(read, tmp_path):
     datasets.Dataset.from_dict({"q": ["a b", "d"], "a": ["c", "e f"]}).to_parquet(tmp_path / "a.parquet")
     assert read("a.parquet", None, prompt_column="Q", completion_column="a") == (CLEAN, {})
+    assert read("a.csv", "q,completion\na b,c\nd,e f\n", prompt_column="q") == (CLEAN, {})
 
 
 def test_empty_and_long_rows_are_counted(read):

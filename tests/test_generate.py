@@ -245,3 +245,15 @@ def test_extreme_block_sizes_generate(block_size):
 def test_bad_options_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         generate(convert(block_size=64), **{"input_ids": noise(1, 3)} | options)
+
+
+def test_longrope_switches_as_it_does_in_the_stock_model():
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0] * 16, "long_factor": [8.0] * 16}
+    stock = stock_model("phi3", original_max_position_embeddings=16, rope_parameters=rope, initializer_range=0.3)
+    for max_new_tokens in (8, 30):
+        assert_as_stock(TiDARForCausalLM.from_backbone(stock), noise(1, 7), "auto", max_new_tokens=max_new_tokens)
+
+
+def test_a_backbone_saved_without_use_cache_drafts():
+    model = TiDARForCausalLM.from_backbone(stock_model(use_cache=False))
+    assert generate(model, noise(1, 5), drafting="tree", max_new_tokens=60).draft_stats.forwards < 60

@@ -139,3 +139,13 @@ def test_a_row_longer_than_the_positions_is_refused():
     for labels in (None, ids):
         with pytest.raises(ValueError, match=r"161 tokens .* 160 positions"):
             convert()(ids, labels=labels)
+
+
+def test_the_router_loss_and_recorded_outputs_are_those_of_the_tokens():
+    stock, ids = stock_model("mixtral", output_router_logits=True, router_aux_loss_coef=1.0), noise(2, 9)
+    model = TiDARForCausalLM.from_backbone(stock, block_size=4, drafter_rank=2)
+    expected = stock(ids, labels=ids, output_hidden_states=True)
+    for _ in range(2):
+        found = model(ids, labels=ids, output_hidden_states=True)
+        torch.testing.assert_close(found.loss - (found.ar_loss + found.diffusion_loss) / 2, expected.aux_loss)
+        torch.testing.assert_close(found.hidden_states, expected.hidden_states)

@@ -121,3 +121,10 @@ def test_without_a_compiler_it_says_so_and_runs_the_plain_path(guesser, tmp_path
     assert (
         result.stdout.splitlines() == [str(guesser.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=2).tolist())] * 2
     )
+
+
+def test_autocast_leaves_the_tuned_step_alone(tuned):
+    prompt = text(1, 9).to(tuned.device)
+    with torch.autocast(tuned.device.type, torch.bfloat16):
+        found = tuned.generate(prompt, max_new_tokens=20, drafting="tree")
+    assert torch.equal(found, tuned.backbone.generate(prompt, max_new_tokens=20))

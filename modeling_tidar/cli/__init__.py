@@ -10,8 +10,12 @@ def main(argv: list[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     try:
         args.run(args)
-    except (ImportError, OSError, ValueError) as error:
-        print(f"tidar {args.command}: {error}", file=sys.stderr)
+    except Exception as error:
+        if args.traceback:
+            raise
+        kind = "" if isinstance(error, ImportError | OSError | ValueError) else f"{type(error).__name__}: "
+        cause = f" ({error.__cause__})" if kind and error.__cause__ else ""
+        print(f"tidar {args.command}: {kind}{error}{cause}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         advice = " Run the same command to resume from the last checkpoint." if args.command == "train" else ""

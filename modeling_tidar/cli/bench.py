@@ -72,6 +72,8 @@ def _engine_names(args: argparse.Namespace) -> list[str]:
         raise ValueError(f"--plot needs a .png, .svg or .pdf file in a folder that exists, got {args.plot!r}.")
     every = [name for name in _EXTRA_ENGINES if args.batch_size == 1 or name not in SINGLE_ROW]
     names = ["stock", "tidar", *(every if "all" in args.engines else args.engines), *["llama.cpp"] * bool(args.gguf)]
+    if args.beta not in (None, 1) and {"off", "lookup", "masks-32"} & set(names):
+        raise ValueError(f"--beta {args.beta} needs the quadratic layout, which off, lookup and masks-32 do not use.")
     for name in SINGLE_ROW:
         if name in names and args.batch_size > 1:
             raise ValueError(f"{name} takes one prompt at a time, and --batch-size is {args.batch_size}.")
@@ -98,9 +100,9 @@ def run(args: argparse.Namespace) -> None:
     batches, model = _batches(args), load_model(args)
     prompts = [prompt for batch in batches for prompt in batch.prompts]
     longest = max(prompts, key=len)
-    model._check_length(len(longest), "prompt")
-    tuned = args.tune and tune(model)
     length = len(longest) + args.max_new_tokens
+    model._check_length(length - 1, "prompt and answer")
+    tuned = args.tune and tune(model)
     engines = {name: make_engine(name, model, sampling, drafting, length, args.gguf) for name in names}
     runs = measure(engines, batches, args.max_new_tokens, args.repeats)
     settings = {

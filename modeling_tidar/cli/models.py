@@ -39,7 +39,10 @@ def generation_options(args: argparse.Namespace) -> tuple[dict[str, Any], dict[s
     """Returns the checked arguments of `generate`: those that any model takes, and TiDAR's own."""
     check_number("--max-new-tokens", args.max_new_tokens, 1, whole=True)
     check_number("--temperature", args.temperature, 0)
-    sampling = {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
+    sampling: dict[str, Any] = (
+        {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
+    )
+    sampling["num_beams"] = 1
     drafting = {"drafting": args.drafting, "draft_lookup": args.lookup, "beta": args.beta}
     Options.read(GenerationConfig(**drafting), block_size=1)
     return sampling, drafting
@@ -54,7 +57,10 @@ def read_config(name: str) -> Any:
 
 def load_tokenizer(args: argparse.Namespace) -> Any:
     read_config(args.model)
-    return AutoTokenizer.from_pretrained(args.model)
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    if not tokenizer("a", add_special_tokens=False)["input_ids"]:
+        raise FileNotFoundError(f"{args.model} holds no tokenizer.")
+    return tokenizer
 
 
 def load_model(args: argparse.Namespace) -> Any:

@@ -51,7 +51,7 @@ def _csv_options(path: Path, names: Collection[str]) -> dict[str, Any]:
             # Read as a row, the header fixes the width: pandas then refuses a longer row, where it would cut it.
             features = datasets.Features({cell: datasets.Value("string") for cell in header})
             options = {"sep": separator, "skiprows": number, "names": header, "header": None, "na_filter": False}
-            return options | {"features": features}
+            return options | {"features": features, "skipinitialspace": separator + " " in line}
     raise ValueError(f"{path} has no header with a column named {' or '.join(names)}. It starts {lines[:1]}.")
 
 

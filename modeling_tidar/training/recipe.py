@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -98,7 +99,8 @@ def _check_types(training: dict[str, Any]) -> None:
     """`TrainingArguments` takes any value, and a wrong one fails only once training has begun."""
     for field in dataclasses.fields(TrainingArguments):
         if field.name in training and field.type in (int, float):
-            check_number(f"training.{field.name}", training[field.name], -1, whole=field.type is int)
+            low = 1 if field.name.endswith(("batch_size", "accumulation_steps")) else -1
+            check_number(f"training.{field.name}", training[field.name], low, whole=field.type is int)
         elif field.name in training and field.type is bool:
             check_choice(f"training.{field.name}", training[field.name], (True, False))
 
@@ -129,5 +131,10 @@ def read_recipe(source: str, overrides: list[str]) -> Recipe:
     if not sections["training"].get("output_dir"):
         raise ValueError("The recipe names no folder for the result. Add training.output_dir=FOLDER.")
     _check_types(sections["training"])
+    for name, key in (("training", "output_dir"), ("data", "source"), ("model", "backbone"), ("model", "drafter")):
+        # A shell leaves the ~ in key=~/folder as it is.
+        if sections[name].get(key):
+            sections[name][key] = os.path.expanduser(str(sections[name][key]))
+    check_choice("model.dtype", sections["model"].get("dtype"), (None, "auto", "float32", "bfloat16", "float16"))
     model = {key: value for key, value in sections["model"].items() if value is not None}
     return Recipe(model, DataSettings(**sections["data"]), sections["training"])

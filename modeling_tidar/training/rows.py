@@ -22,6 +22,8 @@ def _find_roles(table: Any, data: DataSettings) -> dict[str, str]:
         found = {role: require_column(table, name, str(data.source)) for role, name in named.items() if name}
         if "completion" in found:
             found.setdefault("prompt", require_column(table, named["prompt"] or "prompt", str(data.source)))
+        elif "prompt" in found and (column := find_column(columns_of(table), "completion")):
+            found["completion"] = column
     else:
         found = {role: column for role in ROLES if (column := find_column(columns_of(table), role))}
     for roles in (["messages"], ["prompt", "completion"], ["prompt"], ["text"]):

@@ -1,5 +1,6 @@
 """Runs a recipe with the stock `Trainer`."""
 
+import copy
 import dataclasses
 import json
 import sys
@@ -113,28 +114,28 @@ def train(recipe: Recipe) -> Path:
     model, tokenizer = _build(recipe.model)
     dataset = _tokenize(rows, recipe, model, tokenizer)
 
+    # Built before the answers are written, since it refuses some settings.
+    collator = DataCollatorForSeq2Seq(tokenizer)
+    held_out = dataset if data.eval_rows else None
+    trainer = Trainer(model, args, data_collator=collator, eval_dataset=held_out, processing_class=tokenizer)
     with args.main_process_first(local=False):
         if args.should_save:
             folder.mkdir(parents=True, exist_ok=True)
             (folder / _RECORD).write_text(json.dumps(_record(recipe), indent=2), encoding="utf-8")
         if rows.needs_answers:
-            prompts = list(dataset["input_ids"])
-            path = folder / "answers.jsonl"
-            answers = write_answers(model.to(args.device), prompts, path, data.max_new_tokens, data.answer_batch_size)
+            prompts, path = list(dataset["input_ids"]), folder / "answers.jsonl"
+            answers = write_answers(model, prompts, path, data.max_new_tokens, data.answer_batch_size)
             dataset = datasets.Dataset.from_list(list(map(answered, prompts, answers)))
 
-    trainer = Trainer(
-        model,
-        args,
-        data_collator=DataCollatorForSeq2Seq(tokenizer),
-        train_dataset=dataset.skip(data.eval_rows),
-        eval_dataset=dataset.take(data.eval_rows) if data.eval_rows else None,
-        processing_class=tokenizer,
-    )
+    trainer.train_dataset = dataset.skip(data.eval_rows)
+    trainer.eval_dataset = dataset.take(data.eval_rows) if data.eval_rows else None
+    generation_config = copy.deepcopy(model.generation_config)
     # First in line, so that the callbacks that print and report see what it adds.
     trainer.callback_handler.callbacks.insert(0, BothLosses(model))
-    metrics = trainer.train(resume_from_checkpoint=_last_checkpoint(folder)).metrics
+    metrics = trainer.train(resume_from_checkpoint=_last_checkpoint(folder) or args.resume_from_checkpoint).metrics
     _report(rows)
+    if model.config.freeze_backbone:
+        model.generation_config = generation_config  # Trainer has added the tokenizer's end-of-text token to it.
     trainer.save_model()
     if data.eval_rows:
         metrics |= trainer.evaluate()
