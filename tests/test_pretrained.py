@@ -1,0 +1,45 @@
+"""On real models, which are downloaded. Run with `pytest -m download`."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from modeling_tidar import TiDARForCausalLM
+
+pytestmark = pytest.mark.download
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def test_the_bundled_drafter_writes_the_stock_text_in_fewer_forwards():
+    stock = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+    model = TiDARForCausalLM.from_backbone(NAME, drafter="bundled", dtype=torch.float32)
+    chat = [{"role": "user", "content": "Write a Python function that checks whether a year is a leap year."}]
+    inputs = AutoTokenizer.from_pretrained(NAME).apply_chat_template(
+        chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+    )
+    for options in ({"do_sample": False}, {"do_sample": True, "temperature": 0.7}):
+        torch.manual_seed(0)
+        expected = stock.generate(**inputs, max_new_tokens=48, **options)
+        torch.manual_seed(0)
+        options |= {"drafting": "tree", "draft_lookup": False, "return_dict_in_generate": True}
+        found = model.generate(**inputs, max_new_tokens=48, **options)
+        assert torch.equal(found.sequences, expected)
+        assert found.draft_stats.tokens_per_forward > 1.6
+
+
+def test_the_bundled_drafter_is_refused_by_another_model():
+    with pytest.raises(ValueError, match="another backbone"):
+        TiDARForCausalLM.from_backbone("distilbert/distilgpt2", drafter="bundled")
+
+
+def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for page in ("README.md", "docs/generating.md", "docs/training.md", "docs/checkpoints.md"):
+        examples = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / page).read_text(), re.DOTALL)
+        assert examples
+        for example in examples:
+            exec(example, {})
+    assert (tmp_path / "my-drafter/drafter.safetensors").exists()
