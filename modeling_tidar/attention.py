@@ -22,8 +22,8 @@ def portable_attention(
     heads, shared = len(query), len(key)
     query, key, value = (part.unflatten(1, (rows, slots)).transpose(0, 1) for part in (query, key, value))
     if keys > slots:
-        key = torch.cat([store[2 * layer, :, :, : keys - slots], key], dim=2)
-        value = torch.cat([store[2 * layer + 1, :, :, : keys - slots], value], dim=2)
+        key = torch.cat([store[2 * layer, :rows, :, : keys - slots], key], dim=2)
+        value = torch.cat([store[2 * layer + 1, :rows, :, : keys - slots], value], dim=2)
     # Heads that share their keys go along the query axis, which saves a copy of the keys for each.
     mask = seen.mT.repeat(1, 1, heads // shared, 1)
     output = scaled_dot_product_attention(query.reshape(rows, shared, -1, key.shape[-1]), key, value, mask, scale=scale)

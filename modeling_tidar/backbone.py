@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import create_block_mask
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from .layout import Layout, sees
@@ -43,9 +44,7 @@ def attention_masks(
 ) -> Masks:
     """Returns the additive (rows, 1, slots, entries + slots) mask, or one for each layer type where they differ."""
     if "flash" in (config._attn_implementation or ""):
-        raise ValueError(
-            f"attn_implementation={config._attn_implementation!r} cannot take TiDAR's mask. Use 'sdpa' or 'eager'."
-        )
+        raise ValueError(f"attn_implementation={config._attn_implementation!r} cannot take TiDAR's mask. Use 'sdpa'.")
     # A config can carry a window that its architecture has no use for.
     window = config.sliding_window if hasattr(type(config), "sliding_window") else None
     masks = {}
@@ -55,8 +54,18 @@ def attention_masks(
     return masks if len(masks) > 1 else masks.popitem()[1]
 
 
-def map_masks(change: Callable[[Tensor], Tensor], masks: Masks) -> Masks:
+def map_masks(change: Callable[[Tensor], Any], masks: Masks) -> Any:
     return {kind: change(mask) for kind, mask in masks.items()} if isinstance(masks, dict) else change(masks)
+
+
+def for_attention(config: PreTrainedConfig, masks: Masks) -> Any:
+    """Returns `masks` as the backbone's attention takes them best. Flex attention then skips the empty tiles."""
+
+    def as_block_mask(mask: Tensor) -> Any:
+        seen, (rows, _, slots, keys) = mask[:, 0] == 0, mask.shape
+        return create_block_mask(lambda row, _, slot, key: seen[row, slot, key], rows, None, slots, keys, mask.device)
+
+    return map_masks(as_block_mask, masks) if config._attn_implementation == "flex_attention" else masks
 
 
 class OutputHead:

@@ -45,7 +45,10 @@ class PathCache:
         parts = [store[..., row, :, : self.lengths[row], :] for store in self.stores]
         return [tensor for part in parts for tensor in (part if part.ndim > 3 else [part])]
 
-    def keep_rows(self, rows: list[int]) -> None:
-        self.lengths = [self.lengths[row] for row in rows]
-        for index, store in enumerate(self.stores):
-            self.stores[index] = store.index_select(-4, torch.tensor(rows, device=store.device))
+    def drop(self, row: int) -> None:
+        """Moves the last row into the place of `row`. The stores keep their size, which spares copying the others."""
+        length, last = self.lengths.pop(), len(self.lengths)
+        if row < last:
+            self.lengths[row] = length
+            for store in self.stores:
+                store[..., row, :, :length, :] = store[..., last, :, :length, :]

@@ -130,14 +130,13 @@ class Decoding:
 
     def _drop_finished(self) -> bool:
         """Takes finished rows out of the step, and returns whether any are left."""
-        staying = [at for at, row in enumerate(self.active) if self.owners[row][0].writes(self.owners[row][1])]
-        if len(staying) < len(self.active):
-            for place, row in enumerate(self.active):
-                if self.keeps_cache and place not in staying:
+        for place, row in reversed(list(enumerate(self.active))):
+            if not self.owners[row][0].writes(self.owners[row][1]):
+                if self.keeps_cache:
                     entries = self.step.cache.row(place)
-                    # A view would keep the whole batch's cache alive.
-                    self.entries[row] = [entry.clone() for entry in entries] if staying else entries
-            if staying:
-                self.step.cache.keep_rows(staying)
-            self.active = [self.active[place] for place in staying]
-        return bool(staying)
+                    # Another row may take this one's place.
+                    self.entries[row] = [entry.clone() for entry in entries] if len(self.active) > 1 else entries
+                self.step.cache.drop(place)
+                self.active[place] = self.active[-1]
+                self.active.pop()
+        return bool(self.active)

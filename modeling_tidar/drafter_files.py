@@ -1,19 +1,24 @@
-"""Saves and reads a drafter without its backbone's weights."""
+"""Saves, pushes and reads a drafter without its backbone's weights."""
 
 import json
 import os
+import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import HfApi
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils.hub import create_and_tag_model_card
 
 from .backbone import fingerprint
+from .card import fill_card
 from .configuration_tidar import TiDARConfig
 from .drafter import Drafter
 
@@ -54,6 +59,8 @@ class SavedDrafter:
 def write_drafter(config: TiDARConfig, drafter: Drafter, folder: str | os.PathLike[str], int8: bool) -> None:
     if not config.freeze_backbone or config.d_input:
         raise ValueError("Only a drafter with freeze_backbone=True and no d_input works alone. Use save_pretrained.")
+    if any((Path(folder) / name).exists() for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)):
+        raise FileExistsError(f"{folder} holds a whole model, whose config.json the drafter's would replace.")
     weights = {name: weight.cpu().contiguous() for name, weight in drafter.state_dict().items()}
     if int8:
         for name in [name for name in weights if not name.startswith("mask_embeddings")]:
@@ -64,6 +71,20 @@ def write_drafter(config: TiDARConfig, drafter: Drafter, folder: str | os.PathLi
     Path(folder).mkdir(parents=True, exist_ok=True)
     config.to_json_file(Path(folder) / "config.json")
     save_file(weights, Path(folder) / _WEIGHTS_NAME, metadata={"format": "pt"})
+
+
+def push_drafter(
+    save: Callable[[str], None], config: TiDARConfig, repo_id: str, private: bool | None, token: str | None
+) -> str:
+    api = HfApi(token=token)
+    with tempfile.TemporaryDirectory() as folder:
+        save(folder)
+        repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+        if any(api.file_exists(repo_id, name) for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)):
+            raise FileExistsError(f"{repo_id} holds a whole model, whose config.json the drafter's would replace.")
+        create_and_tag_model_card(repo_id, ["tidar"], token=token).save(card := Path(folder) / "README.md")
+        fill_card(card, config, repo_id, drafter_alone=True)
+        return api.upload_folder(repo_id=repo_id, folder_path=folder, commit_message="Upload drafter").commit_url
 
 
 def read_drafter(source: str | os.PathLike[str]) -> SavedDrafter:

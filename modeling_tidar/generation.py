@@ -138,6 +138,8 @@ class TiDARGenerationMixin(GenerationMixin):
         longest = generation_config.max_length + prompt.shape[1] - input_ids.shape[1]
         if rope_type(self.backbone.config) == "longrope" and longest > drafting_limit(self.backbone.config):
             obstacle = "a text that may outgrow LongRoPE's original length"
+        if getattr(self.prepare_inputs_for_generation, "__self__", None) is not self:
+            obstacle = "a replaced prepare_inputs_for_generation, as in prompt tuning"
         if obstacle:
             options.decline(obstacle)
             arguments = logits_processor, stopping_criteria, generation_config, synced_gpus, streamer

@@ -150,7 +150,7 @@ struct Entries {
 };
 
 // query: (heads, rows * slots, width). key, value: (shared heads, rows * slots, width).
-// store: (2 * layers, rows, shared heads, capacity, width). seen: (rows, 1, entries + slots, slots), of bool.
+// store: (2 * layers, rows or more, shared heads, capacity, width). seen: (rows, 1, entries + slots, slots), of bool.
 // Each lane of a register is one query, of 16 that share their keys. Returns (rows * slots, heads, width).
 Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& store, const Tensor& seen,
                  int64_t layer, double scale) {
@@ -160,7 +160,7 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, co
     TORCH_CHECK(part->scalar_type() == at::kBFloat16 && part->stride(2) == 1 && part->size(1) == rows * slots &&
                 part->size(2) == width && width % 32 == 0, "expected bfloat16 heads of a multiple of 32 values");
   TORCH_CHECK(store.is_contiguous() && seen.is_contiguous(), "expected a contiguous cache and mask");
-  TORCH_CHECK(keys == slots || (store.size(0) > 2 * layer + 1 && store.size(1) == rows && store.size(2) == shared &&
+  TORCH_CHECK(keys == slots || (store.size(0) > 2 * layer + 1 && store.size(1) >= rows && store.size(2) == shared &&
                                 store.size(3) >= keys - slots && store.size(4) == width), "cache does not fit");
   Tensor output = at::empty({rows * slots, heads, width}, query.options());
   const __m512i low_half = interleaving(0), high_half = interleaving(16);

@@ -1,7 +1,7 @@
 """The two losses: next-token prediction on tokens, and prediction in place on masks."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
+from .backbone import OutputHead
 from .blocks import IGNORE, Targets
+from .configuration_tidar import TiDARConfig
 from .drafter import PreviousTokenHead
 
 
@@ -26,18 +28,19 @@ def correct_slots(head: PreviousTokenHead, masks: Tensor, embeds: Tensor, target
     return torch.where(stays[:, None, None], masks, torch.stack(slots, dim=2))
 
 
-def summed_losses(
-    head: Callable[[Tensor], Tensor],
+def label_losses(
+    head: OutputHead,
     tokens: Tensor,
     masks: Tensor,
     targets: Targets,
     logits: Tensor | None,
-    distillation: float,
-    chunk_size: int | None,
-) -> tuple[Tensor, Tensor]:
-    """Returns the AR loss and the diffusion loss, each summed over the labels.
+    config: TiDARConfig,
+    with_metrics: bool,
+) -> Tensor:
+    """Returns (2, labels): the AR loss and the diffusion loss of each label.
 
     `tokens` and `masks` are hidden states. `logits` are those of `tokens`, where they have been computed already.
+    `with_metrics` adds two rows: the AR side's entropy, and whether its likeliest token is the label.
     """
     labelled = targets.labels != IGNORE
     row = labelled.nonzero()[:, 0]
@@ -50,31 +53,40 @@ def summed_losses(
     def chunk_losses(start: int, stop: int) -> Tensor:
         at = row[start:stop], predictor[start:stop]
         ar_logits = (head(tokens[at]) if logits is None else logits[at]).float()
-        ar_loss = cross_entropy(ar_logits, labels[start:stop], reduction="sum")
+        ar_losses = cross_entropy(ar_logits, labels[start:stop], reduction="none")
         inside = (start <= label_index) & (label_index < stop)
         index = label_index[inside]
         target = labels[index]
-        if distillation:
-            mixed = ar_logits.detach().softmax(-1).mul_(distillation)
-            mixed[torch.arange(len(mixed), device=mixed.device), labels[start:stop]] += 1 - distillation
+        if config.distillation:
+            mixed = ar_logits.detach().softmax(-1).mul_(config.distillation)
+            mixed[torch.arange(len(mixed), device=mixed.device), labels[start:stop]] += 1 - config.distillation
             target = mixed[index - start]
         mask_losses = cross_entropy(head(masks[inside]).float(), target, reduction="none")
-        return torch.stack([ar_loss, (mask_losses * weights[inside]).sum()])
+        columns = [ar_losses, torch.zeros_like(ar_losses).index_add(0, index - start, mask_losses * weights[inside])]
+        if with_metrics:
+            entropy = torch.special.entr(ar_logits.detach().softmax(-1)).sum(-1)
+            columns += [entropy, (ar_logits.argmax(-1) == labels[start:stop]).float()]
+        return torch.stack(columns)
 
-    if chunk_size is None or len(labels) <= chunk_size:
-        sums = chunk_losses(0, len(labels))
-    else:
-        starts = range(0, len(labels), chunk_size)
-        sums = torch.stack([checkpoint(chunk_losses, i, i + chunk_size, use_reentrant=False) for i in starts]).sum(0)
-    return sums[0], sums[1]
+    size = config.loss_chunk_size
+    if size is None or (longest := _most_labels(labels, head)) <= size:
+        return chunk_losses(0, len(labels))
+    return torch.cat([checkpoint(chunk_losses, i, i + size, use_reentrant=False) for i in range(0, longest, size)], 1)
+
+
+def _most_labels(labels: Tensor, head: OutputHead) -> int:
+    """Each call of a sharded output layer talks to the other processes, so all of them need as many chunks."""
+    count = torch.tensor(len(labels), device=labels.device)
+    if hasattr(head.layer, "unshard"):
+        torch.distributed.all_reduce(count, torch.distributed.ReduceOp.MAX)
+    return int(count)
 
 
 def router_loss(
     backbone: Any, router_logits: Sequence[Tensor], tokens: Tensor, attention_mask: Tensor | None
 ) -> Tensor:
-    """Returns the balancing loss of a mixture of experts as its stock model weighs it, over the tokens alone."""
+    """Returns the balancing loss of a mixture of experts, over the tokens alone."""
     rows, width, _ = tokens.shape
     logits = tuple(layer.view(rows, -1, layer.shape[-1])[:, :width].flatten(0, 1) for layer in router_logits)
     balance = sys.modules[type(backbone).__module__].load_balancing_loss_func
-    loss = balance(logits, backbone.num_experts, backbone.num_experts_per_tok, attention_mask)
-    return backbone.router_aux_loss_coef * loss
+    return balance(logits, backbone.num_experts, backbone.num_experts_per_tok, attention_mask)

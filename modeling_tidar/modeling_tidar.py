@@ -4,25 +4,26 @@ import copy
 import os
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, DynamicCache, PreTrainedModel, initialization
+from transformers import AutoModelForCausalLM, PreTrainedModel, initialization
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
-from .backbone import OutputHead, attention_masks, fingerprint, map_masks
-from .blocks import IGNORE, hang_blocks
+from .backbone import fingerprint
+from .card import fill_card
 from .compat import CACHE
 from .configuration_tidar import SETTING_NAMES, SIZE_NAMES, TiDARConfig
-from .drafter import Drafter, LowRank, MaskedDecoder, PreviousTokenHead
-from .drafter_files import read_drafter, write_drafter
+from .drafter import Drafter, LowRank, PreviousTokenHead
+from .drafter_files import push_drafter, read_drafter, write_drafter
 from .generation import TiDARGenerationMixin
-from .layout import Layout
-from .loss import correct_slots, router_loss, summed_losses
 from .options import OPTION_NAMES
 from .probe import check_backbone
+from .scoring import Scores, score
+from .sft import LABELS_TAKEN, meet_trainer, sft_output
 
 
 @dataclass
@@ -42,6 +43,7 @@ class TiDARForCausalLM(PreTrainedModel, TiDARGenerationMixin):
     supports_gradient_checkpointing = True
     accepts_loss_kwargs = True
     _supports_sdpa = True
+    _supports_flex_attn = True
     # Makes `save_pretrained` copy this file, and those it imports, into the checkpoint.
     _auto_class: Any = "AutoModelForCausalLM"
 
@@ -49,7 +51,7 @@ class TiDARForCausalLM(PreTrainedModel, TiDARGenerationMixin):
         config._check()
         attention = config._attn_implementation
         if "flash" in (attention or ""):
-            raise ValueError(f"attn_implementation={attention!r} cannot take TiDAR's mask. Use 'sdpa' or 'eager'.")
+            raise ValueError(f"attn_implementation={attention!r} cannot take TiDAR's mask. Use 'sdpa'.")
         super().__init__(config)
         is_new = _backbone is None
         if is_new:
@@ -68,6 +70,7 @@ class TiDARForCausalLM(PreTrainedModel, TiDARGenerationMixin):
         self.input_projection = nn.Linear(config.d_input, width) if config.d_input else None
         self.post_init()
         self._freeze()
+        self.add_model_tags("tidar")
         # Loading builds the model without weights, from a checkpoint that has passed this check before.
         if is_new and self.backbone.device.type != "meta":
             check_backbone(self)
@@ -99,6 +102,9 @@ class TiDARForCausalLM(PreTrainedModel, TiDARGenerationMixin):
             self.config.backbone_fingerprint = fingerprint(self.backbone)
         # Trainer cannot resume from the older tensor names under which mixtures of experts are saved by default.
         kwargs.setdefault("save_original_format", False)
+        if (own := type(self)).__module__.startswith("torch."):
+            # FSDP has given the model a subclass. Under its name, Transformers would copy PyTorch's files for ours.
+            own.__module__, own.__name__ = own.__bases__[-1].__module__, own.__bases__[-1].__name__
         return super().save_pretrained(*args, **kwargs)
 
     @classmethod
@@ -159,8 +165,30 @@ class TiDARForCausalLM(PreTrainedModel, TiDARGenerationMixin):
 
         `int8` stores its matrices in 8 bits, with a scale for each row.
         """
-        self.config.backbone_fingerprint = self.config.backbone_fingerprint or fingerprint(self.backbone)
+        found, known = fingerprint(self.backbone), self.config.backbone_fingerprint or []
+        # A merged adapter has changed the weights. Offloaded ones give fewer values, or none.
+        self.config.backbone_fingerprint = found if len(found) >= len(known) else known
         write_drafter(self.config, self.drafter, folder, int8)
+
+    def push_drafter(
+        self, repo_id: str, *, int8: bool = False, private: bool | None = None, token: str | None = None
+    ) -> str:
+        """Uploads what `save_drafter` writes, with a card, to the Hub. Returns the address of the commit."""
+        return push_drafter(lambda folder: self.save_drafter(folder, int8=int8), self.config, repo_id, private, token)
+
+    def _upload_modified_files(self, working_dir: Any, repo_id: str, *args: Any, **kwargs: Any) -> Any:
+        if (card := Path(working_dir) / "README.md").exists():
+            fill_card(card, self.config, repo_id, drafter_alone=False)
+        return super()._upload_modified_files(working_dir, repo_id, *args, **kwargs)
+
+    def add_model_tags(self, tags: list[str] | str) -> None:
+        super().add_model_tags(tags)
+        meet_trainer(self, tags)
+
+    @property
+    def base_model(self) -> nn.Module:
+        """The decoder without its output layer, as in any causal LM."""
+        return self.backbone.base_model if "backbone" in self._modules else self
 
     def get_input_embeddings(self) -> nn.Module:
         return self.backbone.get_input_embeddings()
@@ -210,12 +238,11 @@ class TiDARForCausalLM(PreTrainedModel, TiDARGenerationMixin):
         if labels is not None:
             if cache is not None:
                 raise ValueError("labels cannot go with a cache: the loss needs whole rows.")
-            return self._score(embeds, attention_mask, position_ids, labels, **kwargs)
+            count, for_sft = kwargs.pop("num_items_in_batch", None), kwargs.pop("_for_sft", False)
+            scores = score(self, embeds, attention_mask, position_ids, labels, for_sft, **kwargs)
+            return sft_output(scores, self.config.alpha) if for_sft else self._summed(scores, count)
         if "num_items_in_batch" in kwargs and self.training:
-            raise ValueError(
-                "Trainer took the labels away from the model, so only the AR side would learn. TiDAR computes its "
-                "own loss: leave label_smoothing_factor and compute_loss_func unset."
-            )
+            raise ValueError(LABELS_TAKEN)
         if position_ids is None:
             self._check_length(embeds.shape[1], "row")
         output = self.backbone(
@@ -230,72 +257,22 @@ class TiDARForCausalLM(PreTrainedModel, TiDARGenerationMixin):
         )
         return TiDAROutput(**{name: output.get(name) for name in ("logits", CACHE, "hidden_states", "attentions")})
 
-    def _score(
-        self,
-        embeds: Tensor,
-        attention_mask: Tensor | None,
-        position_ids: Tensor | None,
-        labels: Tensor,
-        num_items_in_batch: Tensor | int | None = None,
-        **kwargs: Any,
-    ) -> TiDAROutput:
-        config = self.config
-        for name, given in (("labels", labels), ("attention_mask", attention_mask)):
-            if given is not None and given.shape != embeds.shape[:2]:
-                raise ValueError(f"{name} must have shape {tuple(embeds.shape[:2])}, got {tuple(given.shape)}.")
-        layout, targets = hang_blocks(config, labels.to(embeds.device), attention_mask, position_ids, self.training)
-        tokens, masks, output = self._run_rows(embeds, layout, **kwargs)
-        if self.drafter.head is not None:
-            masks = correct_slots(self.drafter.head, masks, embeds, targets)
-        head = OutputHead(self.backbone)
-        logits = None if self.training and config.loss_chunk_size else head(tokens)
-        sums = summed_losses(head, tokens, masks, targets, logits, config.distillation, config.loss_chunk_size)
-        count = (targets.labels != IGNORE).sum() if num_items_in_batch is None else num_items_in_batch
-        ar_loss, diffusion_loss = (total / torch.as_tensor(count).to(total).clamp(min=1) for total in sums)
-        width = embeds.shape[1]
-        loss = (config.alpha * ar_loss + diffusion_loss) / (1 + config.alpha)
-        if output.get("router_logits"):
-            loss = loss + router_loss(self.backbone, output.router_logits, tokens, attention_mask)
+    def _summed(self, scores: Scores, count: Tensor | int | None) -> TiDAROutput:
+        """`count` is the number of labels in the whole of an accumulated or distributed batch."""
+        count = torch.as_tensor(scores.labelled.sum() if count is None else count)
+        ar_loss, diffusion_loss = scores.by_label.sum(1) / count.to(scores.by_label).clamp(min=1)
+        loss = (self.config.alpha * ar_loss + diffusion_loss) / (1 + self.config.alpha)
+        if scores.router_loss is not None:
+            loss = loss + self.backbone.router_aux_loss_coef * scores.router_loss
+        output, width = scores.output, scores.labelled.shape[1]
         return TiDAROutput(
             loss=loss,
-            logits=logits,
+            logits=scores.logits,
             hidden_states=output.hidden_states and tuple(layer[:, :width] for layer in output.hidden_states),
             attentions=output.attentions and tuple(layer[..., :width, :width] for layer in output.attentions),
             ar_loss=ar_loss,
             diffusion_loss=diffusion_loss,
         )
-
-    def _run_rows(self, embeds: Tensor, layout: Layout, **kwargs: Any) -> tuple[Tensor, Tensor, Any]:
-        """Returns the hidden states of the tokens and of the masks, and the decoder's output that holds the tokens."""
-        width = embeds.shape[1]
-        slots = self.drafter.append_masks(embeds, layout.anchors.shape[1])
-        masks = attention_masks(self.backbone.config, layout, embeds.dtype)
-        decoder = MaskedDecoder(self.backbone.base_model, self.drafter, **kwargs)
-
-        def run(part: Tensor, start: int, cache: DynamicCache | None) -> Any:
-            stop = start + part.shape[1]
-            return decoder(
-                part,
-                width - start,
-                attention_mask=map_masks(lambda mask: mask[:, :, start:stop, :stop], masks),
-                position_ids=layout.slot_positions[:, start:stop],
-                use_cache=cache is not None,
-                return_dict=True,
-                **{CACHE: cache},
-            )
-
-        tokens_learn = embeds.requires_grad or any(weight.requires_grad for weight in self.backbone.parameters())
-        # Gradient checkpointing drops the cache that the second of two passes would need.
-        checkpoints = any(getattr(module, "gradient_checkpointing", False) for module in self.backbone.modules())
-        if tokens_learn or checkpoints:
-            output = run(slots, 0, None)
-            tokens, hidden = output.last_hidden_state[:, :width], output.last_hidden_state[:, width:]
-        else:
-            # Tokens never see masks, so over a frozen backbone they need no backward pass.
-            cache = DynamicCache()
-            output = run(embeds, 0, cache)
-            tokens, hidden = output.last_hidden_state, run(slots[:, width:], width, cache).last_hidden_state
-        return tokens, hidden.unflatten(1, (-1, self.config.block_size)), output
 
 
 def _unfrozen(stock: Any) -> Any:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from .backbone import Masks, OutputHead, attention_masks, drafting_limit
+from .backbone import Masks, OutputHead, attention_masks, drafting_limit, for_attention
 from .cache import PathCache
 from .compat import CACHE
 from .drafter import MaskedDecoder
@@ -37,7 +37,8 @@ class _Recorder(DynamicCache):
         self.fresh += [key_states, value_states]
         if not self.entries:
             return key_states, value_states
-        keys, values = (store[..., : self.entries, :] for store in self.stores[len(self.fresh) - 2 : len(self.fresh)])
+        stores = self.stores[len(self.fresh) - 2 : len(self.fresh)]
+        keys, values = (store[: len(key_states), :, : self.entries] for store in stores)
         return torch.cat([keys, key_states], dim=-2), torch.cat([values, value_states], dim=-2)
 
 
@@ -100,5 +101,6 @@ class Step:
         """Returns the hidden states of all slots, and their keys and values."""
         self._decoder = self._decoder or MaskedDecoder(self.model.backbone.base_model, self.model.drafter)
         recorder = _Recorder(self.cache.stores, entries)
+        masks = for_attention(self.model.backbone.config, masks)
         inputs = {"attention_mask": masks, "position_ids": positions, "use_cache": True, CACHE: recorder}
         return self._decoder(embeds, tokens, **inputs)[0], recorder.fresh

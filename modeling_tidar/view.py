@@ -4,7 +4,6 @@ The backbone itself is never patched. So it stays the stock model, and each forw
 of its view, which keeps threads apart and survives the second pass of gradient checkpointing.
 """
 
-import copy
 import functools
 import types
 from collections.abc import Callable, Sequence
@@ -66,8 +65,8 @@ class _Member(nn.Module):
 
 
 def _shallow_copy(module: nn.Module) -> nn.Module:
-    twin = copy.copy(module)
-    twin._modules = dict(module._modules)
+    twin = object.__new__(type(module))  # `copy.copy` fails on a module that FSDP has sharded.
+    vars(twin).update(vars(module), _modules=dict(module._modules), _compiled_call_impl=None)
     if "_old_forward" in vars(module):
         # Accelerate's offloading binds `forward` to the original, which would run the original's layers.
         vars(twin)["_old_forward"] = types.MethodType(type(module).forward, twin)

@@ -6,8 +6,9 @@ import threading
 import pytest
 import torch
 from reference import block_logits
-from tiny import FAMILIES, VOCAB, convert, noise, stock_model, text
-from transformers import DynamicCache, GenerationConfig, LogitsProcessor, StoppingCriteria
+from tiny import FAMILIES, VOCAB, convert, make_tokenizer, noise, stock_model, text
+from tokenizers import decoders, pre_tokenizers
+from transformers import DynamicCache, GenerationConfig, LogitsProcessor, StoppingCriteria, TextIteratorStreamer
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.compat import CACHE
@@ -114,6 +115,32 @@ def test_output_and_stream_end_at_a_stop_inside_an_accepted_run(guesser, draftin
             found = generate(guesser, prompt, drafting=drafting, streamer=streamer, **stop).sequences
             assert found[0, 6:].tolist() == answer[: end + 1]
             assert streamer.calls == [prompt.tolist(), *([token] for token in answer[: end + 1]), "end"]
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_stop_string_inside_an_accepted_run_ends_the_text_there(guesser, rows):
+    prompt, tokenizer = text(rows, 6), make_tokenizer()
+    tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Split("", "isolated")  # Stop strings spell "abcdef".
+    tokenizer.backend_tokenizer.decoder = decoders.Fuse()
+    free = generate(guesser, prompt, drafting="tree")
+    answer, sources = free.sequences[0, 6:].tolist(), free.draft_stats.sources[0]
+    end = next(i for i in range(25) if sources[i] != "model" and answer[i] not in [0, 1, *answer[:i]])
+    stop = {"stop_strings": [tokenizer.decode(answer[end])], "tokenizer": tokenizer}
+    for padding in ({}, {"eos_token_id": 0, "pad_token_id": 0}):
+        found = assert_as_stock(guesser, prompt, "tree", **stop, **padding)
+        assert rows > 1 or found.sequences.shape[1] <= 7 + end
+
+
+def test_a_text_iterator_streams_from_a_thread(guesser):
+    prompt, tokenizer = text(1, 6), make_tokenizer()
+    streamer = TextIteratorStreamer(tokenizer, skip_prompt=True, timeout=60)
+    options = {"max_new_tokens": 30, "streamer": streamer, "drafting": "tree"}
+    thread = threading.Thread(target=guesser.generate, args=[prompt], kwargs=options)
+    thread.start()
+    pieces = list(streamer)
+    thread.join()
+    assert len(pieces) > 20
+    assert "".join(pieces) == tokenizer.decode(generate(guesser.backbone, prompt).sequences[0, 6:])
 
 
 @pytest.mark.parametrize("drafting", LAYOUTS)

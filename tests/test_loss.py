@@ -11,6 +11,7 @@ from tiny import FAMILIES, VOCAB, convert, fit, noise, stock_model
 from modeling_tidar import TiDARConfig, TiDARForCausalLM
 from modeling_tidar.blocks import hang_blocks
 from modeling_tidar.compat import CACHE
+from modeling_tidar.scoring import run_rows
 from modeling_tidar.step import Step
 from modeling_tidar.tree import Guess, Tree
 
@@ -55,7 +56,7 @@ def test_both_losses_equal_the_reference(family, settings, length):
 def test_training_and_generation_compute_the_same_block(family):
     model, ids = convert(family, freeze_backbone=True), noise(1, 160)
     layout, _ = hang_blocks(model.config, ids, None, None, training=False)
-    _, masks, _ = model._run_rows(model._embed(ids, None), layout)
+    _, masks, _ = run_rows(model, model._embed(ids, None), layout)
     for length in (4, 8, 128, 156):
         *before, root = ids[0, :length].tolist()
         output = Step(model, 1)([Tree([Guess(root)], [-1], [0])], before)

@@ -1,12 +1,10 @@
 """Building, converting, saving and loading."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
+from processes import run_python
 from tiny import FAMILIES, convert, make_tokenizer, noise, stock_model, text
 from transformers import AutoModel, AutoModelForCausalLM, LlamaConfig, Trainer, TrainingArguments, pipeline
 
@@ -165,12 +163,9 @@ def test_a_trainer_checkpoint_drafts_where_the_package_is_missing(guesser, tmp_p
     model, ids = AutoModel.from_pretrained(tmp_path / "start"), text(1, 9)[0].tolist()
     args = TrainingArguments(tmp_path, max_steps=1, use_cpu=True)
     Trainer(model, args, train_dataset=[{"input_ids": ids, "labels": ids}]).train()
-    environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules"), "HF_HUB_OFFLINE": "1"}
-    command = [sys.executable, "-c", REMOTE, str(tmp_path / "checkpoint-1")]
-    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
+    printed = run_python("-c", REMOTE, tmp_path / "checkpoint-1", folder=tmp_path)
     expected = model.to_backbone().eval().generate(torch.tensor([[1, 2, 3]]), max_new_tokens=20).tolist()
-    lines = [json.loads(line) for line in result.stdout.splitlines()]
+    lines = [json.loads(line) for line in printed.splitlines()]
     assert [sequences for sequences, _ in lines] == [expected, expected]
     assert all(forwards < 20 for _, forwards in lines)
 

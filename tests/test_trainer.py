@@ -4,26 +4,12 @@ import copy
 
 import pytest
 import torch
-from tiny import convert, make_tokenizer, text
+from tiny import convert, make_tokenizer, rows, text, trainer
 from transformers import (
     AutoModel,
     DataCollatorForLanguageModeling,
-    DataCollatorForSeq2Seq,
     DataCollatorWithFlattening,
-    Trainer,
-    TrainingArguments,
 )
-
-
-def rows(lengths=(5, 17, 9, 12, 3, 20, 8, 11)):
-    return [dict.fromkeys(("input_ids", "labels"), text(1, length)[0].tolist()) for length in lengths]
-
-
-def trainer(model, folder, data, collator=None, **arguments):
-    defaults = {"max_steps": 2, "optim": "sgd", "learning_rate": 0.1, "use_cpu": True, "disable_tqdm": True}
-    args = TrainingArguments(folder, **defaults | {"save_strategy": "no"} | arguments)
-    collator = collator or DataCollatorForSeq2Seq(make_tokenizer())
-    return Trainer(model, args, data_collator=collator, train_dataset=data, eval_dataset=data)
 
 
 @pytest.mark.parametrize("settings", [{}, {"freeze_backbone": True, "slot_weights": [0.2, 1, 0.5, 0.5]}])
@@ -80,6 +66,9 @@ def test_a_resumed_run_reaches_the_same_weights(tmp_path, family, frozen):
         torch.testing.assert_close(resumed.state_dict(), whole.state_dict())
 
 
-def test_label_smoothing_stops_with_a_message(tmp_path):
-    with pytest.raises(ValueError, match="only the AR side would learn"):
-        trainer(convert(), tmp_path, rows(), label_smoothing_factor=0.1).train()
+def test_label_smoothing_and_a_custom_loss_stop_with_a_message(tmp_path):
+    custom = trainer(convert(), tmp_path, rows())
+    custom.compute_loss_func = lambda output, labels, **_: output.logits.mean()
+    for run in (trainer(convert(), tmp_path, rows(), label_smoothing_factor=0.1), custom):
+        with pytest.raises(ValueError, match="only the AR side would learn"):
+            run.train()

@@ -2,7 +2,14 @@
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    DataCollatorForSeq2Seq,
+    PreTrainedTokenizerFast,
+    Trainer,
+    TrainingArguments,
+)
 
 from modeling_tidar import TiDARForCausalLM
 
@@ -89,3 +96,14 @@ def make_tokenizer(padding_side="right"):
     template = "{% for m in messages %}: {{ m.content }} <end> {% endfor %}{% if add_generation_prompt %}: {% endif %}"
     special = {"pad_token": "<pad>", "eos_token": "<end>", "padding_side": padding_side, "chat_template": template}
     return PreTrainedTokenizerFast(tokenizer_object=backend, **special)
+
+
+def rows(lengths=(5, 17, 9, 12, 3, 20, 8, 11)):
+    return [dict.fromkeys(("input_ids", "labels"), text(1, length)[0].tolist()) for length in lengths]
+
+
+def trainer(model, folder, data, collator=None, **arguments):
+    defaults = {"max_steps": 2, "optim": "sgd", "learning_rate": 0.1, "use_cpu": True, "disable_tqdm": True}
+    args = TrainingArguments(folder, **defaults | {"save_strategy": "no"} | arguments)
+    collator = collator or DataCollatorForSeq2Seq(make_tokenizer())
+    return Trainer(model, args, data_collator=collator, train_dataset=data, eval_dataset=data)

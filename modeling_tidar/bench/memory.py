@@ -24,7 +24,12 @@ def _peak(load: Callable[[], Any], way: str, prompts: list[list[int]], max_new_t
     make_engine("stock" if way == _WAYS[0] else "tidar", model, {"do_sample": False}, {}, 0, None)(
         prompts, max_new_tokens
     )
-    if model.device.type == "cuda":
+    return peak_megabytes(model.device.type)
+
+
+def peak_megabytes(device: str) -> float:
+    """Returns the most memory that this process has held on `device`."""
+    if device == "cuda":
         return torch.cuda.max_memory_allocated() / 1e6
     # Not `ru_maxrss`, which a process inherits from its parent.
     return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6

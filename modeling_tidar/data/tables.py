@@ -1,6 +1,5 @@
 """Opens a user's file or a Hub dataset through `datasets`, and finds its columns."""
 
-import codecs
 import csv
 import itertools
 from collections.abc import Collection
@@ -31,11 +30,12 @@ def find_column(columns: Collection[str], name: str) -> str | None:
 
 def _check_utf8(path: Path) -> None:
     with path.open("rb") as file:
-        try:
-            for _ in codecs.iterdecode(file, "utf-8"):
-                pass
-        except UnicodeDecodeError as error:
-            raise ValueError(f"{path} is not UTF-8 text: see {error.object[:60]!r}. Save it as UTF-8.") from error
+        for number, line in enumerate(file, 1):
+            try:
+                line.decode()
+            except UnicodeDecodeError as error:
+                around = line[max(0, error.start - 30) : error.start + 30]
+                raise ValueError(f"{path} is not UTF-8: line {number} has {around!r}. Save it as UTF-8.") from error
 
 
 def _csv_options(path: Path, names: Collection[str]) -> dict[str, Any]:

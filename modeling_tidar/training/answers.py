@@ -1,5 +1,6 @@
 """Has a backbone answer prompts, so that a drafter learns the text it will later have to guess."""
 
+import copy
 import json
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from ..data.batches import answers_of, left_padded
+
+# From this many prompts on, the tuned path saves more time than compiling it takes.
+_WORTH_TUNING = 500
 
 
 def _read_answers(path: Path) -> dict[tuple[int, ...], list[int]]:
@@ -35,6 +39,8 @@ def write_answers(
     answers = _read_answers(path)
     wanted = dict.fromkeys(map(tuple, prompts))
     missing = sorted((prompt for prompt in wanted if prompt not in answers), key=len)
+    if len(missing) >= _WORTH_TUNING:
+        model = copy.deepcopy(model).optimize_for_generation()
     with (
         path.open("a", encoding="utf-8") as file,
         tqdm(desc="Writing answers", unit="prompt", total=len(wanted), initial=len(wanted) - len(missing)) as bar,

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-from transformers import AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments, set_seed
+from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments, set_seed
 
 from ..backbone import position_limit
-from ..configuration_tidar import TiDARConfig
 from ..modeling_tidar import TiDARForCausalLM
 from .answers import write_answers
 from .logs import BothLosses
+from .models import build_model, load_tokenizer
 from .recipe import Recipe
 from .rows import TrainingRows, answered
 
@@ -58,27 +58,6 @@ def _check_folder(folder: Path, recipe: Recipe) -> None:
             raise ValueError(f"{folder} holds a run with {key}={before.get(key)!r}, not {now.get(key)!r}. {advice}")
 
 
-def _build(settings: dict[str, Any]) -> tuple[TiDARForCausalLM, Any]:
-    """Returns the model and the tokenizer of a recipe's `model` section."""
-    settings = dict(settings)
-    backbone = settings.pop("backbone", None)
-    if not (tokenizer_name := settings.pop("tokenizer", backbone)):
-        raise ValueError("The recipe needs model.backbone or, to train from scratch, model.tokenizer.")
-    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
-    if backbone:
-        model = TiDARForCausalLM.from_backbone(backbone, **{"dtype": "float32"} | settings)
-    else:
-        defaults = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
-        defaults |= {} if "d_output" in settings else {"vocab_size": len(tokenizer)}
-        model = TiDARForCausalLM._from_config(TiDARConfig(**defaults | settings))
-    if len(tokenizer) > model.config.vocab_size:
-        raise ValueError(f"The tokenizer has {len(tokenizer)} tokens, the model only {model.config.vocab_size}.")
-    if model.config.freeze_backbone:
-        model.drafter.float()  # In bfloat16, small updates would round to nothing.
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    return model, tokenizer
-
-
 def _report(rows: TrainingRows) -> None:
     for reason, count in (+rows.left_out).items():
         print(f"Rows left out as {reason}: {count}", file=sys.stderr)
@@ -111,7 +90,8 @@ def train(recipe: Recipe) -> Path:
     except TypeError as error:
         raise ValueError(f"A value in the training section has the wrong type: {error}") from error
     set_seed(args.seed)
-    model, tokenizer = _build(recipe.model)
+    tokenizer = load_tokenizer(recipe.model)
+    model = build_model(recipe.model, tokenizer)
     dataset = _tokenize(rows, recipe, model, tokenizer)
 
     # Built before the answers are written, since it refuses some settings.

@@ -1,0 +1,141 @@
+"""Tries every causal LM that Transformers ships as a backbone, tiny and with random weights. Prints a table.
+
+A backbone works if its logits, its AR loss and the logits of each generated token are the stock model's, also after
+saving and loading, and a training step gives a block the logits that generation gives it. The exit status is 1 if any
+backbone is accepted and then wrong.
+"""
+
+import argparse
+import multiprocessing
+import signal
+import sys
+import tempfile
+import textwrap
+import warnings
+from collections import defaultdict
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from modeling_tidar import TiDARForCausalLM
+from modeling_tidar.backbone import OutputHead
+from modeling_tidar.blocks import hang_blocks
+from modeling_tidar.probe import differ
+from modeling_tidar.scoring import run_rows
+from modeling_tidar.step import Step
+from modeling_tidar.tree import Guess, Tree
+
+VOCABULARY = 64
+# Each size, and the names that it goes by. Windows are shorter than the text, so that their edges are crossed.
+SIZES = {
+    128: "max_position_embeddings n_positions max_seq_len",
+    VOCABULARY: "vocab_size vocab_size_per_layer_input hidden_size n_embd d_model embedding_size word_embed_proj_dim",
+    48: "intermediate_size ffn_dim n_inner decoder_ffn_dim moe_intermediate_size ffn_hidden_size dff "
+    "shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp expert_ffn_hidden_size",
+    16: "head_dim global_head_dim v_head_dim kv_lora_rank q_lora_rank kv_channels hidden_size_per_layer_input",
+    12: "sliding_window attention_chunk_size window_size index_topk keep_window_size",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim floor_scale",
+    4: "num_hidden_layers n_layer n_layers num_layers decoder_layers num_attention_heads n_head n_heads "
+    "decoder_attention_heads num_key_value_heads num_experts num_local_experts n_routed_experts moe_num_experts",
+    2: "num_experts_per_tok moe_k moe_topk",
+    1: "n_group topk_group first_k_dense_replace",
+}
+OPTIONS = {"max_new_tokens": 12, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+
+
+def shrink(config: Any) -> Any:
+    """Returns the settings that make `config` tiny."""
+    given = config.to_dict()
+    small: dict[str, Any] = {name: size for size, names in SIZES.items() for name in names.split() if name in given}
+    small |= {name: 0 for name in ("pad_token_id", "bos_token_id", "num_kv_shared_layers") if given.get(name)}
+    small |= {"is_decoder": True} if "is_decoder" in given else {}
+    small |= {"head_dim": 8} if "qk_rope_head_dim" in given and "head_dim" in given else {}
+    small |= {"qk_head_dim": 16} if "qk_head_dim" in given else {}
+    for name, value in given.items():
+        if isinstance(value, list) and len(value) == getattr(config, "num_hidden_layers", None):
+            kinds = [kind for index, kind in enumerate(value) if kind not in value[:index]]
+            small[name] = (kinds * 4)[:4]
+        elif name in config.sub_configs and value:
+            small[name] = value | shrink(getattr(config, name))
+    return small
+
+
+def tiny_model(kind: str) -> Any:
+    config = AutoConfig.for_model(kind, **shrink(AutoConfig.for_model(kind)))
+    with torch.device("meta"):
+        if AutoModelForCausalLM.from_config(config).num_parameters() > 30e6:
+            raise MemoryError("it stays large")
+    stock = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    stock.generation_config = transformers.GenerationConfig(pad_token_id=0)
+    with torch.no_grad():
+        for weight in stock.parameters():
+            # At their first values, some layers hardly act, and a fault in them would not show.
+            weight += torch.randn_like(weight) * (0.1 if weight.is_floating_point() else 0)
+    return stock
+
+
+def faults(model: Any, stock: Any, ids: torch.Tensor, expected: Any) -> list[str]:
+    """Returns the names of the results that are wrong."""
+    output = model(input_ids=ids, labels=ids)
+    output.loss.backward()
+    with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
+        logits = stock(input_ids=ids).logits
+        pairs = {"logits": (model(ids).logits, logits), "training logits": (output.logits, logits)}
+        model.save_pretrained(folder)
+        loaded = TiDARForCausalLM.from_pretrained(folder)
+        pairs["reloaded loss"] = loaded(input_ids=ids, labels=ids).loss, output.loss
+        for name, drafting, rows in (("tree", "tree", 1), ("batch", "quadratic", 2)):
+            found = loaded.generate(ids.expand(rows, -1), drafting=drafting, **OPTIONS).logits
+            pairs[name] = torch.stack(found)[:, :1], torch.stack(expected.logits)
+        layout, _ = hang_blocks(model.config, ids, None, None, training=False)
+        block = OutputHead(model.backbone)(run_rows(model, model._embed(ids, None), layout)[1][0, -1])
+        *before, root = ids[0, : int(layout.anchors[0, -1]) + 1].tolist()
+        pairs["block"] = Step(model, 1)([Tree([Guess(root)], [-1], [0])], before).logits[0, 1:], block
+    return [name for name, pair in pairs.items() if differ(*pair) or not pair[0].isfinite().all()]
+
+
+def try_backbone(kind: str) -> tuple[str, str]:
+    """Returns a verdict and its cause."""
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit("it takes over a minute"))
+    signal.alarm(60)
+    torch.manual_seed(0)
+    ids = torch.randint(3, VOCABULARY, (1, 10)).repeat(1, 3)
+    verdict = "not tried: the stock model does not run at this size"
+    try:
+        stock = tiny_model(kind)
+        expected = stock.generate(ids, **OPTIONS)
+        verdict = "fails"
+        try:
+            model = TiDARForCausalLM.from_backbone(stock, block_size=4, drafter_rank=2, previous_token_head=True)
+        except ValueError as error:
+            return "refused with a ValueError", str(error)
+        wrong = faults(model, stock, ids, expected)
+    except (Exception, SystemExit) as error:
+        return verdict, repr(error)
+    return "wrong" if wrong else "works", ", ".join(wrong)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", metavar="MODEL_TYPE", help="default: all")
+    kinds = parser.parse_args().kinds or list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)
+    found = defaultdict(list)
+    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=16) as pool:
+        for kind, (verdict, cause) in zip(kinds, pool.imap(try_backbone, kinds), strict=True):
+            print(f"{kind}: {verdict}. {textwrap.shorten(cause, 260)}", file=sys.stderr)
+            found[verdict].append(kind)
+    print(f"| transformers {transformers.__version__} | count | model types |\n| --- | --- | --- |")
+    for verdict, own in sorted(found.items(), reverse=True):
+        print(f"| {verdict} | {len(own)} | {', '.join(own)} |")
+    sys.exit(bool(found.keys() & {"wrong", "fails"}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""As much of the Hub as the real client needs to push and download, on the loopback interface."""
+
+import base64
+import hashlib
+import json
+import re
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+
+class Hub(ThreadingHTTPServer):
+    """`repos` holds each repository's files by name."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repos = {}
+
+    def commit_of(self, repo):
+        return hashlib.sha1(repr(self.repos[repo]).encode()).hexdigest()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *args):
+        pass
+
+    def reply(self, body, status=200, **headers):
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in (headers | {"Content_Length": len(body)}).items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def do_POST(self):
+        hub, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        if self.path == "/api/validate-yaml":
+            return self.reply({})
+        if self.path == "/api/repos/create":
+            repo = "{organization}/{name}".format(**json.loads(body))
+            hub.repos.setdefault(repo, {})
+            return self.reply({"url": f"{hub.url}/{repo}"})
+        repo, action = re.match(r"/api/models/([^/]+/[^/]+)/(preupload|commit)/", self.path).groups()
+        if action == "preupload":
+            regular = {"uploadMode": "regular", "shouldIgnore": False}
+            return self.reply({"files": [{"path": file["path"]} | regular for file in json.loads(body)["files"]]})
+        for line in map(json.loads, body.splitlines()):
+            if line["key"] == "file":
+                hub.repos[repo][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+        commit = hub.commit_of(repo)
+        return self.reply({"commitUrl": f"{hub.url}/{repo}/commit/{commit}", "commitOid": commit})
+
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        repo, rest = re.match(r"(?:/api/models)?/([^/]+/?[^/]*)/?(.*)", path).groups()
+        if repo not in hub.repos:
+            return self.reply(b"", 404, X_Error_Code="RepoNotFound")
+        files, commit = hub.repos[repo], hub.commit_of(repo)
+        if re.fullmatch(r"(revision/.*)?", rest):
+            return self.reply({"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]})
+        if re.fullmatch(r"tree/[^/]+", rest):
+            return self.reply(
+                [{"type": "file", "path": n, "size": len(files[n]), "oid": _tag(files[n])} for n in files]
+            )
+        if (name := rest.split("/", 2)[-1]) not in files:
+            return self.reply(b"", 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
+        return self.reply(files[name], ETag=f'"{_tag(files[name])}"', X_Repo_Commit=commit)
+
+    do_HEAD = do_GET
+
+
+def _tag(content):
+    return hashlib.sha1(content).hexdigest()
