@@ -124,6 +124,8 @@ class TiDARConfig(PreTrainedConfig):
             text_config = AutoConfig.for_model(**text_config)
         if not isinstance(text_config, PreTrainedConfig) or text_config.model_type == self.model_type:
             raise ValueError(f"text_config must be the config of a stock causal LM, got {type(text_config).__name__}.")
+        if "text_config" in text_config.sub_configs:
+            raise ValueError(f"{text_config.model_type} reads more than text. Use its text model as the backbone.")
         # A copy, since setting the attention implementation would otherwise change the caller's live model.
         self.text_config = copy.deepcopy(text_config)
         self.block_size = block_size

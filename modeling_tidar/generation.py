@@ -21,7 +21,7 @@ from .tuned import Tuning
 
 # A prompt of up to this many tokens shares its forward with the first block. A longer one gets a causal pass.
 _SHORT_PROMPT = 384
-_UNDERSTOOD = {CACHE, "attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep"}
+_UNDERSTOOD = {CACHE, "attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep", "tokenizer"}
 
 
 @dataclass

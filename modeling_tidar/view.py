@@ -14,8 +14,8 @@ from transformers.pytorch_utils import Conv1D
 RECORDING_FLAGS = ("output_hidden_states", "output_attentions", "output_router_logits")
 # Siblings with these names read the same input, so one product can serve them all.
 _JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-# Layers below these names get a changing selection of slots, or choose that selection.
-_ROUTED = {"experts", "router", "gate"}
+# Layers below these names get a changing selection of slots, choose that selection, or read the whole cache.
+_LEFT_ALONE = {"experts", "router", "gate", "kv_b_proj"}
 
 
 def projection_groups(decoder: nn.Module) -> list[list[str]]:
@@ -24,7 +24,7 @@ def projection_groups(decoder: nn.Module) -> list[list[str]]:
     groups: dict[str, list[str]] = {}
     for name in names:
         parent, _, last = name.rpartition(".")
-        if _ROUTED.isdisjoint(name.split(".")):
+        if _LEFT_ALONE.isdisjoint(name.split(".")):
             leader = next((joined[0] for joined in _JOINED if last in joined), last)
             groups.setdefault(f"{parent}.{leader}", []).append(name)
     return list(groups.values())

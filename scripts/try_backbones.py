@@ -6,6 +6,7 @@ backbone is accepted and then wrong.
 """
 
 import argparse
+import contextlib
 import multiprocessing
 import signal
 import sys
@@ -23,26 +24,46 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.backbone import OutputHead
 from modeling_tidar.blocks import hang_blocks
-from modeling_tidar.probe import differ
+from modeling_tidar.probe import differ, other_layer_types
 from modeling_tidar.scoring import run_rows
 from modeling_tidar.step import Step
 from modeling_tidar.tree import Guess, Tree
 
 VOCABULARY = 64
-# Each size, and the names that it goes by. Windows are shorter than the text, so that their edges are crossed.
+# Each size, and the names that it goes by. Windows are shorter than the text and longer than the model's own probe.
 SIZES = {
     128: "max_position_embeddings n_positions max_seq_len",
-    VOCABULARY: "vocab_size vocab_size_per_layer_input hidden_size n_embd d_model embedding_size word_embed_proj_dim",
+    VOCABULARY: "vocab_size vocab_size_per_layer_input hidden_size n_embd d_model embedding_size "
+    "word_embed_proj_dim emb_dim",
     48: "intermediate_size ffn_dim n_inner decoder_ffn_dim moe_intermediate_size ffn_hidden_size dff "
     "shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp expert_ffn_hidden_size",
     16: "head_dim global_head_dim v_head_dim kv_lora_rank q_lora_rank kv_channels hidden_size_per_layer_input",
-    12: "sliding_window attention_chunk_size window_size index_topk keep_window_size",
-    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim floor_scale",
+    20: "sliding_window attention_chunk_size window_size index_topk keep_window_size floor_scale",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
     4: "num_hidden_layers n_layer n_layers num_layers decoder_layers num_attention_heads n_head n_heads "
     "decoder_attention_heads num_key_value_heads num_experts num_local_experts n_routed_experts moe_num_experts",
     2: "num_experts_per_tok moe_k moe_topk",
     1: "n_group topk_group first_k_dense_replace",
 }
+# What some models need besides, to run at this size or to have the layers of their released checkpoints.
+PARTICULAR: dict[str, dict[str, Any]] = {
+    "bamba": {"attn_layer_indices": [1]},
+    "blenderbot": {"encoder_layers": 4},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"num_heads": 8},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "reformer": {"axial_pos_embds": False},
+    "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
+}
+# The paper's model, and one with all parts of a drafter.
+DRAFTERS: list[dict[str, Any]] = [{}, {"drafter_rank": 2, "previous_token_head": True}]
 OPTIONS = {"max_new_tokens": 12, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
 
 
@@ -54,13 +75,14 @@ def shrink(config: Any) -> Any:
     small |= {"is_decoder": True} if "is_decoder" in given else {}
     small |= {"head_dim": 8} if "qk_rope_head_dim" in given and "head_dim" in given else {}
     small |= {"qk_head_dim": 16} if "qk_head_dim" in given else {}
+    small |= {"per_layer_config": {1: {"head_dim": 32}, 3: {"head_dim": 32}}} if given.get("per_layer_config") else {}
     for name, value in given.items():
         if isinstance(value, list) and len(value) == getattr(config, "num_hidden_layers", None):
             kinds = [kind for index, kind in enumerate(value) if kind not in value[:index]]
             small[name] = (kinds * 4)[:4]
         elif name in config.sub_configs and value:
             small[name] = value | shrink(getattr(config, name))
-    return small
+    return small | PARTICULAR.get(config.model_type, {})
 
 
 def tiny_model(kind: str) -> Any:
@@ -108,14 +130,19 @@ def try_backbone(kind: str) -> tuple[str, str]:
         stock = tiny_model(kind)
         expected = stock.generate(ids, **OPTIONS)
         verdict = "fails"
-        try:
-            model = TiDARForCausalLM.from_backbone(stock, block_size=4, drafter_rank=2, previous_token_head=True)
-        except ValueError as error:
-            return "refused with a ValueError", str(error)
-        wrong = faults(model, stock, ids, expected)
+        for settings in DRAFTERS:
+            try:
+                model = TiDARForCausalLM.from_backbone(stock, block_size=4, **settings)
+            except ValueError as error:
+                return "works, but refuses a low-rank update" if settings else "refused", str(error)
+            if wrong := faults(model, stock, ids, expected):
+                return "wrong", ", ".join(wrong)
     except (Exception, SystemExit) as error:
+        with contextlib.suppress(Exception):
+            if verdict != "fails" and (kinds := other_layer_types(AutoConfig.for_model(kind).get_text_config())):
+                return "refused", f"its config has {kinds} layers"
         return verdict, repr(error)
-    return "wrong" if wrong else "works", ", ".join(wrong)
+    return "works", ""
 
 
 def main() -> None:
