@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .backbone import has_rotary_positions
-from .picker import Picker
+from .picker import Picker, likeliest
 from .planner import Planner
 from .row import Row
 from .step import StepOutput
@@ -79,7 +79,8 @@ class Decoding:
         rows = [self.rows[row] for row in self.active]
         trees = self.planner.plan(rows, self._depths(len(before_root)))
         output = self.step(trees, before_root)
-        paths, roots = self._walk(trees, output)
+        in_runs = self.pickers[0].takes_runs and self.planner.options.beta == 1
+        paths, roots = self._walk_in_runs(trees, output) if in_runs else self._walk(trees, output)
         self.step.keep(paths)
         for place, row in enumerate(rows):
             row.advance(trees[place], paths[place], roots[place], output, place, self.planner.block_size)
@@ -108,6 +109,18 @@ class Decoding:
                     break
                 for place, child in children.items():
                     paths[place].append(child)
+        return paths, roots
+
+    def _walk_in_runs(self, trees: list[Tree], output: StepOutput) -> tuple[list[list[int]], list[int]]:
+        """`_walk` for plain greedy decoding, with one operation for all tokens."""
+        paths, roots = [], []
+        picks = likeliest(output.logits[:, : output.first_mask]).tolist()
+        for row, tree, picked in zip(self.active, trees, picks, strict=True):
+            path = [0]
+            while (child := tree.child(path[-1], picked[path[-1]])) is not None:
+                path.append(child)
+            paths.append(path[: self.pickers[row].take_run([picked[token] for token in path])])
+            roots.append(picked[paths[-1][-1]])
         return paths, roots
 
     def _logits(self, output: StepOutput, place: int, token: int) -> Tensor:

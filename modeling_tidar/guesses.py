@@ -9,7 +9,7 @@ from .lookup import CONTEXT, Lookup
 from .step import Step
 from .tree import Guess
 
-# The previous-token head chooses among this many of each slot's likeliest tokens, not the whole vocabulary.
+# The previous-token head chooses among about this many of each slot's likeliest tokens, not the whole vocabulary.
 _SHORTLIST = 96
 # Where a block has an opinion too, lookup gets this share of its usual say.
 _LOOKUP_SHARE = 0.6
@@ -28,6 +28,15 @@ class Draft:
         return len(self.hidden) - len(self.known)
 
 
+def _shortlist(logits: Tensor) -> Tensor:
+    """Returns the likeliest tokens of all slots. Ranking groups of tokens by their best spares ranking them all."""
+    slots, vocabulary = logits.shape
+    size = max(1, vocabulary // (8 * _SHORTLIST))
+    groups = logits[:, : vocabulary // size * size].view(slots, size, -1).amax(1)
+    least = groups.topk(min(_SHORTLIST, groups.shape[1])).values[:, -1:]
+    return (~((logits - least).amax(0) < 0)).nonzero()[:, 0]
+
+
 class _Slots:
     """Gives the likeliest tokens of a draft's remaining slots, one slot after the other."""
 
@@ -36,8 +45,7 @@ class _Slots:
         self.slot = len(draft.known)
         if self.correct is None:
             return
-        logits = draft.logits[self.slot :].float()
-        self.shortlist = logits.topk(min(_SHORTLIST, logits.shape[1]), sorted=False).indices.unique()
+        self.shortlist = _shortlist(draft.logits[self.slot :].float())
         self.head = step.head.restricted(self.shortlist)
         self.states = draft.hidden[:1]
         for slot, token in enumerate(draft.known[:-1], 1):
@@ -63,6 +71,7 @@ class _Slots:
         return found * len(tokens) if self.correct is None else found
 
 
+@torch.inference_mode()  # Each of its many small operators then costs less.
 def grow(
     root: Guess,
     step: Step,

@@ -6,7 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers import (
+    EosTokenCriteria,
+    GenerationConfig,
+    LogitsProcessorList,
+    MaxLengthCriteria,
+    StoppingCriteriaList,
+)
 
 # Stock processors and criteria that treat each row by itself and remember nothing.
 _ROW_BY_ROW = {
@@ -16,6 +22,11 @@ _ROW_BY_ROW = {
     *(f"{name}LogitsProcessor" for name in ("InfNanRemove", "SuppressTokens", "SuppressTokensAtBegin")),
     *("ExponentialDecayLengthPenalty", "LogitNormalization", "MaxLengthCriteria", "EosTokenCriteria"),
 }
+
+
+def likeliest(logits: Tensor) -> Tensor:
+    """`argmax` over the vocabulary. On a CPU, NumPy's is several times faster."""
+    return torch.from_numpy(logits.float().numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
 
 
 @dataclass
@@ -35,6 +46,13 @@ class Picker:
         self.open = [True] * len(self.ids)
         # Without an end-of-text token there is no padding: stock `generate` lets a finished row write on.
         self.pads = any(hasattr(criterion, "eos_token_id") for criterion in self.criteria)
+        keeps = self.config.return_dict_in_generate and (self.config.output_scores or self.config.output_logits)
+        is_greedy = not (self.config.do_sample or self.processors or keeps)
+        others = [type(criterion) for criterion in self.criteria if type(criterion) is not EosTokenCriteria]
+        # Then nothing has to look at a token before the next one is picked.
+        self.takes_runs = is_greedy and others == [MaxLengthCriteria] and len(self.ids) == 1
+        ends = [criterion.eos_token_id for criterion in self.criteria if type(criterion) is EosTokenCriteria]
+        self._ends = {token for own in ends for token in own.flatten().tolist()}
 
     def writes(self, row: int) -> bool:
         return self.open[row] if self.pads else any(self.open)
@@ -43,23 +61,32 @@ class Picker:
         """Takes (rows, vocabulary) logits, which it may change, and returns a token for each row."""
         config: Any = self.config
         scores = self.processors(self.ids, logits)  # type: ignore[arg-type]
-        keeps_scores = config.return_dict_in_generate and config.output_scores
-        if keeps_scores:
+        if config.return_dict_in_generate and config.output_scores:
             self.scores.append(scores)
         if config.return_dict_in_generate and config.output_logits:
             self.logits.append(logits)
         if config.do_sample:
             tokens = torch.multinomial(scores.softmax(-1), 1, generator=self.generator)[:, 0]
         else:
-            tokens = scores.max(-1).indices
+            tokens = likeliest(scores)
         if self.pads and not all(self.open):
             tokens = tokens.where(torch.tensor(self.open, device=tokens.device), config._pad_token_tensor)
-        self.ids = torch.cat([self.ids, tokens[:, None]], dim=1)
-        stops = self.criteria(self.ids, tuple(self.scores) if keeps_scores else None)  # type: ignore[arg-type]
+        self._append(tokens[:, None])
+        return tokens.tolist()
+
+    def take_run(self, tokens: list[int]) -> int:
+        """Appends `tokens`, for which `max_length` must have room, up to the end of the text. Returns how many."""
+        count = next((place + 1 for place, token in enumerate(tokens) if token in self._ends), len(tokens))
+        self._append(self.ids.new_tensor([tokens[:count]]))
+        return count
+
+    def _append(self, tokens: Tensor) -> None:
+        self.ids = torch.cat([self.ids, tokens], dim=1)
+        stops = self.criteria(self.ids, tuple(self.scores) or None)  # type: ignore[arg-type]
         self.open = [is_open and not stop for is_open, stop in zip(self.open, stops.tolist(), strict=True)]
         if self.streamer is not None:
-            self.streamer.put(tokens.cpu())
-        return tokens.tolist()
+            for column in tokens.cpu().T:
+                self.streamer.put(column)
 
 
 def make_pickers(

@@ -1,8 +1,15 @@
 """Runs Python in another process, as a user's second program would."""
 
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
+
+
+def code_of(page):
+    """Returns the Python examples of a page of the docs, as one program."""
+    return "".join(re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / page).read_text(), re.DOTALL))
 
 
 def run_python(*arguments, folder, status=0, **environment):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hub_server import Hub
 from huggingface_hub import ModelCard
-from processes import run_python
+from processes import code_of, run_python
 from tiny import make_tokenizer
 
 from modeling_tidar import TiDARForCausalLM
@@ -24,7 +24,7 @@ import pytest
 from transformers import AutoModel, AutoTokenizer, Trainer, TrainingArguments
 from modeling_tidar import TiDARForCausalLM
 
-model, tokenizer = AutoModel.from_pretrained("start"), AutoTokenizer.from_pretrained("start")
+model, tokenizer = AutoModel.from_pretrained("my-model"), AutoTokenizer.from_pretrained("my-model")
 tokenizer.push_to_hub("me/sharded")
 model.push_to_hub("me/sharded", max_shard_size="100KB")
 model.push_to_hub("me/described")
@@ -58,15 +58,16 @@ def pushed(guessers, tmp_path_factory):
     trained.backbone.save_pretrained(folder / "private-name")
     model = TiDARForCausalLM.from_backbone(folder / "private-name", freeze_backbone=True, block_size=4, drafter_rank=4)
     model.drafter.load_state_dict(trained.drafter.state_dict())
-    model.save_pretrained(folder / "start")
-    make_tokenizer().save_pretrained(folder / "start")
+    model.save_pretrained(folder / "my-model")
+    make_tokenizer().save_pretrained(folder / "my-model")
     with Hub() as hub:
         hub.repos["me/described"] = {"README.md": b"---\nlicense: mit\n---\nMy own words.\n"}
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         settings = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1", "HF_TOKEN": "hf_test"}
         try:
             lines = [
-                run_python("-c", SHOW + own, folder=folder, **settings) for own in (PUSH, LOAD_WITHOUT_THE_PACKAGE)
+                run_python("-c", SHOW + own, folder=folder, **settings)
+                for own in (PUSH + code_of("docs/publishing.md"), LOAD_WITHOUT_THE_PACKAGE)
             ]
         finally:
             hub.shutdown()
@@ -87,6 +88,10 @@ def test_weights_are_safetensors_and_a_drafter_goes_alone(pushed):
     # Trainer adds its own arguments, as it does for any model.
     names = {name for files in repos.values() for name in files} - {"training_args.bin"}
     assert {name.rpartition(".")[2] for name in names} <= {"safetensors", "json", "py", "md", "jinja"}
+
+
+def test_the_guide_to_publishing_runs(pushed):
+    assert "tokenizer.json" in pushed[1]["me/my-model"] and "drafter.safetensors" in pushed[1]["me/my-drafter"]
 
 
 def test_cards_describe_the_model_and_keep_what_someone_wrote(pushed):

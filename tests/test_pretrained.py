@@ -1,10 +1,8 @@
 """On real models, which are downloaded. Run with `pytest -m download`."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
+from processes import code_of
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from modeling_tidar import TiDARForCausalLM
@@ -35,11 +33,18 @@ def test_the_bundled_drafter_is_refused_by_another_model():
         TiDARForCausalLM.from_backbone("distilbert/distilgpt2", drafter="bundled")
 
 
-def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("page", "result"),
+    [
+        ("README.md", None),
+        ("docs/generating.md", None),
+        ("docs/drafter.md", "my-drafter/drafter.safetensors"),
+        ("docs/fine-tuning.md", "my-merged-model/model.safetensors"),
+    ],
+)
+def test_the_code_of_a_guide_runs(tmp_path, monkeypatch, capsys, page, result):
+    if page.endswith("fine-tuning.md"):
+        pytest.importorskip("peft"), pytest.importorskip("trl")
     monkeypatch.chdir(tmp_path)
-    for page in ("README.md", "docs/generating.md", "docs/training.md", "docs/checkpoints.md"):
-        examples = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / page).read_text(), re.DOTALL)
-        assert examples
-        for example in examples:
-            exec(example, {})
-    assert (tmp_path / "my-drafter/drafter.safetensors").exists()
+    exec(code_of(page), {})
+    assert (tmp_path / result).exists() if result else capsys.readouterr().out
