@@ -6,7 +6,15 @@ import pytest
 import torch
 from processes import run_python
 from tiny import FAMILIES, convert, make_tokenizer, noise, stock_model, text
-from transformers import AutoModel, AutoModelForCausalLM, LlamaConfig, Trainer, TrainingArguments, pipeline
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    Gemma3Config,
+    LlamaConfig,
+    Trainer,
+    TrainingArguments,
+    pipeline,
+)
 
 from modeling_tidar import TiDARConfig, TiDARForCausalLM
 
@@ -80,11 +88,17 @@ def test_converting_leaves_the_callers_model_alone_and_carries_the_generation_co
         ("bloom", {}),
         ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "window_size": 16}),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+        ("llama4_text", {"num_local_experts": 2, "intermediate_size_mlp": 32}),
     ],
 )
 def test_a_backbone_that_cannot_honour_the_mask_is_refused(family, settings):
     with pytest.raises(ValueError, match="cannot be a TiDAR backbone"):
         TiDARForCausalLM.from_backbone(stock_model(family, "eager", **settings))
+
+
+def test_a_multimodal_config_is_refused():
+    with pytest.raises(ValueError, match="its text model"):
+        TiDARConfig(Gemma3Config())
 
 
 @pytest.mark.parametrize("family", FAMILIES)
