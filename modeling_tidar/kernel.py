@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 PANEL = 32
-_SOURCE = Path(__file__).with_name("kernel.cpp")
-_FLAGS = "-O3 -std=c++20 -shared -fPIC -fopenmp -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512bf16 -mfma"
+_SOURCES = [Path(__file__).with_name(name) for name in ("kernel.cpp", "kernel.h")]
+_FLAGS = "-O3 -std=c++20 -ffp-contract=fast -shared -fPIC -fopenmp"
 
 
 def cache_folder() -> Path:
@@ -23,23 +23,31 @@ def cache_folder() -> Path:
     return Path(torch.hub.get_dir()).parent / "tidar"
 
 
+def _instruction_flags() -> str | None:
+    """Follows PyTorch's own choice of instructions, which `ATEN_CPU_CAPABILITY` can lower."""
+    bf16 = " -mavx512bf16" if torch.cpu.get_capabilities().get("avx512_bf16") else ""
+    flags = {"AVX2": "-mfma -mavx2", "AVX512": f"-mfma -mavx512f -mavx512bw -mavx512vl -mavx512dq{bf16}"}
+    return flags.get(torch.backends.cpu.get_cpu_capability())
+
+
 def kernel_is_supported() -> bool:
     """Whether the kernel can run here. Code loaded from a checkpoint comes without its source."""
-    return sys.platform == "linux" and _SOURCE.exists() and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return sys.platform == "linux" and _SOURCES[0].exists() and _instruction_flags() is not None
 
 
 def load_kernel() -> None:
     """Makes `torch.ops.tidar_native` available. Raises `OSError` where it cannot be compiled."""
     if hasattr(torch.ops.tidar_native, "linear"):
         return
-    digest = hashlib.sha256(_SOURCE.read_bytes() + f"{_FLAGS} {torch.__version__}".encode()).hexdigest()[:16]
-    library = cache_folder() / f"kernel-{digest}.so"
+    flags = f"{_FLAGS} {_instruction_flags()}"
+    recipe = b"".join(map(Path.read_bytes, _SOURCES)) + f"{flags} {torch.__version__}".encode()
+    library = cache_folder() / f"kernel-{hashlib.sha256(recipe).hexdigest()[:16]}.so"
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
         home = Path(torch.__file__).parent
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
             built = Path(scratch) / library.name
-            command = [os.environ.get("CXX", "g++"), *_FLAGS.split(), f"-I{home / 'include'}", str(_SOURCE)]
+            command = [os.environ.get("CXX", "g++"), *flags.split(), f"-I{home / 'include'}", str(_SOURCES[0])]
             command += [f"-L{home / 'lib'}", "-ltorch_cpu", "-lc10", "-o", str(built)]
             result = subprocess.run(command, capture_output=True, text=True, check=False)
             if result.returncode:

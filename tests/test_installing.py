@@ -12,7 +12,7 @@ pytestmark = pytest.mark.download
 ROOT = Path(__file__).parents[1]
 CHECK = """
 import sys, modeling_tidar.kernel, modeling_tidar.training.recipe as recipe
-files = [modeling_tidar.kernel._SOURCE, *recipe.shipped_recipes().values()]
+files = [*modeling_tidar.kernel._SOURCES, *recipe.shipped_recipes().values()]
 assert all(file.is_file() and file.is_relative_to(sys.argv[1]) for file in files)
 print(*(file.name for file in files))
 """
@@ -40,7 +40,7 @@ def test_an_installed_copy_answers_with_the_bundled_drafter(tmp_path, source):
 
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     shipped = run(sys.executable, "-c", CHECK, site, **elsewhere).stdout.split()
-    assert set(shipped) == {"kernel.cpp", *(path.name for path in (ROOT / "configuration").iterdir())}
+    assert set(shipped) == {"kernel.cpp", "kernel.h", *(path.name for path in (ROOT / "configuration").iterdir())}
     flags = ["--max-new-tokens", "32", "--drafting", "tree", "--no-lookup"]
     result = run(site / "bin/tidar", "generate", "What is the capital of France?", *flags, **elsewhere)
     assert "Paris" in result.stdout

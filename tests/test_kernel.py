@@ -8,7 +8,7 @@ from modeling_tidar.drafter import LowRank
 from modeling_tidar.kernel import kernel_is_supported, load_kernel
 from modeling_tidar.packing import NativeProjection, Slots
 
-pytestmark = pytest.mark.skipif(not kernel_is_supported(), reason="needs a CPU with AVX-512 BF16")
+pytestmark = pytest.mark.skipif(not kernel_is_supported(), reason="needs Linux on a CPU with AVX2")
 
 
 @pytest.fixture(params=[1, 3], autouse=True)
