@@ -1,5 +1,6 @@
 """`tidar train` on two processes, against one, and after being killed."""
 
+import inspect
 import json
 import signal
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from processes import run_python
 from tiny import convert, make_tokenizer, rows, stock_model, text, trainer
+from transformers import Trainer
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.cli import main
@@ -35,13 +37,14 @@ from modeling_tidar.cli import main
 from transformers import AutoModel, DataCollatorForSeq2Seq, AutoTokenizer, Trainer, TrainingArguments
 from transformers.distributed import DistributedConfig
 
-model = AutoModel.from_pretrained("start", distributed_config=DistributedConfig(fsdp_size=2))
-assert all(hasattr(weight, "to_local") for weight in model.parameters())
-settings, data = json.load(open("on-load.json"))
-args = TrainingArguments("on-load", per_device_train_batch_size=4, **settings)
-trainer = Trainer(model, args, DataCollatorForSeq2Seq(AutoTokenizer.from_pretrained("tied")), data)
-trainer.train()
-trainer.save_model()
+if os.path.exists("on-load.json"):
+    model = AutoModel.from_pretrained("start", distributed_config=DistributedConfig(fsdp_size=2))
+    assert all(hasattr(weight, "to_local") for weight in model.parameters())
+    settings, data = json.load(open("on-load.json"))
+    args = TrainingArguments("on-load", per_device_train_batch_size=4, **settings)
+    trainer = Trainer(model, args, DataCollatorForSeq2Seq(AutoTokenizer.from_pretrained("tied")), data)
+    trainer.train()
+    trainer.save_model()
 
 # Accelerate chooses FSDP on accelerators only, though it works on CPUs too.
 choose = AcceleratorState.__init__
@@ -60,6 +63,8 @@ for command in json.loads(sys.argv[1]):
     main(["--traceback", *command])
     torch.distributed.barrier()
 """
+# In Transformers 5.17, Trainer wraps any model that was sharded as it loaded in DDP, and fails.
+TRAINS_ON_LOAD = "is_distributed_loading_by_transformers" in inspect.getsource(Trainer.__init__)
 ON_LOAD = {"max_steps": 2, "optim": "sgd", "learning_rate": 0.1, "use_cpu": True, "save_strategy": "no"}
 DIE_IN_MID_SAVE = """
 import os, signal, sys, torch
@@ -94,7 +99,8 @@ def folder(tmp_path_factory):
     texts = [make_tokenizer().decode(text(1, length)[0].clamp(min=4)) for length in (5, 30, 2, 12, 3, 20, 8, 1)]
     (folder / "rows.jsonl").write_text("".join(json.dumps({"prompt": "a", "completion": t}) + "\n" for t in texts))
     convert(drafter_rank=4).save_pretrained(folder / "start")
-    (folder / "on-load.json").write_text(json.dumps([ON_LOAD, rows()]))
+    if TRAINS_ON_LOAD:
+        (folder / "on-load.json").write_text(json.dumps([ON_LOAD, rows()]))
     commands = [command(case, 2, 2, case) for case in CASES] + [command("fsdp-tied", 2, 2, "resumed")]
     (folder / "run_all.py").write_text(RUN_ALL)
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
@@ -120,6 +126,7 @@ def test_two_processes_make_the_update_of_one(folder, case):
     assert (folder / case / "checkpoint-2/pytorch_model_fsdp.bin").exists() == case.startswith("fsdp")
 
 
+@pytest.mark.skipif(not TRAINS_ON_LOAD, reason="this Trainer cannot train a model that was sharded as it loaded")
 def test_a_model_sharded_as_it_loads_makes_the_update_of_one_process(folder):
     model = TiDARForCausalLM.from_pretrained("start")
     settings, data = json.loads((folder / "on-load.json").read_text())

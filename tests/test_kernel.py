@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from processes import run_python
 from torch import nn
 
 from modeling_tidar.drafter import LowRank
@@ -11,7 +12,7 @@ from modeling_tidar.packing import NativeProjection, Slots
 pytestmark = pytest.mark.skipif(not kernel_is_supported(), reason="needs Linux on a CPU with AVX2")
 
 
-@pytest.fixture(params=[1, 3], autouse=True)
+@pytest.fixture(params=[1, 3])
 def threads(request):
     load_kernel()
     before = torch.get_num_threads()
@@ -20,6 +21,7 @@ def threads(request):
     torch.set_num_threads(before)
 
 
+@pytest.mark.usefixtures("threads")
 @pytest.mark.parametrize("rows", [0, 1, 5, 14, 15, 47])
 @pytest.mark.parametrize(("inputs", "outputs", "rank"), [(1, [1], 0), (33, [7, 50], 3), (576, [192, 64], 40)])
 def test_products_of_any_size_equal_f_linear(rows, inputs, outputs, rank):
@@ -36,6 +38,7 @@ def test_products_of_any_size_equal_f_linear(rows, inputs, outputs, rank):
     torch.testing.assert_close(found.float(), expected, atol=0.02, rtol=0.01)
 
 
+@pytest.mark.usefixtures("threads")
 @pytest.mark.parametrize(("heads", "shared", "width"), [(9, 3, 64), (2, 2, 32), (20, 1, 96)])
 @pytest.mark.parametrize(("rows", "slots", "entries"), [(1, 1, 0), (1, 2, 7), (3, 5, 130), (1, 37, 0), (2, 17, 8)])
 def test_attention_equals_a_masked_softmax(heads, shared, width, rows, slots, entries):
@@ -54,3 +57,9 @@ def test_attention_equals_a_masked_softmax(heads, shared, width, rows, slots, en
         scores = (query[:, own].float() @ keys.mT * 0.2).masked_fill(~seen[row], -torch.inf)
         expected = (scores.softmax(-1) @ values).transpose(0, 1)
         torch.testing.assert_close(found[own].float(), expected, atol=0.02, rtol=0.01)
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the tests above have run on AVX2")
+def test_the_kernel_for_avx2_passes_these_tests_too(tmp_path):
+    arguments = ["-m", "pytest", "-p", "no:cacheprovider", __file__]
+    assert " passed, 1 skipped" in run_python(*arguments, folder=tmp_path, ATEN_CPU_CAPABILITY="avx2")
