@@ -70,7 +70,7 @@ def _llama_cpp(gguf: str, sampling: dict[str, Any], length: int) -> Engine:
     from llama_cpp import Llama
 
     threads = torch.get_num_threads()
-    llama = Llama(gguf, n_ctx=length, n_threads=threads, n_threads_batch=threads, verbose=False)
+    llama = Llama(gguf, n_ctx=length, n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False)
     options = {"temp": sampling.get("temperature", 0.0), "top_k": 50, "top_p": 1.0, "min_p": 0.0, "repeat_penalty": 1.0}
 
     def engine(prompts: list[list[int]], max_new_tokens: int) -> Answers:
@@ -99,5 +99,5 @@ def make_engine(
         return _compiled(model.backbone, sampling, length)
     if name == "llama.cpp":
         return _llama_cpp(str(gguf), sampling, length)
-    lookup = {"prompt_lookup_num_tokens": 8, "max_matching_ngram_size": 3} if name == "prompt-lookup" else {}
+    lookup = {"prompt_lookup_num_tokens": 4, "max_matching_ngram_size": 3} if name == "prompt-lookup" else {}
     return functools.partial(_generate, model.backbone, sampling | lookup)
