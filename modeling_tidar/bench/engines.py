@@ -2,13 +2,15 @@
 
 import copy
 import functools
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import CompileConfig
+from transformers import CompileConfig, StaticCache
 
+from ..compat import CACHE
 from ..data.batches import answers_of, left_padded
 
 DESCRIPTIONS = {
@@ -55,10 +57,14 @@ def _compiled(stock: Any, sampling: dict[str, Any], length: int) -> Engine:
     on_cpu = stock.device.type == "cpu"
     config: Any = CompileConfig(mode="default" if on_cpu else "reduce-overhead", dynamic=False)
     config._compile_all_devices = True
-    options = sampling | {"cache_implementation": "static", "max_cache_len": length, "compile_config": config}
     own = copy.deepcopy(stock)
+    # A frozen graph keeps the cache that it was compiled with, so each batch size has one cache for good.
+    caches: dict[int, StaticCache] = defaultdict(lambda: StaticCache(own.config, length))
 
     def engine(prompts: list[list[int]], max_new_tokens: int) -> Answers:
+        cache = caches[len(prompts)]
+        cache.reset()
+        options = sampling | {CACHE: cache, "compile_config": config}
         # Freezing lets the compiler pack the weights for oneDNN.
         with torch._inductor.config.patch(freezing=on_cpu):
             return _generate(own, options, prompts, max_new_tokens)
