@@ -22,7 +22,7 @@ _RECORD = "recipe.json"
 _FINISHED = "train_results.json"
 
 
-def _last_checkpoint(folder: Path) -> str | None:
+def last_checkpoint(folder: Path) -> str | None:
     """Returns the newest checkpoint that was saved to its end. Trainer writes its state file last."""
     steps = []
     for state in folder.glob("checkpoint-*/trainer_state.json"):
@@ -53,7 +53,7 @@ def _check_folder(folder: Path, recipe: Recipe) -> None:
     before, now = json.loads((folder / _RECORD).read_bytes()), _record(recipe)
     # Answers are kept by prompt, so until a checkpoint exists only what they depend on is fixed.
     fixed = {"model.backbone", "model.tokenizer", "data.max_new_tokens"} if any(folder.glob("answers*")) else set()
-    for key in sorted(before.keys() | now.keys() if _last_checkpoint(folder) else fixed):
+    for key in sorted(before.keys() | now.keys() if last_checkpoint(folder) else fixed):
         if before.get(key) != now.get(key):
             raise ValueError(f"{folder} holds a run with {key}={before.get(key)!r}, not {now.get(key)!r}. {advice}")
 
@@ -112,7 +112,7 @@ def train(recipe: Recipe) -> Path:
     generation_config = copy.deepcopy(model.generation_config)
     # First in line, so that the callbacks that print and report see what it adds.
     trainer.callback_handler.callbacks.insert(0, BothLosses(model))
-    metrics = trainer.train(resume_from_checkpoint=_last_checkpoint(folder) or args.resume_from_checkpoint).metrics
+    metrics = trainer.train(resume_from_checkpoint=last_checkpoint(folder) or args.resume_from_checkpoint).metrics
     _report(rows)
     if model.config.freeze_backbone:
         model.generation_config = generation_config  # Trainer has added the tokenizer's end-of-text token to it.
