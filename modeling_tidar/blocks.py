@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .backbone import has_rotary_positions, position_limit
 from .configuration_tidar import TiDARConfig
 from .layout import Layout
+from .positions import has_rotary_positions, position_limit
 
 IGNORE = -100
 
@@ -28,6 +28,11 @@ class Targets:
     previous: Tensor
     covered: Tensor
     weights: Tensor
+
+
+def longest_row(config: TiDARConfig) -> int:
+    """Under `full_context` the masks stand after the row, and so take half of the positions."""
+    return position_limit(config.text_config) // (2 if config.training_mask == "full_context" else 1)
 
 
 def _block_starts(config: TiDARConfig, depth: Tensor, labelled: Tensor, training: bool) -> Tensor:
@@ -55,7 +60,7 @@ def hang_blocks(
     full_context = config.training_mask == "full_context"
     limit = position_limit(config.text_config)
     length = int(positions.max()) + 1
-    if length > (room := limit // 2 if full_context else limit):
+    if length > (room := longest_row(config)):
         raise ValueError(f"A row of {length} tokens is longer than the model's {room} positions.")
 
     # The work is done on rows whose real tokens are moved to the front. `order` leads back to the rows as given.

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .backbone import has_rotary_positions
 from .picker import Picker, likeliest
 from .planner import Planner
+from .positions import has_rotary_positions
 from .row import Row
 from .step import StepOutput
 from .tree import Tree

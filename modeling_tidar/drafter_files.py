@@ -17,10 +17,10 @@ from transformers import PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 from transformers.utils.hub import create_and_tag_model_card
 
-from .backbone import fingerprint
 from .card import fill_card
 from .configuration_tidar import TiDARConfig
 from .drafter import Drafter
+from .fingerprint import fingerprint
 
 _WEIGHTS_NAME = "drafter.safetensors"
 _SCALE = ".scale"

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from transformers import DynamicCache, DynamicLayer, GenerationConfig, GenerationMixin
 
-from .backbone import drafting_limit, position_limit, rope_type
 from .compat import CACHE
 from .costs import Costs, measure_costs
 from .decoding import Decoding
 from .options import OPTION_NAMES, Options
+from .outputs import hand_back, result_of, with_stats
 from .picker import make_pickers
 from .planner import Planner
-from .results import hand_back, result_of, with_stats
+from .positions import check_length, drafting_limit, rope_type
 from .step import Step
 from .tuned import Tuning
 
@@ -35,6 +35,11 @@ class _Prepared:
         return _Prepared, ()
 
 
+def _is_given(cache: Any) -> bool:
+    """Whether the cache is the caller's, and not one that `generate` has just made."""
+    return cache.get_seq_length() > 0 or getattr(cache, "_is_user_defined", False)
+
+
 def _obstacle(config: GenerationConfig, inputs: dict[str, Any], synced_gpus: bool) -> str | None:
     """Returns what in a call only stock decoding can honour, if anything."""
     cache: Any = inputs.get(CACHE)
@@ -43,10 +48,9 @@ def _obstacle(config: GenerationConfig, inputs: dict[str, Any], synced_gpus: boo
         return name
     if synced_gpus or not inputs["use_cache"]:
         return "synced_gpus" if synced_gpus else "use_cache=False"
-    has_entries = cache.get_seq_length() > 0 or getattr(cache, "_is_user_defined", False)
     if type(cache) is not DynamicCache or cache.offloading:
         return f"a cache of type {config.cache_implementation or type(cache).__name__}"
-    if has_entries and any(type(layer) is not DynamicLayer for layer in cache.layers):
+    if _is_given(cache) and any(type(layer) is not DynamicLayer for layer in cache.layers):
         return "a given cache with sliding layers"
     if mask is not None and ((mask.long().diff() < 0).any() or not mask[:, -1].all()):
         return "padding that is not on the left"
@@ -99,10 +103,6 @@ class TiDARGenerationMixin(GenerationMixin):
                 self._prepared.costs[key] = measure_costs(Step(self, 1), repeats=2)
         return self._prepared.costs[key]
 
-    def _check_length(self, length: int, what: str) -> None:
-        if length > (limit := position_limit(self.backbone.config)):
-            raise ValueError(f"A {what} of {length} tokens is longer than the model's {limit} positions.")
-
     def prepare_inputs_for_generation(self, input_ids: Any, inputs_embeds: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
         return self.backbone.prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)
 
@@ -133,7 +133,7 @@ class TiDARGenerationMixin(GenerationMixin):
         options = Options.read(generation_config, self.config.block_size)
         prompt = input_ids if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
         mask = inputs.get("attention_mask")
-        self._check_length(prompt.shape[1] if mask is None else int(mask.sum(1).max()), "prompt")
+        check_length(self.backbone.config, prompt.shape[1] if mask is None else int(mask.sum(1).max()), "prompt")
         obstacle = _obstacle(generation_config, inputs, synced_gpus)
         longest = generation_config.max_length + prompt.shape[1] - input_ids.shape[1]
         if rope_type(self.backbone.config) == "longrope" and longest > drafting_limit(self.backbone.config):
@@ -154,7 +154,7 @@ class TiDARGenerationMixin(GenerationMixin):
             options = dataclasses.replace(options, drafting="off", lookup=False)
         step = self._new_step(len(input_ids))
         planner = Planner(options, step, self._costs(step) if options.drafting == "auto" else None)
-        is_given = getattr(inputs[CACHE], "_is_user_defined", False) or inputs[CACHE].get_seq_length() > 0
+        is_given = _is_given(inputs[CACHE])
         keeps_cache = is_given or generation_config.return_dict_in_generate
         # The cache that `generate` makes has sliding layers, which forget what a later turn's drafting needs.
         cache: Any = inputs[CACHE] if is_given else DynamicCache()

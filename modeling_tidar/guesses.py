@@ -37,7 +37,7 @@ def _shortlist(logits: Tensor) -> Tensor:
     return (~((logits - least).amax(0) < 0)).nonzero()[:, 0]
 
 
-class _Slots:
+class _DraftReader:
     """Gives the likeliest tokens of a draft's remaining slots, one slot after the other."""
 
     def __init__(self, step: Step, draft: Draft) -> None:
@@ -87,7 +87,7 @@ def grow(
     Each of at most `depth` levels keeps its `width` likeliest guesses, of those with a chance of `floor` or more.
     """
     slots_left = draft.slots_left if draft else 0
-    slots = _Slots(step, draft) if draft and slots_left and depth > 0 else None
+    slots = _DraftReader(step, draft) if draft and slots_left and depth > 0 else None
     guesses: list[Guess] = []
     level: list[tuple[Guess, int, tuple[int, ...]]] = [(root, 0, lookup.ending if lookup else ())]
     for reached in range(depth):

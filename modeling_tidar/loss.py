@@ -9,10 +9,14 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
-from .backbone import OutputHead
 from .blocks import IGNORE, Targets
 from .configuration_tidar import TiDARConfig
 from .drafter import PreviousTokenHead
+from .output_head import OutputHead
+
+
+def joint_loss(ar_loss: Tensor, diffusion_loss: Tensor, alpha: float) -> Tensor:
+    return (alpha * ar_loss + diffusion_loss) / (1 + alpha)
 
 
 def correct_slots(head: PreviousTokenHead, masks: Tensor, embeds: Tensor, targets: Targets) -> Tensor:

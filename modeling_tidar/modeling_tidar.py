@@ -13,14 +13,17 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, initialization
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
-from .backbone import fingerprint
+from .attention_masks import check_attention
 from .card import fill_card
 from .compat import CACHE
 from .configuration_tidar import SETTING_NAMES, SIZE_NAMES, TiDARConfig
 from .drafter import Drafter, LowRank, PreviousTokenHead
 from .drafter_files import push_drafter, read_drafter, write_drafter
+from .fingerprint import fingerprint
 from .generation import TiDARGenerationMixin
+from .loss import joint_loss
 from .options import OPTION_NAMES
+from .positions import check_length
 from .probe import check_backbone
 from .scoring import Scores, score
 from .sft import LABELS_TAKEN, meet_trainer, sft_output
@@ -50,8 +53,7 @@ class TiDARForCausalLM(PreTrainedModel, TiDARGenerationMixin):
     def __init__(self, config: TiDARConfig, _backbone: Any = None) -> None:
         config._check()
         attention = config._attn_implementation
-        if "flash" in (attention or ""):
-            raise ValueError(f"attn_implementation={attention!r} cannot take TiDAR's mask. Use 'sdpa'.")
+        check_attention(attention)
         super().__init__(config)
         is_new = _backbone is None
         if is_new:
@@ -244,7 +246,7 @@ class TiDARForCausalLM(PreTrainedModel, TiDARGenerationMixin):
         if "num_items_in_batch" in kwargs and self.training:
             raise ValueError(LABELS_TAKEN)
         if position_ids is None:
-            self._check_length(embeds.shape[1], "row")
+            check_length(self.backbone.config, embeds.shape[1], "row")
         output = self.backbone(
             inputs_embeds=embeds,
             attention_mask=attention_mask,
@@ -261,7 +263,7 @@ class TiDARForCausalLM(PreTrainedModel, TiDARGenerationMixin):
         """`count` is the number of labels in the whole of an accumulated or distributed batch."""
         count = torch.as_tensor(scores.labelled.sum() if count is None else count)
         ar_loss, diffusion_loss = scores.by_label.sum(1) / count.to(scores.by_label).clamp(min=1)
-        loss = (self.config.alpha * ar_loss + diffusion_loss) / (1 + self.config.alpha)
+        loss = joint_loss(ar_loss, diffusion_loss, self.config.alpha)
         if scores.router_loss is not None:
             loss = loss + self.backbone.router_aux_loss_coef * scores.router_loss
         output, width = scores.output, scores.labelled.shape[1]

@@ -102,11 +102,11 @@ class Planner:
         ]
         offers = [(sum(nth), 1, False) for nth in zip_longest(*chances, fillvalue=0.0)]
         offers += [(sum(nth), block_size, True) for nth in zip_longest(*gains, fillvalue=0.0)]
-        tokens, blocks = self._choose(sorted(offers, key=lambda offer: -offer[0] / offer[1]), budget, len(rows), rate)
+        count, blocks = self._choose(sorted(offers, key=lambda offer: -offer[0] / offer[1]), budget, len(rows), rate)
         trees = []
         for row, own, ranked in zip(rows, guesses, anchors, strict=True):
-            chosen = own[:tokens]
-            if tokens < len(own):
+            chosen = own[:count]
+            if count < len(own):
                 ranked = _rank_anchors(row.root, chosen, block_size, min(blocks, len(ranked)))
             trees.append(Tree.of(row.root, chosen, [anchor for _, anchor in ranked[:blocks]]))
         return trees
@@ -118,12 +118,12 @@ class Planner:
         """
         costs = self.costs
         best = (-float("inf"), 0.0, 0, 0)
-        gained, slots, tokens, blocks = 0.0, 1, 0, 0
+        gained, slots, guesses, blocks = 0.0, 1, 0, 0
         for gain, size, is_block in [(0.0, 0, False), *offers]:
             if slots + size <= budget:
                 gained, slots = gained + gain, slots + size
-                tokens, blocks = tokens + (size > 0 and not is_block), blocks + is_block
+                guesses, blocks = guesses + (size > 0 and not is_block), blocks + is_block
                 seconds = costs(rows * slots) + (costs.masks if blocks else 0.0) if costs else 0.0
-                best = max(best, (gained - rate * seconds, seconds, tokens, blocks))
+                best = max(best, (gained - rate * seconds, seconds, guesses, blocks))
         self._seconds += best[1]
         return best[2], best[3]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-from .backbone import position_limit
+from .positions import position_limit
 from .step import Step
 from .tree import Guess, Tree
 

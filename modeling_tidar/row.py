@@ -55,10 +55,10 @@ class Row:
         if self.lookup:
             self.lookup.extend(written)
         self.root = Guess(token)
-        if carriers := [depth for depth, index in enumerate(path) if index in tree.anchors]:
-            start = output.first_mask + tree.anchors.index(path[carriers[-1]]) * block_size
+        if anchored := [depth for depth, index in enumerate(path) if index in tree.anchors]:
+            start = output.first_mask + tree.anchors.index(path[anchored[-1]]) * block_size
             block = row, slice(start, start + block_size)
-            self.draft = Draft(output.hidden[block], output.logits[block], written[carriers[-1] :])
+            self.draft = Draft(output.hidden[block], output.logits[block], written[anchored[-1] :])
         elif self.draft:
             self.draft = dataclasses.replace(self.draft, known=self.draft.known + written)
         if self.draft and self.draft.slots_left <= 0:

@@ -6,12 +6,13 @@ from typing import Any
 from torch import Tensor
 from transformers import DynamicCache
 
-from .backbone import OutputHead, attention_masks, for_attention, map_masks
+from .attention_masks import attention_masks, for_attention, map_masks
 from .blocks import IGNORE, hang_blocks
 from .compat import CACHE
-from .drafter import MaskedDecoder
 from .layout import Layout
 from .loss import correct_slots, label_losses, router_loss
+from .masked_decoder import MaskedDecoder
+from .output_head import OutputHead
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def run_rows(model: Any, embeds: Tensor, layout: Layout, **kwargs: Any) -> tuple
     """Returns the hidden states of the tokens and of the masks, and the decoder's output that holds the tokens."""
     backbone, width = model.backbone, embeds.shape[1]
     slots = model.drafter.append_masks(embeds, layout.anchors.shape[1])
-    masks = attention_masks(backbone.config, layout, embeds.dtype)
+    seen = attention_masks(backbone.config, layout, embeds.dtype)
     decoder = MaskedDecoder(backbone.base_model, model.drafter, **kwargs)
 
     def run(part: Tensor, start: int, cache: DynamicCache | None) -> Any:
@@ -72,7 +73,7 @@ def run_rows(model: Any, embeds: Tensor, layout: Layout, **kwargs: Any) -> tuple
         return decoder(
             part,
             width - start,
-            attention_mask=for_attention(backbone.config, map_masks(lambda mask: mask[:, :, start:stop, :stop], masks)),
+            attention_mask=for_attention(backbone.config, map_masks(lambda mask: mask[:, :, start:stop, :stop], seen)),
             position_ids=layout.slot_positions[:, start:stop],
             use_cache=cache is not None,
             return_dict=True,

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
 
+from .loss import joint_loss
 from .scoring import Scores
 
 LABELS_TAKEN = (
@@ -33,7 +34,7 @@ class SFTOutput(ModelOutput):
 
 def sft_output(scores: Scores, alpha: float) -> SFTOutput:
     ar_losses, diffusion_losses, entropy, is_top1 = scores.by_label
-    columns = -(alpha * ar_losses + diffusion_losses) / (1 + alpha), entropy.detach(), is_top1.bool()
+    columns = -joint_loss(ar_losses, diffusion_losses, alpha), entropy.detach(), is_top1.bool()
     labelled = scores.labelled[:, 1:]
     log_probs, entropy, is_top1 = (own.new_zeros(labelled.shape).masked_scatter(labelled, own) for own in columns)
     return SFTOutput(log_probs, entropy, is_top1, labelled, scores.router_loss)

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from .backbone import Masks, OutputHead, attention_masks, drafting_limit, for_attention
+from .attention_masks import AttentionMasks, attention_masks, for_attention
 from .cache import PathCache
 from .compat import CACHE
-from .drafter import MaskedDecoder
 from .layout import tree_layout
+from .masked_decoder import MaskedDecoder
+from .output_head import OutputHead
+from .positions import drafting_limit
 from .tree import Tree
 
 
@@ -96,7 +98,7 @@ class Step:
         return slots, max(self.cache.lengths)
 
     def _decode(
-        self, embeds: Tensor, tokens: int, positions: Tensor, masks: Masks, entries: int
+        self, embeds: Tensor, tokens: int, positions: Tensor, masks: AttentionMasks, entries: int
     ) -> tuple[Tensor, list[Tensor]]:
         """Returns the hidden states of all slots, and their keys and values."""
         self._decoder = self._decoder or MaskedDecoder(self.model.backbone.base_model, self.model.drafter)

@@ -12,17 +12,19 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from .attention import NAME
-from .backbone import Masks, OutputHead, map_masks, sample_weights
+from .attention_masks import AttentionMasks, map_masks
 from .costs import Costs, measure_costs
-from .packing import NativeProjection, Slots, as_layer, best_projection
+from .fingerprint import sample_weights
+from .output_head import OutputHead
 from .probe import differ
+from .projections import NativeProjection, Slots, as_layer, best_projection
 from .step import Step, StepOutput
 from .tree import Guess, Tree
 from .view import RECORDING_FLAGS, projection_groups, shallow_tree, view_of
 
 
 def _run(
-    decoder: Any, slots: Slots, embeds: Tensor, positions: Tensor, is_mask: Tensor, seen: Masks, store: Tensor
+    decoder: Any, slots: Slots, embeds: Tensor, positions: Tensor, is_mask: Tensor, seen: AttentionMasks, store: Tensor
 ) -> tuple[Tensor, Tensor]:
     """What is compiled. Returns the hidden states, and the (2 * layers, heads, slots, width) keys and values."""
     slots.is_mask, slots.store, slots.fresh = is_mask, store, []
@@ -173,7 +175,7 @@ class _TunedStep(Step):
         return max(slots, 3 - len(self.cache.lengths)), max(self.cache.lengths)
 
     def _decode(
-        self, embeds: Tensor, tokens: int, positions: Tensor, masks: Masks, entries: int
+        self, embeds: Tensor, tokens: int, positions: Tensor, masks: AttentionMasks, entries: int
     ) -> tuple[Tensor, list[Tensor]]:
         tuning, (rows, slots, _) = self.tuning, embeds.shape
         is_mask = (torch.arange(slots, device=embeds.device) >= tokens).repeat(rows)
@@ -186,7 +188,7 @@ class _TunedStep(Step):
         return hidden.view(rows, slots, -1), [fresh.unflatten(2, (rows, slots)).transpose(1, 2)]
 
 
-def _mark_sizes(embeds: Tensor, positions: Tensor, is_mask: Tensor, seen: Masks, store: Tensor) -> None:
+def _mark_sizes(embeds: Tensor, positions: Tensor, is_mask: Tensor, seen: AttentionMasks, store: Tensor) -> None:
     """Tells the compiler which sizes vary. Those that it never computes with may also be 1."""
     for tensor, dim in ((embeds, 1), (positions, 1), (is_mask, 0)):
         torch._dynamo.mark_dynamic(tensor, dim)

@@ -85,7 +85,7 @@ def end_to_end(device: str, seconds: float, rows: int) -> None:
         optimizer.zero_grad()
     model = model.to(torch.bfloat16).eval().optimize_for_generation()
     names = ("stock", "tidar", "masks", "off", "plain")
-    engines = {name: make_engine(name, model, {"do_sample": False}, {}, 0, None) for name in names}
+    engines = {name: make_engine(name, model, {"do_sample": False}) for name in names}
     runs = measure(engines, [Batch("", [prompt]) for prompt in held_out.tolist()], 128, 1)
     settings = {"trained_seconds": seconds, "device": device, "tuned": model._prepared.tuning is not None}
     print(as_text({"settings": settings, "engines": summarize(runs)}))

@@ -22,8 +22,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from modeling_tidar import TiDARForCausalLM
-from modeling_tidar.backbone import OutputHead
 from modeling_tidar.blocks import hang_blocks
+from modeling_tidar.output_head import OutputHead
 from modeling_tidar.probe import differ, other_layer_types
 from modeling_tidar.scoring import run_rows
 from modeling_tidar.step import Step

@@ -8,6 +8,11 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def datasets_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
+
+
 @pytest.fixture(scope="session")
 def guessers():
     """Returns a trained model by family. Tests share them, so one that changes a model copies it first."""

@@ -19,7 +19,6 @@ QUICK = ["training.max_steps=4", "training.save_steps=2", "training.logging_step
 @pytest.fixture(autouse=True)
 def folder(guesser, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
     for name, model in (("stock", guesser.to_backbone()), ("tidar", guesser)):
         model.save_pretrained(name)
         make_tokenizer().save_pretrained(name)

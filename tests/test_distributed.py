@@ -111,7 +111,6 @@ def folder(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def inside(folder, monkeypatch):
     monkeypatch.chdir(folder)
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", folder / "datasets")
 
 
 @pytest.mark.parametrize("case", CASES)

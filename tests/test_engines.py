@@ -7,7 +7,7 @@ from modeling_tidar.bench.engines import make_engine
 
 
 def test_compiled_stock_generate_starts_each_prompt_afresh(guesser):
-    stock, compiled = (make_engine(name, guesser, {"do_sample": False}, {}, 32, None) for name in ("stock", "compiled"))
+    stock, compiled = (make_engine(name, guesser, {"do_sample": False}, length=32) for name in ("stock", "compiled"))
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     for length in (5, 12, 7, 12):
         prompts = text(1, length).tolist()

@@ -9,8 +9,7 @@ lm_eval = pytest.importorskip("lm_eval")
 pytest.importorskip("lm_eval.tasks")
 
 
-def test_a_checkpoint_scores_as_its_stock_model_does(guesser, tmp_path, monkeypatch):
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
+def test_a_checkpoint_scores_as_its_stock_model_does(guesser, tmp_path):
     rows = [{"question": question, "answer": " d"} for question in ("a b c", "j k", "e f g h i", "c")]
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     common = {"dataset_path": "json", "dataset_kwargs": {"data_files": str(tmp_path / "rows.jsonl")}}

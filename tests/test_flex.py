@@ -4,9 +4,7 @@ import copy
 
 import pytest
 import torch
-from tiny import left_padded, text
-
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+from tiny import DEVICES, left_padded, text
 
 
 @pytest.mark.parametrize("device", DEVICES)

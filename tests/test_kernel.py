@@ -7,7 +7,7 @@ from torch import nn
 
 from modeling_tidar.drafter import LowRank
 from modeling_tidar.kernel import kernel_is_supported, load_kernel
-from modeling_tidar.packing import NativeProjection, Slots
+from modeling_tidar.projections import NativeProjection, Slots
 
 pytestmark = pytest.mark.skipif(not kernel_is_supported(), reason="needs Linux on a CPU with AVX2")
 

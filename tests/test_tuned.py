@@ -7,15 +7,13 @@ import sys
 
 import pytest
 import torch
-from tiny import FAMILIES, fit, left_padded, text
+from tiny import DEVICES, FAMILIES, fit, left_padded, text
 from transformers import AutoModel
 
 from modeling_tidar.step import Step
 from modeling_tidar.tree import Guess, Tree
 
-pytestmark = pytest.mark.filterwarnings("error:Cannot tune")
 OPTIONS = {"max_new_tokens": 30, "return_dict_in_generate": True}
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 
 
 @pytest.fixture(scope="module", params=DEVICES)

@@ -1,5 +1,6 @@
 """Tiny stock models, and text on which a drafter is sometimes right and sometimes wrong."""
 
+import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
@@ -14,6 +15,7 @@ from transformers import (
 from modeling_tidar import TiDARForCausalLM
 
 VOCAB = 24
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 FAMILIES = {
     "llama": {},
     "qwen2": {},

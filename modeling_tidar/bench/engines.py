@@ -92,9 +92,15 @@ def _llama_cpp(gguf: str, sampling: dict[str, Any], length: int) -> Engine:
 
 
 def make_engine(
-    name: str, model: Any, sampling: dict[str, Any], drafting: dict[str, Any], length: int, gguf: str | None
+    name: str,
+    model: Any,
+    sampling: dict[str, Any],
+    drafting: dict[str, Any] | None = None,
+    length: int = 0,
+    gguf: str | None = None,
 ) -> Engine:
-    """`drafting` holds TiDAR's own options, and `length` is the most tokens that a prompt and its answer have."""
+    """`drafting` holds TiDAR's own options. `length` sizes the caches of the two engines that allocate theirs."""
+    drafting = drafting or {}
     if name in _OVERRIDES:
         return functools.partial(_generate, model, sampling | drafting | _OVERRIDES[name])
     if name == "plain":

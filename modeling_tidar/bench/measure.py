@@ -90,7 +90,7 @@ def summarize(runs: dict[str, list[Run]]) -> dict[str, dict[str, Any]]:
 
     return {
         name: {
-            "description": DESCRIPTIONS[name],
+            "description": DESCRIPTIONS.get(name, name),
             **_figures(runs[name], runs["stock"]),
             "speedup_by_repeat": [figures["speedup"] for figures in split(name, "repeat").values()],
             "categories": {category: figures for category, figures in split(name, "category").items() if category},

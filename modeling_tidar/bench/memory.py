@@ -21,9 +21,7 @@ def _peak(load: Callable[[], Any], way: str, prompts: list[list[int]], max_new_t
     if way in _WAYS[2:]:
         torch._dynamo.config.disable = way == _WAYS[2]
         model.optimize_for_generation()
-    make_engine("stock" if way == _WAYS[0] else "tidar", model, {"do_sample": False}, {}, 0, None)(
-        prompts, max_new_tokens
-    )
+    make_engine("stock" if way == _WAYS[0] else "tidar", model, {"do_sample": False})(prompts, max_new_tokens)
     return peak_megabytes(model.device.type)
 
 

@@ -1,13 +1,25 @@
 """The `tidar` command."""
 
+import argparse
 import sys
 
-from .arguments import build_parser
+from . import bench, export, generate, train
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tidar", description="Train and run TiDAR models: a language model's own text, several tokens a forward."
+    )
+    parser.add_argument("--traceback", action="store_true", help="show where an error came from")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for command in (generate, train, bench, export):
+        command.add_to(commands)
+    return parser
 
 
 def main(argv: list[str] | None = None) -> int:
     """Runs a command and returns its exit status. Bad input ends in one message, not a traceback."""
-    args = build_parser().parse_args(argv)
+    args = _build_parser().parse_args(argv)
     try:
         args.run(args)
     except Exception as error:

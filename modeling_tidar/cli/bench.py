@@ -19,6 +19,7 @@ from ..bench.prompts import PROMPTS
 from ..bench.report import as_text, draw
 from ..checks import check_number
 from ..data.prompts import encode_prompt, read_prompts
+from ..positions import check_length
 from .models import add_model_arguments, generation_options, load_model, load_tokenizer, tune
 
 _EXTRA_ENGINES = [name for name in DESCRIPTIONS if name not in ("stock", "tidar", "llama.cpp")]
@@ -101,7 +102,7 @@ def run(args: argparse.Namespace) -> None:
     prompts = [prompt for batch in batches for prompt in batch.prompts]
     longest = max(prompts, key=len)
     length = len(longest) + args.max_new_tokens
-    model._check_length(length - 1, "prompt and answer")
+    check_length(model.backbone.config, length - 1, "prompt and answer")
     tuned = args.tune and tune(model)
     engines = {name: make_engine(name, model, sampling, drafting, length, args.gguf) for name in names}
     runs = measure(engines, batches, args.max_new_tokens, args.repeats)

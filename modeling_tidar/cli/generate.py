@@ -11,6 +11,7 @@ from transformers import TextStreamer
 
 from ..checks import check_number
 from ..data.prompts import encode_prompt
+from ..positions import check_length
 from .models import add_model_arguments, generation_options, load_model, load_tokenizer, tune
 
 _COLOURS = {"model": "\033[0m", "mask": "\033[32m", "lookup": "\033[36m"}
@@ -55,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
     prompt.encode()  # Bytes that are not UTF-8 get a clearer error here than from the tokenizer.
     tokenizer, model = load_tokenizer(args), load_model(args)
     ids = torch.tensor([encode_prompt(tokenizer, prompt, chat=not args.raw)], device=model.device)
-    model._check_length(ids.shape[1], "prompt")
+    check_length(model.backbone.config, ids.shape[1], "prompt")
     if args.tune:
         tune(model)
     elif args.drafting in (None, "auto"):

@@ -1,1 +1,1 @@
-"""Reading what users give the command: files, datasets and prompts."""
+"""From users' files, datasets and prompts to batches of tokens."""

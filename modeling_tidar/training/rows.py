@@ -21,7 +21,7 @@ def _find_roles(table: Any, data: DataSettings) -> dict[str, str]:
     if any(named.values()):
         found = {role: require_column(table, name, str(data.source)) for role, name in named.items() if name}
         if "completion" in found:
-            found.setdefault("prompt", require_column(table, named["prompt"] or "prompt", str(data.source)))
+            found["prompt"] = found.get("prompt") or require_column(table, "prompt", str(data.source))
         elif "prompt" in found and (column := find_column(columns_of(table), "completion")):
             found["completion"] = column
     else:
@@ -82,8 +82,9 @@ class TrainingRows:
                     ids = tokenizer("\n".join(texts) + "\n", add_special_tokens=False, verbose=False)["input_ids"]
                 else:
                     left_out["empty"] += sum(not text.strip() for text in texts)
-                    documents = [tokenizer(text, verbose=False)["input_ids"] for text in texts if text.strip()]
-                    ids = [token for document in documents for token in document + _end(tokenizer)]
+                    filled, end = [text for text in texts if text.strip()], _end(tokenizer)
+                    documents = tokenizer(filled, verbose=False)["input_ids"] if filled else []
+                    ids = [token for document in documents for token in document + end]
                 return [answered([], ids[start : start + room]) for start in range(0, len(ids) - 1, room)]
         else:
 

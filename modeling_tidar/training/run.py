@@ -1,8 +1,6 @@
 """Runs a recipe with the stock `Trainer`."""
 
 import copy
-import dataclasses
-import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,52 +8,14 @@ from typing import Any
 import datasets
 from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments, set_seed
 
-from ..backbone import position_limit
+from ..blocks import longest_row
 from ..modeling_tidar import TiDARForCausalLM
 from .answers import write_answers
+from .folder import check_folder, last_checkpoint, write_record
 from .logs import BothLosses
 from .models import build_model, load_tokenizer
 from .recipe import Recipe
 from .rows import TrainingRows, answered
-
-_RECORD = "recipe.json"
-_FINISHED = "train_results.json"
-
-
-def last_checkpoint(folder: Path) -> str | None:
-    """Returns the newest checkpoint that was saved to its end. Trainer writes its state file last."""
-    steps = []
-    for state in folder.glob("checkpoint-*/trainer_state.json"):
-        try:
-            steps.append((json.loads(state.read_bytes())["global_step"], str(state.parent)))
-        except ValueError:
-            continue
-    return max(steps)[1] if steps else None
-
-
-def _record(recipe: Recipe) -> dict[str, Any]:
-    """Returns the settings that a run cannot change when it resumes."""
-    data = {key: value for key, value in dataclasses.asdict(recipe.data).items() if key != "answer_batch_size"}
-    data["source"] = Path(data["source"]).name
-    sections = {"model": recipe.model, "data": data}
-    return {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
-
-
-def _check_folder(folder: Path, recipe: Recipe) -> None:
-    """Refuses a folder that holds a finished run, another run, or someone else's files."""
-    advice = "Choose another folder with training.output_dir=FOLDER."
-    if (folder / _FINISHED).exists():
-        raise FileExistsError(f"{folder} holds a finished run. {advice}")
-    if not (folder / _RECORD).exists():
-        if folder.exists() and any(folder.iterdir()):
-            raise FileExistsError(f"{folder} holds files that are not from `tidar train`. {advice}")
-        return
-    before, now = json.loads((folder / _RECORD).read_bytes()), _record(recipe)
-    # Answers are kept by prompt, so until a checkpoint exists only what they depend on is fixed.
-    fixed = {"model.backbone", "model.tokenizer", "data.max_new_tokens"} if any(folder.glob("answers*")) else set()
-    for key in sorted(before.keys() | now.keys() if last_checkpoint(folder) else fixed):
-        if before.get(key) != now.get(key):
-            raise ValueError(f"{folder} holds a run with {key}={before.get(key)!r}, not {now.get(key)!r}. {advice}")
 
 
 def _report(rows: TrainingRows) -> None:
@@ -66,7 +26,7 @@ def _report(rows: TrainingRows) -> None:
 
 def _tokenize(rows: TrainingRows, recipe: Recipe, model: TiDARForCausalLM, tokenizer: Any) -> Any:
     data = recipe.data
-    limit = position_limit(model.config.text_config) // (2 if model.config.training_mask == "full_context" else 1)
+    limit = longest_row(model.config)
     if data.max_length > limit:
         raise ValueError(f"data.max_length={data.max_length} is longer than the model's {limit} positions.")
     if rows.needs_answers and "backbone" not in recipe.model:
@@ -83,7 +43,7 @@ def _tokenize(rows: TrainingRows, recipe: Recipe, model: TiDARForCausalLM, token
 def train(recipe: Recipe) -> Path:
     """Trains, or resumes, and returns the folder that holds the model and its tokenizer."""
     data, folder = recipe.data, Path(recipe.training["output_dir"])
-    _check_folder(folder, recipe)
+    check_folder(folder, recipe)
     rows = TrainingRows(data)
     try:
         args = TrainingArguments(**recipe.training)
@@ -100,8 +60,7 @@ def train(recipe: Recipe) -> Path:
     trainer = Trainer(model, args, data_collator=collator, eval_dataset=held_out, processing_class=tokenizer)
     with args.main_process_first(local=False):
         if args.should_save:
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / _RECORD).write_text(json.dumps(_record(recipe), indent=2), encoding="utf-8")
+            write_record(folder, recipe)
         if rows.needs_answers:
             prompts, path = list(dataset["input_ids"]), folder / "answers.jsonl"
             answers = write_answers(model, prompts, path, data.max_new_tokens, data.answer_batch_size)

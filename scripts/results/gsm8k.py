@@ -61,7 +61,7 @@ def gsm8k(study: Study) -> Table:
 
     @functools.cache
     def models() -> dict[str, Any]:
-        model = TiDARForCausalLM.from_backbone(
+        model: Any = TiDARForCausalLM.from_backbone(
             size.backbone, drafter=size.drafter, dtype="float32", device_map=size.device
         )
         stock = model.to_backbone()

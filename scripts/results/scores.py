@@ -24,9 +24,9 @@ def losses(model: Any, rows: list[list[int]]) -> dict[str, float]:
     return means | {"perplexity": math.exp(means["AR loss"])}
 
 
-def repeated_share(answers: list[list[int]], size: int = 8) -> float:
-    """Returns the share of n-grams that came earlier in the same answer."""
-    grams = [[tuple(answer[i : i + size]) for i in range(len(answer) - size + 1)] for answer in answers]
+def repeated_share(answers: list[list[int]]) -> float:
+    """Returns the share of 8-grams that came earlier in the same answer."""
+    grams = [[tuple(answer[i : i + 8]) for i in range(len(answer) - 7)] for answer in answers]
     return sum(len(own) - len(set(own)) for own in grams) / max(1, sum(map(len, grams)))
 
 
@@ -42,7 +42,7 @@ def drafting_figures(batches: list[Answers]) -> dict[str, Any]:
 def draft(model: Any, prompts: list[list[int]], new_tokens: int, **options: Any) -> dict[str, Any]:
     """Answers the prompts in one batch, without lookup and, unless `options` say otherwise, in the paper's layout."""
     torch.manual_seed(0)
-    engine = make_engine("masks", model, {"drafting": "quadratic"} | options, {}, 0, None)
+    engine = make_engine("masks", model, {"drafting": "quadratic"} | options)
     return drafting_figures([engine(prompts, new_tokens)])
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from modeling_tidar.bench.engines import make_engine
-from modeling_tidar.bench.measure import Batch, answers_in, measure, share_equal
+from modeling_tidar.bench.measure import Batch, measure, summarize
 
 from .conversions import trained
 from .corpus import held_out, tokenizer_of
@@ -66,15 +66,14 @@ def _scored(study: Study, labels: dict[str, str]) -> dict[str, Runs]:
 def _race(study: Study, entries: dict[str, tuple[str, dict[str, Any]]], way: str) -> dict[str, dict[str, Any]]:
     """Times (run, options) entries in turn, a prompt at a time, against the first one's stock backbone."""
     models = {name: _load(study, name) for name, _ in entries.values()}
-    engines = {"stock": make_engine("stock", next(iter(models.values())), _WAYS[way], {}, 0, None)}
-    engines |= {key: make_engine("masks", models[run], _WAYS[way], own, 0, None) for key, (run, own) in entries.items()}
+    engines = {"stock": make_engine("stock", next(iter(models.values())), _WAYS[way])}
+    engines |= {key: make_engine("masks", models[run], _WAYS[way], own) for key, (run, own) in entries.items()}
     prompts, new_tokens = _prompts(study)
     runs = measure(engines, [Batch("", [prompt]) for prompt in prompts], new_tokens, repeats=1)
-    speeds = {key: sum(map(len, answers_in(own))) / sum(run.seconds for run in own) for key, own in runs.items()}
+    summary = summarize(runs)
     return {
         key: drafting_figures([run.answers for run in runs[key]])
-        | {"speed over stock": speeds[key] / speeds["stock"]}
-        | {"equal answers": share_equal(answers_in(runs[key]), answers_in(runs["stock"]))}
+        | {"speed over stock": summary[key]["speedup"], "equal answers": summary[key]["equal_answers"]}
         for key in entries
     }
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from modeling_tidar.cli import main as tidar
+from modeling_tidar.training.folder import is_finished
 
 
 @dataclass(frozen=True)
@@ -100,19 +101,17 @@ class Study:
         return json.loads(path.read_bytes())
 
     def is_trained(self, name: str) -> bool:
-        return (self.folder / name / "train_results.json").exists()
+        return is_finished(self.folder / name)
 
     def training_log(self, name: str) -> list[dict[str, float]]:
         return json.loads((self.folder / name / "trainer_state.json").read_bytes())["log_history"]
 
-    def train(self, name: str, recipe: str, **sections: dict[str, Any]) -> Path:
-        """Runs or resumes `tidar train`, with `sections` as overrides, and returns the model's folder."""
+    def train(self, name: str, recipe: str, **sections: dict[str, Any]) -> None:
+        """Runs or resumes `tidar train`, with `sections` as overrides."""
         overrides = [
             f"{section}.{key}={value if isinstance(value, str | Path) else json.dumps(value)}"
             for section, values in sections.items()
             for key, value in values.items()
         ]
         overrides += [f"training.output_dir={self.folder / name}", f"training.use_cpu={self.size.device == 'cpu'}"]
-        if not self.is_trained(name):
-            tidar(["--traceback", "train", recipe, *overrides])
-        return self.folder / name
+        tidar(["--traceback", "train", recipe, *overrides])

@@ -1,0 +1,46 @@
+"""Turns a layout into the attention masks that a backbone takes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask
+from transformers import PreTrainedConfig
+
+from .layout import Layout, sees
+
+AttentionMasks = Tensor | dict[str, Tensor]
+
+
+def check_attention(implementation: str | None) -> None:
+    if "flash" in (implementation or ""):
+        raise ValueError(f"attn_implementation={implementation!r} cannot take TiDAR's mask. Use 'sdpa'.")
+
+
+def attention_masks(
+    config: PreTrainedConfig, layout: Layout, dtype: torch.dtype, cached: Tensor | None = None
+) -> AttentionMasks:
+    """Returns the additive (rows, 1, slots, entries + slots) mask, or one for each layer type where they differ."""
+    check_attention(config._attn_implementation)
+    # A config can carry a window that its architecture has no use for.
+    window = config.sliding_window if hasattr(type(config), "sliding_window") else None
+    masks = {}
+    for kind in set(getattr(config, "layer_types", None) or ["sliding_attention"]):
+        seen = sees(layout, cached, window if kind == "sliding_attention" else None)[:, None]
+        masks[kind] = torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, torch.finfo(dtype).min)
+    return masks if len(masks) > 1 else masks.popitem()[1]
+
+
+def map_masks(change: Callable[[Tensor], Any], masks: AttentionMasks) -> Any:
+    return {kind: change(mask) for kind, mask in masks.items()} if isinstance(masks, dict) else change(masks)
+
+
+def for_attention(config: PreTrainedConfig, masks: AttentionMasks) -> Any:
+    """Returns `masks` as the backbone's attention takes them best. Flex attention then skips the empty tiles."""
+
+    def as_block_mask(mask: Tensor) -> Any:
+        seen, (rows, _, slots, keys) = mask[:, 0] == 0, mask.shape
+        return create_block_mask(lambda row, _, slot, key: seen[row, slot, key], rows, None, slots, keys, mask.device)
+
+    return map_masks(as_block_mask, masks) if config._attn_implementation == "flex_attention" else masks
