@@ -74,10 +74,10 @@ class TiDARConfig(PreTrainedConfig):
         previous_token_head: Correct each slot given the tokens guessed before it. On with a frozen backbone.
         distillation: The share of a slot's target that is the AR distribution, the rest being its label. 0.6 with a
             frozen backbone, otherwise 0.
-        num_anchors: Hang this many blocks on random tokens of each training row, in place of the fixed grid.
+        num_anchors: Hang this many blocks on random labels of each training row, in place of the fixed grid.
         slot_weights: How much each slot of a block counts in the diffusion loss.
         loss_chunk_size: Compute the loss this many labels at a time, and return no logits in training.
-        backbone_fingerprint: A sample of a frozen backbone's weights. `from_backbone` sets it.
+        backbone_fingerprint: A sample of a frozen backbone's weights. Converting and saving set it.
         format_version: The version of the saved files.
     """
 
@@ -175,4 +175,5 @@ class TiDARConfig(PreTrainedConfig):
                 check_number("Each of slot_weights", weight, 0)
 
 
-SETTING_NAMES = tuple(TiDARConfig.__init__.__kwdefaults__ or ())
+_WRITTEN_BY_US = ("backbone_fingerprint", "format_version")
+SETTING_NAMES = tuple(name for name in TiDARConfig.__init__.__kwdefaults__ or () if name not in _WRITTEN_BY_US)

@@ -87,14 +87,14 @@ def push_drafter(
         return api.upload_folder(repo_id=repo_id, folder_path=folder, commit_message="Upload drafter").commit_url
 
 
-def read_drafter(source: str | os.PathLike[str]) -> SavedDrafter:
-    """Reads what `write_drafter` wrote, or the drafter inside a whole checkpoint."""
+def read_drafter(source: str | os.PathLike[str], **hub: Any) -> SavedDrafter:
+    """Reads what `write_drafter` wrote, or the drafter inside a whole checkpoint. `hub` goes to each download."""
     place = str(Path(__file__).with_name("bundled") if source == "bundled" else source)
 
     def find(name: str) -> Any:
-        return cached_file(place, name, _raise_exceptions_for_missing_entries=False)
+        return cached_file(place, name, _raise_exceptions_for_missing_entries=False, **hub)
 
-    settings, _ = TiDARConfig.get_config_dict(place)
+    settings, _ = TiDARConfig.get_config_dict(place, **hub)
     if settings.get("model_type") != TiDARConfig.model_type:
         raise ValueError(f"{str(source)!r} holds no drafter: it has no TiDAR config.json.")
     config = TiDARConfig.from_dict(settings)
@@ -110,7 +110,7 @@ def read_drafter(source: str | os.PathLike[str]) -> SavedDrafter:
         shards = {shard for name, shard in weight_map.items() if name.startswith("drafter.")}
     weights = {}
     for shard in shards:
-        with safe_open(cached_file(place, shard), "pt") as file:
+        with safe_open(cached_file(place, shard, **hub), "pt") as file:
             names = [name for name in list(file.keys()) if name.startswith("drafter.")]
             weights |= {name.removeprefix("drafter."): file.get_tensor(name) for name in names}
     return SavedDrafter(str(source), config, weights)

@@ -28,6 +28,8 @@ from .probe import check_backbone
 from .scoring import Scores, score
 from .sft import LABELS_TAKEN, meet_trainer, sft_output
 
+_HUB_ARGUMENTS = ("token", "cache_dir", "local_files_only", "force_download")
+
 
 @dataclass
 class TiDAROutput(CausalLMOutputWithPast):
@@ -89,6 +91,13 @@ class TiDARForCausalLM(PreTrainedModel, TiDARGenerationMixin):
         if self.config.freeze_backbone:
             self.backbone.requires_grad_(False)
 
+    def _update_fingerprint(self) -> None:
+        """A merged adapter may have changed the weights. Offloaded or sharded ones give fewer values, or none."""
+        if self.config.freeze_backbone:
+            self.config.backbone_fingerprint = max(
+                fingerprint(self.backbone), self.config.backbone_fingerprint or [], key=len
+            )
+
     @classmethod
     def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
         """Loads a checkpoint as any Transformers model does. What was frozen stays frozen."""
@@ -100,8 +109,7 @@ class TiDARForCausalLM(PreTrainedModel, TiDARGenerationMixin):
         """Saves a checkpoint as any Transformers model does, with the code that `trust_remote_code` runs."""
         # A generation config marked as derived from the model's would load without `drafting` and our other options.
         self.generation_config._from_model_config = False
-        if self.config.freeze_backbone and not self.config.backbone_fingerprint:
-            self.config.backbone_fingerprint = fingerprint(self.backbone)
+        self._update_fingerprint()
         # Trainer cannot resume from the older tensor names under which mixtures of experts are saved by default.
         kwargs.setdefault("save_original_format", False)
         if (own := type(self)).__module__.startswith("torch."):
@@ -123,23 +131,25 @@ class TiDARForCausalLM(PreTrainedModel, TiDARGenerationMixin):
             backbone: A Hub id, a folder, or a model, which is copied.
             drafter: A folder or Hub id that holds a drafter trained for this backbone, or "bundled".
             kwargs: Arguments of `TiDARConfig`, such as `block_size` and `freeze_backbone`. The others, such as
-                `dtype`, go to the backbone's `from_pretrained`.
+                `dtype`, go to the backbone's `from_pretrained`. `token`, `cache_dir`, `local_files_only` and
+                `force_download` hold for the drafter too.
         """
         settings = {name: kwargs.pop(name) for name in SETTING_NAMES if name in kwargs}
         for name in kwargs.keys() & SIZE_NAMES:
             raise ValueError(f"{name}={kwargs[name]!r} was given beside a backbone, which has its own sizes.")
-        saved = None if drafter is None else read_drafter(drafter)
+        hub = {name: kwargs.pop(name) for name in _HUB_ARGUMENTS if name in kwargs}
+        saved = None if drafter is None else read_drafter(drafter, **hub)
         settings = settings if saved is None else saved.settings(settings)
         with warnings.catch_warnings(action="ignore"):
             TiDARConfig(**settings)  # Refuses a bad setting before the download.
-        stock = _own_backbone(backbone, kwargs)
+        stock = _own_backbone(backbone, kwargs, hub)
         if saved is not None:
             saved.check_made_for(stock)
         config = TiDARConfig(stock.config, dtype=stock.dtype, **settings)
-        config.backbone_fingerprint = fingerprint(stock) if config.freeze_backbone else None
         for module in stock.modules():
             module._is_hf_initialized = True
         model = cls(config, _unfrozen(stock))
+        model._update_fingerprint()
         model.generation_config = copy.deepcopy(stock.generation_config)
         if model.generation_config.use_cache is False:
             model.generation_config.use_cache = True  # Fine-tuning often leaves it off, and drafting needs it.
@@ -167,9 +177,7 @@ class TiDARForCausalLM(PreTrainedModel, TiDARGenerationMixin):
 
         `int8` stores its matrices in 8 bits, with a scale for each row.
         """
-        found, known = fingerprint(self.backbone), self.config.backbone_fingerprint or []
-        # A merged adapter has changed the weights. Offloaded ones give fewer values, or none.
-        self.config.backbone_fingerprint = found if len(found) >= len(known) else known
+        self._update_fingerprint()
         write_drafter(self.config, self.drafter, folder, int8)
 
     def push_drafter(
@@ -283,10 +291,10 @@ def _unfrozen(stock: Any) -> Any:
     return stock
 
 
-def _own_backbone(backbone: Any, kwargs: dict[str, Any]) -> Any:
+def _own_backbone(backbone: Any, kwargs: dict[str, Any], hub: dict[str, Any]) -> Any:
     """Returns a stock model that nobody else holds."""
     if not isinstance(backbone, nn.Module):
-        return AutoModelForCausalLM.from_pretrained(backbone, **kwargs)
+        return AutoModelForCausalLM.from_pretrained(backbone, **kwargs, **hub)
     if not isinstance(backbone, PreTrainedModel) or backbone.get_output_embeddings() is None:
         raise ValueError(f"The backbone must be a causal LM with its output layer, got {type(backbone).__name__}.")
     for name in kwargs.keys() - {"dtype", "attn_implementation"}:

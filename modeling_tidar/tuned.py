@@ -41,7 +41,8 @@ def _structure(model: nn.Module) -> list[Any]:
 def _contents(model: nn.Module) -> tuple[list[int], list[float]]:
     """Changes when the weights do. Fused optimizers and edits of `.data` leave the version counters as they are."""
     versions = [0 if weight.is_inference() else weight._version for weight in model.parameters()]
-    return versions, torch.cat([sample.float() for sample in sample_weights(model, 16)]).nan_to_num().tolist()
+    samples = [sample.float() for sample in sample_weights(model.parameters(), 16)]
+    return versions, torch.cat(samples).nan_to_num().tolist()
 
 
 class Tuning:

@@ -123,6 +123,7 @@ def try_backbone(kind: str) -> tuple[str, str]:
     """Returns a verdict and its cause."""
     signal.signal(signal.SIGALRM, lambda *_: sys.exit("it takes over a minute"))
     signal.alarm(60)
+    sys.stdout = sys.stderr  # Some models print, and the parent's standard output is for the table.
     torch.manual_seed(0)
     ids = torch.randint(3, VOCABULARY, (1, 10)).repeat(1, 3)
     verdict = "not tried: the stock model does not run at this size"

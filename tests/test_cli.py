@@ -72,7 +72,12 @@ def test_interrupted_answers_and_training_resume_to_the_same_weights(folder, mon
     (folder / "run/checkpoint-3").mkdir()  # As a kill in mid-save leaves it.
     assert train_drafter("model.alpha=2") == 1
     assert "model.alpha=None, not 2" in capsys.readouterr().err
-    assert train_drafter() == 0
+    (folder / "other").mkdir()
+    (folder / "other/prompts.jsonl").write_text('{"prompt": "a"}')
+    assert train_drafter("data.source=other/prompts.jsonl") == 1
+    assert "data.source" in capsys.readouterr().err
+    (folder / "prompts.jsonl").rename(folder / "moved.jsonl")
+    assert train_drafter("data.source=moved.jsonl") == 0
     assert calls == {"_answer": 3 + 1, "training_step": 4 + 2}
     torch.testing.assert_close(*(AutoModel.from_pretrained(name).state_dict() for name in ("run", "whole")))
 

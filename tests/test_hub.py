@@ -20,7 +20,7 @@ def show(model):
     print(json.dumps([output.sequences.tolist(), output.draft_stats.forwards]))
 """
 PUSH = """
-import pytest
+import pathlib, pytest
 from transformers import AutoModel, AutoTokenizer, Trainer, TrainingArguments
 from modeling_tidar import TiDARForCausalLM
 
@@ -35,6 +35,11 @@ with pytest.raises(FileExistsError, match="whole model"):
     model.push_drafter("me/described")
 for drafter in ("me/drafter", "me/sharded"):
     show(TiDARForCausalLM.from_backbone("me/stock", drafter=drafter))
+with pytest.raises((OSError, ValueError)):
+    TiDARForCausalLM.from_backbone(model.backbone, drafter="me/drafter", cache_dir="empty", local_files_only=True)
+for offline in (False, True):
+    TiDARForCausalLM.from_backbone("me/stock", drafter="me/drafter", cache_dir="own", local_files_only=offline)
+assert {path.name for path in pathlib.Path("own").glob("models--*")} == {"models--me--stock", "models--me--drafter"}
 
 args = TrainingArguments("run", max_steps=1, learning_rate=0, use_cpu=True, push_to_hub=True, hub_model_id="me/trained")
 trainer = Trainer(model, args, train_dataset=[{"input_ids": [4, 5, 6], "labels": [4, 5, 6]}])

@@ -209,3 +209,14 @@ def test_a_drafter_is_refused_by_other_backbones_and_older_releases(tmp_path):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"format_version": 2}))
     with pytest.raises(ValueError, match="format version 2"):
         TiDARForCausalLM.from_backbone(model.backbone, drafter=tmp_path)
+
+
+def test_a_checkpoints_drafter_belongs_to_the_weights_that_were_saved(tmp_path):
+    model = convert(freeze_backbone=True)
+    before = model.to_backbone()
+    for weight in model.backbone.parameters():
+        weight.mul_(1.1)  # As merging an adapter does.
+    model.save_pretrained(tmp_path)
+    TiDARForCausalLM.from_backbone(model.to_backbone(), drafter=tmp_path)
+    with pytest.raises(ValueError, match="other weights"):
+        TiDARForCausalLM.from_backbone(before, drafter=tmp_path)

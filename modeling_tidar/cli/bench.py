@@ -71,6 +71,8 @@ def _engine_names(args: argparse.Namespace) -> list[str]:
         Path(args.plot).parent.is_dir() and Path(args.plot).suffix.lower() in (".png", ".svg", ".pdf")
     ):
         raise ValueError(f"--plot needs a .png, .svg or .pdf file in a folder that exists, got {args.plot!r}.")
+    if args.memory and sys.platform != "linux" and (args.device == "cpu" or not torch.cuda.is_available()):
+        raise ValueError("--memory needs Linux or a GPU.")
     every = [name for name in _EXTRA_ENGINES if args.batch_size == 1 or name not in SINGLE_ROW]
     names = ["stock", "tidar", *(every if "all" in args.engines else args.engines), *["llama.cpp"] * bool(args.gguf)]
     if args.beta not in (None, 1) and {"off", "lookup", "masks-32"} & set(names):

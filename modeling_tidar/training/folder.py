@@ -1,6 +1,7 @@
 """A run's folder: whether it may be used, and where the run resumes."""
 
 import dataclasses
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,12 @@ def last_checkpoint(folder: Path) -> str | None:
 def _record(recipe: Recipe) -> dict[str, Any]:
     """Returns the settings that a run cannot change when it resumes."""
     data = {key: value for key, value in dataclasses.asdict(recipe.data).items() if key != "answer_batch_size"}
-    data["source"] = Path(data["source"]).name
+    if (source := Path(data["source"])).is_file():
+        # By its content, so that a run can move to another machine.
+        with source.open("rb") as file:
+            data["source"] = f"a file whose SHA-256 starts with {hashlib.file_digest(file, 'sha256').hexdigest()[:12]}"
+    elif source.is_dir():
+        data["source"] = source.name
     sections = {"model": recipe.model, "data": data}
     return {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
 

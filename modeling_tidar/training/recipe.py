@@ -16,6 +16,11 @@ from ..checks import check_choice, check_number
 from ..configuration_tidar import SETTING_NAMES, SIZE_NAMES
 
 _MODEL_KEYS = ("backbone", "tokenizer", "drafter", "dtype", "attn_implementation", *SETTING_NAMES, *SIZE_NAMES)
+_PATHS = [
+    ("training", "output_dir"),
+    ("data", "source"),
+    *(("model", key) for key in ("backbone", "tokenizer", "drafter")),
+]
 
 
 class _Loader(yaml.SafeLoader):
@@ -131,7 +136,7 @@ def read_recipe(source: str, overrides: list[str]) -> Recipe:
     if not sections["training"].get("output_dir"):
         raise ValueError("The recipe names no folder for the result. Add training.output_dir=FOLDER.")
     _check_types(sections["training"])
-    for name, key in (("training", "output_dir"), ("data", "source"), ("model", "backbone"), ("model", "drafter")):
+    for name, key in _PATHS:
         # A shell leaves the ~ in key=~/folder as it is.
         if sections[name].get(key):
             sections[name][key] = os.path.expanduser(str(sections[name][key]))
