@@ -2,7 +2,7 @@
 #   tidar train small data.source=corpus.txt
 model:
   tokenizer: openai-community/gpt2
-  block_size: 8
+  block_size: 4  # A model this small gains nothing from a larger block: see docs/results.md.
   alpha: 1.0
   loss_chunk_size: 1024
 data:

@@ -22,7 +22,7 @@ from modeling_tidar.training.recipe import read_recipe
 from .corpus import rows_of, split_file, tokenizer_of
 from .study import Study
 
-# What each run changes in the recipe `small`.
+# What each run changes in the defaults of `TiDARConfig`.
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
     "block-4": {"block_size": 4},
@@ -91,7 +91,7 @@ def _train_one(study: Study, variant: str, seed: int) -> None:
     if variant == "twin":
         _train_stock(study, name, AutoModelForCausalLM.from_pretrained(base), schedule)
     else:
-        model = {"backbone": base, "tokenizer": base, "loss_chunk_size": None, **VARIANTS[variant]}
+        model = {"backbone": base, "tokenizer": base, "block_size": 8, "loss_chunk_size": None, **VARIANTS[variant]}
         data = {"source": split_file(study, "train"), "max_length": size.length}
         study.train(name, "small", model=model, data=data, training=schedule)
 
