@@ -1,20 +1,43 @@
-"""Checks of the numbers and names that users pass."""
+"""Checks of the numbers, names and folders that users pass."""
 
 import math
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Mapping
 from numbers import Integral, Real
-from typing import Any
+from pathlib import Path
+
+MAX_LAYERS = 1024
 
 
-def check_number(name: str, value: Any, low: float, high: float = math.inf, whole: bool = False) -> None:
+class MissingConfigError(FileNotFoundError, ValueError):
+    """Transformers raises either kind for a folder without a config, depending on the call, and programs catch them."""
+
+
+def check_number(name: str, value: object, low: float, high: float = math.inf, whole: bool = False) -> None:
     """Raises `ValueError` unless `value` is a finite number from `low` to `high`."""
     is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
-    if not (is_number and math.isfinite(value) and low <= value <= high):
+    if not (is_number and low <= value <= high and value != math.inf):  # type: ignore[operator]
         span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise ValueError(f"{name} must be a {'whole' if whole else 'finite'} number {span}, got {value!r}.")
 
 
-def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     """Raises `ValueError` unless `value` is one of `choices`."""
     if value not in list(choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}.")
+
+
+def check_layers(settings: Mapping[str, object]) -> None:
+    """Raises `ValueError` if a backbone's settings ask for so many layers that building them would seem to hang."""
+    for name in ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers"):
+        if isinstance(count := settings.get(name), int) and count > MAX_LAYERS:
+            raise ValueError(f"{name} must be at most {MAX_LAYERS}, got {count}.")
+
+
+def check_has_config(place: str | os.PathLike[str], subfolder: str | None = None) -> None:
+    """Raises if `place` is a folder that holds neither a model's config nor an adapter's. A Hub id passes."""
+    folder = Path(place, subfolder or "")
+    if folder.is_dir() and not any((folder / name).is_file() for name in ("config.json", "adapter_config.json")):
+        inside = sorted(path.parent.name for path in folder.glob("*/config.json"))
+        hint = f" Folders in it that have one: {', '.join(inside[:5])}." if inside else ""
+        raise MissingConfigError(f"The folder {str(folder)!r} has no config.json, so it holds no saved model.{hint}")

@@ -2,26 +2,30 @@
 
 import copy
 import dataclasses
+import math
+import os
 import warnings
 from typing import Any
 
 from transformers import AutoConfig, GPT2Config, PreTrainedConfig
 
-from .checks import check_choice, check_number
+from .checks import MAX_LAYERS, check_choice, check_has_config, check_layers, check_number
+from .internals import attention_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+MAX_RANK = 4096
 
-# Each size of the small model: its default, then the names that it goes by.
-_SIZES: dict[str, tuple[Any, ...]] = {
-    "vocab_size": (50257, "d_output"),
-    "n_embd": (256, "hidden_size", "d_model"),
-    "n_layer": (2, "num_hidden_layers", "n_layers"),
-    "n_head": (4, "num_attention_heads", "n_heads"),
-    "n_positions": (4096, "max_position_embeddings", "max_len"),
-    "n_inner": (None, "intermediate_size"),
-    "dropout": (0.0,),
+# Each size of the small model: its default, its largest value, and its other names.
+_SIZES: dict[str, tuple[float | None, int, tuple[str, ...]]] = {
+    "vocab_size": (50257, 2**21, ("d_output",)),
+    "n_embd": (256, 2**15, ("hidden_size", "d_model")),
+    "n_layer": (2, MAX_LAYERS, ("num_hidden_layers", "n_layers")),
+    "n_head": (4, 2**15, ("num_attention_heads", "n_heads")),
+    "n_positions": (4096, 2**24, ("max_position_embeddings", "max_len")),
+    "n_inner": (None, 2**18, ("intermediate_size",)),
+    "dropout": (0.0, 1, ()),
 }
-SIZE_NAMES = {name: size for size, (_, *names) in _SIZES.items() for name in (size, *names)}
+SIZE_NAMES = {name: size for size, (_, _, names) in _SIZES.items() for name in (size, *names)}
 _BACKBONE_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings")
 _COMMON_SETTINGS = ("attn_implementation", "name_or_path", "output_attentions", "torch_dtype", "use_cache")
 
@@ -31,10 +35,8 @@ def _small_backbone(settings: dict[str, Any], full_context: bool) -> PreTrainedC
     given: dict[str, Any] = {}
     for name in [name for name in settings if name in SIZE_NAMES]:
         value = settings.pop(name)
-        if name == "dropout":
-            check_number(name, value, 0, 1)
-        else:
-            check_number(name, value, 1, whole=True)
+        is_count = name != "dropout"
+        check_number(name, value, int(is_count), _SIZES[SIZE_NAMES[name]][1], whole=is_count)
         if given.setdefault(SIZE_NAMES[name], value) != value:
             raise ValueError(f"{name}={value} contradicts {given[SIZE_NAMES[name]]}, given under its other name.")
     known = {field.name for field in dataclasses.fields(PreTrainedConfig)} | {*_BACKBONE_SETTINGS, *_COMMON_SETTINGS}
@@ -53,6 +55,7 @@ def _small_backbone(settings: dict[str, Any], full_context: bool) -> PreTrainedC
 
 
 def _of_backbone(name: str) -> Any:
+    """Returns a property that reads and writes a setting of `text_config`."""
     return property(
         lambda config: getattr(config.text_config, name), lambda config, value: setattr(config.text_config, name, value)
     )
@@ -65,20 +68,21 @@ class TiDARConfig(PreTrainedConfig):
         text_config: The config of the backbone, a stock causal LM. Without it, the flat sizes `vocab_size` (or
             `d_output`), `hidden_size` (`d_model`), `num_hidden_layers` (`n_layers`), `num_attention_heads`
             (`n_heads`), `max_position_embeddings` (`max_len`), `intermediate_size` and `dropout` set the small one.
-        block_size: Slots in a block, from 1 to 256. A block guesses `block_size - 1` tokens.
+        block_size: Masks in a block, from 1 to 256. A block guesses `block_size - 1` tokens.
         alpha: The loss is `(alpha * ar_loss + diffusion_loss) / (1 + alpha)`.
         training_mask: `"prefix"`, or `"full_context"`, under which a model cannot learn to draft.
         d_input: The width of `inputs_embeds`, when they are features that need a linear projection.
         freeze_backbone: Train the drafter alone.
-        drafter_rank: The rank of the update that applies to masks only. 32 with a frozen backbone, otherwise 0.
-        previous_token_head: Correct each slot given the tokens guessed before it. On with a frozen backbone.
-        distillation: The share of a slot's target that is the AR distribution, the rest being its label. 0.6 with a
+        drafter_rank: The rank of the update that applies to masks only, up to 4,096. 32 with a frozen backbone,
+            otherwise 0.
+        previous_token_head: Correct each mask given the tokens guessed before it. On with a frozen backbone.
+        distillation: The share of a mask's target that is the AR distribution, the rest being its label. 0.6 with a
             frozen backbone, otherwise 0.
         num_anchors: Hang this many blocks on random labels of each training row, in place of the fixed grid.
-        slot_weights: How much each slot of a block counts in the diffusion loss.
+        slot_weights: How much each mask of a block counts in the diffusion loss.
         loss_chunk_size: Compute the loss this many labels at a time, and return no logits in training.
         backbone_fingerprint: A sample of a frozen backbone's weights. Converting and saving set it.
-        format_version: The version of the saved files.
+        format_version: The version of the saved files. Loading converts older ones, so it is always the present one.
     """
 
     model_type = "tidar"
@@ -121,6 +125,7 @@ class TiDARConfig(PreTrainedConfig):
         for name in kwargs.keys() & {*SIZE_NAMES, "num_key_value_heads", "head_dim"}:
             raise ValueError(f"{name}={kwargs[name]!r} was given beside text_config. Set sizes in text_config.")
         if isinstance(text_config, dict):
+            check_layers(text_config)
             text_config = AutoConfig.for_model(**text_config)
         if not isinstance(text_config, PreTrainedConfig) or text_config.model_type == self.model_type:
             raise ValueError(f"text_config must be the config of a stock causal LM, got {type(text_config).__name__}.")
@@ -140,7 +145,7 @@ class TiDARConfig(PreTrainedConfig):
         self.slot_weights = slot_weights
         self.loss_chunk_size = loss_chunk_size
         self.backbone_fingerprint = backbone_fingerprint
-        self.format_version = format_version
+        self.format_version = FORMAT_VERSION
         self._check()
         if training_mask == "full_context":
             warnings.warn(
@@ -151,21 +156,30 @@ class TiDARConfig(PreTrainedConfig):
         for name in _BACKBONE_SETTINGS:
             kwargs.setdefault(name, getattr(text_config, name, None))
         self.text_config.tie_word_embeddings = kwargs["tie_word_embeddings"] = bool(kwargs["tie_word_embeddings"])
-        kwargs.setdefault("attn_implementation", text_config._attn_implementation)
+        kwargs.setdefault("attn_implementation", attention_of(text_config))
         super().__init__(**kwargs)
 
+    @classmethod
+    def get_config_dict(
+        cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """As for any config, but a folder without one is an error. It would otherwise give the default settings."""
+        check_has_config(pretrained_model_name_or_path, kwargs.get("subfolder"))
+        return super().get_config_dict(pretrained_model_name_or_path, **kwargs)
+
     def _check(self) -> None:
-        """The model calls this again, since `from_pretrained` sets its overrides after `__init__`."""
+        """Raises `ValueError` for a bad setting. The model asks again, since `from_pretrained` overrides later."""
+        check_layers(vars(self.text_config))
         check_number("block_size", self.block_size, 1, 256, whole=True)
         check_number("alpha", self.alpha, 0)
         check_choice("training_mask", self.training_mask, ("prefix", "full_context"))
-        check_number("drafter_rank", self.drafter_rank, 0, whole=True)
+        check_number("drafter_rank", self.drafter_rank, 0, MAX_RANK, whole=True)
         check_number("distillation", self.distillation, 0, 1)
         for name in ("freeze_backbone", "previous_token_head"):
             check_choice(name, getattr(self, name), (True, False))
         for name in ("d_input", "num_anchors", "loss_chunk_size"):
             if getattr(self, name) is not None:
-                check_number(name, getattr(self, name), 1, whole=True)
+                check_number(name, getattr(self, name), 1, 2**20 if name == "d_input" else math.inf, whole=True)
         if self.num_anchors and self.training_mask == "full_context":
             raise ValueError(f'num_anchors={self.num_anchors} cannot go with training_mask="full_context".')
         if (weights := self.slot_weights) is not None:

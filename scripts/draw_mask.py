@@ -8,8 +8,8 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
 from modeling_tidar import TiDARConfig
-from modeling_tidar.blocks import hang_blocks
 from modeling_tidar.layout import Layout, sees, tree_layout
+from modeling_tidar.objective.blocks import hang_blocks
 
 BLOCK_SIZE = 3
 

@@ -20,7 +20,8 @@ from modeling_tidar import TiDARConfig, TiDARForCausalLM
 from modeling_tidar.bench.engines import make_engine
 from modeling_tidar.bench.measure import Batch, measure, summarize
 from modeling_tidar.bench.report import as_text
-from modeling_tidar.tree import Guess, Tree
+from modeling_tidar.drafting.plan import Plan
+from modeling_tidar.drafting.tree import Guess, Tree
 
 SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 SHAPES = {
@@ -41,9 +42,10 @@ def build(shape: str, device: str) -> Any:
 @torch.no_grad()
 def step_costs(shape: str, device: str) -> None:
     model = build(shape, device).to(torch.bfloat16).eval().optimize_for_generation()
-    step = model._new_step(1)
-    step([Tree([Guess(1)], [-1], [])], [1] * (CACHED - 1))
-    step.keep([[0]])
+    runner = model._runners.new(model._parts, "auto")
+    row = runner.open()
+    runner.run(Plan().add(row, Tree([Guess(1)], [-1], []), [1] * (CACHED - 1)))
+    runner.keep([[0]])
     prompt = torch.ones(1, CACHED, dtype=torch.long, device=device)
     jobs: dict[Any, Callable[[], Any]] = {
         f"stock {tokens}": partial(model.backbone.generate, prompt, max_new_tokens=tokens, do_sample=False)
@@ -52,7 +54,7 @@ def step_costs(shape: str, device: str) -> None:
     for slots in (1, 16, 32, 64, 128, 256):
         tokens = slots - slots // 2
         tree = Tree([Guess(1)] * tokens, [-1] + [0] * (tokens - 1), [0] * (slots // 2 // BLOCK_SIZE))
-        jobs[slots] = partial(step, [tree])
+        jobs[slots] = partial(runner.run, Plan().add(row, tree))
     times: dict[Any, list[float]] = {name: [] for name in jobs}
     for _ in range(8):
         for name, job in jobs.items():
@@ -63,7 +65,7 @@ def step_costs(shape: str, device: str) -> None:
     # The first rounds record the CUDA graphs.
     medians = {name: statistics.median(own[3:]) for name, own in times.items()}
     stock = (medians.pop(f"stock {1 + NEW_TOKENS}") - medians.pop("stock 1")) / NEW_TOKENS
-    print(f"{shape}, tuned={model._prepared.tuning is not None}: stock generate takes {stock:.1f} ms a token")
+    print(f"{shape}, tuned={model._runners.tuning is not None}: stock generate takes {stock:.1f} ms a token")
     print(
         *(f"  {slots:3} slots: {cost:.1f} ms, {cost / stock:.2f} tokens" for slots, cost in medians.items()), sep="\n"
     )
@@ -87,7 +89,7 @@ def end_to_end(device: str, seconds: float, rows: int) -> None:
     names = ("stock", "tidar", "masks", "off", "plain")
     engines = {name: make_engine(name, model, {"do_sample": False}) for name in names}
     runs = measure(engines, [Batch("", [prompt]) for prompt in held_out.tolist()], 128, 1)
-    settings = {"trained_seconds": seconds, "device": device, "tuned": model._prepared.tuning is not None}
+    settings = {"trained_seconds": seconds, "device": device, "tuned": model._runners.tuning is not None}
     print(as_text({"settings": settings, "engines": summarize(runs)}))
 
 

@@ -22,12 +22,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from modeling_tidar import TiDARForCausalLM
-from modeling_tidar.blocks import hang_blocks
-from modeling_tidar.output_head import OutputHead
-from modeling_tidar.probe import differ, other_layer_types
-from modeling_tidar.scoring import run_rows
-from modeling_tidar.step import Step
-from modeling_tidar.tree import Guess, Tree
+from modeling_tidar.backbone.adapter import other_layer_types
+from modeling_tidar.drafting.plan import Plan
+from modeling_tidar.drafting.tree import Guess, Tree
+from modeling_tidar.engine.plain import PlainRunner
+from modeling_tidar.engine.probe import differ
+from modeling_tidar.objective.blocks import hang_blocks
+from modeling_tidar.objective.scoring import run_rows
 
 VOCABULARY = 64
 # Each size, and the names that it goes by. Windows are shorter than the text and longer than the model's own probe.
@@ -109,13 +110,15 @@ def faults(model: Any, stock: Any, ids: torch.Tensor, expected: Any) -> list[str
         model.save_pretrained(folder)
         loaded = TiDARForCausalLM.from_pretrained(folder)
         pairs["reloaded loss"] = loaded(input_ids=ids, labels=ids).loss, output.loss
-        for name, drafting, rows in (("tree", "tree", 1), ("batch", "quadratic", 2)):
+        for name, drafting, rows in (("tree", "tree", 1), ("batch", "quadratic", 2), ("causal", "off", 1)):
             found = loaded.generate(ids.expand(rows, -1), drafting=drafting, **OPTIONS).logits
             pairs[name] = torch.stack(found)[:, :1], torch.stack(expected.logits)
         layout, _ = hang_blocks(model.config, ids, None, None, training=False)
-        block = OutputHead(model.backbone)(run_rows(model, model._embed(ids, None), layout)[1][0, -1])
+        block = model._parts.backbone.head()(run_rows(model._parts, model._embed(ids, None), layout)[1][0, -1])
         *before, root = ids[0, : int(layout.anchors[0, -1]) + 1].tolist()
-        pairs["block"] = Step(model, 1)([Tree([Guess(root)], [-1], [0])], before).logits[0, 1:], block
+        runner = PlainRunner(model._parts)
+        (step,) = runner.run(Plan().add(runner.open(), Tree([Guess(root)], [-1], [0]), before))
+        pairs["block"] = step.mask_logits, block
     return [name for name, pair in pairs.items() if differ(*pair) or not pair[0].isfinite().all()]
 
 

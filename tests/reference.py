@@ -27,7 +27,7 @@ def sees(parents, anchors, block_size, positions, window=None):
 def block_logits(model, prefix):
     """Returns the (block_size, vocabulary) logits of one block after `prefix`, from a copy of the stock model."""
     stock, size, length = copy.deepcopy(model.backbone), model.config.block_size, len(prefix)
-    for group, update in zip(model.drafter.groups, model.drafter.updates, strict=True):
+    for group, update in zip(model.drafter.updates.groups, model.drafter.updates(), strict=True):
         for name, up in zip(group, update.up.split(update.outputs), strict=True):
 
             def add_update(layer, inputs, output, weight=up @ update.down):

@@ -11,8 +11,8 @@ import pytest
 pytestmark = pytest.mark.download
 ROOT = Path(__file__).parents[1]
 CHECK = """
-import sys, modeling_tidar.kernel, modeling_tidar.training.recipe as recipe
-files = [*modeling_tidar.kernel._SOURCES, *recipe.shipped_recipes().values()]
+import sys, modeling_tidar.compiled.kernel, modeling_tidar.training.recipe as recipe
+files = [*modeling_tidar.compiled.kernel._SOURCES, *recipe.shipped_recipes().values()]
 assert all(file.is_file() and file.is_relative_to(sys.argv[1]) for file in files)
 print(*(file.name for file in files))
 """

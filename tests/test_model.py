@@ -59,12 +59,46 @@ def test_short_and_long_names_set_the_same_sizes():
         ({"d_model": 10}, "multiple of the 4 heads"),
         ({"num_layers": 3}, "no setting num_layers"),
         ({"text_config": LlamaConfig(), "d_model": 8}, "d_model=8 .* beside text_config"),
-        ({"format_version": 2}, "format version 2"),
+        ({"num_hidden_layers": 10**6}, "num_hidden_layers .* to 1024, got 1000000"),
+        ({"text_config": {"model_type": "qwen2", "num_hidden_layers": 10**9}}, "num_hidden_layers .* at most 1024"),
+        ({"text_config": LlamaConfig(num_hidden_layers=10**6)}, "num_hidden_layers .* at most 1024"),
+        ({"drafter_rank": 10**6}, "drafter_rank .* to 4096, got 1000000"),
+        ({"hidden_size": 10**6}, "hidden_size .* got 1000000"),
+        ({"max_len": 10**10}, "max_len"),
+        ({"d_input": 10**9}, "d_input"),
+        ({"format_version": 3}, "format version 3"),
     ],
 )
 def test_bad_settings_are_refused(settings, message):
     with pytest.raises(ValueError, match=message):
         TiDARConfig(**settings)
+
+
+def test_absurd_sizes_are_refused_on_every_route_in(tmp_path):
+    convert().save_pretrained(tmp_path / "tidar")
+    stock_model().save_pretrained(tmp_path / "stock")
+    for name in ("num_hidden_layers", "drafter_rank"):
+        with pytest.raises(ValueError, match=f"{name} .* got 1000000"):
+            AutoModel.from_pretrained(tmp_path / "tidar", **{name: 10**6})
+    config = tmp_path / "stock/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 10**6}))
+    with pytest.raises(ValueError, match=r"num_hidden_layers .* got 1000000"):
+        TiDARForCausalLM.from_backbone(tmp_path / "stock")
+
+
+def test_a_folder_without_a_config_is_named(tmp_path):
+    convert().save_pretrained(tmp_path)
+    convert().save_pretrained(tmp_path / "checkpoint-1")
+    (tmp_path / "config.json").unlink()
+    loaders = [TiDARConfig.from_pretrained, TiDARForCausalLM.from_pretrained, TiDARForCausalLM.from_backbone]
+    for load in (*loaders, lambda folder: TiDARForCausalLM.from_backbone(stock_model(), drafter=folder)):
+        with pytest.raises(FileNotFoundError, match=r"has no config\.json.* checkpoint-1"):
+            load(tmp_path)
+
+
+def test_an_empty_input_is_named():
+    with pytest.raises(ValueError, match="input is empty"):
+        convert()(noise(1, 0))
 
 
 def test_converting_leaves_the_callers_model_alone_and_carries_the_generation_config():
@@ -105,7 +139,7 @@ def test_a_multimodal_config_is_refused():
 def test_saving_and_loading_restores_every_tensor(tmp_path, family):
     model, ids = convert(family, freeze_backbone=family != "gpt2", d_input=3), noise(1, 9)
     model.save_pretrained(tmp_path, max_shard_size="200KB")
-    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 1
+    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 2
     for auto in (AutoModel, AutoModelForCausalLM):
         loaded = auto.from_pretrained(tmp_path)
         assert type(loaded) is TiDARForCausalLM
@@ -206,8 +240,8 @@ def test_a_drafter_is_refused_by_other_backbones_and_older_releases(tmp_path):
     with pytest.raises(ValueError, match="block_size=4, got 8"):
         TiDARForCausalLM.from_backbone(model.backbone, drafter=tmp_path, block_size=8)
     config = tmp_path / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"format_version": 2}))
-    with pytest.raises(ValueError, match="format version 2"):
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"format_version": 3}))
+    with pytest.raises(ValueError, match="format version 3"):
         TiDARForCausalLM.from_backbone(model.backbone, drafter=tmp_path)
 
 

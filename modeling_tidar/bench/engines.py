@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import CompileConfig, StaticCache
+from transformers import CompileConfig, PreTrainedModel, StaticCache
 
-from ..compat import CACHE
 from ..data.batches import answers_of, left_padded
+from ..internals import CACHE, compile_on_any_device, frozen_weights
+from ..modeling_tidar import TiDARForCausalLM
 
 DESCRIPTIONS = {
     "stock": "stock generate",
@@ -27,6 +28,7 @@ DESCRIPTIONS = {
 }
 _OVERRIDES: dict[str, dict[str, Any]] = {
     "tidar": {},
+    "plain": {"runner": "plain"},
     "masks": {"draft_lookup": False},
     "masks-32": {"drafting": "tree", "draft_lookup": False, "draft_slots": 32},
     "lookup": {"drafting": "off", "draft_lookup": True},
@@ -46,17 +48,18 @@ class Answers:
 Engine = Callable[[list[list[int]], int], Answers]
 
 
-def _generate(model: Any, options: dict[str, Any], prompts: list[list[int]], max_new_tokens: int) -> Answers:
+def _generate(
+    model: PreTrainedModel, options: dict[str, Any], prompts: list[list[int]], max_new_tokens: int
+) -> Answers:
     inputs = left_padded(prompts, model.device)
     output = model.generate(**inputs, max_new_tokens=max_new_tokens, return_dict_in_generate=True, **options)
     stats = getattr(output, "draft_stats", None)
     return Answers(answers_of(output.sequences, prompts, model), stats and sum(stats.accepted_histogram))
 
 
-def _compiled(stock: Any, sampling: dict[str, Any], length: int) -> Engine:
+def _compiled(stock: PreTrainedModel, sampling: dict[str, Any], length: int) -> Engine:
     on_cpu = stock.device.type == "cpu"
-    config: Any = CompileConfig(mode="default" if on_cpu else "reduce-overhead", dynamic=False)
-    config._compile_all_devices = True
+    config = compile_on_any_device(CompileConfig(mode="default" if on_cpu else "reduce-overhead", dynamic=False))
     own = copy.deepcopy(stock)
     # A frozen graph keeps the cache that it was compiled with, so each batch size has one cache for good.
     caches: dict[int, StaticCache] = defaultdict(lambda: StaticCache(own.config, length))
@@ -65,8 +68,7 @@ def _compiled(stock: Any, sampling: dict[str, Any], length: int) -> Engine:
         cache = caches[len(prompts)]
         cache.reset()
         options = sampling | {CACHE: cache, "compile_config": config}
-        # Freezing lets the compiler pack the weights for oneDNN.
-        with torch._inductor.config.patch(freezing=on_cpu):
+        with frozen_weights(on_cpu):
             return _generate(own, options, prompts, max_new_tokens)
 
     return engine
@@ -93,7 +95,7 @@ def _llama_cpp(gguf: str, sampling: dict[str, Any], length: int) -> Engine:
 
 def make_engine(
     name: str,
-    model: Any,
+    model: TiDARForCausalLM,
     sampling: dict[str, Any],
     drafting: dict[str, Any] | None = None,
     length: int = 0,
@@ -103,10 +105,6 @@ def make_engine(
     drafting = drafting or {}
     if name in _OVERRIDES:
         return functools.partial(_generate, model, sampling | drafting | _OVERRIDES[name])
-    if name == "plain":
-        untuned = copy.copy(model)
-        vars(untuned).pop("_prepared_state", None)
-        return functools.partial(_generate, untuned, sampling | drafting)
     if name == "compiled":
         return _compiled(model.backbone, sampling, length)
     if name == "llama.cpp":

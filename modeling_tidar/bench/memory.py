@@ -5,21 +5,21 @@ import re
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from ..modeling_tidar import TiDARForCausalLM
 from .engines import make_engine
 
 _WAYS = ("stock generate", "TiDAR, not tuned", "TiDAR, tuned, without the compiler", "TiDAR, tuned")
 
 
-def _peak(load: Callable[[], Any], way: str, prompts: list[list[int]], max_new_tokens: int) -> float:
+def _peak(load: Callable[[], TiDARForCausalLM], way: str, prompts: list[list[int]], max_new_tokens: int) -> float:
     model = load()
     if way == _WAYS[0]:
-        model.drafter = None
+        del model.drafter
     if way in _WAYS[2:]:
-        torch._dynamo.config.disable = way == _WAYS[2]
+        torch.compiler.set_stance("force_eager" if way == _WAYS[2] else "default")
         model.optimize_for_generation()
     make_engine("stock" if way == _WAYS[0] else "tidar", model, {"do_sample": False})(prompts, max_new_tokens)
     return peak_megabytes(model.device.type)
@@ -34,7 +34,7 @@ def peak_megabytes(device: str) -> float:
 
 
 def peak_memory(
-    load: Callable[[], Any], prompts: list[list[int]], max_new_tokens: int, tuned: bool
+    load: Callable[[], TiDARForCausalLM], prompts: list[list[int]], max_new_tokens: int, tuned: bool
 ) -> dict[str, float]:
     """Returns the megabytes that it takes to load the model and answer `prompts`, by way of generating."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from . import bench, export, generate, train
+from . import bench, export, generate, train, upgrade
 
 
 def _build_parser() -> argparse.ArgumentParser:
@@ -12,7 +12,7 @@ def _build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--traceback", action="store_true", help="show where an error came from")
     commands = parser.add_subparsers(dest="command", required=True)
-    for command in (generate, train, bench, export):
+    for command in (generate, train, bench, export, upgrade):
         command.add_to(commands)
     return parser
 

@@ -19,13 +19,12 @@ from ..bench.prompts import PROMPTS
 from ..bench.report import as_text, draw
 from ..checks import check_number
 from ..data.prompts import encode_prompt, read_prompts
-from ..positions import check_length
-from .models import add_model_arguments, generation_options, load_model, load_tokenizer, tune
+from .models import Commands, add_model_arguments, generation_options, load_model, load_tokenizer, tune
 
 _EXTRA_ENGINES = [name for name in DESCRIPTIONS if name not in ("stock", "tidar", "llama.cpp")]
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Commands) -> None:
     parser = commands.add_parser(
         "bench",
         help="time TiDAR against stock generate",
@@ -49,7 +48,7 @@ def add_to(commands: Any) -> None:
         help="more to time: all, or " + ", ".join(f"{name} ({DESCRIPTIONS[name]})" for name in _EXTRA_ENGINES),
     )
     add("--gguf", metavar="FILE", help="also time llama.cpp on this conversion of the backbone; needs llama-cpp-python")
-    add("--tune", action=argparse.BooleanOptionalAction, default=True, help="use the tuned path; default: yes")
+    add("--tune", action=argparse.BooleanOptionalAction, default=True, help="use the compiled runner; default: yes")
     add("--memory", action="store_true", help="also measure peak memory on the longest prompt (Linux or CUDA)")
     add("--json", action="store_true", help="print JSON in place of the table")
     add("--plot", metavar="FILE", help="draw the speeds into a .png, .svg or .pdf file; needs matplotlib")
@@ -104,7 +103,7 @@ def run(args: argparse.Namespace) -> None:
     prompts = [prompt for batch in batches for prompt in batch.prompts]
     longest = max(prompts, key=len)
     length = len(longest) + args.max_new_tokens
-    check_length(model.backbone.config, length - 1, "prompt and answer")
+    model._parts.backbone.positions.check(length - 1, "prompt and answer")
     tuned = args.tune and tune(model)
     engines = {name: make_engine(name, model, sampling, drafting, length, args.gguf) for name in names}
     runs = measure(engines, batches, args.max_new_tokens, args.repeats)

@@ -2,16 +2,15 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 from transformers import AutoTokenizer
 
 from ..configuration_tidar import TiDARConfig
 from ..modeling_tidar import TiDARForCausalLM
-from .models import read_config
+from .models import Commands, read_config
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Commands) -> None:
     parser = commands.add_parser(
         "export",
         help="write a checkpoint's stock model, or its drafter alone",

@@ -1,23 +1,19 @@
 """`tidar generate`."""
 
 import argparse
-import itertools
 import sys
 import time
-from typing import Any
 
 import torch
 from transformers import TextStreamer
 
 from ..checks import check_number
 from ..data.prompts import encode_prompt
-from ..positions import check_length
-from .models import add_model_arguments, generation_options, load_model, load_tokenizer, tune
-
-_COLOURS = {"model": "\033[0m", "mask": "\033[32m", "lookup": "\033[36m"}
+from .colours import coloured
+from .models import Commands, add_model_arguments, generation_options, load_model, load_tokenizer, tune
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Commands) -> None:
     parser = commands.add_parser(
         "generate",
         help="answer a prompt",
@@ -34,18 +30,6 @@ def add_to(commands: Any) -> None:
     parser.set_defaults(run=run)
 
 
-def _coloured(tokenizer: Any, tokens: list[int], sources: list[str]) -> str:
-    parts, shown, count = [], 0, 0
-    for source, run in itertools.groupby(sources):
-        count += len(list(run))
-        # A character can span tokens. It takes the colour of the one that completes it.
-        text = tokenizer.decode(tokens[:count], skip_special_tokens=True).rstrip("\ufffd")
-        parts.append(_COLOURS[source] + text[shown:])
-        shown = len(text)
-    legend = "  ".join(colour + source for source, colour in _COLOURS.items())
-    return f"{''.join(parts)}\n\n{legend}{_COLOURS['model']}"
-
-
 def run(args: argparse.Namespace) -> None:
     sampling, drafting = generation_options(args)
     if args.seed is not None:
@@ -56,11 +40,11 @@ def run(args: argparse.Namespace) -> None:
     prompt.encode()  # Bytes that are not UTF-8 get a clearer error here than from the tokenizer.
     tokenizer, model = load_tokenizer(args), load_model(args)
     ids = torch.tensor([encode_prompt(tokenizer, prompt, chat=not args.raw)], device=model.device)
-    check_length(model.backbone.config, ids.shape[1], "prompt")
+    model._parts.backbone.positions.check(ids.shape[1], "prompt")
     if args.tune:
         tune(model)
     elif args.drafting in (None, "auto"):
-        model._costs(model._new_step(1))  # Keeps the planner's one measurement out of the speed.
+        model._runners.costs(model._parts, "plain")  # Keeps the planner's one measurement out of the speed.
     if args.seed is not None:
         torch.manual_seed(args.seed)
     start = time.perf_counter()
@@ -74,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
     )
     seconds, stats = time.perf_counter() - start, output.draft_stats
     if args.show_drafts:
-        print(_coloured(tokenizer, output.sequences[0, ids.shape[1] :].tolist(), stats.sources[0]), flush=True)
+        print(coloured(tokenizer, output.sequences[0, ids.shape[1] :].tolist(), stats.sources[0]), flush=True)
     print(
         f"\n{stats.tokens} tokens, {stats.tokens_per_forward:.2f} tokens a forward, "
         f"{stats.tokens / seconds:.1f} tokens a second",

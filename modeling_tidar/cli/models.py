@@ -3,17 +3,23 @@
 import argparse
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
-from ..checks import check_number
+from ..checks import check_has_config, check_layers, check_number
 from ..configuration_tidar import TiDARConfig
+from ..drafting.options import LAYOUTS, Options
 from ..modeling_tidar import TiDARForCausalLM
-from ..options import DRAFTING, Options
 
 BUNDLED_BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Commands(Protocol):
+    """What `ArgumentParser.add_subparsers` returns."""
+
+    def add_parser(self, name: str, *, help: str, description: str, epilog: str) -> argparse.ArgumentParser: ...
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
@@ -29,7 +35,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) ->
     add = parser.add_argument_group("generation").add_argument
     add("--max-new-tokens", type=int, default=max_new_tokens, metavar="N", help="default: %(default)s")
     add("--temperature", type=float, default=0.0, metavar="T", help="sample at T; default: 0, greedy")
-    add("--drafting", choices=DRAFTING, help="the layout of a step; default: auto")
+    add("--drafting", choices=LAYOUTS, help="the layout of a step; default: auto")
     add("--lookup", action=argparse.BooleanOptionalAction, help="n-gram guesses; default: on for auto and tree")
     add("--beta", type=float, help="below 1, mixes the masks' logits in, which changes the text")
     add("--raw", action="store_true", help="do not put prompts into the chat template")
@@ -44,18 +50,20 @@ def generation_options(args: argparse.Namespace) -> tuple[dict[str, Any], dict[s
     )
     sampling["num_beams"] = 1
     drafting = {"drafting": args.drafting, "draft_lookup": args.lookup, "beta": args.beta}
-    Options.read(GenerationConfig(**drafting), block_size=1)
+    Options.checked(1, **drafting)
     return sampling, drafting
 
 
-def read_config(name: str) -> Any:
+def read_config(name: str) -> PreTrainedConfig:
     path = Path(name)
     if not path.is_dir() and (name.startswith(("/", ".", "~")) or (len(path.parts) > 1 and path.parent.is_dir())):
         raise FileNotFoundError(f"No such folder: {name}")
+    check_has_config(name)
+    check_layers(PreTrainedConfig.get_config_dict(name)[0])
     return AutoConfig.from_pretrained(name)
 
 
-def load_tokenizer(args: argparse.Namespace) -> Any:
+def load_tokenizer(args: argparse.Namespace) -> PreTrainedTokenizerBase:
     read_config(args.model)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     if not tokenizer("a", add_special_tokens=False)["input_ids"]:
@@ -63,7 +71,7 @@ def load_tokenizer(args: argparse.Namespace) -> Any:
     return tokenizer
 
 
-def load_model(args: argparse.Namespace) -> Any:
+def load_model(args: argparse.Namespace) -> TiDARForCausalLM:
     if args.device == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device cuda was given, and PyTorch finds no GPU.")
     if isinstance(read_config(args.model), TiDARConfig):
@@ -79,7 +87,7 @@ def load_model(args: argparse.Namespace) -> Any:
     return model.to(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
-def tune(model: Any) -> bool:
+def tune(model: TiDARForCausalLM) -> bool:
     """Returns whether the model could be tuned."""
     print("Compiling the step. The first time, this takes a minute or two.", file=sys.stderr)
-    return model.optimize_for_generation()._prepared.tuning is not None
+    return model.optimize_for_generation()._runners.tuning is not None

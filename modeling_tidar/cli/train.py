@@ -1,15 +1,15 @@
 """`tidar train`."""
 
 import argparse
-from typing import Any
 
 import torch
 
 from ..training.recipe import read_recipe, shipped_recipes
 from ..training.run import train
+from .models import Commands
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Commands) -> None:
     parser = commands.add_parser(
         "train",
         help="train a model or a drafter from a recipe",

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 
 def left_padded(prompts: list[list[int]], device: torch.device) -> dict[str, Any]:
@@ -14,7 +15,7 @@ def left_padded(prompts: list[list[int]], device: torch.device) -> dict[str, Any
     return {"input_ids": ids, "attention_mask": real, "pad_token_id": 0}
 
 
-def answers_of(sequences: Tensor, prompts: list[list[int]], model: Any) -> list[list[int]]:
+def answers_of(sequences: Tensor, prompts: list[list[int]], model: PreTrainedModel) -> list[list[int]]:
     """Returns each row's new tokens, up to and including its end-of-text token."""
     eos = model.generation_config.eos_token_id
     stops = set(eos) if isinstance(eos, list) else {eos}

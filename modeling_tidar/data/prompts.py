@@ -1,15 +1,17 @@
 """Reads prompts, and turns them into tokens the same way for training, generating and benchmarks."""
 
-from typing import Any
+from typing import cast
+
+from transformers import PreTrainedTokenizerBase
 
 from .tables import columns_of, file_format, find_column, open_table, require_column, text_of
 
 
-def encode_prompt(tokenizer: Any, prompt: str, chat: bool = True) -> list[int]:
+def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str, chat: bool = True) -> list[int]:
     """Returns the prompt as a user's turn, or as plain text where there is no chat template."""
     if chat and tokenizer.chat_template:
         turn = [{"role": "user", "content": prompt}]
-        return tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True)["input_ids"]
+        return cast(list[int], tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=False))
     return tokenizer(prompt, verbose=False)["input_ids"]
 
 

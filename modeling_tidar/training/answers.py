@@ -3,13 +3,13 @@
 import copy
 import json
 from pathlib import Path
-from typing import Any
 
 from tqdm.auto import tqdm
 
 from ..data.batches import answers_of, left_padded
+from ..modeling_tidar import TiDARForCausalLM
 
-# From this many prompts on, the tuned path saves more time than compiling it takes.
+# From this many prompts on, the compiled runner saves more time than compiling it takes.
 _WORTH_TUNING = 500
 
 
@@ -25,7 +25,7 @@ def _read_answers(path: Path) -> dict[tuple[int, ...], list[int]]:
     return {tuple(row["prompt_ids"]): row["answer_ids"] for row in rows}
 
 
-def _answer(model: Any, prompts: list[list[int]], max_new_tokens: int) -> list[list[int]]:
+def _answer(model: TiDARForCausalLM, prompts: list[list[int]], max_new_tokens: int) -> list[list[int]]:
     inputs = left_padded(prompts, model.device)
     # In a large batch no slot is free, so guesses would not pay.
     sequences = model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False, drafting="off")
@@ -33,7 +33,7 @@ def _answer(model: Any, prompts: list[list[int]], max_new_tokens: int) -> list[l
 
 
 def write_answers(
-    model: Any, prompts: list[list[int]], path: Path, max_new_tokens: int, batch_size: int
+    model: TiDARForCausalLM, prompts: list[list[int]], path: Path, max_new_tokens: int, batch_size: int
 ) -> list[list[int]]:
     """Returns a greedy answer for each prompt. Each batch is added to `path`, where a second call resumes."""
     answers = _read_answers(path)

@@ -2,28 +2,31 @@
 
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
+from ..checks import check_has_config
 from ..configuration_tidar import TiDARConfig
 from ..modeling_tidar import TiDARForCausalLM
 
 
-def load_tokenizer(settings: dict[str, Any]) -> Any:
+def load_tokenizer(settings: dict[str, Any]) -> PreTrainedTokenizerBase:
     if not (name := settings.get("tokenizer", settings.get("backbone"))):
         raise ValueError("The recipe needs model.backbone or, to train from scratch, model.tokenizer.")
+    if "backbone" in settings:
+        check_has_config(settings["backbone"])
     tokenizer = AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return tokenizer
 
 
-def build_model(settings: dict[str, Any], tokenizer: Any) -> TiDARForCausalLM:
+def build_model(settings: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> TiDARForCausalLM:
     settings = {name: value for name, value in settings.items() if name != "tokenizer"}
     if backbone := settings.pop("backbone", None):
         model = TiDARForCausalLM.from_backbone(backbone, **{"dtype": "float32"} | settings)
     else:
         defaults = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
         defaults |= {} if "d_output" in settings else {"vocab_size": len(tokenizer)}
-        model = TiDARForCausalLM._from_config(TiDARConfig(**defaults | settings))
+        model = AutoModelForCausalLM.from_config(TiDARConfig(**defaults | settings))
     if len(tokenizer) > model.config.vocab_size:
         raise ValueError(f"The tokenizer has {len(tokenizer)} tokens, the model only {model.config.vocab_size}.")
     if model.config.freeze_backbone:

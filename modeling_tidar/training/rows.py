@@ -3,13 +3,14 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jinja2
+from transformers import PreTrainedTokenizerBase
 
-from ..blocks import IGNORE
 from ..data.prompts import encode_prompt
 from ..data.tables import columns_of, file_format, find_column, open_table, require_column, text_of
+from ..objective.blocks import IGNORE
 from .recipe import ROLES, DataSettings
 
 Row = dict[str, list[int]]
@@ -68,7 +69,7 @@ class TrainingRows:
             table = table.take(data.max_rows if data.streaming else min(data.max_rows, len(table)))
         self.table = table
 
-    def tokenized(self, tokenizer: Any) -> Any:
+    def tokenized(self, tokenizer: PreTrainedTokenizerBase) -> Any:
         """Returns rows of at most `max_length` tokens. Prompts alone leave room for their answers."""
         room = self.data.max_length - (self.data.max_new_tokens if self.needs_answers else 0)
         left_out, columns = self.left_out, self.columns
@@ -108,11 +109,11 @@ class TrainingRows:
         return self.table.map(by_column, batched=True, with_indices=True, remove_columns=remove, **options)
 
 
-def _end(tokenizer: Any) -> list[int]:
+def _end(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     return [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
 
-def _encode(tokenizer: Any, cells: dict[str, Any], number: int) -> Row | None:
+def _encode(tokenizer: PreTrainedTokenizerBase, cells: dict[str, Any], number: int) -> Row | None:
     """Returns a row whose labels are its answers, or None for an empty one."""
     if "messages" in cells:
         return _encode_chat(tokenizer, cells["messages"], number) if cells["messages"] else None
@@ -125,7 +126,7 @@ def _encode(tokenizer: Any, cells: dict[str, Any], number: int) -> Row | None:
     return answered(prompt, tokenizer(texts["completion"], add_special_tokens=False)["input_ids"] + _end(tokenizer))
 
 
-def _encode_chat(tokenizer: Any, messages: Any, number: int) -> Row | None:
+def _encode_chat(tokenizer: PreTrainedTokenizerBase, messages: Any, number: int) -> Row | None:
     if not isinstance(messages, list) or not all(
         isinstance(turn, dict) and isinstance(turn.get("role"), str) and isinstance(turn.get("content"), str)
         for turn in messages
@@ -135,7 +136,7 @@ def _encode_chat(tokenizer: Any, messages: Any, number: int) -> Row | None:
 
     def render(turns: list[Any], **options: Any) -> list[int]:
         try:
-            return tokenizer.apply_chat_template(turns, return_dict=True, **options)["input_ids"]
+            return cast(list[int], tokenizer.apply_chat_template(turns, return_dict=False, **options))
         except jinja2.TemplateError as error:
             raise ValueError(f"Row {number + 1}: the chat template refuses it: {error}") from error
 

@@ -6,16 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments, set_seed
+from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerBase, Trainer, TrainingArguments, set_seed
 
-from ..blocks import longest_row
 from ..modeling_tidar import TiDARForCausalLM
+from ..objective.blocks import longest_row
 from .answers import write_answers
 from .folder import check_folder, last_checkpoint, write_record
 from .logs import BothLosses
 from .models import build_model, load_tokenizer
 from .recipe import Recipe
 from .rows import TrainingRows, answered
+from .upgrade import upgrade_checkpoint
 
 
 def _report(rows: TrainingRows) -> None:
@@ -24,7 +25,7 @@ def _report(rows: TrainingRows) -> None:
     rows.left_out.clear()
 
 
-def _tokenize(rows: TrainingRows, recipe: Recipe, model: TiDARForCausalLM, tokenizer: Any) -> Any:
+def _tokenize(rows: TrainingRows, recipe: Recipe, model: TiDARForCausalLM, tokenizer: PreTrainedTokenizerBase) -> Any:
     data = recipe.data
     limit = longest_row(model.config)
     if data.max_length > limit:
@@ -71,7 +72,11 @@ def train(recipe: Recipe) -> Path:
     generation_config = copy.deepcopy(model.generation_config)
     # First in line, so that the callbacks that print and report see what it adds.
     trainer.callback_handler.callbacks.insert(0, BothLosses(model))
-    metrics = trainer.train(resume_from_checkpoint=last_checkpoint(folder) or args.resume_from_checkpoint).metrics
+    checkpoint = last_checkpoint(folder) or args.resume_from_checkpoint
+    with args.main_process_first(local=args.save_on_each_node):
+        if isinstance(checkpoint, str) and args.should_save:
+            upgrade_checkpoint(Path(checkpoint), model.drafter)
+    metrics = trainer.train(resume_from_checkpoint=checkpoint).metrics
     _report(rows)
     if model.config.freeze_backbone:
         model.generation_config = generation_config  # Trainer has added the tokenizer's end-of-text token to it.

@@ -1,0 +1,95 @@
+"""`Backbone`: a stock causal LM, as the rest of the package sees it."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+
+from ..layout import Layout
+from .attention_masks import AttentionMasks, attention_masks
+from .output_head import OutputHead
+from .positions import Positions
+from .view import projection_groups
+
+
+def other_layer_types(config: PreTrainedConfig) -> list[str]:
+    """Returns the kinds of layer in a config that we make no attention mask for, such as chunked attention."""
+    return sorted(set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"})
+
+
+class Backbone:
+    """Wraps a stock causal LM. It holds no state, so make one where it is needed."""
+
+    def __init__(self, stock: PreTrainedModel) -> None:
+        self.stock = stock
+        self.config = stock.config
+        self.positions = Positions.of(stock.config)
+
+    @property
+    def decoder(self) -> PreTrainedModel:
+        """The layers between the embeddings and the output layer."""
+        return self.stock.base_model  # type: ignore[return-value]
+
+    @property
+    def embeddings(self) -> nn.Embedding:
+        return self.stock.get_input_embeddings()  # type: ignore[return-value]
+
+    @property
+    def output_layer(self) -> nn.Linear:
+        return self.stock.get_output_embeddings()
+
+    def head(self) -> OutputHead:
+        """Returns the function from the decoder's hidden states to logits."""
+        return OutputHead(self.config, self.output_layer)
+
+    def projection_groups(self) -> list[tuple[str, ...]]:
+        """Returns the names of the decoder's linear layers, grouped by the input that they share."""
+        return projection_groups(self.decoder)
+
+    def attention_masks(self, layout: Layout, dtype: torch.dtype, cached: Tensor | None = None) -> AttentionMasks:
+        """Returns the additive masks for a layout. `cached` is (rows, entries), true where the cache is filled."""
+        return attention_masks(self.config, layout, dtype, cached)
+
+    @property
+    def checkpoints_gradients(self) -> bool:
+        return any(getattr(module, "gradient_checkpointing", False) for module in self.stock.modules())
+
+    def router_loss(self, router_logits: Sequence[Tensor], tokens: Tensor, attention_mask: Tensor | None) -> Tensor:
+        """Returns the balancing loss of a mixture of experts, over the (rows, length, width) `tokens` alone."""
+        rows, length, _ = tokens.shape
+        logits = tuple(layer.view(rows, -1, layer.shape[-1])[:, :length].flatten(0, 1) for layer in router_logits)
+        balance = sys.modules[type(self.stock).__module__].load_balancing_loss_func
+        return balance(logits, self.stock.num_experts, self.stock.num_experts_per_tok, attention_mask)
+
+    @property
+    def router_loss_weight(self) -> float:
+        stock: Any = self.stock
+        return stock.router_aux_loss_coef
+
+    def obstacle(self) -> str | None:
+        """Returns why this model cannot be a backbone, where its config tells. The probe finds the other reasons."""
+        if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            return "AutoModelForCausalLM does not know its config, so a checkpoint would not load"
+        kinds = other_layer_types(self.config)
+        return f"its {kinds[0]} layers cannot follow a tree-shaped attention mask" if kinds else None
+
+    @property
+    def local_window(self) -> int:
+        """The number of slots that a layer with a mask of its own, as in GPT-Neo, looks back. 0 without such layers."""
+        return getattr(self.config, "window_size", None) or 0
+
+    @contextlib.contextmanager
+    def short_sliding_window(self) -> Iterator[None]:
+        """Shortens the sliding window, if there is one, so that a few tokens show how the backbone applies it."""
+        window = vars(self.config).get("sliding_window")
+        try:
+            if window:
+                self.config.sliding_window = 2
+            yield
+        finally:
+            if window:
+                self.config.sliding_window = window

@@ -1,0 +1,37 @@
+"""Samples of weights, to tell whether they are still the same."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+
+def sample_weights(weights: Iterable[Tensor], per_tensor: int) -> list[Tensor]:
+    """Returns a few evenly spaced values from each weight that is not offloaded."""
+    flat = [weight.detach().flatten() for weight in weights if not weight.is_meta]
+    return [weight[:: max(1, len(weight) // per_tensor) | 1][:per_tensor] for weight in flat]
+
+
+def _sample_matrices(matrices: Sequence[Tensor]) -> list[float]:
+    # Reading a sharded weight would wait for the other processes, which need not be saving.
+    whole = [weight for weight in matrices[:: max(1, len(matrices) // 8)][:8] if not hasattr(weight, "device_mesh")]
+    return [value for sample in sample_weights(whole, 8) for value in sample.tolist()]
+
+
+def fingerprint(backbone: PreTrainedModel) -> list[float]:
+    """Returns up to 64 values from the backbone's matrices: enough to tell it from a fine-tuned copy.
+
+    The matrices are taken in the order of their names. The embeddings are left out, since they may be resized.
+    """
+    weights, embeddings = dict(backbone.base_model.named_parameters()), backbone.get_input_embeddings().weight
+    return _sample_matrices([own for _, own in sorted(weights.items()) if own.ndim > 1 and own is not embeddings])
+
+
+def has_other_weights(backbone: PreTrainedModel, saved: list[float]) -> bool:
+    """Whether a `saved` fingerprint is of another model. Where weights are offloaded, there is no telling."""
+    as_in_format_1 = _sample_matrices([own for own in backbone.base_model.parameters() if own.ndim > 1][1:])
+    expected = torch.tensor(saved)
+    found = [torch.tensor(own) for own in (fingerprint(backbone), as_in_format_1) if len(own) == len(saved)]
+    # Rounding to bfloat16 moves a weight by under 0.4%.
+    return bool(found) and all((expected - own).norm() > 0.004 * expected.norm() for own in found)

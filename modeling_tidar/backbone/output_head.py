@@ -1,0 +1,34 @@
+"""From hidden states to logits."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+
+class OutputHead:
+    """Turns hidden states into logits as the backbone does. `product`, if given, does the work of its `layer`."""
+
+    def __init__(
+        self, config: PreTrainedConfig, layer: nn.Linear, product: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        self.layer = layer
+        self.product = product or layer
+        self.scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        self.cap = getattr(config, "final_logit_softcapping", None)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return self._finish(self.product(hidden))
+
+    def restricted(self, ids: Tensor) -> Callable[[Tensor], Tensor]:
+        """Returns a head for the tokens `ids` alone, which reads only their rows of the weights."""
+        if type(self.layer) is not nn.Linear or self.layer.weight.is_meta:
+            return lambda hidden: self(hidden)[..., ids]
+        weight = self.layer.weight.index_select(0, ids).float()
+        bias = None if self.layer.bias is None else self.layer.bias[ids].float()
+        return lambda hidden: self._finish(nn.functional.linear(hidden.float(), weight, bias))
+
+    def _finish(self, logits: Tensor) -> Tensor:
+        logits = logits if self.scale == 1 else logits * self.scale
+        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap

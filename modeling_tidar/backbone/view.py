@@ -1,0 +1,99 @@
+"""A view of a decoder: the same weights and code, with its projections replaced.
+
+The backbone itself is never patched. So it stays the stock model, and each training forward or runner owns the state
+of its view, which keeps threads apart and survives the second pass of gradient checkpointing.
+"""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from ..internals import children_of, shallow_copy
+
+RECORDING_FLAGS = ("output_hidden_states", "output_attentions", "output_router_logits")
+# Siblings with these names read the same input, so one product can serve them all.
+_JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+# Layers below these names get a changing selection of slots, choose that selection, or read the whole cache.
+_LEFT_ALONE = {"experts", "router", "gate", "kv_b_proj"}
+
+
+def projection_groups(decoder: nn.Module) -> list[tuple[str, ...]]:
+    """Returns the names of the linear layers in a stock decoder, grouped by the input that they share."""
+    names = [name for name, module in decoder.named_modules() if isinstance(module, nn.Linear | Conv1D)]
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        parent, _, last = name.rpartition(".")
+        if _LEFT_ALONE.isdisjoint(name.split(".")):
+            leader = next((joined[0] for joined in _JOINED if last in joined), last)
+            groups.setdefault(f"{parent}.{leader}", []).append(name)
+    return list(map(tuple, groups.values()))
+
+
+def is_plain_linear(layer: nn.Module) -> bool:
+    """Whether a layer is just its weight and bias, and so not quantized and without an adapter."""
+    return type(layer) in (nn.Linear, Conv1D)
+
+
+def weight_of(layer: nn.Module) -> Tensor:
+    """Returns the (outputs, inputs) weight of a linear layer."""
+    weight = layer.get_parameter("weight")
+    return weight.T if isinstance(layer, Conv1D) else weight
+
+
+class _Shared(nn.Module):
+    """Runs a group's projection once for the members that ask for it with the same input."""
+
+    def __init__(self, projection: Callable[[Tensor], Sequence[Tensor]]) -> None:
+        super().__init__()
+        self.projection = projection
+        self.input: Tensor | None = None
+        self.outputs: dict[int, Tensor] = {}
+
+    def forward(self, hidden: Tensor, member: int) -> Tensor:
+        outputs = self.outputs if hidden is self.input else {}
+        if member not in outputs:
+            outputs = dict(enumerate(self.projection(hidden)))
+        self.outputs = {index: output for index, output in outputs.items() if index != member}
+        self.input = hidden if self.outputs else None
+        return outputs[member]
+
+
+class _Member(nn.Module):
+    """Stands in for one linear layer of a group."""
+
+    def __init__(self, shared: _Shared, index: int) -> None:
+        super().__init__()
+        self.shared = shared
+        self.index = index
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.shared.forward(hidden, self.index)
+
+
+def view_of(
+    decoder: nn.Module, groups: list[tuple[str, ...]], projections: Sequence[Callable[[Tensor], Sequence[Tensor]]]
+) -> nn.Module:
+    """Returns a view in which each of `projections` gives the outputs of the layers in one of `groups`."""
+    twins = {"": shallow_copy(decoder)}
+
+    def twin(name: str) -> nn.Module:
+        if name not in twins:
+            parent, _, last = name.rpartition(".")
+            twins[name] = children_of(twin(parent))[last] = shallow_copy(decoder.get_submodule(name))
+        return twins[name]
+
+    for group, projection in zip(groups, projections, strict=True):
+        shared = _Shared(projection)
+        for index, name in enumerate(group):
+            parent, _, last = name.rpartition(".")
+            children_of(twin(parent))[last] = _Member(shared, index)
+    return twins[""]
+
+
+def shallow_tree(module: nn.Module) -> nn.Module:
+    """Returns a copy of a module and of all those in it. Only their weights are shared."""
+    twin = shallow_copy(module)
+    children = children_of(twin)
+    children.update({name: shallow_tree(child) for name, child in children.items() if child is not None})
+    return twin

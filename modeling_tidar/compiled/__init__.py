@@ -1,0 +1,1 @@
+"""The compiled runner: the step over packed weights, under `torch.compile`."""

@@ -1,0 +1,53 @@
+"""The attention of the compiled runner. It only reads the cache, and takes the slots of all rows in one line."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from .kernel import attention_shape
+from .layers import StepState
+from .names import NAMESPACE
+
+ATTENTION = f"{NAMESPACE}_step"
+
+
+# As an operator it is opaque to the compiler, so that one compiled step serves any rows, slots and cache length.
+@torch.library.custom_op(f"{NAMESPACE}::attention", mutates_args=())
+def portable_attention(
+    query: Tensor, key: Tensor, value: Tensor, store: Tensor, seen: Tensor, layer: int, scale: float
+) -> Tensor:
+    """Takes and returns what `attention` in kernel.cpp does."""
+    rows, _, keys, slots = seen.shape
+    heads, shared = len(query), len(key)
+    query, key, value = (part.unflatten(1, (rows, slots)).transpose(0, 1) for part in (query, key, value))
+    if keys > slots:
+        key = torch.cat([store[2 * layer, :rows, :, : keys - slots], key], dim=2)
+        value = torch.cat([store[2 * layer + 1, :rows, :, : keys - slots], value], dim=2)
+    # Heads that share their keys go along the query axis, which saves a copy of the keys for each.
+    mask = seen.mT.repeat(1, 1, heads // shared, 1)
+    output = scaled_dot_product_attention(query.reshape(rows, shared, -1, key.shape[-1]), key, value, mask, scale=scale)
+    return output.reshape(rows, heads, slots, -1).transpose(1, 2).reshape(rows * slots, heads, -1).contiguous()
+
+
+portable_attention.register_fake(attention_shape)
+
+
+def _attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **kwargs: Any
+) -> tuple[Tensor, None]:
+    state: StepState = module.tidar_state  # type: ignore[assignment]
+    width = query.shape[-1]
+    for name in ("softcap", "s_aux", "position_bias"):
+        if kwargs.get(name) is not None:
+            raise NotImplementedError(f"its attention has a {name}")
+    operators = torch.ops.tidar_native if state.is_native and width % 32 == 0 else getattr(torch.ops, NAMESPACE)
+    scale = kwargs.get("scaling") or width**-0.5
+    output = operators.attention(query[0], key[0], value[0], state.store, attention_mask, len(state.fresh) // 2, scale)
+    state.fresh += [key[0], value[0]]
+    return output[None], None
+
+
+AttentionInterface.register(ATTENTION, _attend)

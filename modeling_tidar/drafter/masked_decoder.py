@@ -1,0 +1,74 @@
+"""Runs a backbone's decoder with the drafter's low-rank updates, without changing the backbone."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import Cache
+from transformers.modeling_outputs import BaseModelOutputWithPast
+
+from ..backbone.attention_masks import AttentionMasks, for_attention
+from ..backbone.view import RECORDING_FLAGS, view_of
+from ..internals import CACHE, install_recording_hooks
+from .parts import ModelParts
+from .weights import LowRank
+
+
+@dataclass
+class _Forward:
+    """The forward that is running: its first `tokens` of `slots` slots are tokens, and get no update."""
+
+    tokens: int = 0
+    slots: int = 0
+    updates: list[LowRank] = field(default_factory=list)
+
+
+class MaskedDecoder:
+    """Runs the decoder on tokens followed by masks, and applies the updates to the masks. It serves one thread.
+
+    `options`, such as `output_hidden_states`, go to each of its forwards.
+    """
+
+    def __init__(self, model: ModelParts, **options: Any) -> None:
+        self.backbone, self.updates, self.options = model.backbone, model.drafter.updates, options
+        decoder = self.decoder = model.backbone.decoder
+        if any(options.get(name) or getattr(decoder.config, name, False) for name in RECORDING_FLAGS):
+            # Left to itself, each view would add the recording hooks again to the layers that all views share.
+            install_recording_hooks(decoder)
+        # The projections hold this and not `self`, so that the view is freed without the garbage collector.
+        self._running = _Forward()
+
+    @functools.cached_property
+    def _view(self) -> nn.Module:
+        projections = [
+            functools.partial(_project, [self.decoder.get_submodule(name) for name in group], index, self._running)
+            for index, group in enumerate(self.updates.groups)
+        ]
+        return view_of(self.decoder, self.updates.groups, projections)
+
+    def __call__(
+        self, embeds: Tensor, tokens: int, positions: Tensor, seen: AttentionMasks | None, cache: Cache | None
+    ) -> BaseModelOutputWithPast:
+        """`embeds` is (rows, slots, width), and its first `tokens` slots are tokens. Without `seen` it is causal."""
+        decoder: nn.Module = self.decoder
+        if tokens < embeds.shape[1] and self.updates.groups:
+            self._running.tokens, self._running.slots, self._running.updates = tokens, embeds.shape[1], self.updates()
+            decoder = self._view
+        return decoder(
+            inputs_embeds=embeds,
+            position_ids=positions,
+            attention_mask=None if seen is None else for_attention(self.backbone.config, seen),
+            use_cache=cache is not None,
+            return_dict=True,
+            **{CACHE: cache},
+            **self.options,
+        )
+
+
+def _project(layers: list[nn.Module], group: int, running: _Forward, hidden: Tensor) -> list[Tensor]:
+    changes = running.updates[group](hidden.reshape(-1, running.slots, hidden.shape[-1])[:, running.tokens :])
+    outputs = [layer(hidden) for layer in layers]
+    if running.tokens:
+        changes = tuple(nn.functional.pad(change, (0, 0, running.tokens, 0)) for change in changes)
+    return [output + change.reshape(output.shape) for output, change in zip(outputs, changes, strict=True)]

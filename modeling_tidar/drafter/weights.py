@@ -1,0 +1,170 @@
+"""The weights that TiDAR adds to a backbone. They act on masks only, so they cannot change the AR logits."""
+
+import functools
+import itertools
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, rms_norm, silu
+from transformers import initialization
+
+from ..backbone.adapter import Backbone
+from ..backbone.view import weight_of
+
+# The name of an update's tensor in any file: first what leads to the `Updates`, then its name there.
+_UPDATE_NAME = r"((?:(?:.*\.)?drafter\.(?:original_module\.|modules_to_save\.[^.]+\.)?)?updates\.)(.+)"
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """The low-rank update of a group of linear layers that share their input.
+
+    Attributes:
+        down: (rank, inputs)
+        up: (sum of outputs, rank)
+        outputs: How many of the rows of `up` belong to each layer.
+    """
+
+    down: Tensor
+    up: Tensor
+    outputs: list[int]
+
+    def __call__(self, hidden: Tensor) -> tuple[Tensor, ...]:
+        """Returns what to add to the output of each layer."""
+        # The casts let a drafter train in float32 over a bfloat16 backbone, and lie on another device.
+        return linear(linear(hidden, self.down.to(hidden)), self.up.to(hidden)).split(self.outputs, -1)
+
+
+def _names_of(group: Sequence[str]) -> tuple[str, str]:
+    """Returns the names of a group's `down` and `up`, such as "layers-0-mlp-gate_proj,up_proj-down"."""
+    layers = ",".join([group[0], *(name.rpartition(".")[2] for name in group[1:])]).replace(".", "-")
+    return f"{layers}-down", f"{layers}-up"
+
+
+class Updates(nn.Module):
+    """The low-rank updates of all groups of layers. Each starts at zero.
+
+    The tensors are named after their layers. They lie directly in this one module, since PEFT would take a module
+    with such a name for one of its `target_modules`.
+    """
+
+    def __init__(self, backbone: Backbone, rank: int) -> None:
+        super().__init__()
+        self.groups = backbone.projection_groups() if rank else []
+        self.outputs: dict[str, int] = {}
+        for group in self.groups:
+            shapes = [weight_of(backbone.decoder.get_submodule(name)).shape for name in group]
+            self.outputs |= {name: shape[0] for name, shape in zip(group, shapes, strict=True)}
+            down, up = _names_of(group)
+            self.register_parameter(down, nn.Parameter(torch.empty(rank, shapes[0][1])))
+            self.register_parameter(up, nn.Parameter(torch.empty(sum(shape[0] for shape in shapes), rank)))
+
+    def reset_parameters(self) -> None:
+        for update in self.forward():
+            initialization.normal_(update.down, std=(3 * update.down.shape[1]) ** -0.5)
+            initialization.zeros_(update.up)
+
+    def forward(self) -> list[LowRank]:
+        """Returns the update of each of `groups`. Calling the module brings in weights that are offloaded."""
+        updates = []
+        for group in self.groups:
+            down, up = (getattr(self, name) for name in _names_of(group))
+            updates.append(LowRank(down, up, [self.outputs[name] for name in group]))
+        return updates
+
+    def match_names(self, saved: Collection[str]) -> dict[str, str]:
+        """Prepares to load tensors with the `saved` names, and returns the present name of each that has another.
+
+        Format 1 named an update by its position: "3.down". Format 2 lists a group's layers in the order of the rows
+        of `up`. Where that is not the order of the backbone's modules, this module takes on the saved order.
+        """
+        weights = list(self.named_parameters())
+        groups = [
+            next((order for order in itertools.permutations(group) if _names_of(order)[1] in saved), group)
+            for group in self.groups
+        ]
+        names = [name for group in groups for name in _names_of(group)]
+        if groups != self.groups:
+            self.groups = groups
+            for name, (old, weight) in zip(names, weights, strict=True):
+                delattr(self, old)
+                self.register_parameter(name, weight)
+        by_position = {f"{index // 2}.{name.rpartition('-')[2]}": name for index, name in enumerate(names)}
+        return {name: by_position[name] for name in saved if name in by_position}
+
+
+class PreviousTokenHead(nn.Module):
+    """Corrects a mask's hidden state, given the token before it and the corrected state before it.
+
+    It starts as no change.
+    """
+
+    def __init__(self, width: int, embedding_width: int) -> None:
+        super().__init__()
+        self.mix = nn.Parameter(torch.empty(2 * width, 2 * width + embedding_width))
+        self.out = nn.Parameter(torch.empty(width, 2 * width))
+
+    def reset_parameters(self) -> None:
+        initialization.normal_(self.mix, std=self.mix.shape[1] ** -0.5)
+        initialization.zeros_(self.out)
+
+    def forward(
+        self,
+        state: Tensor,
+        state_before: Tensor,
+        token_before: Tensor,
+        products: Sequence[Callable[[Tensor], Tensor]] = (),
+    ) -> Tensor:
+        """`token_before` is an embedding. `products`, if given, do the multiplications by `mix` and by `out`."""
+        mix, out = products or (functools.partial(linear, weight=w.to(state.dtype)) for w in (self.mix, self.out))
+        parts = [state, state_before, token_before.to(state)]
+        if token_before.shape == state.shape:
+            parts = [torch.stack(parts, -2)]  # One norm is quicker than three.
+        normed = [rms_norm(part, part.shape[-1:], eps=1e-6).view(*state.shape[:-1], -1) for part in parts]
+        return state + out(silu(mix(torch.cat(normed, -1))))
+
+
+class Drafter(nn.Module):
+    """An embedding for each mask of a block and, if asked for, low-rank updates and the previous-token head."""
+
+    def __init__(self, backbone: Backbone, block_size: int, rank: int, previous_token_head: bool) -> None:
+        super().__init__()
+        embedding_width = backbone.embeddings.embedding_dim
+        self.block_size = block_size
+        self.mask_embeddings = nn.Embedding(block_size, embedding_width)
+        self.updates = Updates(backbone, rank)
+        width = backbone.output_layer.in_features
+        self.head = PreviousTokenHead(width, embedding_width) if previous_token_head else None
+        self.register_load_state_dict_pre_hook(_rename_before_loading)
+
+    def append_masks(self, tokens: Tensor, blocks: int) -> Tensor:
+        """Returns the embeddings `tokens`, (rows, tokens, width), followed by those of `blocks` blocks."""
+        if not blocks:
+            return tokens
+        masks = self.mask_embeddings(torch.arange(self.block_size, device=tokens.device))
+        return torch.cat([tokens, masks.to(tokens).repeat(len(tokens), blocks, 1)], dim=1)
+
+    def renames(self, saved: Collection[str]) -> dict[str, str]:
+        """Prepares to load tensors with the `saved` names, and returns the present name of each that has another.
+
+        The names may be those in a drafter's own file, in a checkpoint or in an adapter.
+        """
+        parts = [found.groups() for name in saved if (found := re.fullmatch(_UPDATE_NAME, name))]
+        present = self.updates.match_names({own for _, own in parts})
+        return {prefix + own: prefix + present[own] for prefix, own in parts if own in present}
+
+
+def _rename_before_loading(drafter: Drafter, tensors: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """Lets `load_state_dict` take older names. Trainer resumes without `strict`, and would pass over them."""
+    prefix += "updates."
+    renames = drafter.updates.match_names({name.removeprefix(prefix) for name in tensors if name.startswith(prefix)})
+    for old, new in renames.items():
+        tensors[prefix + new] = tensors.pop(prefix + old)
+
+
+def first_not_finite(tensors: dict[str, Tensor]) -> str | None:
+    """Returns the name of the first tensor that holds a NaN or an infinity, if any does."""
+    return next((name for name, tensor in tensors.items() if not tensor.isfinite().all()), None)

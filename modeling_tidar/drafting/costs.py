@@ -1,0 +1,30 @@
+"""What a step costs. A table, not a clock, steers the planner, so that runs repeat."""
+
+import bisect
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Costs:
+    """The seconds that a runner's steps take.
+
+    Attributes:
+        slots: Sizes of step, rising.
+        seconds: What a step of each size takes over an empty cache.
+        masks: What it adds to have blocks among the slots, and to grow guesses from one.
+        per_entry: What each cache entry adds, for being read.
+        per_pair: What each pair of a slot and a cache entry of its row adds.
+    """
+
+    slots: list[int]
+    seconds: list[float]
+    masks: float = 0.0
+    per_entry: float = 0.0
+    per_pair: float = 0.0
+
+    def __call__(self, slots: int, entries: int = 0, pairs: int = 0) -> float:
+        """Returns the seconds of a step without blocks. All three counts are sums over its rows."""
+        right = min(max(bisect.bisect_left(self.slots, slots), 1), len(self.slots) - 1)
+        slope = (self.seconds[right] - self.seconds[right - 1]) / (self.slots[right] - self.slots[right - 1])
+        over_empty_cache = self.seconds[right] + slope * (slots - self.slots[right])
+        return over_empty_cache + entries * self.per_entry + pairs * self.per_pair

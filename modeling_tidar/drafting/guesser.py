@@ -1,0 +1,114 @@
+"""Grows one row's guesses from all of its sources, and keeps score of how they fare."""
+
+from dataclasses import dataclass
+
+import torch
+
+from .lookup import Lookup
+from .masks import Corrector, Masks
+from .options import Options
+from .source import Outcome, Source
+from .tree import Guess
+
+# Where a later source has an offer too, a source gets this share of its usual say.
+_SHARED_SAY = 0.6
+
+
+@dataclass(frozen=True)
+class Search:
+    """How far to grow guesses: `depth` levels, each of the `width` likeliest with a chance of `floor` or more."""
+
+    depth: int
+    width: int = 1
+    floor: float = 0.0
+
+
+class _Ratio:
+    """A ratio of two sums, which starts at `prior` and fades back to it. Fading lets a source get another try."""
+
+    def __init__(self, prior: float, weight: float) -> None:
+        self.prior, self.weight = prior, weight
+        self.above = self.below = 0.0
+
+    def add(self, above: float, below: float) -> None:
+        self.above, self.below = 0.98 * self.above + above, 0.98 * self.below + below
+
+    @property
+    def value(self) -> float:
+        return (self.above + self.prior * self.weight) / (self.below + self.weight)
+
+
+class Guesser:
+    """The sources of one row. `text` holds the row's tokens so far, as far as they are known.
+
+    Attributes:
+        block_hits: The guesses from a fresh block that were right, on average.
+        block_guesses: The guesses that were grown from one.
+    """
+
+    def __init__(self, text: list[int], options: Options, block_size: int, corrector: Corrector | None) -> None:
+        self.masks = Masks(block_size, corrector)
+        # Each source shares out the probability that those before it have left.
+        self.sources: list[Source] = [Lookup(text), self.masks] if options.lookup else [self.masks]
+        self.block_hits, self.block_guesses = _Ratio(1.3, 1.5), _Ratio(4.0, 1.5)
+        # For each source, its hits over the hits that it has claimed.
+        self._trust = [_Ratio(1.0, 4.0) for _ in self.sources]
+        self._from_masks = 0
+
+    @torch.inference_mode()  # Each of its many small operators then costs less.
+    def grow(self, root: Guess, search: Search) -> list[Guess]:
+        """Hangs guesses below `root` and returns them, likeliest first."""
+        trust = [ratio.value for ratio in self._trust]
+        guesses: list[Guess] = []
+        level = [root]
+        for depth in range(search.depth):
+            offers = zip(*(source.offer(level, depth, search.width) for source in self.sources), strict=True)
+            children = [
+                child
+                for parent, own in zip(level, offers, strict=True)
+                for child in self._children(parent, own, trust, search.floor)
+            ]
+            if not (level := sorted(children, key=lambda guess: -guess.chance)[: search.width]):
+                break
+            for guess in level:
+                assert guess.parent is not None
+                guess.parent.children[guess.token] = guess
+            guesses += level
+        self._from_masks = sum(guess.source == Masks.name for guess in guesses)
+        return sorted(guesses, key=lambda guess: -guess.chance)
+
+    def _children(
+        self, parent: Guess, offers: tuple[dict[int, float], ...], trust: list[float], floor: float
+    ) -> list[Guess]:
+        """Merges what each source offers after `parent` into one guess for each token that reaches `floor`."""
+        # For each token: the sum of its claims, that sum as trusted, and its largest claim with the source.
+        merged: dict[int, tuple[float, float, float, int]] = {}
+        left = 1.0
+        for index, offer in enumerate(offers):
+            say = left * (_SHARED_SAY if any(offers[index + 1 :]) else 1)
+            for token, probability in offer.items():
+                claim = say * probability
+                total, trusted, *best = merged.get(token, (0.0, 0.0, 0.0, index))
+                largest, source = (claim, index) if claim >= best[0] else best
+                merged[token] = total + claim, trusted + claim * trust[index], largest, int(source)
+                left -= claim
+        # A NaN from a faulty drafter fails the comparison, and so gives no guess.
+        return [
+            Guess(token, parent, chance, self.sources[source].name, total)
+            for token, (total, trusted, _, source) in merged.items()
+            if (chance := parent.chance * min(trusted, 0.97)) >= floor
+        ]
+
+    def advance(self, outcome: Outcome) -> None:
+        """Scores every guess that followed a true token, also those left out of the step, and tells the sources."""
+        walked = [outcome.tree.guesses[index] for index in outcome.path]
+        tried = [
+            (guess, token) for at, token in zip(walked, outcome.written, strict=True) for guess in at.children.values()
+        ]
+        hits = [guess.source for guess, token in tried if guess.token == token]
+        is_fresh = self.masks.is_fresh
+        self.block_hits.add(is_fresh * hits.count(Masks.name), is_fresh)
+        self.block_guesses.add(is_fresh * self._from_masks, is_fresh)
+        for source, ratio in zip(self.sources, self._trust, strict=True):
+            ratio.add(hits.count(source.name), sum(guess.claim for guess, _ in tried if guess.source == source.name))
+            source.advance(outcome)

@@ -1,0 +1,116 @@
+"""The data that passes between the planner and a runner: what it can take, what it is to run, and what came out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..backbone.positions import Positions
+from .options import LAYOUTS, MAX_SLOTS
+from .tree import Tree
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a runner can take.
+
+    Attributes:
+        block_size: The masks in a block.
+        vocabulary: The number of token ids.
+        positions: How far a row may go.
+        pads: Whether the runner fills all rows of a step up to the largest, so that a smaller row saves no time.
+        layouts: The layouts that it can run.
+        slots: The most slots that one row's tree and blocks may take.
+    """
+
+    block_size: int
+    vocabulary: int
+    positions: Positions
+    pads: bool
+    layouts: tuple[str, ...] = LAYOUTS
+    slots: int = MAX_SLOTS
+
+
+@dataclass
+class Plan:
+    """The work of one forward, as flat lists over all of its rows.
+
+    A row's tokens are a chain of prompt tokens, which may be empty, and then its tree. They are listed depth first.
+    `parents`, `anchors` and `roots` hold indices among the row's own tokens.
+
+    Attributes:
+        rows: The runner's number for each row.
+        tokens: The ids of the tokens. Row `i` has those from `token_starts[i]` to `token_starts[i + 1]`.
+        parents: The parent of each token. That of a row's first token is -1: it follows the row's cache.
+        anchors: The tokens that carry a block. Row `i` has those from `anchor_starts[i]` to `anchor_starts[i + 1]`.
+        roots: Where each row's tree starts. The tokens before it get no logits.
+        embeds: For each row, None or (count, width) embeddings that take the place of its first tokens' own.
+    """
+
+    rows: list[int] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    parents: list[int] = field(default_factory=list)
+    token_starts: list[int] = field(default_factory=lambda: [0])
+    anchors: list[int] = field(default_factory=list)
+    anchor_starts: list[int] = field(default_factory=lambda: [0])
+    roots: list[int] = field(default_factory=list)
+    embeds: list[Tensor | None] = field(default_factory=list)
+
+    def add(self, row: int, tree: Tree, before_root: Sequence[int] = (), embeds: Tensor | None = None) -> "Plan":
+        """Adds a row, whose `tree` follows the prompt tokens `before_root`. Returns the plan."""
+        root = len(before_root)
+        self.rows.append(row)
+        self.tokens += [*before_root, *(guess.token for guess in tree.guesses)]
+        self.parents += [*range(-1, root - 1), *(root + parent for parent in tree.parents)]
+        self.token_starts.append(len(self.tokens))
+        self.anchors += [root + anchor for anchor in tree.anchors]
+        self.anchor_starts.append(len(self.anchors))
+        self.roots.append(root)
+        self.embeds.append(embeds)
+        return self
+
+    def part(self, index: int) -> tuple[list[int], list[int], list[int]]:
+        """Returns the tokens, the parents and the anchors of the row at `index`."""
+        tokens = slice(*self.token_starts[index : index + 2])
+        return self.tokens[tokens], self.parents[tokens], self.anchors[slice(*self.anchor_starts[index : index + 2])]
+
+    @property
+    def drafts(self) -> bool:
+        """Whether any row has a guess or a block."""
+        return bool(self.anchors) or len(self.tokens) > sum(self.roots) + len(self.rows)
+
+
+def likeliest(logits: Tensor) -> Tensor:
+    """`argmax` over the vocabulary. On a CPU, NumPy's is several times faster."""
+    return torch.from_numpy(logits.float().numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
+
+
+@dataclass(frozen=True)
+class RowOutput:
+    """What a forward gave one row. A runner that can spare some logits overrides the methods.
+
+    Attributes:
+        token_logits: (tokens, vocabulary) The AR logits of the tree, from the root on.
+        mask_states: (masks, width) The hidden states of the blocks, one block after the other.
+        mask_logits: (masks, vocabulary) Their logits.
+        is_finite: False if any slot of the row overflowed or is NaN. Attention may have spread that to the others.
+    """
+
+    token_logits: Tensor
+    mask_states: Tensor
+    mask_logits: Tensor
+    is_finite: bool
+
+    def logits(self, token: int) -> Tensor:
+        """Returns the AR logits after the token at this index of the tree."""
+        return self.token_logits[token]
+
+    def top_tokens(self) -> list[int]:
+        """Returns the likeliest next token after each token of the tree."""
+        return likeliest(self.token_logits).tolist()
+
+    def block(self, index: int, block_size: int) -> tuple[Tensor, Tensor]:
+        """Returns the hidden states and the logits of one of the row's blocks."""
+        masks = slice(index * block_size, (index + 1) * block_size)
+        return self.mask_states[masks], self.mask_logits[masks]

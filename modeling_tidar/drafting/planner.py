@@ -1,0 +1,224 @@
+"""Decides which guesses go into a step, and which of them carry blocks.
+
+These are pure functions, from guesses and costs to trees. They know no model and no runner.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import NamedTuple, Self
+
+from .anchors import rank_anchors
+from .costs import Costs
+from .guesser import Search
+from .options import Options
+from .plan import Limits
+from .tree import Guess, Tree
+
+_LEAST_CHANCE = 0.015
+
+
+@dataclass(frozen=True)
+class RowState:
+    """What the planner knows of a row before its guesses are grown.
+
+    Attributes:
+        options: Those of its request.
+        depth: The most guesses in a line that it has room for.
+        context: Its cache entries.
+        tokens: The tokens that it has written so far.
+        seconds: What their steps cost, by the table.
+        has_fresh_block: Whether the last step left it a block on the token before its root.
+        block_hits: The right guesses to expect from a fresh block.
+        block_guesses: The guesses that it takes to get those.
+    """
+
+    options: Options
+    depth: int
+    context: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    has_fresh_block: bool = False
+    block_hits: float = 0.0
+    block_guesses: float = 0.0
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """A row, with the guesses that were grown below its root, likeliest first."""
+
+    state: RowState
+    root: Guess
+    guesses: list[Guess]
+
+
+@dataclass(frozen=True)
+class Prices:
+    """What time and slots are worth in one step, in tokens. Without `costs` both are free.
+
+    Attributes:
+        limits: The runner's.
+        costs: The runner's. Only the layout "auto" needs them.
+        rows: The number of rows in the step.
+        entries: The cache entries that it reads, over all rows.
+        second: The worth of a second: the tokens that the rows have been getting in one.
+        slot: The worth of the time that one more slot takes. A guess with a lower chance does not pay.
+    """
+
+    limits: Limits
+    costs: Costs | None
+    rows: int
+    entries: int
+    second: float = 0.0
+    slot: float = 0.0
+
+    @classmethod
+    def of(cls, states: Sequence[RowState], limits: Limits, costs: Costs | None) -> Self:
+        rows, contexts = len(states), [state.context for state in states]
+        entries = rows * max(contexts) if limits.pads else sum(contexts)
+        if costs is None:
+            return cls(limits, None, rows, entries)
+        bare, full = (costs(rows * slots, entries, entries * slots) for slots in (1, 16))
+        # Steps without guesses are always to be had, so a second is worth at least what those would give.
+        second = max(sum(state.tokens / (state.seconds + bare) for state in states), rows / bare)
+        return cls(limits, costs, rows, entries, second, second * (full - bare) / (15 * rows))
+
+    def budget(self, options: Options) -> int:
+        """Returns the most slots that a row may take. "auto" stays within the sizes that were measured."""
+        most = min(options.slots, self.limits.slots)
+        if options.layout == "auto" and self.costs:
+            return min(most, max(self.costs.slots[-1], 2 * self.limits.block_size))
+        return most
+
+    def seconds(self, slots: int, pairs: int, has_blocks: bool) -> float:
+        """Returns the cost of the step, given its slots and its pairs of a slot and a cache entry."""
+        return self.costs(slots, self.entries, pairs) + has_blocks * self.costs.masks if self.costs else 0.0
+
+
+def search_for(state: RowState, prices: Prices) -> Search:
+    """Returns how far a row's guesses are worth growing."""
+    options, in_a_block = state.options, min(state.depth, prices.limits.block_size - 1)
+    if options.layout == "quadratic":
+        return Search(in_a_block)
+    if options.layout == "linear":
+        return Search(in_a_block if state.has_fresh_block else 0)
+    if options.layout == "off" and not options.lookup:
+        return Search(0)
+    budget = prices.budget(options)
+    floor = max(_LEAST_CHANCE, prices.slot if options.layout == "auto" else 0.0)
+    return Search(min(state.depth, budget - 1), max(4, budget // 6), floor)
+
+
+def plan_trees(rows: Sequence[Candidates], prices: Prices) -> tuple[list[Tree], float]:
+    """Returns a tree for each row, and the seconds that a step over them costs."""
+    trees: dict[int, Tree] = {}
+    # Where the runner pads, rows with the same options get the same numbers of guesses and blocks.
+    teams: dict[object, dict[int, Candidates]] = {}
+    for index, row in enumerate(rows):
+        if tree := _fixed_tree(row):
+            trees[index] = tree
+        else:
+            teams.setdefault(row.state.options if prices.limits.pads else index, {})[index] = row
+    priced = []
+    for team in (_Team(members, prices) for members in teams.values()):
+        if team.is_priced:
+            priced.append(team)
+        else:
+            trees |= team.trees(list(team.bids()))
+    taken = _best_bids(priced, _size(rows, trees, prices), prices)
+    for team in priced:
+        trees |= team.trees([bid for bid in taken if bid.team is team])
+    return [trees[index] for index in range(len(rows))], prices.seconds(*_size(rows, trees, prices))
+
+
+def _fixed_tree(row: Candidates) -> Tree | None:
+    """Returns the tree of a layout that leaves nothing to choose."""
+    options = row.state.options
+    if options.layout == "quadratic":
+        return Tree.of(row.root, row.guesses, [row.root, *row.guesses])
+    if options.layout == "linear":
+        return Tree.of(row.root, row.guesses, [] if row.state.has_fresh_block else [row.root])
+    return Tree.of(row.root, [], []) if options.layout == "off" and not options.lookup else None
+
+
+def _size(rows: Sequence[Candidates], trees: dict[int, Tree], prices: Prices) -> tuple[int, int, bool]:
+    """Returns the arguments of `Prices.seconds` for a step. A row that has no tree yet counts as its root."""
+    slots = [1] * len(rows)
+    for index, tree in trees.items():
+        slots[index] = len(tree.guesses) + len(tree.anchors) * prices.limits.block_size
+    has_blocks = any(tree.anchors for tree in trees.values())
+    if prices.limits.pads:
+        return len(rows) * max(slots), prices.entries * max(slots), has_blocks
+    return sum(slots), sum(own * row.state.context for own, row in zip(slots, rows, strict=True)), has_blocks
+
+
+class _Bid(NamedTuple):
+    """One more guess, or one more block, for each row of a team. `gain` is the tokens that this is expected to give."""
+
+    team: "_Team"
+    is_block: bool
+    gain: float
+    slots: int
+
+
+class _Team:
+    """Rows that get the same number of guesses and of blocks. `members` are keyed by their index in the step."""
+
+    def __init__(self, members: dict[int, Candidates], prices: Prices) -> None:
+        self.members, self.prices, self.block_size = members, prices, prices.limits.block_size
+        state = next(iter(members.values())).state
+        self.budget = prices.budget(state.options)
+        self.is_priced = state.options.layout == "auto" and prices.costs is not None
+        # What a slot for each member adds to the step: slots, and pairs with a cache entry.
+        self.rows, self.entries = (prices.rows, prices.entries) if prices.limits.pads else (1, state.context)
+        most = 0 if state.options.layout == "off" else (self.budget - 1) // self.block_size
+        self.anchors = [
+            rank_anchors(row.root, row.guesses[: self.budget - 1], self.block_size, most if row.state.depth > 1 else 0)
+            for row in members.values()
+        ]
+
+    def bids(self) -> Iterator[_Bid]:
+        """Yields what fits into the budget, with the most gain for a slot first."""
+        chances = [[guess.chance for guess in row.guesses] for row in self.members.values()]
+        gains = [
+            [worth * self._block_gain(row.state) for worth, _ in ranked]
+            for row, ranked in zip(self.members.values(), self.anchors, strict=True)
+        ]
+        bids = [_Bid(self, False, sum(nth), 1) for nth in zip_longest(*chances, fillvalue=0.0)]
+        bids += [_Bid(self, True, sum(nth), self.block_size) for nth in zip_longest(*gains, fillvalue=0.0)]
+        room = self.budget - 1
+        for bid in sorted(bids, key=lambda bid: -bid.gain / bid.slots):
+            if bid.slots <= room:
+                room -= bid.slots
+                yield bid
+
+    def _block_gain(self, state: RowState) -> float:
+        """Returns the tokens that a fresh block gives, less the price of checking its guesses."""
+        if self.is_priced:
+            return max(0.0, state.block_hits - self.prices.slot * state.block_guesses)
+        return max(0.5, state.block_hits)
+
+    def trees(self, taken: list[_Bid]) -> dict[int, Tree]:
+        """Returns the members' trees, with as many guesses and blocks as were `taken`."""
+        blocks = sum(bid.is_block for bid in taken)
+        trees = {}
+        for (index, row), ranked in zip(self.members.items(), self.anchors, strict=True):
+            chosen = row.guesses[: len(taken) - blocks]
+            if len(chosen) < len(row.guesses):
+                ranked = rank_anchors(row.root, chosen, self.block_size, min(blocks, len(ranked)))
+            trees[index] = Tree.of(row.root, chosen, [anchor for _, anchor in ranked[:blocks]])
+        return trees
+
+
+def _best_bids(teams: list[_Team], size: tuple[int, int, bool], prices: Prices) -> list[_Bid]:
+    """Returns the bids whose tokens exceed the worth of their time by the most, for a step that has `size` without."""
+    bids = sorted((bid for team in teams for bid in team.bids()), key=lambda bid: -bid.gain / bid.slots / bid.team.rows)
+    slots, pairs, has_blocks = size
+    gain, best, count = 0.0, -prices.second * prices.seconds(*size), 0
+    for index, bid in enumerate(bids, 1):
+        gain += bid.gain
+        slots, pairs = slots + bid.slots * bid.team.rows, pairs + bid.slots * bid.team.entries
+        has_blocks |= bid.is_block
+        if (profit := gain - prices.second * prices.seconds(slots, pairs, has_blocks)) > best:
+            best, count = profit, index
+    return bids[:count]

@@ -1,0 +1,55 @@
+"""What one row puts into a step: its root, its guesses and the tokens that carry blocks."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+
+@dataclass(eq=False, slots=True)
+class Guess:
+    """A token that may come next, or the root.
+
+    Attributes:
+        chance: The estimated probability that the walk gets here.
+        source: The name of the source that believes in it most, or "model" for the root.
+        claim: Its probability after its parent, before the correction for how its source has done so far.
+        children: The guesses that follow it, by token.
+    """
+
+    token: int
+    parent: "Guess | None" = None
+    chance: float = 1.0
+    source: str = "model"
+    claim: float = 1.0
+    children: "dict[int, Guess]" = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Tree:
+    """The root and the chosen guesses, listed depth first.
+
+    Attributes:
+        guesses: The root, then the guesses.
+        parents: The index of each one's parent, and -1 for the root.
+        anchors: The indices of those that carry a block.
+    """
+
+    guesses: list[Guess]
+    parents: list[int]
+    anchors: list[int]
+
+    @classmethod
+    def of(cls, root: Guess, chosen: list[Guess], anchors: list[Guess]) -> Self:
+        """Builds the tree of the `chosen` guesses. The parent of each must be among them, or be the root."""
+        members = set(chosen)
+        index: dict[Guess | None, int] = {None: -1}
+        guesses, stack = [], [root]
+        while stack:
+            guesses.append(guess := stack.pop())
+            index[guess] = len(guesses) - 1
+            stack += [child for child in guess.children.values() if child in members]
+        return cls(guesses, [index[guess.parent] for guess in guesses], [index[anchor] for anchor in anchors])
+
+    def child(self, parent: int, token: int) -> int | None:
+        """Returns the index of the child of `parent` that holds `token`."""
+        guess = self.guesses[parent].children.get(token)
+        return self.guesses.index(guess) if guess in self.guesses else None

@@ -1,0 +1,69 @@
+"""Measures what a runner's steps cost on this machine."""
+
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..drafting.costs import Costs
+from ..drafting.guesser import Guesser, Search
+from ..drafting.options import NO_GUESSES
+from ..drafting.plan import Plan
+from ..drafting.source import Outcome
+from ..drafting.tree import Guess, Tree
+from .runner import Runner
+
+_LONG_CONTEXT = 1024
+
+
+class _Stopwatch:
+    """Times steps on one row of a runner."""
+
+    def __init__(self, runner: Runner, entries: list[Tensor] | None = None) -> None:
+        self.runner, self.row = runner, runner.open(entries)
+
+    def __call__(self, tokens: int, blocks: int = 0) -> float:
+        """Returns the seconds for a root with `tokens - 1` children, and for growing guesses if it has a block."""
+        block_size = self.runner.limits.block_size
+        tree = Tree([Guess(0) for _ in range(tokens)], [-1] + [0] * (tokens - 1), [0] * blocks)
+        start = time.perf_counter()
+        (output,) = self.runner.run(Plan().add(self.row, tree))
+        if blocks:
+            guesser = Guesser([0], NO_GUESSES, block_size, self.runner.corrector)
+            guesser.advance(Outcome(tree, output, [0], [0]))
+            guesser.grow(Guess(0), Search(min(block_size - 1, 4), 4))
+        output.logits(0)[0].item()  # Waits for an accelerator.
+        return time.perf_counter() - start
+
+
+@torch.no_grad()
+def measure_costs(new_runner: Callable[[], Runner], device: torch.device, repeats: int) -> Costs:
+    """Times each kind of step `repeats` times in turn, and keeps its best.
+
+    Sizes grow until a step costs twice the first. The two smallest are also timed after a long text.
+    """
+    short = _Stopwatch(runner := new_runner())
+    short(1)
+    runner.keep([[0]])
+    best = {(short, 1, 0): short(1)}
+    for slots in (8, 16, 32, 64) if device.type == "cpu" else (16, 64, 256):
+        best[short, slots, 0] = short(slots)
+        if slots > runner.limits.block_size and best[short, slots, 0] > 2 * best[short, 1, 0]:
+            break
+    sizes = [slots for _, slots, _ in best]
+    context = min(_LONG_CONTEXT, runner.limits.positions.drafting_limit - 2)
+    long = _Stopwatch(new_runner(), [entry.expand(-1, context, -1) for entry in runner.entries(short.row)])
+    best |= {(short, 4, 1): short(4, 1), (long, 1, 0): long(1), (long, sizes[1], 0): long(sizes[1])}
+    for _ in range(repeats - 1):
+        best = {kind: min(seconds, kind[0](*kind[1:])) for kind, seconds in best.items()}
+
+    # Noise must not make a larger step look cheaper.
+    seconds = list(itertools.accumulate((best[short, slots, 0] for slots in reversed(sizes)), min))[::-1]
+    costs = Costs(sizes, seconds)
+    few, many = (max(0.0, best[long, slots, 0] - best[short, slots, 0]) / context for slots in sizes[:2])
+    per_pair = max(0.0, many - few) / (sizes[1] - 1)
+    masks = max(0.0, best[short, 4, 1] - costs(4 + runner.limits.block_size))
+    return dataclasses.replace(costs, masks=masks, per_entry=max(0.0, few - per_pair), per_pair=per_pair)

@@ -1,0 +1,97 @@
+"""Picks tokens exactly as stock `generate` does, for the rows of one request."""
+
+import sys
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers import EosTokenCriteria, LogitsProcessorList, MaxLengthCriteria, StoppingCriteriaList
+from transformers.generation.streamers import BaseStreamer
+
+from ..drafting.plan import likeliest
+
+
+@dataclass
+class Picker:
+    """Appends one token to each row at a time.
+
+    Attributes:
+        ids: (rows, length) The text so far, as processors and criteria see it.
+        processors: Turn logits into scores.
+        criteria: Say when a row has finished.
+        samples: Whether to sample from the scores, or take the likeliest token.
+        generator: The random stream. None is PyTorch's global one, which stock `generate` uses.
+        pad_token: Fills a row that has finished while others write on.
+        streamer: Gets each token as it is picked.
+        scores: If a list, gets the (rows, vocabulary) scores of each token. A finished row's are zero.
+        logits: The same for the logits.
+        logprobs: If a list, gets the log-probability of each of the first row's tokens, under its scores.
+    """
+
+    ids: Tensor
+    processors: LogitsProcessorList
+    criteria: StoppingCriteriaList
+    samples: bool = False
+    generator: torch.Generator | None = None
+    pad_token: int | None = None
+    streamer: BaseStreamer | None = None
+    scores: list[Tensor] | None = None
+    logits: list[Tensor] | None = None
+    logprobs: list[float] | None = None
+
+    def __post_init__(self) -> None:
+        self._open = [True] * len(self.ids)
+        # Without an end-of-text token there is no padding: stock `generate` lets a finished row write on.
+        self.pads = any(hasattr(criterion, "eos_token_id") for criterion in self.criteria)
+        records = any(record is not None for record in (self.scores, self.logits, self.logprobs))
+        is_greedy = not (self.samples or self.processors or records)
+        others = [type(criterion) for criterion in self.criteria if type(criterion) is not EosTokenCriteria]
+        # Then nothing has to look at a token before the next one is picked.
+        self.takes_runs = is_greedy and others == [MaxLengthCriteria] and len(self.ids) == 1
+        ends = [criterion.eos_token_id for criterion in self.criteria if type(criterion) is EosTokenCriteria]
+        self._ends = {token for own in ends for token in own.flatten().tolist()}
+
+    @property
+    def tokens_left(self) -> int:
+        """The most tokens that a row may still get."""
+        return (self.criteria.max_length or sys.maxsize) - self.ids.shape[1]
+
+    def writes(self, row: int) -> bool:
+        """Whether a row needs another token."""
+        return self._open[row] if self.pads else any(self._open)
+
+    def pick(self, by_row: dict[int, Tensor]) -> list[int]:
+        """Takes the (vocabulary,) logits of each row that writes, and returns a token for every row."""
+        logits = torch.zeros(len(self.ids), len(next(iter(by_row.values()))), device=self.ids.device)
+        for row, own in by_row.items():
+            logits[row] = own
+        scores = self.processors(self.ids, logits)  # type: ignore[arg-type]
+        if self.samples:
+            tokens = torch.multinomial(scores.softmax(-1), 1, generator=self.generator)[:, 0]
+        else:
+            tokens = likeliest(scores)
+        if self.logprobs is not None:
+            self.logprobs.append(float(scores[0].log_softmax(-1)[tokens[0]]))
+        if len(by_row) < len(self.ids):
+            writes = torch.tensor(self._open, device=tokens.device)
+            tokens = tokens.where(writes, self.pad_token or 0)
+            scores, logits = scores.where(writes[:, None], 0), logits.where(writes[:, None], 0)
+        for record, values in ((self.scores, scores), (self.logits, logits)):
+            if record is not None:
+                record.append(values)
+        self._append(tokens[:, None])
+        return tokens.tolist()
+
+    def take_run(self, tokens: list[int]) -> int:
+        """Appends at most `tokens_left` tokens, and stops after an end-of-text token. Returns how many it took."""
+        count = next((place + 1 for place, token in enumerate(tokens) if token in self._ends), len(tokens))
+        self._append(self.ids.new_tensor([tokens[:count]]))
+        return count
+
+    def _append(self, tokens: Tensor) -> None:
+        self.ids = torch.cat([self.ids, tokens], dim=1)
+        stops = self.criteria(self.ids, tuple(self.scores) if self.scores else None)  # type: ignore[arg-type]
+        self._open = [is_open and not stop for is_open, stop in zip(self._open, stops.tolist(), strict=True)]
+        if self.streamer is not None:
+            for column in tokens.cpu().T:
+                self.streamer.put(column)

@@ -1,0 +1,110 @@
+"""The plain runner: any backbone, on its own layers. It is the reference for the other runners."""
+
+import torch
+from torch import Tensor
+
+from ..drafter.parts import ModelParts
+from ..drafting.masks import Corrector
+from ..drafting.plan import Limits, Plan, RowOutput
+from ..layout import tree_layout
+from .cache import RowCache
+from .forward import Layers, PaddedOutput, PaddedPlan, StockLayers
+from .runner import Runner
+
+
+class PlainRunner(Runner):
+    """Runs a plan as a padded batch, through the model's `__call__`, so that hooks and offloading see each step."""
+
+    name = "plain"
+
+    def __init__(self, model: ModelParts) -> None:
+        self.model, self.device = model, model.backbone.stock.device
+        vocabulary = model.backbone.embeddings.num_embeddings
+        self.limits = Limits(model.drafter.block_size, vocabulary, model.backbone.positions, pads=True)
+        self.stock_layers = StockLayers(model)
+        self.corrector = None
+        if model.drafter.head is not None:
+            self.corrector = Corrector(model.backbone.embeddings, model.drafter.head, self.stock_layers.output_head)
+        self.cache = RowCache()
+        # Of the last plan: its keys and values, and each row's place and root.
+        self._fresh: list[Tensor] = []
+        self._placed: list[tuple[int, int]] = []
+
+    def open(self, entries: list[Tensor] | None = None) -> int:
+        return self.cache.open(entries or ())
+
+    def close(self, row: int) -> None:
+        self._fresh = []
+        self.cache.close(row)
+
+    def length(self, row: int) -> int:
+        return self.cache.lengths[row]
+
+    def entries(self, row: int) -> list[Tensor]:
+        return self.cache.entries(row)
+
+    def run(self, plan: Plan) -> list[RowOutput]:
+        places = self.cache.arrange(plan.rows)
+        layers = self.layers_for(plan)
+        padded, counts = self._pad(plan, places, layers)
+        output = self.forward(padded, layers)
+        self._fresh, self._placed = output.fresh, list(zip(places, plan.roots, strict=True))
+        states, logits, is_finite = output.states.split(counts), output.logits.split(counts), output.is_finite.tolist()
+        return [
+            RowOutput(logits[2 * place], states[2 * place + 1], logits[2 * place + 1], is_finite[place])
+            for place in places
+        ]
+
+    def keep(self, paths: list[list[int]]) -> None:
+        kept: list[list[int]] = [[] for _ in paths]
+        for (place, root), path in zip(self._placed, paths, strict=True):
+            kept[place] = [*range(root), *(root + index for index in path)] if path else []
+        self.cache.add(self._fresh, kept)
+        self._fresh = []
+
+    def layers_for(self, plan: Plan) -> Layers:
+        """Returns the layers that are to run a plan."""
+        return self.stock_layers
+
+    def shape_for(self, layers: Layers, rows: int, slots: int, entries: int) -> tuple[int, int]:
+        """Returns the slots and the cache entries to fill each row up to, given the most that a row has."""
+        return slots, entries
+
+    def forward(self, plan: PaddedPlan, layers: Layers) -> PaddedOutput:
+        return self.model.whole(_plan=plan, _layers=layers)
+
+    def _pad(self, plan: Plan, places: list[int], layers: Layers) -> tuple[PaddedPlan, list[int]]:
+        """Returns the plan with its rows in the order of their `places`.
+
+        Also returns how many slots get logits: the tokens of the first place, its masks, those of the second, ...
+        """
+        order = sorted(range(len(places)), key=places.__getitem__)
+        parts, lengths = [plan.part(index) for index in order], [self.length(plan.rows[index]) for index in order]
+        block_size, blocks = self.limits.block_size, max(len(anchors) for *_, anchors in parts)
+        most = max(len(tokens) for tokens, *_ in parts) + blocks * block_size
+        slots, entries = self.shape_for(layers, len(parts), most, max(lengths))
+        width = slots - blocks * block_size
+        is_causal = layers is self.stock_layers and not entries and not plan.drafts
+        ids, trees, wanted, counts = [], [], [], []
+        for place, (index, (tokens, parents, anchors)) in enumerate(zip(order, parts, strict=True)):
+            # A spare token repeats the row's first, so that it cannot overflow where no real token does.
+            spare = width - len(tokens)
+            ids.append(tokens + tokens[:1] * spare)
+            trees.append((parents + [-1] * spare, anchors + [-1] * (blocks - len(anchors)), lengths[place]))
+            first, masks = place * slots, len(anchors) * block_size
+            wanted += [
+                *range(first + plan.roots[index], first + len(tokens)),
+                *range(first + width, first + width + masks),
+            ]
+            counts += [len(tokens) - plan.roots[index], masks]
+        device = self.device
+        padded = PaddedPlan(
+            ids=torch.tensor(ids, device=device),
+            embeds=[plan.embeds[index] for index in order],
+            layout=tree_layout(trees, block_size, self.limits.positions.drafting_limit, device),
+            is_causal=is_causal,
+            stores=self.cache.stores,
+            cached=torch.arange(entries, device=device) < torch.tensor(lengths, device=device)[:, None],
+            wanted=torch.tensor(wanted, device=device),
+        )
+        return padded, counts

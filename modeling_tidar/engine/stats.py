@@ -1,0 +1,37 @@
+"""How well drafting went."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+
+@dataclass(frozen=True)
+class DraftStats:
+    """How well drafting went in one call.
+
+    Attributes:
+        tokens: New tokens, over all rows.
+        forwards: Forwards, the prompt's included.
+        accepted_histogram: Item `n` counts the forwards in which a row accepted `n` guesses, and so got `n + 1` tokens.
+        sources: For each row and each of its new tokens: "mask" or "lookup" for an accepted guess, otherwise "model".
+        runner: The runner that computed the model, or "stock" where the call was left to Transformers' own decoding.
+    """
+
+    tokens: int
+    forwards: int
+    accepted_histogram: list[int]
+    sources: list[list[str]]
+    runner: str = field(default="stock", compare=False)
+
+    @property
+    def tokens_per_forward(self) -> float:
+        """The tokens that a forward gave a row, on average."""
+        return self.tokens / max(1, sum(self.accepted_histogram))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self], forwards: int) -> Self:
+        """Returns the statistics of several requests that shared `forwards` forwards."""
+        counts = itertools.zip_longest(*(part.accepted_histogram for part in parts), fillvalue=0)
+        sources = [row for part in parts for row in part.sources]
+        return cls(sum(part.tokens for part in parts), forwards, list(map(sum, counts)), sources, parts[0].runner)

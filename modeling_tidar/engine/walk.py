@@ -1,0 +1,54 @@
+"""Checks guesses: picks tokens from the AR logits, and follows a tree for as long as it holds them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..drafting.plan import RowOutput
+from ..drafting.source import Outcome
+from ..drafting.tree import Tree
+from .picker import Picker
+
+
+def walk(
+    picker: Picker, rows: Sequence[int], trees: Sequence[Tree], outputs: Sequence[RowOutput], beta: float
+) -> list[Outcome]:
+    """Walks the trees of a request's open `rows` in step, until one of them lacks the token that was picked."""
+    if picker.takes_runs and beta == 1:
+        return [_walk_greedily(picker, trees[0], outputs[0])]
+    outcomes = [Outcome(tree, output, [0], []) for tree, output in zip(trees, outputs, strict=True)]
+    walking = dict(zip(rows, outcomes, strict=True))
+    while walking:
+        tokens = picker.pick({row: _logits(outcome, beta) for row, outcome in walking.items()})
+        for row, outcome in walking.items():
+            outcome.written.append(tokens[row])
+        walking = {row: outcome for row, outcome in walking.items() if picker.writes(row)}
+        children = [outcome.tree.child(outcome.path[-1], tokens[row]) for row, outcome in walking.items()]
+        if None in children:
+            break
+        for outcome, child in zip(walking.values(), filter(None, children), strict=True):
+            outcome.path.append(child)
+    return outcomes
+
+
+def _walk_greedily(picker: Picker, tree: Tree, output: RowOutput) -> Outcome:
+    """Accepts guesses while they equal the likeliest token at their parent, and hands them to the picker at once."""
+    top, path = output.top_tokens(), [0]
+    while (child := tree.child(path[-1], top[path[-1]])) is not None:
+        path.append(child)
+    written = [top[index] for index in path]
+    count = picker.take_run(written)
+    return Outcome(tree, output, path[:count], written[:count])
+
+
+def _logits(outcome: Outcome, beta: float) -> Tensor:
+    """Returns the logits at the end of the path so far. Below 1, `beta` mixes in the first mask of the block there."""
+    tree, output, token = outcome.tree, outcome.output, outcome.path[-1]
+    if beta == 1:
+        return output.logits(token)
+    _, from_masks = output.block(tree.anchors.index(token), len(output.mask_states) // len(tree.anchors))
+    mixed = beta * output.logits(token).float() + (1 - beta) * from_masks[0].float()
+    if not (output.is_finite and torch.isfinite(from_masks[0]).all()):
+        raise ValueError(f"beta={beta} picks tokens from the masks' logits, and those are not finite. Use beta=1.")
+    return mixed

@@ -1,0 +1,1 @@
+"""What Transformers and the Hub see: `generate`, `generate_batch`, saved files and model cards."""

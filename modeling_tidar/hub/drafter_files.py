@@ -1,0 +1,119 @@
+"""Saves, pushes and reads a drafter without its backbone's weights."""
+
+import json
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import HfApi
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils.hub import create_and_tag_model_card
+
+from ..backbone.fingerprint import has_other_weights
+from ..configuration_tidar import TiDARConfig
+from ..drafter.weights import Drafter, first_not_finite
+from ..internals import find_file
+from .card import fill_card
+
+_WEIGHTS_NAME = "drafter.safetensors"
+_SCALE = ".scale"
+# The settings that decide which weights a drafter has.
+_SHAPE = ("block_size", "drafter_rank", "previous_token_head")
+_TRAINING = ("alpha", "freeze_backbone", "distillation", "num_anchors", "slot_weights", "loss_chunk_size")
+_SIZES = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads")
+
+
+@dataclass(frozen=True)
+class SavedDrafter:
+    """A drafter as read from `source`. Its `weights` have the names that they were saved under."""
+
+    source: str
+    config: TiDARConfig
+    weights: dict[str, Tensor]
+
+    def settings(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Returns the drafter's settings, overridden by those `given`."""
+        saved = {name: getattr(self.config, name) for name in _SHAPE + _TRAINING}
+        for name in _SHAPE:
+            if given.get(name, saved[name]) != saved[name]:
+                raise ValueError(f"The drafter {self.source!r} has {name}={saved[name]}, got {given[name]!r}.")
+        return saved | given
+
+    def check_made_for(self, backbone: PreTrainedModel) -> None:
+        refusal = f"The drafter {self.source!r} was made for another backbone than {backbone.name_or_path or 'this'}"
+        for name in _SIZES:
+            made_for, found = getattr(self.config.text_config, name), getattr(backbone.config, name)
+            if made_for != found:
+                raise ValueError(f"{refusal}: one with {name}={made_for!r}, not {found!r}.")
+        if has_other_weights(backbone, self.config.backbone_fingerprint or []):
+            raise ValueError(f"{refusal}: one with the same sizes and other weights.")
+
+
+def write_drafter(config: TiDARConfig, drafter: Drafter, folder: str | os.PathLike[str], int8: bool) -> None:
+    if not config.freeze_backbone or config.d_input:
+        raise ValueError("Only a drafter with freeze_backbone=True and no d_input works alone. Use save_pretrained.")
+    if any((Path(folder) / name).exists() for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)):
+        raise FileExistsError(f"{folder} holds a whole model, whose config.json the drafter's would replace.")
+    weights = {name: weight.cpu().contiguous() for name, weight in drafter.state_dict().items()}
+    if int8:
+        for name in [name for name in weights if not name.startswith("mask_embeddings")]:
+            # Each scale serves the longer side of its matrix, which keeps the scales few.
+            side = int(weights[name].shape[1] > weights[name].shape[0])
+            scale = weights[name].float().abs().amax(side, keepdim=True).clamp(min=1e-12) / 127
+            weights |= {name: (weights[name] / scale).round().to(torch.int8), name + _SCALE: scale}
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    config.to_json_file(Path(folder) / "config.json")
+    save_file(weights, Path(folder) / _WEIGHTS_NAME, metadata={"format": "pt"})
+
+
+def push_drafter(
+    save: Callable[[str], None], config: TiDARConfig, repo_id: str, private: bool | None, token: str | None
+) -> str:
+    api = HfApi(token=token)
+    with tempfile.TemporaryDirectory() as folder:
+        save(folder)
+        repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+        if any(api.file_exists(repo_id, name) for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)):
+            raise FileExistsError(f"{repo_id} holds a whole model, whose config.json the drafter's would replace.")
+        create_and_tag_model_card(repo_id, ["tidar"], token=token).save(card := Path(folder) / "README.md")
+        fill_card(card, config, repo_id, drafter_alone=True)
+        return api.upload_folder(repo_id=repo_id, folder_path=folder, commit_message="Upload drafter").commit_url
+
+
+def read_drafter(source: str | os.PathLike[str], **hub: Any) -> SavedDrafter:
+    """Reads what `write_drafter` wrote, or the drafter inside a whole checkpoint. `hub` goes to each download."""
+    place = str(Path(__file__).parents[1] / "bundled" if source == "bundled" else source)
+    settings, _ = TiDARConfig.get_config_dict(place, **hub)
+    if settings.get("model_type") != TiDARConfig.model_type:
+        raise ValueError(f"{str(source)!r} holds no drafter: it has no TiDAR config.json.")
+    config = TiDARConfig.from_dict(settings)
+    if not config.freeze_backbone:
+        raise ValueError(f"{str(source)!r} was trained together with its backbone. Load it with from_pretrained.")
+    weights = _read_weights(place, hub)
+    if name := first_not_finite(weights):
+        raise ValueError(f"The drafter {str(source)!r} is damaged: {name} holds values that are not finite.")
+    return SavedDrafter(str(source), config, weights)
+
+
+def _read_weights(place: str, hub: dict[str, Any]) -> dict[str, Tensor]:
+    if path := find_file(place, _WEIGHTS_NAME, **hub):
+        stored = load_file(path)
+        return {name: w * stored.get(name + _SCALE, 1) for name, w in stored.items() if not name.endswith(_SCALE)}
+    shards = {SAFE_WEIGHTS_NAME}
+    if index := find_file(place, SAFE_WEIGHTS_INDEX_NAME, **hub):
+        weight_map = json.loads(Path(index).read_bytes())["weight_map"]
+        shards = {shard for name, shard in weight_map.items() if name.startswith("drafter.")}
+    weights: dict[str, Tensor] = {}
+    for shard in shards:
+        with safe_open(cached_file(place, shard, **hub), "pt") as file:
+            names = [name for name in list(file.keys()) if name.startswith("drafter.")]
+            weights |= {name.removeprefix("drafter."): file.get_tensor(name) for name in names}
+    return weights

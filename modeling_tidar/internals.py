@@ -1,0 +1,238 @@
+"""Every private name of Transformers, torch, Accelerate and PEFT that we rely on, and what differs between versions.
+
+Any release of those libraries may move one. So no other module uses them, and each has a test of its own.
+"""
+
+import dataclasses
+import functools
+import inspect
+import os
+import re
+import sys
+import types
+import warnings
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import (
+    Cache,
+    CompileConfig,
+    GenerationConfig,
+    GenerationMixin,
+    LlamaModel,
+    LogitsProcessorList,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.core_model_loading import WeightRenaming
+from transformers.modeling_utils import load_state_dict
+from transformers.utils import cached_file
+from transformers.utils.output_capturing import maybe_install_capturing_hooks
+
+# The name of the cache, as an argument and in outputs: `past_key_values` in 5.17, `cache` in 5.27.
+CACHE = "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
+
+
+class ModelOverrides(PreTrainedModel):
+    """Overrides private parts of `PreTrainedModel`, and hands each call on to a method of our model."""
+
+    _supports_sdpa = True
+    _supports_flex_attn = True
+    _auto_class: Any = "AutoModelForCausalLM"
+
+    def _init_weights(self: Any, module: nn.Module) -> None:
+        if not self._initialize(module):
+            super()._init_weights(module)
+
+    def _upload_modified_files(self: Any, working_dir: Any, repo_id: str, *args: Any, **kwargs: Any) -> Any:
+        self._before_upload(working_dir, repo_id)
+        return super()._upload_modified_files(working_dir, repo_id, *args, **kwargs)
+
+    @staticmethod
+    def _load_pretrained_model(
+        model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        parts = [load_state_dict(file, map_location="meta") for file in checkpoint_files or ()]
+        renames = model._renames([name for part in (*parts, state_dict or ()) for name in part])
+        ours = [WeightRenaming(f"^{re.escape(old)}$", new) for old, new in renames.items()]
+        load_config = dataclasses.replace(load_config, weight_mapping=ours + (load_config.weight_mapping or []))
+        loaded = PreTrainedModel._load_pretrained_model(
+            model, state_dict, checkpoint_files, load_config, *args, **kwargs
+        )
+        if ours:
+            # `save_original_format=True` would undo the renaming.
+            model._weight_conversions = [step for step in model._weight_conversions if step not in ours]
+        return loaded
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if type(value).__module__.startswith("peft."):
+            _rename_in_adapters()
+        super().__setattr__(name, value)
+
+
+def _rename_in_adapters() -> None:
+    """Has PEFT ask a TiDAR model for the present names of an adapter's tensors. Other models are not affected.
+
+    PEFT looks up the tensors of `modules_to_save` before any hook of the model runs, and Trainer resumes through a
+    call that takes no mapping of names.
+    """
+    peft: Any = sys.modules["peft.peft_model"]
+    load = peft.set_peft_model_state_dict
+
+    @functools.wraps(load)
+    def load_renamed(model: Any, tensors: Mapping[str, Tensor], *args: Any, **kwargs: Any) -> Any:
+        if getattr(getattr(model, "config", None), "model_type", None) == "tidar" and hasattr(model, "_renames"):
+            renames = model._renames(tensors)
+            tensors = {renames.get(name, name): tensor for name, tensor in tensors.items()}
+        return load(model, tensors, *args, **kwargs)
+
+    if not hasattr(load, "renames_for_tidar"):
+        vars(load_renamed)["renames_for_tidar"] = True
+        peft.set_peft_model_state_dict = load_renamed
+
+
+class GenerationOverrides(GenerationMixin):
+    """Overrides private parts of `generate`, and hands each call on to a method of our mixin."""
+
+    _option_names: Collection[str]
+
+    def _prepare_generation_config(self: Any, generation_config: Any, **kwargs: Any) -> Any:
+        # Stock `generate` rejects our options as arguments, and prefers the saved ones to those of a given config.
+        given = {name: kwargs.pop(name) for name in self._option_names if name in kwargs}
+        config, inputs = super()._prepare_generation_config(generation_config, **kwargs)  # type: ignore[misc]
+        vars(config).update(self._option_values(given, generation_config))
+        return config, inputs
+
+    def _prepare_model_inputs(self: Any, *args: Any, **kwargs: Any) -> Any:
+        prompts, name, inputs = super()._prepare_model_inputs(*args, **kwargs)  # type: ignore[misc]
+        self._check_prompts(prompts, inputs.get("attention_mask"))
+        return prompts, name, inputs
+
+    def _validate_generation_mode(self: Any, generation_mode: Any, generation_config: Any, *args: Any) -> None:
+        self._check_mode(generation_mode.value, generation_config)
+        super()._validate_generation_mode(generation_mode, generation_config, *args)  # type: ignore[misc]
+
+    def _sample(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._decode(*args, **kwargs)
+
+    def _decode_as_stock(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return super()._sample(*args, **kwargs)  # type: ignore[misc]
+
+
+def overrides_of_nothing() -> list[str]:
+    """Returns the methods above that Transformers no longer has, and so would never call."""
+    pairs = ((ModelOverrides, PreTrainedModel), (GenerationOverrides, GenerationMixin))
+    methods = [(name, stock) for own, stock in pairs for name in vars(own) if inspect.isfunction(getattr(own, name))]
+    return [name for name, stock in methods if name != "_decode_as_stock" and not hasattr(stock, name)]
+
+
+if _lost := overrides_of_nothing():
+    warnings.warn(
+        f"This version of Transformers has no {', '.join(_lost)}, so TiDAR may not draft. Upgrade modeling-tidar.",
+        stacklevel=1,
+    )
+
+
+def attention_of(config: PreTrainedConfig) -> str | None:
+    """Returns the name of a config's attention function, such as "sdpa"."""
+    return config._attn_implementation
+
+
+def set_attention(config: PreTrainedConfig, name: str) -> None:
+    """Chooses a registered attention function, without the checks and side effects of the public way."""
+    config._attn_implementation_internal = name
+
+
+def mark_initialized(model: nn.Module) -> None:
+    """Keeps `post_init` of a model that holds this one from giving it new weights."""
+    for module in model.modules():
+        vars(module)["_is_hf_initialized"] = True
+
+
+def install_recording_hooks(decoder: PreTrainedModel) -> None:
+    """Adds the hooks behind `output_hidden_states` now, which Transformers would add in the first forward."""
+    maybe_install_capturing_hooks(decoder)
+
+
+def keep_own_entries(config: GenerationConfig) -> None:
+    """A generation config that is marked as derived from the model's loads without entries such as `drafting`."""
+    config._from_model_config = False
+
+
+def is_users_cache(cache: Cache) -> bool:
+    """Whether the caller passed this cache to `generate`, which otherwise makes one."""
+    return cache.get_seq_length() > 0 or getattr(cache, "_is_user_defined", False)
+
+
+def pad_token_of(config: Any) -> int | None:
+    """Returns the token that fills finished rows, from a generation config that `generate` has prepared."""
+    return None if config._pad_token_tensor is None else int(config._pad_token_tensor)
+
+
+def processors_for(model: Any, config: GenerationConfig, prompt: Tensor) -> LogitsProcessorList:
+    """Returns the logits processors that `config`, which is changed, asks for after the (1, length) `prompt`."""
+    model._prepare_special_tokens(config, True, device=prompt.device)
+    return model._get_logits_processor(config, prompt.shape[1], encoder_input_ids=prompt, device=prompt.device)
+
+
+def find_file(place: str | os.PathLike[str], name: str, **hub: Any) -> str | None:
+    """Returns the local path of a file in a folder or a Hub repository, or None if it has no such file."""
+    return cached_file(place, name, _raise_exceptions_for_missing_entries=False, **hub)
+
+
+def compile_on_any_device(config: CompileConfig) -> CompileConfig:
+    """Has stock `generate` compile on a CPU too."""
+    vars(config)["_compile_all_devices"] = True
+    return config
+
+
+def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Returns the dictionary in which a module keeps its children. Changing it changes the module."""
+    return module._modules
+
+
+def shallow_copy(module: nn.Module) -> nn.Module:
+    """Returns a copy that shares the module's weights and children. Its children can be replaced."""
+    twin = object.__new__(type(module))  # `copy.copy` fails on a module that FSDP has sharded.
+    vars(twin).update(vars(module), _modules=dict(module._modules), _compiled_call_impl=None)
+    if "_old_forward" in vars(module):
+        # Accelerate's offloading binds `forward` to the original, which would run the original's layers.
+        vars(twin)["_old_forward"] = types.MethodType(type(module).forward, twin)
+        vars(twin)["forward"] = functools.partial(vars(module)["forward"].func, twin)
+    return twin
+
+
+def edits_of(tensor: Tensor) -> int:
+    """Returns how often a tensor was changed in place. Fused optimizers and edits of `.data` do not count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def mark_dynamic(tensor: Tensor, dim: int) -> None:
+    """Tells the compiler that a size varies, and is at least 2."""
+    torch._dynamo.mark_dynamic(tensor, dim)
+
+
+def mark_unbacked(tensor: Tensor, dims: list[int]) -> None:
+    """Tells the compiler that sizes vary, and may be 0 or 1. It then cannot branch on them."""
+    torch._dynamo.decorators.mark_unbacked(tensor, dims)
+
+
+def frozen_weights(is_on: bool) -> AbstractContextManager[object]:
+    """Lets the compiler take weights as constants, and so pack them for oneDNN."""
+    return torch._inductor.config.patch(freezing=is_on)
+
+
+def onednn_takes_bfloat16() -> bool:
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def onednn_pack(weight: Tensor) -> Tensor:
+    """Returns an (outputs, inputs) weight in the order that oneDNN reads fastest for a few slots."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 16)
+
+
+def onednn_linear(hidden: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(hidden.contiguous(), packed, bias, "none", [], "")

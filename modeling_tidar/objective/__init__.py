@@ -1,0 +1,1 @@
+"""Training: where blocks hang, the forward over them, and the two losses."""

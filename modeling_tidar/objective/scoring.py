@@ -1,0 +1,91 @@
+"""The training forward: rows and their blocks go through the backbone, and each label gets its two losses."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.modeling_outputs import BaseModelOutputWithPast
+
+from ..backbone.attention_masks import map_masks
+from ..drafter.masked_decoder import MaskedDecoder
+from ..drafter.parts import ModelParts
+from ..layout import Layout
+from .blocks import IGNORE, hang_blocks
+from .loss import correct_slots, label_losses
+from .settings import LossSettings
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What a batch scored.
+
+    Attributes:
+        labelled: (rows, tokens) True at the labels that count.
+        by_label: What `label_losses` returns for them.
+        logits: The AR logits, unless the loss was computed in chunks in train mode.
+        router_loss: The balancing loss of a mixture of experts, before its weight.
+        output: The decoder's output that holds the tokens. Masks may follow them.
+    """
+
+    labelled: Tensor
+    by_label: Tensor
+    logits: Tensor | None
+    router_loss: Tensor | None
+    output: BaseModelOutputWithPast
+
+
+def score(
+    model: ModelParts,
+    config: LossSettings,
+    embeds: Tensor,
+    attention_mask: Tensor | None,
+    position_ids: Tensor | None,
+    labels: Tensor,
+    with_metrics: bool,
+    **kwargs: Any,
+) -> Scores:
+    """Returns the losses of a batch. `with_metrics` adds what TRL logs, and `kwargs` go to the decoder."""
+    training = model.whole.training
+    for name, given in (("labels", labels), ("attention_mask", attention_mask)):
+        if given is not None and given.shape != embeds.shape[:2]:
+            raise ValueError(f"{name} must have shape {tuple(embeds.shape[:2])}, got {tuple(given.shape)}.")
+    if kwargs.get("shift_labels") is not None:
+        raise ValueError("shift_labels mean that a row is split over processes, and TiDAR's loss needs whole rows.")
+    layout, targets = hang_blocks(config, labels.to(embeds.device), attention_mask, position_ids, training)
+    tokens, masks, output = run_rows(model, embeds, layout, **kwargs)
+    if model.drafter.head is not None:
+        masks = correct_slots(model.drafter.head, masks, embeds, targets)
+    head = model.backbone.head()
+    logits = None if training and config.loss_chunk_size else head(tokens)
+    losses = label_losses(head, tokens, masks, targets, logits, config, with_metrics)
+    routed = output.get("router_logits")
+    balance = model.backbone.router_loss(routed, tokens, attention_mask) if routed else None
+    return Scores(targets.labels != IGNORE, losses, logits, balance, output)
+
+
+def run_rows(
+    model: ModelParts, embeds: Tensor, layout: Layout, **kwargs: Any
+) -> tuple[Tensor, Tensor, BaseModelOutputWithPast]:
+    """Returns the hidden states of the tokens and of the masks, and the decoder's output that holds the tokens."""
+    backbone, length = model.backbone, embeds.shape[1]
+    slots = model.drafter.append_masks(embeds, layout.anchors.shape[1])
+    seen = backbone.attention_masks(layout, embeds.dtype)
+    decoder = MaskedDecoder(model, **kwargs)
+
+    def run(part: Tensor, start: int, cache: DynamicCache | None) -> BaseModelOutputWithPast:
+        stop = start + part.shape[1]
+        own = map_masks(lambda mask: mask[:, :, start:stop, :stop], seen)
+        return decoder(part, length - start, layout.slot_positions[:, start:stop], own, cache)
+
+    tokens_learn = embeds.requires_grad or any(weight.requires_grad for weight in backbone.stock.parameters())
+    # Gradient checkpointing drops the cache that the second of two passes would need.
+    if tokens_learn or backbone.checkpoints_gradients:
+        output = run(slots, 0, None)
+        tokens, masks = output[0][:, :length], output[0][:, length:]
+    else:
+        # Tokens never see masks, so over a frozen backbone they need no backward pass.
+        cache = DynamicCache()
+        output = run(embeds, 0, cache)
+        tokens, masks = output[0], run(slots[:, length:], length, cache)[0]
+    return tokens, masks.unflatten(1, (-1, model.drafter.block_size)), output

@@ -1,0 +1,181 @@
+"""One suite for every runner, against the stock model and the slow reference."""
+
+import copy
+import random
+
+import pytest
+import torch
+from reference import block_logits
+from tiny import VOCAB, convert, noise
+
+from modeling_tidar.backbone.stock_cache import entries_of
+from modeling_tidar.drafting.plan import Plan
+from modeling_tidar.drafting.tree import Guess, Tree
+from modeling_tidar.internals import CACHE
+
+CLOSE = {"atol": 1e-4, "rtol": 1e-4}
+RUNNERS = ["plain", "compiled", "compiled, fixed shapes"]
+
+
+@pytest.fixture(scope="module", params=RUNNERS)
+def prepared(request):
+    torch.manual_seed(0)
+    model = convert(freeze_backbone=True, drafter_rank=4)
+    model.backbone.config.max_position_embeddings = 1024
+    with torch.compiler.set_stance("force_eager" if "fixed" in request.param else "default"):
+        if request.param != "plain":
+            model.optimize_for_generation()._runners.tuning.fixed_shapes = "fixed" in request.param
+        yield model, request.param.split(",")[0]
+
+
+@pytest.fixture
+def model(prepared):
+    return prepared[0]
+
+
+@pytest.fixture
+def runner(prepared):
+    model, name = prepared
+    with torch.no_grad():
+        yield model._runners.new(model._parts, name)
+
+
+def random_tree(rng):
+    parents, line = [-1], [0]
+    for token in range(1, rng.randint(1, 7)):
+        line = line[: rng.randint(1, len(line))]
+        parents.append(line[-1])
+        line.append(token)
+    anchors = rng.sample(range(len(parents)), rng.randint(0, min(2, len(parents))))
+    return Tree([Guess(rng.randrange(VOCAB)) for _ in parents], parents, anchors)
+
+
+def root(token):
+    return Tree([Guess(token)], [-1], [])
+
+
+def path_to(tree, index):
+    return [] if index < 0 else [*path_to(tree, tree.parents[index]), index]
+
+
+def next_logits(model, text):
+    return model.backbone(torch.tensor([text])).logits[0, -1]
+
+
+def assert_right(model, output, text, tree):
+    """`text` is all that comes before the tree's root."""
+    texts = [text + [tree.guesses[i].token for i in path_to(tree, end)] for end in range(len(tree.guesses))]
+    expected = torch.stack([next_logits(model, own) for own in texts])
+    torch.testing.assert_close(torch.stack([output.logits(index) for index in range(len(texts))]), expected, **CLOSE)
+    assert output.top_tokens() == expected.argmax(-1).tolist()
+    for block, anchor in enumerate(tree.anchors):
+        states, logits = output.block(block, 4)
+        torch.testing.assert_close(logits, block_logits(model, torch.tensor(texts[anchor])), **CLOSE)
+        torch.testing.assert_close(model.backbone.lm_head(states), logits, **CLOSE)
+    assert output.is_finite
+
+
+def read(runner, text):
+    row = runner.open()
+    runner.run(Plan().add(row, root(text[-1]), text[:-1]))
+    runner.keep([[0]])
+    return row
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rows_that_come_and_go_each_get_the_logits_of_their_own_text(model, runner, seed):
+    rng, texts = random.Random(seed), {}
+    for _ in range(10):
+        texts |= {runner.open(): [] for _ in range(rng.randint(not texts, 2))}
+        rows = rng.sample(list(texts), rng.randint(1, min(3, len(texts))))
+        parts, plan = [(random_tree(rng), noise(1, rng.choice([0, 0, 5]))[0].tolist()) for _ in rows], Plan()
+        for row, (tree, before) in zip(rows, parts, strict=True):
+            plan.add(row, tree, before)
+        paths = [path_to(tree, rng.randrange(-1, len(tree.guesses))) for tree, _ in parts]
+        for row, (tree, before), output, path in zip(rows, parts, runner.run(plan), paths, strict=True):
+            assert_right(model, output, texts[row] + before, tree)
+            texts[row] += before + [tree.guesses[index].token for index in path] if path else []
+        runner.keep(paths)
+        assert {row: runner.length(row) for row in texts} == {row: len(text) for row, text in texts.items()}
+        for row in rng.sample(list(texts), rng.randint(0, 1)):
+            runner.close(row)
+            del texts[row]
+
+
+def test_long_prompts_are_read_whole_or_in_chunks(model, runner):
+    texts = [noise(1, length)[0].tolist() for length in (900, 3)]
+    rows = [runner.open() for _ in texts]
+    for start in (0, 450):
+        plan = Plan()
+        for row, text in zip(rows, texts, strict=True):
+            if chunk := text[start : start + 450]:
+                plan.add(row, root(chunk[-1]), chunk[:-1])
+        runner.keep([[0] for _ in runner.run(plan)])
+    tree = Tree([Guess(3), Guess(4), Guess(5)], [-1, 0, 0], [])
+    for text, output in zip(texts, runner.run(Plan().add(rows[0], tree).add(rows[1], tree)), strict=True):
+        assert_right(model, output, text, tree)
+
+
+def test_embeddings_stand_in_for_tokens(model, runner):
+    text, tree = noise(1, 6)[0], Tree([Guess(0), Guess(4)], [-1, 0], [1])
+    plan = Plan().add(runner.open(), root(3)).add(runner.open(), tree, [0] * 5, model.get_input_embeddings()(text))
+    outputs = runner.run(plan)
+    assert_right(model, outputs[0], [], root(3))
+    assert_right(model, outputs[1], text[:5].tolist(), Tree([Guess(int(text[5])), Guess(4)], [-1, 0], [1]))
+
+
+def test_a_stock_cache_goes_in_and_comes_out(model, runner):
+    text = noise(1, 8)[0].tolist()
+    shorter, longer = (entries_of(model.backbone(torch.tensor([own]))[CACHE], 0, 0) for own in (text[:7], text))
+    row = runner.open(shorter)
+    assert_right(model, runner.run(Plan().add(row, root(text[7])))[0], text[:7], root(text[7]))
+    runner.keep([[0]])
+    entries = runner.entries(row)
+    runner.close(row)
+    torch.testing.assert_close(entries, longer, **CLOSE)
+
+
+@pytest.mark.parametrize("length", [0, 4, 9])
+def test_a_copy_of_a_row_goes_on_from_a_prefix_and_leaves_the_original(model, runner, length):
+    text, tree = noise(1, 9)[0].tolist(), random_tree(random.Random(1))
+    row = read(runner, text)
+    twin = runner.copy(row, length)
+    assert_right(model, runner.run(Plan().add(twin, tree))[0], text[:length], tree)
+    runner.keep([[0]])
+    assert_right(model, runner.run(Plan().add(row, tree))[0], text, tree)
+
+
+def test_a_row_that_is_not_finite_says_so_and_spoils_no_other_then_or_later(model, runner):
+    text = noise(1, 12)[0].tolist()
+    good, bad = read(runner, text), runner.open()
+    plan = Plan().add(bad, root(0), [0] * 7, torch.full((8, 64), torch.nan)).add(good, root(5))
+    outputs = runner.run(plan)
+    assert not outputs[0].is_finite
+    assert_right(model, outputs[1], text, root(5))
+    runner.keep([[0], []])
+    runner.close(bad)
+    outputs = runner.run(Plan().add(good, root(5)).add(runner.open(), root(5)))
+    assert_right(model, outputs[1], [], root(5))
+
+
+def test_the_previous_token_head_is_the_drafters(model, runner):
+    states, before, tokens = torch.randn(3, 64), torch.randn(3, 64), torch.tensor([1, 5, 9])
+    corrector = runner.corrector
+    found = corrector.output_head.restricted(tokens)(corrector.correct(states, before, corrector.embed(tokens)))
+    expected = model.drafter.head(states, before, model.get_input_embeddings()(tokens))
+    torch.testing.assert_close(found, model.backbone.lm_head(expected)[:, tokens], **CLOSE)
+
+
+def test_generate_says_which_runner_ran(prepared):
+    (model, name), prompt, options = prepared, noise(1, 5), {"max_new_tokens": 9, "return_dict_in_generate": True}
+    expected = model.backbone.generate(prompt, max_new_tokens=9)
+    for asked, ran in ((None, name), ("auto", name), (name, name), ("plain", "plain")):
+        output = model.generate(prompt, runner=asked, **options)
+        assert (output.draft_stats.runner, output.sequences.tolist()) == (ran, expected.tolist())
+    assert model.generate(prompt, num_beams=1, output_hidden_states=True, **options).draft_stats.runner == "stock"
+    refusals = [({"runner": "native"}, "no native runner"), ({"runner": "fast"}, "runner must be one of")]
+    refusals += [({"runner": name, "num_beams": 2}, "cannot go with beam_search")]
+    refusals += [({"runner": "compiled"}, r"optimize_for_generation\(\) has not been called")]
+    for settings, message in refusals:
+        with pytest.raises(ValueError, match=message):
+            copy.deepcopy(model).generate(prompt, **options, **settings)

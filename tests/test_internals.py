@@ -1,0 +1,179 @@
+"""Each private name of another library that we rely on. A test here fails when that library moves it."""
+
+import inspect
+
+import pytest
+import torch
+from accelerate import cpu_offload
+from processes import run_python
+from tiny import convert, noise, stock_model
+from torch import nn
+from transformers import (
+    AttentionInterface,
+    CompileConfig,
+    DynamicCache,
+    GenerationConfig,
+    GenerationMixin,
+    PreTrainedModel,
+    StaticCache,
+)
+
+from modeling_tidar import TiDARForCausalLM, internals
+
+
+def seen_by_stock_generate(model, **settings):
+    """Returns the generation config and the other arguments, as they reach the decoding loop."""
+
+    def loop(model, input_ids, logits_processor, stopping_criteria, generation_config, **inputs):
+        return generation_config, inputs
+
+    return model.generate(noise(1, 3), max_new_tokens=2, custom_generate=loop, **settings)
+
+
+@pytest.mark.parametrize(
+    "name", ["_option_values", "_check_prompts", "_check_mode", "_decode", "_initialize", "_renames"]
+)
+def test_transformers_calls_each_override(tmp_path, monkeypatch, name):
+    calls, method = [], getattr(TiDARForCausalLM, name)
+    monkeypatch.setattr(TiDARForCausalLM, name, lambda *args, **kwargs: calls.append(1) or method(*args, **kwargs))
+    convert().save_pretrained(tmp_path)
+    TiDARForCausalLM.from_pretrained(tmp_path).generate(noise(1, 3), max_new_tokens=2, drafting="off")
+    assert calls
+
+
+def test_what_we_override_exists():
+    assert internals.overrides_of_nothing() == []
+    assert "_upload_modified_files(" in inspect.getsource(PreTrainedModel.save_pretrained)
+    for name in ("_supports_sdpa", "_supports_flex_attn", "_auto_class"):
+        assert hasattr(PreTrainedModel, name)
+    ours, stock = (
+        list(inspect.signature(own).parameters) for own in (TiDARForCausalLM._decode, GenerationMixin._sample)
+    )
+    assert ours[:-1] == stock[:-1]
+
+
+def test_a_lost_override_is_reported_on_import(tmp_path):
+    code = "import pytest, transformers\ndel transformers.GenerationMixin._sample\n"
+    code += "with pytest.warns(UserWarning) as seen:\n    import modeling_tidar\nprint(*(own.message for own in seen))"
+    assert "has no _sample, so TiDAR may not draft" in run_python("-c", code, folder=tmp_path)
+
+
+def test_the_cache_goes_by_this_name():
+    assert stock_model()(noise(1, 3), use_cache=True)[internals.CACHE].get_seq_length() == 3
+
+
+def test_the_attention_function_is_read_and_set():
+    model, calls = stock_model(attention="eager"), []
+    assert internals.attention_of(model.config) == "eager"
+    sdpa = AttentionInterface()["sdpa"]
+    AttentionInterface.register("counting", lambda *args, **kwargs: calls.append(1) or sdpa(*args, **kwargs))
+    internals.set_attention(model.config, "counting")
+    model(noise(1, 3))
+    assert len(calls) == 2
+
+
+def test_a_marked_module_keeps_its_weights():
+    model = stock_model()
+    model.marked, model.new = nn.Linear(4, 4), nn.Linear(4, 4)
+    internals.mark_initialized(model.marked)
+    model._is_hf_initialized = False
+    model.initialize_weights()
+    assert model.marked.bias.any() and not model.new.bias.any()
+
+
+def test_recording_hooks_are_installed_once():
+    decoder = stock_model().model
+    internals.install_recording_hooks(decoder)
+    assert len(decoder.layers[0]._forward_hooks) == 1
+    decoder(noise(1, 3), output_hidden_states=True)
+    assert len(decoder.layers[0]._forward_hooks) == 1
+
+
+def test_a_generation_config_keeps_our_entries(tmp_path):
+    config = stock_model().generation_config
+    assert config._from_model_config
+    config.drafting = "off"
+    internals.keep_own_entries(config)
+    config.save_pretrained(tmp_path)
+    assert GenerationConfig.from_pretrained(tmp_path).drafting == "off"
+
+
+def test_an_empty_cache_of_the_users_is_told_from_one_that_generate_made():
+    for settings in ({}, {internals.CACHE: DynamicCache()}):
+        _, inputs = seen_by_stock_generate(stock_model(), **settings)
+        assert internals.is_users_cache(inputs[internals.CACHE]) == bool(settings)
+
+
+def test_the_pad_token_falls_back_to_the_end_of_text():
+    assert internals.pad_token_of(seen_by_stock_generate(stock_model())[0]) is None
+    assert internals.pad_token_of(seen_by_stock_generate(stock_model(), eos_token_id=[7, 8])[0]) == 7
+
+
+def test_processors_are_built_from_a_config():
+    config = GenerationConfig(min_new_tokens=2, eos_token_id=5)
+    (processor,) = internals.processors_for(stock_model(), config, noise(1, 3))
+    assert [processor(noise(1, n), torch.zeros(1, 24))[0, 5] for n in (4, 5)] == [-torch.inf, 0]
+
+
+def test_a_missing_file_is_none(tmp_path):
+    (tmp_path / "there").touch()
+    assert [internals.find_file(tmp_path, name) for name in ("there", "missing")] == [str(tmp_path / "there"), None]
+
+
+def test_stock_generate_would_compile_on_a_cpu():
+    model = stock_model()
+    inputs = {internals.CACHE: StaticCache(model.config, 8)}
+    config = GenerationConfig(compile_config=internals.compile_on_any_device(CompileConfig()))
+    assert model._valid_auto_compile_criteria(inputs, config)
+
+
+@pytest.mark.parametrize("state", ["plain", "offloaded", "compiled"])
+def test_a_shallow_copy_runs_its_own_children(state):
+    module, ones = nn.Sequential(nn.Linear(2, 2)), torch.ones(2)
+    if state == "offloaded":
+        cpu_offload(module, "cpu")
+    if state == "compiled":
+        module.compile(backend="eager")
+    twin = internals.shallow_copy(module)
+    internals.children_of(twin)["0"] = nn.Identity()
+    assert torch.equal(twin(ones), ones)
+    assert not torch.equal(module(ones), ones)
+
+
+def test_edits_are_counted():
+    tensor = torch.zeros(2)
+    assert internals.edits_of(tensor) + 1 == internals.edits_of(tensor.add_(1))
+
+
+@pytest.mark.parametrize(("mark", "dims", "size"), [(internals.mark_dynamic, 0, 9), (internals.mark_unbacked, [0], 1)])
+def test_a_marked_size_does_not_compile_again(mark, dims, size):
+    torch.compiler.reset()
+    double, first = torch.compile(lambda x: 2 * x, backend="eager"), torch.ones(4)
+    mark(first, dims)
+    double(first)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert double(torch.ones(size)).tolist() == [2] * size
+
+
+def test_freezing_is_switched_on_for_a_while():
+    with internals.frozen_weights(True):
+        assert torch._inductor.config.freezing
+    assert not torch._inductor.config.freezing
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednn_multiplies_by_packed_weights():
+    layer, hidden = nn.Linear(8, 5).requires_grad_(False), torch.randn(3, 8)
+    torch.testing.assert_close(
+        internals.onednn_linear(hidden, internals.onednn_pack(layer.weight), layer.bias), layer(hidden)
+    )
+    assert isinstance(internals.onednn_takes_bfloat16(), bool)
+
+
+def test_peft_loads_adapters_through_the_function_that_we_wrap(tmp_path, monkeypatch):
+    peft, calls = pytest.importorskip("peft"), []
+    model = peft.get_peft_model(convert(), peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["drafter"]))
+    model.save_pretrained(tmp_path)
+    monkeypatch.setattr(TiDARForCausalLM, "_renames", lambda _, names: calls.append(1) or {})
+    model.load_adapter(tmp_path, "default")
+    assert calls == [1]
