@@ -79,8 +79,7 @@ def _rename_in_adapters() -> None:
     PEFT looks up the tensors of `modules_to_save` before any hook of the model runs, and Trainer resumes through a
     call that takes no mapping of names.
     """
-    peft: Any = sys.modules["peft.peft_model"]
-    load = peft.set_peft_model_state_dict
+    load = sys.modules["peft.peft_model"].set_peft_model_state_dict
 
     @functools.wraps(load)
     def load_renamed(model: Any, tensors: Mapping[str, Tensor], *args: Any, **kwargs: Any) -> Any:
@@ -91,7 +90,8 @@ def _rename_in_adapters() -> None:
 
     if not hasattr(load, "renames_for_tidar"):
         vars(load_renamed)["renames_for_tidar"] = True
-        peft.set_peft_model_state_dict = load_renamed
+        for name in ("peft", "peft.peft_model", "peft.utils", "peft.utils.save_and_load"):
+            vars(sys.modules[name])["set_peft_model_state_dict"] = load_renamed
 
 
 class GenerationOverrides(GenerationMixin):
@@ -158,7 +158,7 @@ def install_recording_hooks(decoder: PreTrainedModel) -> None:
 
 
 def keep_own_entries(config: GenerationConfig) -> None:
-    """A generation config that is marked as derived from the model's loads without entries such as `drafting`."""
+    """Makes a config load with entries such as `drafting`. One marked as derived from the model's drops them."""
     config._from_model_config = False
 
 

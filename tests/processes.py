@@ -6,6 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from accelerate import DistributedType
+from accelerate.state import AcceleratorState, PartialState
+
 
 def code_of(page):
     """Returns the Python examples of a page of the docs, as one program."""
@@ -20,3 +23,22 @@ def run_python(*arguments, folder, status=0, **environment):
     result = subprocess.run(command, **options, capture_output=True, text=True, check=False)
     assert result.returncode == status, result.stderr[-6000:]
     return result.stdout
+
+
+def run_on_two_processes(*arguments, folder):
+    """Runs a script under torchrun. It can import the tests' modules."""
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    run_python(*launch, "--local-addr=127.0.0.1", *arguments, folder=folder, PYTHONPATH=str(Path(__file__).parent))
+
+
+def choose_fsdp_on_a_cpu():
+    """Accelerate chooses FSDP on accelerators only, though it works on CPUs too."""
+    choose = AcceleratorState.__init__
+
+    def choose_fsdp(self, *args, fsdp_plugin=None, **kwargs):
+        choose(self, *args, **kwargs)
+        if fsdp_plugin is not None:
+            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            PartialState().distributed_type = DistributedType.FSDP
+
+    AcceleratorState.__init__ = choose_fsdp

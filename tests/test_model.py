@@ -184,10 +184,12 @@ def test_a_pipeline_drafts_and_mask_is_ordinary_text(guesser):
     assert outputs[0] == outputs[1]
 
 
-def test_an_offloaded_model_drafts_as_before(guesser, tmp_path):
+@pytest.mark.parametrize("wholly", [False, True])
+def test_an_offloaded_model_drafts_as_before(guesser, tmp_path, wholly):
     guesser.save_pretrained(tmp_path)
     device_map = {"backbone.model.layers.1": "disk", "backbone.lm_head": "disk", "drafter": "cpu"}
     device_map |= {f"backbone.model.{name}": "cpu" for name in ("embed_tokens", "layers.0", "norm", "rotary_emb")}
+    device_map = {"": "disk"} if wholly else device_map
     loaded = AutoModel.from_pretrained(tmp_path, device_map=device_map, offload_folder=tmp_path / "offload")
     options = {"inputs": text(1, 6), "max_new_tokens": 30, "drafting": "quadratic", "return_dict_in_generate": True}
     found, expected = loaded.generate(**options), guesser.generate(**options)

@@ -42,6 +42,16 @@ class Backbone:
     def output_layer(self) -> nn.Linear:
         return self.stock.get_output_embeddings()
 
+    @property
+    def vocabulary(self) -> int:
+        """The number of ids that the embeddings take. One that is wrapped, as by PEFT, does not always tell."""
+        return getattr(self.embeddings, "num_embeddings", sys.maxsize)
+
+    @property
+    def device(self) -> torch.device:
+        """Where inputs go. Offloaded weights are nowhere, and their hooks move the inputs."""
+        return next((own.device for own in self.stock.parameters() if not own.is_meta), torch.device("cpu"))
+
     def head(self) -> OutputHead:
         """Returns the function from the decoder's hidden states to logits."""
         return OutputHead(self.config, self.output_layer)
@@ -51,7 +61,7 @@ class Backbone:
         return projection_groups(self.decoder)
 
     def attention_masks(self, layout: Layout, dtype: torch.dtype, cached: Tensor | None = None) -> AttentionMasks:
-        """Returns the additive masks for a layout. `cached` is (rows, entries), true where the cache is filled."""
+        """Returns the additive attention masks for a layout. `cached` is (rows, entries), true where the cache is filled."""
         return attention_masks(self.config, layout, dtype, cached)
 
     @property
@@ -79,7 +89,7 @@ class Backbone:
 
     @property
     def local_window(self) -> int:
-        """The number of slots that a layer with a mask of its own, as in GPT-Neo, looks back. 0 without such layers."""
+        """How many slots a layer with local attention, as in GPT-Neo, looks back. 0 without such layers."""
         return getattr(self.config, "window_size", None) or 0
 
     @contextlib.contextmanager

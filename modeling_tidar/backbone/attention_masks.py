@@ -17,13 +17,13 @@ _Changed = TypeVar("_Changed")
 
 def check_attention(implementation: str | None) -> None:
     if "flash" in (implementation or ""):
-        raise ValueError(f"attn_implementation={implementation!r} cannot take TiDAR's mask. Use 'sdpa'.")
+        raise ValueError(f"attn_implementation={implementation!r} cannot take TiDAR's attention mask. Use 'sdpa'.")
 
 
 def attention_masks(
     config: PreTrainedConfig, layout: Layout, dtype: torch.dtype, cached: Tensor | None = None
 ) -> AttentionMasks:
-    """Returns the additive (rows, 1, slots, entries + slots) mask, or one for each layer type where they differ."""
+    """Returns the additive (rows, 1, slots, entries + slots) attention mask, or one for each kind of layer."""
     check_attention(attention_of(config))
     # A config can carry a window that its architecture has no use for.
     window = config.sliding_window if hasattr(type(config), "sliding_window") else None
@@ -37,7 +37,7 @@ def attention_masks(
 
 
 def map_masks(change: Callable[[Tensor], _Changed], masks: AttentionMasks) -> _Changed | dict[str, _Changed]:
-    """Applies `change` to the one mask, or to that of each layer type."""
+    """Applies `change` to the one attention mask, or to that of each layer type."""
     return {kind: change(mask) for kind, mask in masks.items()} if isinstance(masks, dict) else change(masks)
 
 

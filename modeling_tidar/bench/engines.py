@@ -52,7 +52,7 @@ def _generate(
     model: PreTrainedModel, options: dict[str, Any], prompts: list[list[int]], max_new_tokens: int
 ) -> Answers:
     inputs = left_padded(prompts, model.device)
-    output = model.generate(**inputs, max_new_tokens=max_new_tokens, return_dict_in_generate=True, **options)
+    output = model.generate(**inputs, max_new_tokens=max_new_tokens, return_dict_in_generate=True, **options)  # type: ignore[operator]
     stats = getattr(output, "draft_stats", None)
     return Answers(answers_of(output.sequences, prompts, model), stats and sum(stats.accepted_histogram))
 

@@ -54,7 +54,7 @@ class Tuning:
             raise NotImplementedError("its layers are quantized or have adapters")
         if len({weight.device for weight in model.whole.parameters()}) > 1:
             raise NotImplementedError("its weights are on several devices")
-        self.device, self.dtype = backbone.stock.device, backbone.stock.dtype
+        self.device, self.dtype = backbone.device, backbone.stock.dtype
         kind = best_projection(self.device, self.dtype)
         self.is_native = kind is NativeProjection
         arena = Arena()

@@ -4,12 +4,14 @@ import csv
 import itertools
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import datasets
 
 _FORMATS = {".txt": "text", ".md": "text", ".jsonl": "json", ".ndjson": "json", ".json": "json"}
 _FORMATS |= {".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
+
+Table: TypeAlias = "datasets.Dataset | datasets.IterableDataset"
 
 
 def file_format(source: str) -> str | None:
@@ -57,7 +59,7 @@ def _csv_options(path: Path, names: Collection[str]) -> dict[str, Any]:
 
 def open_table(
     source: str, names: Collection[str], name: str | None = None, split: str = "train", streaming: bool = False
-) -> Any:
+) -> Table:
     """Returns the rows of a file, a folder or a Hub dataset. `names` are columns that a CSV header may hold."""
     path, builder = Path(source), file_format(source)
     if not path.exists() and (builder or not path.name or source.startswith(("/", ".", "~")) or len(path.parts) > 2):
@@ -87,17 +89,17 @@ def open_table(
     return rows.skip(1)
 
 
-def columns_of(rows: Any) -> list[str]:
+def columns_of(rows: Table) -> list[str]:
     return list(rows.column_names or next(iter(rows), {}))
 
 
-def require_column(rows: Any, name: str, source: str) -> str:
+def require_column(rows: Table, name: str, source: str) -> str:
     if (column := find_column(columns_of(rows), name)) is None:
         raise ValueError(f"{source} has no column {name!r}. Its columns are {columns_of(rows)}.")
     return column
 
 
-def text_of(value: Any, column: str, number: int) -> str:
+def text_of(value: object, column: str, number: int) -> str:
     """Returns a cell's text, with Unix line ends. `number` counts rows from 0."""
     if isinstance(value, list | dict):
         raise ValueError(f"Row {number + 1}: {column!r} must be text, got {value!r:.80}.")

@@ -20,9 +20,11 @@ class ModelParts:
 
     @contextlib.contextmanager
     def in_eval_mode(self) -> Iterator[None]:
-        was_training = self.whole.training
+        """Switches dropout off for a while. Afterwards each module has the mode that it had."""
+        training = [module for module in self.whole.modules() if module.training]
         self.whole.eval()
         try:
             yield
         finally:
-            self.whole.train(was_training)
+            for module in training:
+                module.training = True

@@ -10,8 +10,8 @@ from .options import Options
 from .source import Outcome, Source
 from .tree import Guess
 
-# Where a later source has an offer too, a source gets this share of its usual say.
-_SHARED_SAY = 0.6
+# A source's probabilities are multiplied by this where a later source has an offer too.
+_DISCOUNT = 0.6
 
 
 @dataclass(frozen=True)
@@ -85,9 +85,9 @@ class Guesser:
         merged: dict[int, tuple[float, float, float, int]] = {}
         left = 1.0
         for index, offer in enumerate(offers):
-            say = left * (_SHARED_SAY if any(offers[index + 1 :]) else 1)
+            share = left * (_DISCOUNT if any(offers[index + 1 :]) else 1)
             for token, probability in offer.items():
-                claim = say * probability
+                claim = share * probability
                 total, trusted, *best = merged.get(token, (0.0, 0.0, 0.0, index))
                 largest, source = (claim, index) if claim >= best[0] else best
                 merged[token] = total + claim, trusted + claim * trust[index], largest, int(source)

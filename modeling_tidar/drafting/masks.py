@@ -56,7 +56,7 @@ class _Correction:
         self.corrector, self.states = corrector, states
         self.ids = _shortlist(logits[len(known) :].float())
         self.output_head = corrector.output_head.restricted(self.ids)
-        # The corrected states that the guesses of the last level were read from, and which is whose parent's.
+        # The corrected state after each guess of the last level, and the index of each guess among them.
         self.corrected = states[:1]
         self.index: dict[Guess | None, int] = {None: 0}
         for mask, token in enumerate(known[:-1], 1):

@@ -20,6 +20,7 @@ class PaddedPlan:
     Attributes:
         ids: (rows, tokens)
         embeds: For each row, None or the embeddings of its first tokens.
+        sizes: How many of each row's tokens are real. The spare ones after them repeat its first.
         layout: Who sees whom.
         is_causal: True if all rows are plain text with an empty cache, which needs no attention mask.
         stores: The stores of a `RowCache`, whose first places hold the rows.
@@ -29,6 +30,7 @@ class PaddedPlan:
 
     ids: Tensor
     embeds: list[Tensor | None]
+    sizes: list[int]
     layout: Layout
     is_causal: bool
     stores: list[Tensor]
@@ -81,7 +83,7 @@ def run_plan(model: ModelParts, plan: PaddedPlan, layers: Layers) -> PaddedOutpu
     embeds = model.backbone.embeddings(plan.ids)
     for row, given in enumerate(plan.embeds):
         if given is not None:
-            embeds[row, : len(given)] = given
+            embeds[row, : len(given)], embeds[row, plan.sizes[row] :] = given, given[0]
     embeds = model.drafter.append_masks(embeds, plan.layout.anchors.shape[1])
     seen = None if plan.is_causal else model.backbone.attention_masks(plan.layout, embeds.dtype, plan.cached)
     hidden, fresh = layers.decode(embeds, seen, plan)

@@ -84,7 +84,7 @@ class Picker:
 
     def take_run(self, tokens: list[int]) -> int:
         """Appends at most `tokens_left` tokens, and stops after an end-of-text token. Returns how many it took."""
-        count = next((place + 1 for place, token in enumerate(tokens) if token in self._ends), len(tokens))
+        count = next((index + 1 for index, token in enumerate(tokens) if token in self._ends), len(tokens))
         self._append(self.ids.new_tensor([tokens[:count]]))
         return count
 

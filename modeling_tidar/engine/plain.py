@@ -18,9 +18,8 @@ class PlainRunner(Runner):
     name = "plain"
 
     def __init__(self, model: ModelParts) -> None:
-        self.model, self.device = model, model.backbone.stock.device
-        vocabulary = model.backbone.embeddings.num_embeddings
-        self.limits = Limits(model.drafter.block_size, vocabulary, model.backbone.positions, pads=True)
+        self.model, self.device = model, model.backbone.device
+        self.limits = Limits(model.drafter.block_size, model.backbone.vocabulary, model.backbone.positions, pads=True)
         self.stock_layers = StockLayers(model)
         self.corrector = None
         if model.drafter.head is not None:
@@ -101,6 +100,7 @@ class PlainRunner(Runner):
         padded = PaddedPlan(
             ids=torch.tensor(ids, device=device),
             embeds=[plan.embeds[index] for index in order],
+            sizes=[len(tokens) for tokens, *_ in parts],
             layout=tree_layout(trees, block_size, self.limits.positions.drafting_limit, device),
             is_causal=is_causal,
             stores=self.cache.stores,

@@ -27,7 +27,7 @@ def check_backbone(model: ModelParts) -> None:
     siblings = 8 + backbone.local_window
     parents, path = [-1, *[0] * siblings, siblings], [0, siblings, siblings + 1]
     guesses = [Guess((7 * index + 3) % backbone.config.vocab_size) for index in range(len(parents))]
-    ids = torch.tensor([[guesses[index].token for index in [*path, 1]]], device=backbone.stock.device)
+    ids = torch.tensor([[guesses[index].token for index in [*path, 1]]], device=backbone.device)
     try:
         with model.in_eval_mode(), backbone.short_sliding_window():
             expected = backbone.stock(input_ids=ids, use_cache=False).logits[0]
@@ -37,9 +37,9 @@ def check_backbone(model: ModelParts) -> None:
             runner.keep([path])
             (second,) = runner.run(Plan().add(row, Tree([guesses[1]], [-1], [0])))
     except Exception as error:
-        raise ValueError(f"{refusal}it fails when given masks, positions and a cache ({error!r}).") from error
+        raise ValueError(f"{refusal}it fails when given our attention mask and cache ({error!r}).") from error
     if differ(torch.stack([*map(first.logits, path), second.logits(0)]), expected):
         raise ValueError(
             f"{refusal}under a tree-shaped attention mask its logits are not those of a causal pass. ALiBi, local "
-            "attention, and recurrent or convolutional layers ignore part of the mask or of the positions."
+            "attention, and recurrent or convolutional layers ignore part of it or of the positions."
         )

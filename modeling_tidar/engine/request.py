@@ -105,9 +105,10 @@ class Request:
             raise ValueError(f"The text has outgrown the model's {positions.limit} positions. Lower max_new_tokens.")
 
     def _stop_guessing(self) -> None:
-        """Attention multiplies what a slot must not see by zero, and zero times NaN is NaN.
+        """Goes on without guesses and blocks, starting with the step that was just spoiled.
 
-        So one mask or wrong guess that overflows spoils the whole row. The step is dropped and done again without any.
+        Attention multiplies what a slot must not see by zero, and zero times NaN is NaN. So one mask or wrong guess
+        that overflows spoils its whole row.
         """
         self.has_overflowed, self.options = True, NO_GUESSES
         warnings.warn(

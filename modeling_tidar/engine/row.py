@@ -47,7 +47,9 @@ class Row:
 
     def __init__(self, index: int, prompt: Prompt, options: Options, runner: Runner) -> None:
         self.index, self.runner = index, runner
-        self.guesser = Guesser(prompt.text, options, runner.limits.block_size, runner.corrector)
+        # Beside embeddings, ids can be placeholders, which lookup must not offer.
+        text = [token for token in prompt.text if 0 <= token < runner.limits.vocabulary]
+        self.guesser = Guesser(text, options, runner.limits.block_size, runner.corrector)
         self.unread = [0] * len(prompt.unread) if isinstance(prompt.unread, Tensor) else prompt.unread
         self._embeds = prompt.unread if isinstance(prompt.unread, Tensor) else None
         self._tokens, self._seconds = 0, 0.0

@@ -26,7 +26,7 @@ class Turn:
 
 
 def _kind(request: Request) -> tuple[bool, bool]:
-    """Only requests of one kind share a forward.
+    """Returns whether a request is reading, and whether it has overflowed. Only those of one kind share a forward.
 
     Next to a prompt, a row that is writing would be padded to its length. And a request that has overflowed must
     not meet the blocks of others, which it would be padded with.

@@ -74,7 +74,7 @@ def _request_for(
     generator: torch.Generator | None,
     with_logprobs: bool,
 ) -> Request:
-    ids = torch.tensor([prompt], device=model.backbone.stock.device)
+    ids = torch.tensor([prompt], device=model.backbone.device)
     config = copy.copy(config)
     config.max_length = longest_text(model, prompt, config)
     if config.min_new_tokens is not None:
@@ -111,7 +111,7 @@ def run_batch(
         for index, prompt in enumerate(prompts)
         for name in _names(index, config.num_return_sequences or 1)
     }
-    device = model.backbone.stock.device
+    device = model.backbone.device
     streams = random_streams(len(results), device, batching.seed) if config.do_sample else [None] * len(results)
     # Prompts of like length are read together, which wastes the least on padding. The longest start first.
     waiting = sorted(zip(results.values(), streams, strict=True), key=lambda pair: len(pair[0].prompt_ids))

@@ -181,5 +181,6 @@ class TiDARGenerationMixin(GenerationOverrides):
             arguments = continuous_batching_config, record_timestamps, progress_bar, persistent_manager, warmup
             return super().generate_batch(inputs, generation_config, *arguments, **kwargs)
         slots = batching.max_batch_tokens or PROMPT_SLOTS
-        engine = Engine(runner, self._costs(runner, options), config.prefill_chunk_size or slots, slots)
-        return run_batch(model, engine, prompts, config, options, batching, record_timestamps, progress_bar)
+        with model.in_eval_mode():  # Transformers' own call switches dropout off too.
+            engine = Engine(runner, self._costs(runner, options), config.prefill_chunk_size or slots, slots)
+            return run_batch(model, engine, prompts, config, options, batching, record_timestamps, progress_bar)

@@ -39,7 +39,7 @@ class Runners:
                     self._costs["compiled",] = measure_costs(new_runner, tuning.device, repeats=12)
             except (OSError, RuntimeError) as error:
                 self.tuning, self._why_not_compiled = None, str(error).strip().splitlines()[0]
-                message = f"Cannot tune this model, so it runs the plain path: {self._why_not_compiled}"
+                message = f"Cannot tune this model, so it keeps the plain runner: {self._why_not_compiled}"
                 warnings.warn(message, stacklevel=3)
         self.costs(model, "plain" if self.tuning is None else "compiled")
 
@@ -64,7 +64,7 @@ class Runners:
         """Returns the costs of the runner with this name. The plain runner's are measured when first needed."""
         if name == "compiled":
             return self._costs["compiled",]
-        device = model.backbone.stock.device
+        device = model.backbone.device
         key = name, device, model.backbone.stock.dtype, torch.get_num_threads()
         if key not in self._costs:
             # In train mode, dropout would draw random numbers.

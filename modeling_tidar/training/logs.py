@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 
 class BothLosses(TrainerCallback):
@@ -14,7 +14,7 @@ class BothLosses(TrainerCallback):
         self.sums: dict[str, dict[str, Any]] = {"": defaultdict(float), "eval_": defaultdict(float)}
         model.register_forward_hook(self._record, with_kwargs=True)
 
-    def _record(self, model: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+    def _record(self, model: nn.Module, args: object, kwargs: dict[str, Any], output: dict[str, Tensor]) -> None:
         if isinstance(labels := kwargs.get("labels"), Tensor):
             sums = self.sums["" if model.training else "eval_"]
             count = (labels[:, 1:] >= 0).sum()
@@ -22,7 +22,7 @@ class BothLosses(TrainerCallback):
             for name in ("ar_loss", "diffusion_loss"):
                 sums[name] += output[name].detach() * kwargs.get("num_items_in_batch", count)
 
-    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         logs = kwargs["logs"]
         for prefix, sums in self.sums.items():
             if f"{prefix}loss" in logs and (count := sums.pop("labels", 0)):

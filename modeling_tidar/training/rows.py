@@ -9,14 +9,14 @@ import jinja2
 from transformers import PreTrainedTokenizerBase
 
 from ..data.prompts import encode_prompt
-from ..data.tables import columns_of, file_format, find_column, open_table, require_column, text_of
+from ..data.tables import Table, columns_of, file_format, find_column, open_table, require_column, text_of
 from ..objective.blocks import IGNORE
 from .recipe import ROLES, DataSettings
 
 Row = dict[str, list[int]]
 
 
-def _find_roles(table: Any, data: DataSettings) -> dict[str, str]:
+def _find_roles(table: Table, data: DataSettings) -> dict[str, str]:
     """Returns the columns to train on by role: messages, prompt and completion, prompt alone, or text."""
     named = {role: getattr(data, f"{role}_column") for role in ROLES}
     if any(named.values()):
@@ -36,7 +36,7 @@ def _find_roles(table: Any, data: DataSettings) -> dict[str, str]:
     )
 
 
-def _balanced(table: Any, column: str) -> Any:
+def _balanced(table: Table, column: str) -> Table:
     """Orders the rows so that the values of `column` take turns."""
     seen: Counter[str] = Counter()
     ranks = []
@@ -69,7 +69,7 @@ class TrainingRows:
             table = table.take(data.max_rows if data.streaming else min(data.max_rows, len(table)))
         self.table = table
 
-    def tokenized(self, tokenizer: PreTrainedTokenizerBase) -> Any:
+    def tokenized(self, tokenizer: PreTrainedTokenizerBase) -> Table:
         """Returns rows of at most `max_length` tokens. Prompts alone leave room for their answers."""
         room = self.data.max_length - (self.data.max_new_tokens if self.needs_answers else 0)
         left_out, columns = self.left_out, self.columns
@@ -98,7 +98,7 @@ class TrainingRows:
 
         return self._map(convert)
 
-    def _map(self, convert: Callable[[dict[str, Any], list[int]], list[Row]]) -> Any:
+    def _map(self, convert: Callable[[dict[str, Any], list[int]], list[Row]]) -> Table:
         def by_column(batch: dict[str, Any], numbers: list[int]) -> dict[str, list[list[int]]]:
             rows = convert(batch, numbers)
             return {name: [row[name] for row in rows] for name in ("input_ids", "labels")}
@@ -126,7 +126,7 @@ def _encode(tokenizer: PreTrainedTokenizerBase, cells: dict[str, Any], number: i
     return answered(prompt, tokenizer(texts["completion"], add_special_tokens=False)["input_ids"] + _end(tokenizer))
 
 
-def _encode_chat(tokenizer: PreTrainedTokenizerBase, messages: Any, number: int) -> Row | None:
+def _encode_chat(tokenizer: PreTrainedTokenizerBase, messages: object, number: int) -> Row | None:
     if not isinstance(messages, list) or not all(
         isinstance(turn, dict) and isinstance(turn.get("role"), str) and isinstance(turn.get("content"), str)
         for turn in messages

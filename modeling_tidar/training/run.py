@@ -3,11 +3,11 @@
 import copy
 import sys
 from pathlib import Path
-from typing import Any
 
 import datasets
 from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerBase, Trainer, TrainingArguments, set_seed
 
+from ..data.tables import Table
 from ..modeling_tidar import TiDARForCausalLM
 from ..objective.blocks import longest_row
 from .answers import write_answers
@@ -25,7 +25,7 @@ def _report(rows: TrainingRows) -> None:
     rows.left_out.clear()
 
 
-def _tokenize(rows: TrainingRows, recipe: Recipe, model: TiDARForCausalLM, tokenizer: PreTrainedTokenizerBase) -> Any:
+def _tokenize(rows: TrainingRows, recipe: Recipe, model: TiDARForCausalLM, tokenizer: PreTrainedTokenizerBase) -> Table:
     data = recipe.data
     limit = longest_row(model.config)
     if data.max_length > limit:

@@ -129,7 +129,7 @@ def test_without_a_compiler_it_says_so_and_runs_the_plain_path(guesser, tmp_path
     environment |= dict.fromkeys(("TORCH_HOME", "TORCHINDUCTOR_CACHE_DIR"), str(tmp_path / "cache"))
     command = [sys.executable, "-W", "always::UserWarning", "-c", NO_COMPILER, str(tmp_path)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
-    assert result.stderr.count("runs the plain path") == 2
+    assert result.stderr.count("Cannot tune this model") == 2
     assert (
         result.stdout.splitlines() == [str(guesser.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=2).tolist())] * 2
     )

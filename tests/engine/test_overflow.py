@@ -82,3 +82,13 @@ def test_masks_that_pick_tokens_must_be_finite(guesser):
     model.drafter.mask_embeddings.weight.data[0, 0] = torch.nan
     with pytest.raises(ValueError, match=r"beta=0\.5 .* not finite"):
         model.generate(text(1, 7), beta=0.5, **OPTIONS)
+
+
+def test_ids_that_only_stand_in_for_embeddings_are_never_read(guesser):
+    model, inputs = copy.deepcopy(guesser), left_padded([text(1, 30)[0], text(1, 2)[0]])
+    inputs["inputs_embeds"] = model.get_input_embeddings()(inputs["input_ids"])
+    inputs["input_ids"][0, 1::2] = -200
+    model.get_input_embeddings().weight.data[0] = torch.nan
+    expected = model.backbone.generate(**inputs, **OPTIONS)
+    for drafting in ("off", "tree"):
+        assert torch.equal(model.generate(**inputs, **OPTIONS, drafting=drafting), expected)

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 from hub.format_1.make import FSDP_RUNS, HERE, build, loss_of, train, with_lora
-from processes import run_python
+from processes import run_on_two_processes
 from safetensors.torch import load_file, save_file
 from tiny import convert, noise
 from transformers import AutoModel
@@ -55,6 +55,9 @@ def test_a_drafter_loads_onto_its_backbone(name):
 def test_an_adapter_that_holds_the_drafter_loads_through_peft_and_through_transformers():
     peft = pytest.importorskip("peft")
     assert loss_of(peft.PeftModel.from_pretrained(untrained(), HERE / "adapter")) == LOSSES["adapter"]
+    wrapped = with_lora(untrained())
+    peft.set_peft_model_state_dict(wrapped, load_file(HERE / "adapter/adapter_model.safetensors"))
+    assert loss_of(wrapped) == LOSSES["adapter"]
     model = untrained()
     model.load_adapter(str(HERE / "adapter"))
     assert loss_of(model) == LOSSES["adapter"]
@@ -97,8 +100,7 @@ def test_a_run_under_fsdp_resumes_after_an_upgrade(tmp_path, capsys):
             assert main(command) == 0
             assert said in capsys.readouterr().out
     (tmp_path / "resume.py").write_text(RESUME_SHARDED)
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    run_python(*launch, "--local-addr=127.0.0.1", "resume.py", folder=tmp_path, PYTHONPATH=str(HERE.parents[1]))
+    run_on_two_processes("resume.py", folder=tmp_path)
     assert json.loads((tmp_path / "losses-0.json").read_text()) == [LOSSES["run"]] * 2
 
 

@@ -106,3 +106,10 @@ def test_bad_input_is_refused_before_any_work(guesser, inputs, settings, message
     assert guesser.generate_batch([]) == {}
     with pytest.raises(ValueError, match=message):
         guesser.generate_batch(inputs, config(), **settings)
+
+
+def test_dropout_is_off_during_the_call():
+    model, inputs = TiDARForCausalLM.from_backbone(stock_model("gpt2", resid_pdrop=0.5)), prompts([6])
+    expected = alone(model, inputs[0])
+    assert model.train().generate_batch(inputs, config())["req_0"].generated_tokens == expected
+    assert all(module.training for module in model.modules())

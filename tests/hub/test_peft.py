@@ -35,11 +35,12 @@ def test_lora_trains_both_losses_and_merges(tmp_path, family, rank, checkpointin
     assert adapted.draft_stats.forwards < 20
 
 
-def test_an_adapter_changes_the_ar_side_as_it_does_the_stock_model(guesser):
+@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["embed_tokens", "lm_head"]])
+def test_an_adapter_changes_the_ar_side_as_it_does_the_stock_model(guesser, targets):
     ids, found = text(1, 8), []
     for model in (copy.deepcopy(guesser), guesser.to_backbone()):
         torch.manual_seed(0)
-        lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+        lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=targets, init_lora_weights=False)
         found.append(peft.get_peft_model(model, lora).eval().generate(ids, output_logits=True, **OPTIONS).logits)
     torch.testing.assert_close(*found, atol=1e-4, rtol=0)
 

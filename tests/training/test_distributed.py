@@ -6,7 +6,7 @@ import signal
 
 import pytest
 import torch
-from processes import run_python
+from processes import run_on_two_processes, run_python
 from tiny import convert, make_tokenizer, rows, stock_model, text, trainer
 from transformers import Trainer
 
@@ -31,8 +31,7 @@ CASES = {
 }
 RUN_ALL = """
 import json, os, shutil, sys, torch
-from accelerate import DistributedType
-from accelerate.state import AcceleratorState, PartialState
+from processes import choose_fsdp_on_a_cpu
 from modeling_tidar.cli import main
 from transformers import AutoModel, DataCollatorForSeq2Seq, AutoTokenizer, Trainer, TrainingArguments
 from transformers.distributed import DistributedConfig
@@ -46,15 +45,7 @@ if os.path.exists("on-load.json"):
     trainer.train()
     trainer.save_model()
 
-# Accelerate chooses FSDP on accelerators only, though it works on CPUs too.
-choose = AcceleratorState.__init__
-def choose_fsdp(self, *args, fsdp_plugin=None, **kwargs):
-    choose(self, *args, **kwargs)
-    if fsdp_plugin is not None:
-        self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
-        PartialState().distributed_type = DistributedType.FSDP
-AcceleratorState.__init__ = choose_fsdp
-
+choose_fsdp_on_a_cpu()
 for command in json.loads(sys.argv[1]):
     if "resumed" in command[-1]:
         if os.environ["RANK"] == "0":
@@ -103,8 +94,7 @@ def folder(tmp_path_factory):
         (folder / "on-load.json").write_text(json.dumps([ON_LOAD, rows()]))
     commands = [command(case, 2, 2, case) for case in CASES] + [command("fsdp-tied", 2, 2, "resumed")]
     (folder / "run_all.py").write_text(RUN_ALL)
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    run_python(*launch, "--local-addr=127.0.0.1", "run_all.py", json.dumps(commands), folder=folder)
+    run_on_two_processes("run_all.py", json.dumps(commands), folder=folder)
     return folder
 
 

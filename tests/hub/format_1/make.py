@@ -1,6 +1,6 @@
 """Wrote the files in this folder, under commit c3d45d9, whose format version is 1. Tests import its settings.
 
-    torchrun --nproc-per-node 2 make.py && python make.py
+    torchrun --nproc-per-node 2 make.py && python make.py  # With that commit and `tests/` on PYTHONPATH.
 
 The copies of the code and Trainer's arguments, which that commit also saves, are left out.
 """
@@ -13,8 +13,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from accelerate import DistributedType
-from accelerate.state import AcceleratorState, PartialState
+from processes import choose_fsdp_on_a_cpu
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
 
 from modeling_tidar import TiDARForCausalLM
@@ -56,19 +55,6 @@ def train(model, folder, resume=None, fsdp=None):
 def loss_of(model):
     ids = torch.tensor([IDS])
     return model.eval()(input_ids=ids, labels=ids).diffusion_loss.item()
-
-
-def choose_fsdp_on_a_cpu():
-    """Accelerate chooses FSDP on accelerators only, though it works on CPUs too."""
-    choose = AcceleratorState.__init__
-
-    def choose_fsdp(self, *args, fsdp_plugin=None, **kwargs):
-        choose(self, *args, **kwargs)
-        if fsdp_plugin is not None:
-            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
-            PartialState().distributed_type = DistributedType.FSDP
-
-    AcceleratorState.__init__ = choose_fsdp
 
 
 def record_run(model, name, fsdp=None):
