@@ -61,7 +61,7 @@ class Backbone:
         return projection_groups(self.decoder)
 
     def attention_masks(self, layout: Layout, dtype: torch.dtype, cached: Tensor | None = None) -> AttentionMasks:
-        """Returns the additive attention masks for a layout. `cached` is (rows, entries), true where the cache is filled."""
+        """Returns a layout's additive attention masks. `cached` is (rows, entries), true where the cache is filled."""
         return attention_masks(self.config, layout, dtype, cached)
 
     @property

@@ -17,7 +17,6 @@ from ..engine.forward import Layers, PaddedOutput, PaddedPlan, run_plan
 from ..engine.plain import PlainRunner
 from ..engine.probe import differ
 from ..engine.schedule import SHORT_PROMPTS
-from .layers import StepState, packed_view
 from .tuning import Tuning
 
 
@@ -25,8 +24,8 @@ class _PackedLayers:
     """The layers of a `Tuning`, with a view of their own, so that runners in several threads share no state."""
 
     def __init__(self, model: ModelParts, tuning: Tuning) -> None:
-        self.tuning, self.state = tuning, StepState(tuning.is_native)
-        self.view = packed_view(tuning.decoder, tuning.groups, tuning.projections, self.state)
+        self.tuning = tuning
+        self.view, self.state = tuning.lend_view(self)
         self.products = [lambda x, own=own: own.forward(x.to(tuning.dtype), None)[0] for own in tuning.head_projections]
         self.output_head = OutputHead(model.backbone.config, model.backbone.output_layer, self.products[0])
 

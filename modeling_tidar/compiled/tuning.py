@@ -3,6 +3,7 @@
 import copy
 import itertools
 import types
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -15,18 +16,18 @@ from ..drafter.parts import ModelParts
 from ..internals import edits_of, mark_dynamic, mark_unbacked, set_attention
 from .attention import ATTENTION
 from .kernel import Arena
-from .layers import StepState, decode
+from .layers import StepState, decode, packed_view
 from .projections import NativeProjection, as_layer, best_projection
 
 
-def _structure(model: nn.Module) -> list[object]:
-    return [(name, id(weight), weight.shape, weight.dtype, weight.device) for name, weight in model.named_parameters()]
+def _structure(weights: dict[str, Tensor]) -> list[object]:
+    return [(name, id(weight), weight.shape, weight.dtype, weight.device) for name, weight in weights.items()]
 
 
-def _contents(model: nn.Module) -> tuple[list[int], list[float]]:
+def _contents(weights: dict[str, Tensor]) -> tuple[list[int], list[float]]:
     """Returns a value that changes when the weights do. The samples catch what the counts of edits miss."""
-    samples = [sample.float() for sample in sample_weights(model.parameters(), 16)]
-    return list(map(edits_of, model.parameters())), torch.cat(samples).nan_to_num().tolist()
+    samples = torch.cat(sample_weights(weights.values(), 16))
+    return list(map(edits_of, weights.values())), samples.nan_to_num().tolist()
 
 
 class Tuning:
@@ -69,7 +70,22 @@ class Tuning:
         self.fixed_shapes = self.device.type == "cuda"
         self.decode: Callable[..., tuple[Tensor, Tensor]] = decode
         self.empty_store = torch.empty(0, 0, 0, 0, 0, dtype=self.dtype, device=self.device)
-        self._structure, self._contents = _structure(model.whole), _contents(model.whole)
+        weights: dict[str, Tensor] = dict(model.whole.named_parameters())
+        self._structure, self._contents = _structure(weights), _contents(weights)
+        self._idle_views: list[tuple[nn.Module, StepState]] = []
+
+    def lend_view(self, borrower: object) -> tuple[nn.Module, StepState]:
+        """Returns a view of the decoder over the packed weights, and its state, for `borrower` alone while it lives.
+
+        Views are used again, since building one takes as long as several steps.
+        """
+        try:
+            lent = self._idle_views.pop()
+        except IndexError:
+            state = StepState(self.is_native)
+            lent = packed_view(self.decoder, self.groups, self.projections, state), state
+        weakref.finalize(borrower, self._idle_views.append, lent)
+        return lent
 
     def compile(self) -> None:
         """Has the next step compile `decode`, once for all sizes."""
@@ -92,9 +108,10 @@ class Tuning:
 
     def refresh(self, model: nn.Module, always: bool = False) -> bool:
         """Packs the weights again if they have changed. Returns False if the compiled step no longer fits them."""
-        if _structure(model) != self._structure:
+        weights: dict[str, Tensor] = dict(model.named_parameters())
+        if _structure(weights) != self._structure:
             return False
-        if (contents := _contents(model)) != self._contents or always:
+        if (contents := _contents(weights)) != self._contents or always:
             for projection in self.projections + self.head_projections:
                 projection.pack()
             self._contents = contents

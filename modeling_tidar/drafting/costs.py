@@ -26,5 +26,8 @@ class Costs:
         """Returns the seconds of a step without blocks. All three counts are sums over its rows."""
         right = min(max(bisect.bisect_left(self.slots, slots), 1), len(self.slots) - 1)
         slope = (self.seconds[right] - self.seconds[right - 1]) / (self.slots[right] - self.slots[right - 1])
+        if slots > self.slots[-1]:
+            # Noise can make the last stretch look flat, and a large batch would then draft at a loss.
+            slope = max(slope, (self.seconds[-1] - self.seconds[0]) / (self.slots[-1] - self.slots[0]))
         over_empty_cache = self.seconds[right] + slope * (slots - self.slots[right])
         return over_empty_cache + entries * self.per_entry + pairs * self.per_pair

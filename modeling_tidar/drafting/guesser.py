@@ -1,5 +1,7 @@
 """Grows one row's guesses from all of its sources, and keeps score of how they fare."""
 
+import itertools
+import operator
 from dataclasses import dataclass
 
 import torch
@@ -81,23 +83,18 @@ class Guesser:
         self, parent: Guess, offers: tuple[dict[int, float], ...], trust: list[float], floor: float
     ) -> list[Guess]:
         """Merges what each source offers after `parent` into one guess for each token that reaches `floor`."""
-        # For each token: the sum of its claims, that sum as trusted, and its largest claim with the source.
-        merged: dict[int, tuple[float, float, float, int]] = {}
-        left = 1.0
+        shares, left = [], 1.0
         for index, offer in enumerate(offers):
-            share = left * (_DISCOUNT if any(offers[index + 1 :]) else 1)
-            for token, probability in offer.items():
-                claim = share * probability
-                total, trusted, *best = merged.get(token, (0.0, 0.0, 0.0, index))
-                largest, source = (claim, index) if claim >= best[0] else best
-                merged[token] = total + claim, trusted + claim * trust[index], largest, int(source)
-                left -= claim
-        # A NaN from a faulty drafter fails the comparison, and so gives no guess.
-        return [
-            Guess(token, parent, chance, self.sources[source].name, total)
-            for token, (total, trusted, _, source) in merged.items()
-            if (chance := parent.chance * min(trusted, 0.97)) >= floor
-        ]
+            shares.append(left * (_DISCOUNT if any(offers[index + 1 :]) else 1))
+            left -= shares[-1] * sum(offer.values())
+        children = []
+        for token in dict.fromkeys(itertools.chain(*offers)):
+            claims = [share * offer.get(token, 0.0) for share, offer in zip(shares, offers, strict=True)]
+            chance = parent.chance * min(sum(map(operator.mul, claims, trust)), 0.97)
+            # A NaN from a faulty drafter fails this comparison, and so gives no guess.
+            if chance >= floor:
+                children.append(Guess(token, parent, chance, self.sources[claims.index(max(claims))].name, sum(claims)))
+        return children
 
     def advance(self, outcome: Outcome) -> None:
         """Scores every guess that followed a true token, also those left out of the step, and tells the sources."""

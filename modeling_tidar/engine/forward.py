@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from ..backbone.attention_masks import AttentionMasks
@@ -45,13 +46,13 @@ class PaddedOutput:
     Attributes:
         states: (wanted, width) The hidden states of the slots that were asked for.
         logits: (wanted, vocabulary) Their logits.
-        is_finite: (rows,) False where any slot's hidden state is not finite.
+        sums: (rows,) The sum of all hidden states, which is finite only if each of them is.
         fresh: The keys and values of all slots, as `RowCache.add` takes them.
     """
 
     states: Tensor
     logits: Tensor
-    is_finite: Tensor
+    sums: Tensor
     fresh: list[Tensor]
 
 
@@ -87,5 +88,5 @@ def run_plan(model: ModelParts, plan: PaddedPlan, layers: Layers) -> PaddedOutpu
     embeds = model.drafter.append_masks(embeds, plan.layout.anchors.shape[1])
     seen = None if plan.is_causal else model.backbone.attention_masks(plan.layout, embeds.dtype, plan.cached)
     hidden, fresh = layers.decode(embeds, seen, plan)
-    states = hidden.flatten(0, 1)[plan.wanted.to(hidden.device)]
-    return PaddedOutput(states, layers.output_head(states[None])[0], hidden.isfinite().flatten(1).all(1), fresh)
+    states = hidden.flatten(0, 1).index_select(0, plan.wanted.to(hidden.device))
+    return PaddedOutput(states, layers.output_head(states[None])[0], hidden.sum((1, 2), dtype=torch.float32), fresh)

@@ -1,5 +1,7 @@
 """The plain runner: any backbone, on its own layers. It is the reference for the other runners."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -48,9 +50,9 @@ class PlainRunner(Runner):
         padded, counts = self._pad(plan, places, layers)
         output = self.forward(padded, layers)
         self._fresh, self._placed = output.fresh, list(zip(places, plan.roots, strict=True))
-        states, logits, is_finite = output.states.split(counts), output.logits.split(counts), output.is_finite.tolist()
+        states, logits, sums = output.states.split(counts), output.logits.split(counts), output.sums.tolist()
         return [
-            RowOutput(logits[2 * place], states[2 * place + 1], logits[2 * place + 1], is_finite[place])
+            RowOutput(logits[2 * place], states[2 * place + 1], logits[2 * place + 1], math.isfinite(sums[place]))
             for place in places
         ]
 

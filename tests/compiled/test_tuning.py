@@ -56,6 +56,17 @@ def test_threads_share_a_compiled_model(tuned, stance):
         assert torch.equal(own, tuned.backbone.generate(prompt, max_new_tokens=60))
 
 
+def test_runners_that_live_at_once_share_no_state_and_later_ones_build_none(tuned):
+    def states(count):
+        runners = [tuned._runners.new(tuned._parts, "compiled") for _ in range(count)]
+        return {id(runner.packed_layers.state) for runner in runners}
+
+    first = states(8)
+    tuned.generate(text(1, 5).to(tuned.device), max_new_tokens=3)
+    assert len(first) == 8
+    assert states(8) == first
+
+
 def test_the_cache_grows(tuned):
     assert_as_plain(tuned, {"input_ids": text(1, 9)}, drafting="tree", max_new_tokens=300)
 

@@ -104,6 +104,10 @@ def test_drafting_shrinks_under_load_and_after_a_long_text():
     assert planned(costs, [line], context=4000) == [1]
 
 
+def test_a_table_that_ends_flat_does_not_make_large_steps_free():
+    assert Costs([1, 6, 11], [1.0, 2.0, 2.0])(31) == 4.0
+
+
 def test_measuring_finds_what_slots_and_a_long_text_cost(monkeypatch):
     model, clock, call = convert(), [0.0], PlainRunner.run
 
