@@ -179,7 +179,7 @@ class TiDARGenerationMixin(GenerationOverrides):
         if model.backbone.positions.rescales_at(longest_text(model, max(prompts, key=len), config)):
             decline(options, runner_name, "a text that may outgrow the original length of its scaled rotary positions")
             arguments = continuous_batching_config, record_timestamps, progress_bar, persistent_manager, warmup
-            return super().generate_batch(inputs, generation_config, *arguments, **kwargs)
+            return self.backbone.generate_batch(prompts, config, *arguments, **kwargs)  # type: ignore[operator]
         slots = batching.max_batch_tokens or PROMPT_SLOTS
         with model.in_eval_mode():  # Transformers' own call switches dropout off too.
             engine = Engine(runner, self._costs(runner, options), config.prefill_chunk_size or slots, slots)
