@@ -8,9 +8,10 @@ from typing import Any, Protocol
 import torch
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
-from ..checks import check_has_config, check_layers, check_number
+from ..checks import check_number
 from ..configuration_tidar import TiDARConfig
 from ..drafting.options import LAYOUTS, Options
+from ..hub.conversion import check_saved_config
 from ..modeling_tidar import TiDARForCausalLM
 
 BUNDLED_BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -58,8 +59,7 @@ def read_config(name: str) -> PreTrainedConfig:
     path = Path(name)
     if not path.is_dir() and (name.startswith(("/", ".", "~")) or (len(path.parts) > 1 and path.parent.is_dir())):
         raise FileNotFoundError(f"No such folder: {name}")
-    check_has_config(name)
-    check_layers(PreTrainedConfig.get_config_dict(name)[0])
+    check_saved_config(name)
     return AutoConfig.from_pretrained(name)
 
 

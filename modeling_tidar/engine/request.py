@@ -63,13 +63,16 @@ class Request:
 
     def close_rows(self, runner: Runner, abort: bool = False) -> None:
         """Closes the rows that have finished. After an error, or with `abort`, that is all of them."""
-        staying = [] if abort or self.error else [row for row in self.rows if self.picker.writes(row.index)]
+        is_cut_off = abort or self.error is not None
+        staying = []
         for row in reversed(self.rows):
-            if row not in staying:
-                if self.keeps_cache and not (abort or self.error):
-                    self.entries[row.index] = runner.entries(row.number)
-                runner.close(row.number)
-        self.rows = staying
+            if not is_cut_off and self.picker.writes(row.index):
+                staying.append(row)
+                continue
+            if self.keeps_cache and not is_cut_off:
+                self.entries[row.index] = runner.entries(row.number)
+            runner.close(row.number)
+        self.rows = staying[::-1]
 
     def advance(
         self, counts: dict[Row, int], trees: Sequence[Tree], outputs: Sequence[RowOutput], drafts: bool, seconds: float

@@ -19,15 +19,20 @@ def unfrozen(stock: PreTrainedModel) -> PreTrainedModel:
     return stock
 
 
+def check_saved_config(name: str | os.PathLike[str], **hub: Any) -> None:
+    """Refuses a folder without a config, and a config with too many layers, before Transformers builds anything."""
+    check_has_config(name, hub.get("subfolder"))
+    check_layers(PreTrainedConfig.get_config_dict(name, **hub)[0])
+
+
 def own_backbone(
     backbone: str | os.PathLike[str] | nn.Module, kwargs: dict[str, Any], hub: dict[str, Any]
 ) -> PreTrainedModel:
     """Loads or copies a stock model, so that nobody else holds it. `kwargs` and `hub` are for `from_pretrained`."""
     if not isinstance(backbone, nn.Module):
         if not kwargs.keys() & {"config", "gguf_file"}:
-            check_has_config(backbone, kwargs.get("subfolder"))
             place = {name: kwargs[name] for name in ("revision", "subfolder", "proxies") if name in kwargs}
-            check_layers(PreTrainedConfig.get_config_dict(backbone, **place, **hub)[0])
+            check_saved_config(backbone, **place, **hub)
         return AutoModelForCausalLM.from_pretrained(backbone, **kwargs, **hub)
     if not isinstance(backbone, PreTrainedModel) or backbone.get_output_embeddings() is None:
         raise ValueError(f"The backbone must be a causal LM with its output layer, got {type(backbone).__name__}.")

@@ -34,11 +34,12 @@ class Runners:
             self.tuning = None
             try:
                 with model.in_eval_mode():
-                    self.tuning = tuning = tune(model)
+                    tuning = tune(model)
                     new_runner = functools.partial(CompiledRunner, model, tuning)
                     self._costs["compiled",] = measure_costs(new_runner, tuning.device, repeats=12)
+                self.tuning = tuning  # Last, so that an interrupt leaves no tuning without its costs.
             except (OSError, RuntimeError) as error:
-                self.tuning, self._why_not_compiled = None, str(error).strip().splitlines()[0]
+                self._why_not_compiled = str(error).strip().splitlines()[0]
                 message = f"Cannot tune this model, so it keeps the plain runner: {self._why_not_compiled}"
                 warnings.warn(message, stacklevel=3)
         self.costs(model, "plain" if self.tuning is None else "compiled")

@@ -118,6 +118,17 @@ def test_the_fixed_shapes_of_cuda_graphs_change_nothing(guesser, uncompiled):
     assert_as_plain(model, left_padded([text(1, 9)[0], text(1, 4)[0]]), drafting="tree", pad_token_id=0)
 
 
+def test_an_interrupt_while_measuring_leaves_the_plain_runner(guesser, uncompiled, monkeypatch):
+    def interrupt(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    model = copy.deepcopy(guesser)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("modeling_tidar.hub.runners.measure_costs", interrupt)
+        model.optimize_for_generation()
+    assert model.generate(text(1, 5), **OPTIONS).draft_stats.runner == "plain"
+
+
 def test_a_change_of_dtype_falls_back_to_the_plain_path(guesser, uncompiled):
     model = copy.deepcopy(guesser).optimize_for_generation().double()
     with pytest.warns(UserWarning, match="optimize_for_generation again"):
