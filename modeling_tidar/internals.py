@@ -3,6 +3,7 @@
 Any release of those libraries may move one. So no other module uses them, and each has a test of its own.
 """
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -11,9 +12,9 @@ import re
 import sys
 import types
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +35,7 @@ from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
 # The name of the cache, as an argument and in outputs: `past_key_values` in 5.17, `cache` in 5.27.
 CACHE = "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
+_Wrapper = TypeVar("_Wrapper")
 
 
 class ModelOverrides(PreTrainedModel):
@@ -178,6 +180,13 @@ def processors_for(model: Any, config: GenerationConfig, prompt: Tensor) -> Logi
     return model._get_logits_processor(config, prompt.shape[1], encoder_input_ids=prompt, device=prompt.device)
 
 
+def with_allowed_tokens(processor: Any, wrap: Callable[[Any], _Wrapper]) -> tuple[Any, _Wrapper]:
+    """Returns a copy of a `PrefixConstrainedLogitsProcessor` whose function is wrapped, and the wrapper."""
+    twin = copy.copy(processor)
+    twin._prefix_allowed_tokens_fn = wrap(processor._prefix_allowed_tokens_fn)
+    return twin, twin._prefix_allowed_tokens_fn
+
+
 def find_file(place: str | os.PathLike[str], name: str, **hub: Any) -> str | None:
     """Returns the local path of a file in a folder or a Hub repository, or None if it has no such file."""
     return cached_file(place, name, _raise_exceptions_for_missing_entries=False, **hub)
@@ -203,6 +212,19 @@ def shallow_copy(module: nn.Module) -> nn.Module:
         vars(twin)["_old_forward"] = types.MethodType(type(module).forward, twin)
         vars(twin)["forward"] = functools.partial(vars(module)["forward"].func, twin)
     return twin
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether calling a module does more than its class's `forward`. The hooks that record outputs do not count."""
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    is_foreign = any(getattr(hook, "__module__", None) != maybe_install_capturing_hooks.__module__ for hook in hooks)
+    forward = vars(module).get("forward")
+    # Accelerate leaves the class's own `forward` on a module when it takes its hook off.
+    return is_foreign or (forward is not None and forward != types.MethodType(type(module).forward, module))
+
+
+def has_global_hooks() -> bool:
+    return bool(torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks)
 
 
 def edits_of(tensor: Tensor) -> int:

@@ -20,18 +20,23 @@ def check_attention(implementation: str | None) -> None:
         raise ValueError(f"attn_implementation={implementation!r} cannot take TiDAR's attention mask. Use 'sdpa'.")
 
 
+def window_of(config: PreTrainedConfig, kind: str | None) -> int | None:
+    """Returns the sliding window of a kind of layer, if it has one. None is the kind where a config lists none."""
+    # A config can carry a window that its architecture has no use for.
+    is_sliding = kind in ("sliding_attention", None) and hasattr(type(config), "sliding_window")
+    return config.sliding_window if is_sliding else None
+
+
 def attention_masks(
     config: PreTrainedConfig, layout: Layout, dtype: torch.dtype, cached: Tensor | None = None
 ) -> AttentionMasks:
     """Returns the additive (rows, 1, slots, entries + slots) attention mask, or one for each kind of layer."""
     check_attention(attention_of(config))
-    # A config can carry a window that its architecture has no use for.
-    window = config.sliding_window if hasattr(type(config), "sliding_window") else None
     # Scores can be as large as float16's `min`, and would outweigh it. No slot is blind, so an infinity is safe.
     hidden = -torch.inf if dtype == torch.float16 else torch.finfo(dtype).min
     masks = {}
     for kind in set(getattr(config, "layer_types", None) or ["sliding_attention"]):
-        seen = sees(layout, cached, window if kind == "sliding_attention" else None)[:, None]
+        seen = sees(layout, cached, window_of(config, kind))[:, None]
         masks[kind] = torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, hidden)
     return masks if len(masks) > 1 else masks.popitem()[1]
 

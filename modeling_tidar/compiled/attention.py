@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from .kernel import attention_shape
 from .layers import StepState
 from .names import NAMESPACE
 
@@ -19,7 +18,10 @@ ATTENTION = f"{NAMESPACE}_step"
 def portable_attention(
     query: Tensor, key: Tensor, value: Tensor, store: Tensor, seen: Tensor, layer: int, scale: float
 ) -> Tensor:
-    """Takes and returns what `attention` in kernel.cpp does."""
+    """Returns (slots, heads, width) for a (heads, slots, width) query, key and value, with all rows' slots in a line.
+
+    `seen` is (rows, 1, entries + slots of a row, slots of a row).
+    """
     rows, _, keys, slots = seen.shape
     heads, shared = len(query), len(key)
     query, key, value = (part.unflatten(1, (rows, slots)).transpose(0, 1) for part in (query, key, value))
@@ -32,7 +34,7 @@ def portable_attention(
     return output.reshape(rows, heads, slots, -1).transpose(1, 2).reshape(rows * slots, heads, -1).contiguous()
 
 
-portable_attention.register_fake(attention_shape)
+portable_attention.register_fake(lambda query, *_: query.new_empty(query.shape[1], query.shape[0], query.shape[2]))
 
 
 def _attend(
@@ -43,7 +45,7 @@ def _attend(
     for name in ("softcap", "s_aux", "position_bias"):
         if kwargs.get(name) is not None:
             raise NotImplementedError(f"its attention has a {name}")
-    operators = torch.ops.tidar_native if state.is_native and width % 32 == 0 else getattr(torch.ops, NAMESPACE)
+    operators = getattr(torch.ops, NAMESPACE)
     scale = kwargs.get("scaling") or width**-0.5
     output = operators.attention(query[0], key[0], value[0], state.store, attention_mask, len(state.fresh) // 2, scale)
     state.fresh += [key[0], value[0]]

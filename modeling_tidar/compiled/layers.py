@@ -16,13 +16,11 @@ class StepState:
     """What the projections and the attention of one view share during a forward.
 
     Attributes:
-        is_native: Whether attention may use our kernel.
         is_mask: (slots,) True where the low-rank updates apply.
-        store: The cache, as `attention` in kernel.cpp takes it.
+        store: The cache, (2 * layers, places, heads, capacity, width).
         fresh: The keys and values of the layers so far.
     """
 
-    is_native: bool
     is_mask: Tensor | None = None
     store: Tensor | None = None
     fresh: list[Tensor] = field(default_factory=list)

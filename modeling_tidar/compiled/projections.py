@@ -4,29 +4,29 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from ..backbone.view import weight_of
 from ..drafter.weights import LowRank
 from ..internals import onednn_linear, onednn_pack, onednn_takes_bfloat16
-from .kernel import PANEL, Arena, kernel_is_supported, load_kernel, pack
 from .names import NAMESPACE
 
 
 class Projection(nn.Module):
-    """The form for accelerators: it reads the model's own weights, and so takes no memory.
+    """The form for accelerators: it reads the model's own weights, and so takes no memory."""
 
-    `arena` is where the forms that copy the weights may put them.
-    """
-
-    def __init__(self, layers: Sequence[nn.Module], update: LowRank | None, arena: Arena) -> None:
+    def __init__(self, layers: Sequence[nn.Module], update: LowRank | None) -> None:
         super().__init__()
-        self.layers, self.update, self.arena = list(layers), update, arena
+        self.layers, self.update = list(layers), update
         self.outputs = [len(weight_of(layer)) for layer in layers]
         self.weight: Tensor | None = None
         self.bias: Tensor | None = None
         self.down: Tensor | None = None
         self.pack()
+
+    @classmethod
+    def takes(cls, layers: Sequence[nn.Module]) -> bool:
+        """Whether this form can compute a group of layers."""
+        return True
 
     def pack(self) -> None:
         """Reads the weights again."""
@@ -55,25 +55,6 @@ def _finite(up: Tensor, dtype: torch.dtype) -> Tensor:
     return up.detach().to(dtype).nan_to_num(0, 0, 0)
 
 
-class NativeProjection(Projection):
-    """For bfloat16 on a CPU that our kernel supports."""
-
-    def pack(self) -> None:
-        weight, bias = self._joined()
-        self.bias = None if bias is None else pad(bias.float(), (0, -len(bias) % PANEL))
-        weights = [weight]
-        if self.update is not None:
-            down, up = self.update.down.detach(), _finite(self.update.up, weight.dtype)
-            self.down = pack([down], self.arena if self.down is None else self.down)
-            weights.append(pad(up, (0, -len(down) % PANEL)))
-        self.weight = pack(weights, self.arena if self.weight is None else self.weight)
-
-    def forward(self, hidden: Tensor, is_mask: Tensor | None) -> Sequence[Tensor]:
-        is_mask = None if self.down is None else is_mask
-        output = torch.ops.tidar_native.linear(hidden, self.weight, self.bias, self.down, is_mask, sum(self.outputs))
-        return [output] if len(self.outputs) == 1 else output.split(self.outputs, -1)
-
-
 # The compiler takes oneDNN's own operator only with weights that are constants, which could never be packed again.
 @torch.library.custom_op(f"{NAMESPACE}::packed_linear", mutates_args=(), tags=[torch.Tag.flexible_layout])
 def _packed_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -84,7 +65,7 @@ _packed_linear.register_fake(lambda hidden, weight, bias: hidden.new_empty(*hidd
 
 
 class OneDnnProjection(Projection):
-    """For other CPUs and dtypes. The input is [x, x down] on masks and [x, 0] on tokens, and the weight [W, up]."""
+    """For a CPU. The input is [x, x down] on masks and [x, 0] on tokens, and the weight [W, up]."""
 
     def pack(self) -> None:
         weight, self.bias = self._joined()
@@ -111,8 +92,5 @@ def as_layer(weight: nn.Parameter) -> nn.Linear:
 def best_projection(device: torch.device, dtype: torch.dtype) -> type[Projection]:
     if device.type != "cpu" or not torch.backends.mkldnn.is_available():
         return Projection
-    if dtype == torch.bfloat16 and kernel_is_supported():
-        load_kernel()
-        return NativeProjection
     packs = dtype == torch.float32 or (dtype == torch.bfloat16 and onednn_takes_bfloat16())
     return OneDnnProjection if packs else Projection

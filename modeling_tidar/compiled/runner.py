@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from ..backbone.attention_masks import AttentionMasks, map_masks
 from ..backbone.output_head import OutputHead
 from ..drafter.parts import ModelParts
-from ..drafting.masks import Corrector
 from ..drafting.plan import Plan
 from ..drafting.tree import Guess, Tree
 from ..engine.cache import RowCache
@@ -17,6 +16,8 @@ from ..engine.forward import Layers, PaddedOutput, PaddedPlan, run_plan
 from ..engine.plain import PlainRunner
 from ..engine.probe import differ
 from ..engine.schedule import SHORT_PROMPTS
+from ..engine.tensor_block import Corrector
+from .projections import Projection
 from .tuning import Tuning
 
 
@@ -74,9 +75,9 @@ class CompiledRunner(PlainRunner):
 
 
 @torch.no_grad()
-def tune(model: ModelParts) -> Tuning:
+def tune(model: ModelParts, kind: type[Projection] | None) -> Tuning:
     """Packs and compiles a model, and checks the result. Raises `RuntimeError` or `OSError` where that fails."""
-    tuning = Tuning(model)
+    tuning = Tuning(model, kind)
     _check(model, tuning)
     tuning.compile()
     _check(model, tuning)
@@ -109,7 +110,7 @@ def _check(model: ModelParts, tuning: Tuning) -> None:
         (first,) = runner.run(Plan().add(row, Tree(guesses, [-1, 0, 0], [])))
         runner.keep([[0, 2]])
         (second,) = runner.run(Plan().add(row, Tree(guesses, [-1, 0, 0], [1])))
-        logits.append([first.token_logits, torch.cat([second.token_logits, second.mask_logits])])
+        logits.append([first.token_logits, torch.cat([second.token_logits, second.block(0).logits()])])
     if any(map(differ, *logits)):
         raise NotImplementedError("its compiled step gives other logits")
     tuning.empty_store = compiled.cache.stores[0][:, :0, :, :0].clone()

@@ -15,9 +15,8 @@ from ..backbone.view import RECORDING_FLAGS, is_plain_linear, shallow_tree
 from ..drafter.parts import ModelParts
 from ..internals import edits_of, mark_dynamic, mark_unbacked, set_attention
 from .attention import ATTENTION
-from .kernel import Arena
 from .layers import StepState, decode, packed_view
-from .projections import NativeProjection, as_layer, best_projection
+from .projections import Projection, as_layer, best_projection
 
 
 def _structure(weights: dict[str, Tensor]) -> list[object]:
@@ -33,7 +32,10 @@ def _contents(weights: dict[str, Tensor]) -> tuple[list[int], list[float]]:
 class Tuning:
     """The packed weights of one model, and its compiled step. Raises `NotImplementedError` where there can be none.
 
+    `kind` is the form of projection with native products, where there is one.
+
     Attributes:
+        is_native: Whether it uses that.
         decoder: A copy of the backbone's decoder that shares its weights, and uses our attention.
         groups: The names of its linear layers, by the input that they share.
         projections: One for each of `groups`.
@@ -43,7 +45,7 @@ class Tuning:
         empty_store: A cache without rows or entries. Its other sizes are zero too until the first step has run.
     """
 
-    def __init__(self, model: ModelParts) -> None:
+    def __init__(self, model: ModelParts, kind: type[Projection] | None) -> None:
         backbone, drafter = model.backbone, model.drafter
         self.decoder = shallow_tree(backbone.decoder).eval()
         found = backbone.projection_groups()
@@ -56,12 +58,13 @@ class Tuning:
         if len({weight.device for weight in model.whole.parameters()}) > 1:
             raise NotImplementedError("its weights are on several devices")
         self.device, self.dtype = backbone.device, backbone.stock.dtype
-        kind = best_projection(self.device, self.dtype)
-        self.is_native = kind is NativeProjection
-        arena = Arena()
+        if kind is None or not all(map(kind.takes, [*layers, *([head] for head in heads)])):
+            kind, self.is_native = best_projection(self.device, self.dtype), False
+        else:
+            self.is_native = True
         updates = drafter.updates() or [None] * len(layers)
-        self.projections = [kind(group, update, arena) for group, update in zip(layers, updates, strict=True)]
-        self.head_projections = [kind([layer], None, arena) for layer in heads]
+        self.projections = [kind(group, update) for group, update in zip(layers, updates, strict=True)]
+        self.head_projections = [kind([layer], None) for layer in heads]
         config = copy.deepcopy(backbone.config)
         set_attention(config, ATTENTION)
         config.update(dict.fromkeys(RECORDING_FLAGS, False))
@@ -82,7 +85,7 @@ class Tuning:
         try:
             lent = self._idle_views.pop()
         except IndexError:
-            state = StepState(self.is_native)
+            state = StepState()
             lent = packed_view(self.decoder, self.groups, self.projections, state), state
         weakref.finalize(borrower, self._idle_views.append, lent)
         return lent

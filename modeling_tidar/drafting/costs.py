@@ -14,6 +14,7 @@ class Costs:
         masks: What it adds to have blocks among the slots, and to grow guesses from one.
         per_entry: What each cache entry adds, for being read.
         per_pair: What each pair of a slot and a cache entry of its row adds.
+        grain: Steps cost what the next multiple of this many slots does.
     """
 
     slots: list[int]
@@ -21,9 +22,11 @@ class Costs:
     masks: float = 0.0
     per_entry: float = 0.0
     per_pair: float = 0.0
+    grain: int = 1
 
     def __call__(self, slots: int, entries: int = 0, pairs: int = 0) -> float:
         """Returns the seconds of a step without blocks. All three counts are sums over its rows."""
+        slots += -slots % self.grain
         right = min(max(bisect.bisect_left(self.slots, slots), 1), len(self.slots) - 1)
         slope = (self.seconds[right] - self.seconds[right - 1]) / (self.slots[right] - self.slots[right - 1])
         if slots > self.slots[-1]:

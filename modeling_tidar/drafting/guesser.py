@@ -4,12 +4,10 @@ import itertools
 import operator
 from dataclasses import dataclass
 
-import torch
-
 from .lookup import Lookup
-from .masks import Corrector, Masks
+from .masks import Masks
 from .options import Options
-from .source import Outcome, Source
+from .source import Foresight, Outcome, Source
 from .tree import Guess
 
 # A source's probabilities are multiplied by this where a later source has an offer too.
@@ -48,8 +46,8 @@ class Guesser:
         block_guesses: The guesses that were grown from one.
     """
 
-    def __init__(self, text: list[int], options: Options, block_size: int, corrector: Corrector | None) -> None:
-        self.masks = Masks(block_size, corrector)
+    def __init__(self, text: list[int], options: Options, block_size: int, foresight: Foresight) -> None:
+        self.masks, self._foresight = Masks(block_size, foresight), foresight
         # Each source shares out the probability that those before it have left.
         self.sources: list[Source] = [Lookup(text), self.masks] if options.lookup else [self.masks]
         self.block_hits, self.block_guesses = _Ratio(1.3, 1.5), _Ratio(4.0, 1.5)
@@ -57,12 +55,11 @@ class Guesser:
         self._trust = [_Ratio(1.0, 4.0) for _ in self.sources]
         self._from_masks = 0
 
-    @torch.inference_mode()  # Each of its many small operators then costs less.
     def grow(self, root: Guess, search: Search) -> list[Guess]:
         """Hangs guesses below `root` and returns them, likeliest first."""
         trust = [ratio.value for ratio in self._trust]
         guesses: list[Guess] = []
-        level = [root]
+        level, forced = [root], self._foresight.forced(search.depth)
         for depth in range(search.depth):
             offers = zip(*(source.offer(level, depth, search.width) for source in self.sources), strict=True)
             children = [
@@ -70,6 +67,8 @@ class Guesser:
                 for parent, own in zip(level, offers, strict=True)
                 for child in self._children(parent, own, trust, search.floor)
             ]
+            if depth < len(forced):
+                children = [Guess(forced[depth], level[0], source="forced")]
             if not (level := sorted(children, key=lambda guess: -guess.chance)[: search.width]):
                 break
             for guess in level:
@@ -103,7 +102,8 @@ class Guesser:
             (guess, token) for at, token in zip(walked, outcome.written, strict=True) for guess in at.children.values()
         ]
         hits = [guess.source for guess, token in tried if guess.token == token]
-        is_fresh = self.masks.is_fresh
+        # Forced tokens take the place of the block's guesses, and so say nothing about it.
+        is_fresh = self.masks.is_fresh and "forced" not in hits
         self.block_hits.add(is_fresh * hits.count(Masks.name), is_fresh)
         self.block_guesses.add(is_fresh * self._from_masks, is_fresh)
         for source, ratio in zip(self.sources, self._trust, strict=True):

@@ -1,12 +1,13 @@
 """The data that passes between the planner and a runner: what it can take, what it is to run, and what came out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from ..backbone.positions import Positions
+from .block import Block
 from .options import LAYOUTS, MAX_SLOTS
 from .tree import Tree
 
@@ -22,6 +23,7 @@ class Limits:
         pads: Whether the runner fills all rows of a step up to the largest, so that a smaller row saves no time.
         layouts: The layouts that it can run.
         slots: The most slots that one row's tree and blocks may take.
+        grain: Its products work on this many slots at once, so fewer cost as much.
     """
 
     block_size: int
@@ -30,6 +32,7 @@ class Limits:
     pads: bool
     layouts: tuple[str, ...] = LAYOUTS
     slots: int = MAX_SLOTS
+    grain: int = 1
 
 
 @dataclass
@@ -88,18 +91,16 @@ def likeliest(logits: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class RowOutput:
-    """What a forward gave one row. A runner that can spare some logits overrides the methods.
+    """What a forward gave one row.
 
     Attributes:
         token_logits: (tokens, vocabulary) The AR logits of the tree, from the root on.
-        mask_states: (masks, width) The hidden states of the blocks, one block after the other.
-        mask_logits: (masks, vocabulary) Their logits.
+        block: Returns the block at an index of the tree's anchors.
         is_finite: False if any slot of the row overflowed or is NaN. Attention may have spread that to the others.
     """
 
     token_logits: Tensor
-    mask_states: Tensor
-    mask_logits: Tensor
+    block: Callable[[int], Block]
     is_finite: bool
 
     def logits(self, token: int) -> Tensor:
@@ -109,8 +110,3 @@ class RowOutput:
     def top_tokens(self) -> list[int]:
         """Returns the likeliest next token after each token of the tree."""
         return likeliest(self.token_logits).tolist()
-
-    def block(self, index: int, block_size: int) -> tuple[Tensor, Tensor]:
-        """Returns the hidden states and the logits of one of the row's blocks."""
-        masks = slice(index * block_size, (index + 1) * block_size)
-        return self.mask_states[masks], self.mask_logits[masks]

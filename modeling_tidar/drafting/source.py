@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+from .block import Noise
 from .plan import RowOutput
 from .tree import Guess, Tree
 
@@ -22,6 +23,18 @@ class Outcome:
     output: RowOutput
     path: list[int]
     written: list[int]
+
+
+class Foresight:
+    """What is known of a row's next tokens before the model has seen them. Here, nothing."""
+
+    def forced(self, most: int) -> list[int]:
+        """Returns up to `most` tokens that a grammar forces after the root."""
+        return []
+
+    def noise(self, depth: int) -> Noise | None:
+        """Returns the random numbers that will pick the token after a guess at this depth. The root's is 0."""
+        return None
 
 
 class Source(ABC):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import time
 from collections.abc import Callable
 
@@ -12,7 +13,7 @@ from ..drafting.costs import Costs
 from ..drafting.guesser import Guesser, Search
 from ..drafting.options import NO_GUESSES
 from ..drafting.plan import Plan
-from ..drafting.source import Outcome
+from ..drafting.source import Foresight, Outcome
 from ..drafting.tree import Guess, Tree
 from .runner import Runner
 
@@ -32,7 +33,7 @@ class _Stopwatch:
         start = time.perf_counter()
         (output,) = self.runner.run(Plan().add(self.row, tree))
         if blocks:
-            guesser = Guesser([0], NO_GUESSES, block_size, self.runner.corrector)
+            guesser = Guesser([0], NO_GUESSES, block_size, Foresight())
             guesser.advance(Outcome(tree, output, [0], [0]))
             guesser.grow(Guess(0), Search(min(block_size - 1, 4), 4))
         output.logits(0)[0].item()  # Waits for an accelerator.
@@ -40,29 +41,40 @@ class _Stopwatch:
 
 
 @torch.no_grad()
-def measure_costs(new_runner: Callable[[], Runner], device: torch.device, repeats: int) -> Costs:
-    """Times each kind of step `repeats` times in turn, and keeps its best.
+def measure_costs(
+    new_runner: Callable[[], Runner], device: torch.device, repeats: int, patience: float | None = None
+) -> Costs:
+    """Times each kind of step `repeats` times in turn, and keeps its best. No round starts after `patience` seconds.
 
     Sizes grow until a step costs twice the first. The two smallest are also timed after a long text.
     """
-    short = _Stopwatch(runner := new_runner())
+    short, deadline = _Stopwatch(runner := new_runner()), time.perf_counter() + (patience or math.inf)
+    grain = runner.limits.grain
     short(1)
     runner.keep([[0]])
     best = {(short, 1, 0): short(1)}
-    for slots in (8, 16, 32, 64) if device.type == "cpu" else (16, 64, 256):
+    on_cpu = (8, 16, 32, 64) if runner.limits.pads else (4, 6, 8, 12, 16, 24, 32, 48, 64)
+    for slots in on_cpu if device.type == "cpu" else (16, 64, 256):
+        if slots % grain or slots == grain:
+            continue
         best[short, slots, 0] = short(slots)
-        if slots > runner.limits.block_size and best[short, slots, 0] > 2 * best[short, 1, 0]:
+        if (
+            slots > runner.limits.block_size * (1 if runner.limits.pads else 3)
+            and best[short, slots, 0] > 2 * best[short, 1, 0]
+        ):
             break
     sizes = [slots for _, slots, _ in best]
     context = min(_LONG_CONTEXT, runner.limits.positions.drafting_limit - 2)
     long = _Stopwatch(new_runner(), [entry.expand(-1, context, -1) for entry in runner.entries(short.row)])
     best |= {(short, 4, 1): short(4, 1), (long, 1, 0): long(1), (long, sizes[1], 0): long(sizes[1])}
     for _ in range(repeats - 1):
+        if time.perf_counter() > deadline:
+            break
         best = {kind: min(seconds, kind[0](*kind[1:])) for kind, seconds in best.items()}
 
     # Noise must not make a larger step look cheaper.
     seconds = list(itertools.accumulate((best[short, slots, 0] for slots in reversed(sizes)), min))[::-1]
-    costs = Costs(sizes, seconds)
+    costs = Costs([grain, *sizes[1:]], seconds, grain=grain)
     few, many = (max(0.0, best[long, slots, 0] - best[short, slots, 0]) / context for slots in sizes[:2])
     per_pair = max(0.0, many - few) / (sizes[1] - 1)
     masks = max(0.0, best[short, 4, 1] - costs(4 + runner.limits.block_size))

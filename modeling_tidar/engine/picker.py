@@ -1,14 +1,30 @@
 """Picks tokens exactly as stock `generate` does, for the rows of one request."""
 
+import math
 import sys
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from transformers import EosTokenCriteria, LogitsProcessorList, MaxLengthCriteria, StoppingCriteriaList
+from transformers import (
+    EosTokenCriteria,
+    LogitsProcessorList,
+    MaxLengthCriteria,
+    PrefixConstrainedLogitsProcessor,
+    StoppingCriteriaList,
+    TemperatureLogitsWarper,
+)
 from transformers.generation.streamers import BaseStreamer
 
+from ..drafting.block import Noise
 from ..drafting.plan import likeliest
+from ..drafting.source import Foresight
+from ..internals import with_allowed_tokens
+from .grammar import Grammar
+from .noise import NoiseAhead, can_draw_ahead
+
+# How much the noise counts beside a mask's logits, at temperature 1.
+_NOISE_WEIGHT = 1.0
 
 
 @dataclass
@@ -50,6 +66,20 @@ class Picker:
         self.takes_runs = is_greedy and others == [MaxLengthCriteria] and len(self.ids) == 1
         ends = [criterion.eos_token_id for criterion in self.criteria if type(criterion) is EosTokenCriteria]
         self._ends = {token for own in ends for token in own.flatten().tolist()}
+        self._grammar: Grammar | None = None
+        self._noise: NoiseAhead | None = None
+
+    def foresight(self, vocabulary: int) -> Foresight:
+        """Returns what a guesser may know of the next tokens. Call it once, before the first token is picked."""
+        if len(self.ids) > 1:
+            return Foresight()
+        if self.samples and self.ids.is_cpu and can_draw_ahead():
+            self._noise = NoiseAhead(self.generator or torch.default_generator)
+        kinds = list(map(type, self.processors))
+        if PrefixConstrainedLogitsProcessor in kinds:
+            index, self.processors = kinds.index(PrefixConstrainedLogitsProcessor), LogitsProcessorList(self.processors)
+            self.processors[index], self._grammar = with_allowed_tokens(self.processors[index], Grammar)
+        return _PickersForesight(self, vocabulary)
 
     @property
     def tokens_left(self) -> int:
@@ -66,7 +96,9 @@ class Picker:
         for row, own in by_row.items():
             logits[row] = own
         scores = self.processors(self.ids, logits)  # type: ignore[arg-type]
-        if self.samples:
+        if self._noise is not None:
+            tokens = self._noise.sample(scores.softmax(-1))
+        elif self.samples:
             tokens = torch.multinomial(scores.softmax(-1), 1, generator=self.generator)[:, 0]
         else:
             tokens = likeliest(scores)
@@ -95,3 +127,19 @@ class Picker:
         if self.streamer is not None:
             for column in tokens.cpu().T:
                 self.streamer.put(column)
+
+
+class _PickersForesight(Foresight):
+    def __init__(self, picker: Picker, vocabulary: int) -> None:
+        self._picker, self._vocabulary = picker, vocabulary
+        temperatures = [own.temperature for own in picker.processors if type(own) is TemperatureLogitsWarper]
+        self._weight = _NOISE_WEIGHT * math.prod(temperatures)
+
+    def forced(self, most: int) -> list[int]:
+        picker = self._picker
+        tokens = picker._grammar.forced(picker.ids[0], most, picker._ends) if picker._grammar else []
+        return tokens if all(0 <= token < self._vocabulary for token in tokens) else []
+
+    def noise(self, depth: int) -> Noise | None:
+        uniforms = self._picker._noise.peek(depth, self._vocabulary) if self._picker._noise else None
+        return None if uniforms is None else Noise(uniforms, self._weight)

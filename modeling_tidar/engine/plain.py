@@ -1,17 +1,18 @@
 """The plain runner: any backbone, on its own layers. It is the reference for the other runners."""
 
+import functools
 import math
 
 import torch
 from torch import Tensor
 
 from ..drafter.parts import ModelParts
-from ..drafting.masks import Corrector
 from ..drafting.plan import Limits, Plan, RowOutput
 from ..layout import tree_layout
 from .cache import RowCache
 from .forward import Layers, PaddedOutput, PaddedPlan, StockLayers
 from .runner import Runner
+from .tensor_block import Corrector, TensorBlock
 
 
 class PlainRunner(Runner):
@@ -23,7 +24,7 @@ class PlainRunner(Runner):
         self.model, self.device = model, model.backbone.device
         self.limits = Limits(model.drafter.block_size, model.backbone.vocabulary, model.backbone.positions, pads=True)
         self.stock_layers = StockLayers(model)
-        self.corrector = None
+        self.corrector: Corrector | None = None
         if model.drafter.head is not None:
             self.corrector = Corrector(model.backbone.embeddings, model.drafter.head, self.stock_layers.output_head)
         self.cache = RowCache()
@@ -51,10 +52,11 @@ class PlainRunner(Runner):
         output = self.forward(padded, layers)
         self._fresh, self._placed = output.fresh, list(zip(places, plan.roots, strict=True))
         states, logits, sums = output.states.split(counts), output.logits.split(counts), output.sums.tolist()
-        return [
-            RowOutput(logits[2 * place], states[2 * place + 1], logits[2 * place + 1], math.isfinite(sums[place]))
-            for place in places
+        blocks = [
+            functools.partial(TensorBlock, *masks, self.corrector, self.limits.block_size)
+            for masks in zip(states[1::2], logits[1::2], strict=True)
         ]
+        return [RowOutput(logits[2 * place], blocks[place], math.isfinite(sums[place])) for place in places]
 
     def keep(self, paths: list[list[int]]) -> None:
         kept: list[list[int]] = [[] for _ in paths]

@@ -9,10 +9,11 @@ from ..drafting.tree import Guess, Tree
 from .plain import PlainRunner
 
 
-def differ(found: Tensor, expected: Tensor) -> bool:
-    """Whether two results of a forward are further apart than rounding explains."""
-    tolerance = 1e-4 if expected.dtype.itemsize >= 4 and expected.device.type == "cpu" else 0.1
-    return bool((found.float() - expected.float()).norm() > tolerance * expected.float().norm())
+def differ(found: Tensor, expected: Tensor, tolerance: float | None = None) -> bool:
+    """Whether two results of a forward are further apart than rounding explains, or than `tolerance` allows."""
+    tolerance = tolerance or (1e-4 if expected.dtype.itemsize >= 4 and expected.device.type == "cpu" else 0.1)
+    size = expected.float().norm()
+    return bool(size.isfinite() and not (found.float() - expected.float()).norm() <= tolerance * size)
 
 
 @torch.no_grad()

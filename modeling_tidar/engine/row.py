@@ -8,7 +8,7 @@ from ..drafting.guesser import Guesser
 from ..drafting.options import Options
 from ..drafting.plan import Limits, Plan
 from ..drafting.planner import RowState
-from ..drafting.source import Outcome
+from ..drafting.source import Foresight, Outcome
 from ..drafting.tree import Tree
 from .runner import Runner
 
@@ -45,11 +45,11 @@ class Row:
         unread: The tokens that are not in the cache. Once the prompt is read, that is the root alone.
     """
 
-    def __init__(self, index: int, prompt: Prompt, options: Options, runner: Runner) -> None:
+    def __init__(self, index: int, prompt: Prompt, options: Options, runner: Runner, foresight: Foresight) -> None:
         self.index, self.runner = index, runner
         # Beside embeddings, ids can be placeholders, which lookup must not offer.
         text = [token for token in prompt.text if 0 <= token < runner.limits.vocabulary]
-        self.guesser = Guesser(text, options, runner.limits.block_size, runner.corrector)
+        self.guesser = Guesser(text, options, runner.limits.block_size, foresight)
         self.unread = [0] * len(prompt.unread) if isinstance(prompt.unread, Tensor) else prompt.unread
         self._embeds = prompt.unread if isinstance(prompt.unread, Tensor) else None
         self._tokens, self._seconds = 0, 0.0

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
-from ..drafting.masks import Corrector
 from ..drafting.plan import Limits, Plan, RowOutput
 
 
@@ -14,12 +13,10 @@ class Runner(ABC):
     Attributes:
         name: What `runner=` and `draft_stats.runner` call it.
         limits: The layouts and sizes that it takes.
-        corrector: The previous-token head, if the drafter has one.
     """
 
     name: str
     limits: Limits
-    corrector: Corrector | None
 
     @abstractmethod
     def open(self, entries: list[Tensor] | None = None) -> int:

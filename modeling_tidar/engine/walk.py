@@ -47,7 +47,7 @@ def _logits(outcome: Outcome, beta: float) -> Tensor:
     tree, output, token = outcome.tree, outcome.output, outcome.path[-1]
     if beta == 1:
         return output.logits(token)
-    _, from_masks = output.block(tree.anchors.index(token), len(output.mask_states) // len(tree.anchors))
+    from_masks = output.block(tree.anchors.index(token)).logits()
     mixed = beta * output.logits(token).float() + (1 - beta) * from_masks[0].float()
     if not (output.is_finite and torch.isfinite(from_masks[0]).all()):
         raise ValueError(f"beta={beta} picks tokens from the masks' logits, and those are not finite. Use beta=1.")

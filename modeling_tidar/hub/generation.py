@@ -52,13 +52,17 @@ class TiDARGenerationMixin(GenerationOverrides):
     def _runners(self) -> Runners:
         return vars(self).setdefault("_runners_state", Runners())
 
-    def optimize_for_generation(self) -> Self:
-        """Packs the weights, compiles the step and measures it, so that later calls to `generate` are faster.
+    def optimize_for_generation(self, weights: str | None = None) -> Self:
+        """Prepares the fastest runner that this model can have, and returns the model.
 
-        Compiled code is cached on disk. Where compiling is not possible, this warns and the plain runner stays.
-        Returns the model.
+        The native runner takes a second, which the first call to `generate` would otherwise spend. Any other model is
+        compiled, and the code is cached on disk. Where that is not possible, this warns and the plain runner stays.
+
+        Args:
+            weights: "int8" or "int4" has the native runner generate with quantized copies of the weights. That changes
+                the text, and never the parameters. None goes back to the original weights.
         """
-        self._runners.optimize(self._parts)
+        self._runners.optimize(self._parts, weights)
         return self
 
     def _costs(self, runner: Runner, options: Options) -> Costs | None:
@@ -80,10 +84,14 @@ class TiDARGenerationMixin(GenerationOverrides):
         if mask is not None and mask.ndim == 2 and (empty := (~mask.any(1).bool()).nonzero().flatten().tolist()):
             raise ValueError(f"The prompt in row {empty[0]} is empty: its attention_mask is all zeros.")
 
+    def _decline(self, options: Options, runner_name: str, obstacle: str) -> None:
+        self._runners.check_weights(obstacle)
+        decline(options, runner_name, obstacle)
+
     def _check_mode(self, mode: str, config: GenerationConfig) -> None:
         options, runner_name = self._read_options(config)
         if mode not in ("greedy_search", "sample"):
-            decline(options, runner_name, mode)
+            self._decline(options, runner_name, mode)
 
     def _decode(
         self,
@@ -99,7 +107,7 @@ class TiDARGenerationMixin(GenerationOverrides):
         config = generation_config
         options, runner_name = self._read_options(config)
         if obstacle := self._obstacle(input_ids, config, inputs, synced_gpus):
-            decline(options, runner_name, obstacle)
+            self._decline(options, runner_name, obstacle)
             arguments = logits_processor, stopping_criteria, config, synced_gpus, streamer
             return with_stats(self._decode_as_stock(input_ids, *arguments, **inputs), input_ids)
 
@@ -174,13 +182,15 @@ class TiDARGenerationMixin(GenerationOverrides):
         batching = continuous_batching_config or config.continuous_batching_config or ContinuousBatchingConfig()
         model, (options, runner_name) = self._parts, self._read_options(config)
         prompts = [prompt.tolist() if isinstance(prompt, Tensor) else prompt for prompt in inputs]
-        runner = self._runners.new(model, runner_name)
+        with model.in_eval_mode():  # Transformers' own call switches dropout off too.
+            runner = self._runners.new(model, runner_name)
         check_batch(prompts, config, runner.limits)
         if model.backbone.positions.rescales_at(longest_text(model, max(prompts, key=len), config)):
-            decline(options, runner_name, "a text that may outgrow the original length of its scaled rotary positions")
+            obstacle = "a text that may outgrow the original length of its scaled rotary positions"
+            self._decline(options, runner_name, obstacle)
             arguments = continuous_batching_config, record_timestamps, progress_bar, persistent_manager, warmup
             return self.backbone.generate_batch(prompts, config, *arguments, **kwargs)  # type: ignore[operator]
         slots = batching.max_batch_tokens or PROMPT_SLOTS
-        with model.in_eval_mode():  # Transformers' own call switches dropout off too.
+        with model.in_eval_mode():
             engine = Engine(runner, self._costs(runner, options), config.prefill_chunk_size or slots, slots)
             return run_batch(model, engine, prompts, config, options, batching, record_timestamps, progress_bar)

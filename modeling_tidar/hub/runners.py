@@ -1,11 +1,14 @@
-"""Chooses the runner for a call, and remembers what a model has compiled and measured."""
+"""Chooses the runner for a call, and remembers what a model has prepared and measured."""
 
 import functools
 import warnings
 from collections.abc import Callable
+from typing import ClassVar, Protocol
 
 import torch
 
+from ..checks import check_choice
+from ..compiled.projections import Projection
 from ..compiled.runner import CompiledRunner, tune
 from ..compiled.tuning import Tuning
 from ..drafter.parts import ModelParts
@@ -14,40 +17,90 @@ from ..engine.measure import measure_costs
 from ..engine.plain import PlainRunner
 from ..engine.runner import Runner
 
+WEIGHTS = ("int8", "int4")
 _NOT_OPTIMIZED = "optimize_for_generation() has not been called"
 
 
-class Runners:
-    """The runners of one model. A copy or a pickle of the model starts afresh."""
+class Native(Protocol):
+    """What the installed package adds. The copy of this code in a checkpoint goes without it."""
 
-    def __init__(self) -> None:
+    def new(self, model: ModelParts, weights: str | None) -> Runner:
+        """Returns a native runner, or raises `NotImplementedError` with the reason."""
+
+    def projection(self, device: torch.device, dtype: torch.dtype) -> type[Projection] | None:
+        """Returns the compiled runner's fastest kind of projection, if that is a native one."""
+
+
+class _NoNative:
+    def new(self, model: ModelParts, weights: str | None) -> Runner:
+        raise NotImplementedError(
+            "this model runs the code in its checkpoint. Install and import modeling_tidar, and load the model without "
+            "trust_remote_code"
+        )
+
+    def projection(self, device: torch.device, dtype: torch.dtype) -> None:
+        return None
+
+
+class Runners:
+    """The runners of one model. A copy or a pickle of the model starts afresh, but for its choice of `weights`."""
+
+    make_native: ClassVar[Callable[[], Native]] = _NoNative
+
+    def __init__(self, weights: str | None = None) -> None:
+        self.weights = weights
         self.tuning: Tuning | None = None
-        self._why_not_compiled = _NOT_OPTIMIZED
+        self._native = Runners.make_native()
+        # None where the model was optimized for the native runner, which leaves compiling until it is asked for.
+        self._why_not_compiled: str | None = _NOT_OPTIMIZED
         self._costs: dict[tuple[object, ...], Costs] = {}
 
-    def __reduce__(self) -> tuple[Callable[[], "Runners"], tuple[()]]:
-        return Runners, ()
+    def __reduce__(self) -> tuple[Callable[..., "Runners"], tuple[str | None]]:
+        return Runners, (self.weights,)
 
-    def optimize(self, model: ModelParts) -> None:
-        """Prepares the compiled runner, or warns why there is none. Then measures the runner that "auto" means."""
-        if self.tuning is None or not self.tuning.refresh(model.whole, always=True):
-            self.tuning = None
+    def optimize(self, model: ModelParts, weights: str | None) -> None:
+        """Prepares the native runner or else the compiled one, and warns if there is neither."""
+        check_choice("weights", weights, (*WEIGHTS, None))
+        native, has_native = Runners.make_native(), True
+        with model.in_eval_mode():
             try:
-                with model.in_eval_mode():
-                    tuning = tune(model)
-                    new_runner = functools.partial(CompiledRunner, model, tuning)
-                    self._costs["compiled",] = measure_costs(new_runner, tuning.device, repeats=12)
-                self.tuning = tuning  # Last, so that an interrupt leaves no tuning without its costs.
-            except (OSError, RuntimeError) as error:
-                self._why_not_compiled = str(error).strip().splitlines()[0]
-                message = f"Cannot tune this model, so it keeps the plain runner: {self._why_not_compiled}"
-                warnings.warn(message, stacklevel=3)
-        self.costs(model, "plain" if self.tuning is None else "compiled")
+                native.new(model, weights)
+            except NotImplementedError as reason:
+                if weights:
+                    raise ValueError(f"weights={weights!r} needs the native runner, but {reason}.") from None
+                has_native = False
+            self._native, self.weights = native, weights
+            if self.tuning is None or not self.tuning.refresh(model.whole, always=True):
+                self.tuning, self._why_not_compiled = None, None
+                if not has_native and not self._compile(model):
+                    message = f"Cannot tune this model, so it keeps the plain runner: {self._why_not_compiled}"
+                    warnings.warn(message, stacklevel=3)
+            self.prepare(model)
+
+    def prepare(self, model: ModelParts) -> str:
+        """Does the work that the first call would, and returns the name of the runner that "auto" means."""
+        name = self.new(model, "auto").name
+        self.costs(model, name)
+        return name
+
+    def why_not_native(self, model: ModelParts) -> str | None:
+        try:
+            self._native.new(model, self.weights)
+        except NotImplementedError as reason:
+            return str(reason)
+        return None
 
     def new(self, model: ModelParts, name: str) -> Runner:
         """Returns a runner without rows. Raises `ValueError`, with the reason, if the one named cannot run."""
-        if name == "native":
-            raise ValueError("runner='native' cannot run: this version of modeling-tidar has no native runner.")
+        if name in ("auto", "native"):
+            try:
+                return self._native.new(model, self.weights)
+            except NotImplementedError as reason:
+                if self.weights:
+                    raise ValueError(f"weights={self.weights!r} needs the native runner, but {reason}.") from None
+                if name == "native":
+                    raise ValueError(f"runner='native' cannot run: {reason}.") from None
+        self.check_weights(f"runner={name!r}")
         if name != "plain" and self.tuning is not None and not self.tuning.refresh(model.whole):
             self.tuning = None
             self._why_not_compiled = (
@@ -55,20 +108,39 @@ class Runners:
             )
             if name == "auto":
                 warnings.warn(f"Using the plain runner: {self._why_not_compiled}.", stacklevel=2)
-        if name != "plain" and self.tuning is not None:
-            return CompiledRunner(model, self.tuning)
-        if name == "compiled":
+        if name == "compiled" and self.tuning is None and not (self._why_not_compiled is None and self._compile(model)):
             raise ValueError(f"runner='compiled' cannot run: {self._why_not_compiled}.")
-        return PlainRunner(model)
+        return PlainRunner(model) if name == "plain" or self.tuning is None else CompiledRunner(model, self.tuning)
+
+    def check_weights(self, other_way: str) -> None:
+        """Raises `ValueError` if quantized weights were asked for, which `other_way` of generating would not use."""
+        if self.weights:
+            raise ValueError(
+                f"weights={self.weights!r} cannot go with {other_way}: only the native runner uses them. "
+                "optimize_for_generation() goes back to the original weights."
+            )
 
     def costs(self, model: ModelParts, name: str) -> Costs:
-        """Returns the costs of the runner with this name. The plain runner's are measured when first needed."""
+        """Returns the costs of the runner with this name, which are measured when they are first needed."""
         if name == "compiled":
             return self._costs["compiled",]
         device = model.backbone.device
-        key = name, device, model.backbone.stock.dtype, torch.get_num_threads()
+        key = name, device, model.backbone.stock.dtype, self.weights, torch.get_num_threads()
         if key not in self._costs:
             # In train mode, dropout would draw random numbers.
             with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-                self._costs[key] = measure_costs(functools.partial(PlainRunner, model), device, repeats=2)
+                repeats, seconds = (5, 0.5) if name == "native" else (2, None)
+                self._costs[key] = measure_costs(functools.partial(self.new, model, name), device, repeats, seconds)
         return self._costs[key]
+
+    def _compile(self, model: ModelParts) -> bool:
+        """Prepares the compiled runner, and returns whether that worked."""
+        try:
+            with model.in_eval_mode():
+                tuning = tune(model, self._native.projection(model.backbone.device, model.backbone.stock.dtype))
+                new_runner = functools.partial(CompiledRunner, model, tuning)
+                self._costs["compiled",] = measure_costs(new_runner, tuning.device, repeats=12)
+            self.tuning = tuning  # Last, so that an interrupt leaves no tuning without its costs.
+        except (OSError, RuntimeError) as error:
+            self._why_not_compiled = str(error).strip().splitlines()[0]
+        return self.tuning is not None

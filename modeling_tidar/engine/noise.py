@@ -1,0 +1,79 @@
+"""Draws the random numbers of sampling ahead of time, and still gives the tokens of `torch.multinomial`.
+
+That function gives each token an exponential number, and picks the token with the largest probability over its number.
+So a guesser that knows the numbers can tell much better which token will be picked.
+"""
+
+import functools
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def _uniforms(count: int, generator: torch.Generator) -> np.ndarray:
+    """Takes from `generator` what `exponential_` would, and leaves out its slow logarithms."""
+    return torch.rand(count, dtype=torch.float64, generator=generator, device="cpu").numpy()
+
+
+def _exponentials(uniforms: np.ndarray) -> np.ndarray:
+    return (-np.log1p(-uniforms)).astype(np.float32)
+
+
+@functools.cache
+def can_draw_ahead() -> bool:
+    """Whether this PyTorch samples on a CPU in the way that this module does."""
+    ours, its = (torch.Generator().manual_seed(0) for _ in range(2))
+    weights = torch.rand(64, 50, generator=torch.Generator().manual_seed(1), dtype=torch.float32, device="cpu")
+    tokens = (weights.numpy() / _exponentials(_uniforms(weights.numel(), ours)).reshape(weights.shape)).argmax(1)
+    expected = torch.multinomial(weights, 1, generator=its)[:, 0]
+    return tokens.tolist() == expected.tolist() and torch.equal(ours.get_state(), its.get_state())
+
+
+class _Draw(NamedTuple):
+    """The numbers for one token, and the generator's state before and after them."""
+
+    before: Tensor
+    uniforms: np.ndarray
+    after: Tensor
+
+
+class NoiseAhead:
+    """Samples one row on a CPU. It reads ahead on a copy of `generator`, which moves only when a token is picked."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        self._generator, self._copy = generator, torch.Generator()
+        self._draws: deque[_Draw] = deque()
+        self._is_foreseeable = True
+
+    def peek(self, index: int, vocabulary: int) -> np.ndarray | None:
+        """Returns the uniform numbers for the token `index` places after the next, unless others draw numbers too."""
+        while self._is_foreseeable and len(self._draws) <= index:
+            before = self._draws[-1].after if self._draws else self._generator.get_state()
+            uniforms = _uniforms(vocabulary, self._copy.set_state(before))
+            self._draws.append(_Draw(before, uniforms, self._copy.get_state()))
+        return self._draws[index].uniforms if self._is_foreseeable else None
+
+    def sample(self, probabilities: Tensor) -> Tensor:
+        """Returns the (1,) token for (1, vocabulary) probabilities."""
+        if probabilities.dtype == torch.float32 and probabilities.is_cpu:
+            values = probabilities[0].numpy()
+            ids = (values != 0).nonzero()[0]
+            if values[ids].sum() > 0:  # Otherwise `multinomial` has an error to raise.
+                return torch.tensor(
+                    [ids[(values[ids] / _exponentials(self._take(len(values))[ids])).argmax()]], device="cpu"
+                )
+        self._is_foreseeable = False
+        return torch.multinomial(probabilities, 1, generator=self._generator)[:, 0]
+
+    def _take(self, vocabulary: int) -> np.ndarray:
+        if self._draws:
+            draw = self._draws.popleft()
+            if len(draw.uniforms) == vocabulary and torch.equal(draw.before, self._generator.get_state()):
+                self._generator.set_state(draw.after)
+                return draw.uniforms
+            self._is_foreseeable = False
+            self._draws.clear()
+        return _uniforms(vocabulary, self._generator)

@@ -1,0 +1,49 @@
+"""Lets weights that are no longer read leave this process's memory."""
+
+import ctypes
+import functools
+import mmap
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+# A mapping of a file (its inode is not 0), and how much of it this process has changed, in memory and in swap.
+_MAPPING = r"(?ms)^(\w+)-(\w+) \S+ \S+ \S+ [1-9].*?^Anonymous: +(\d+).*?^Swap: +(\d+)"
+
+
+class MappedFiles:
+    """Transformers maps a checkpoint into memory. While no page of it is changed, Linux can read any of them again."""
+
+    @functools.cached_property
+    def _unchanged(self) -> list[range]:
+        listing = Path("/proc/self/smaps")
+        found = re.findall(_MAPPING, listing.read_text(errors="replace")) if listing.exists() else []
+        return [range(int(start, 16), int(end, 16)) for start, end, *changed in found if changed == ["0", "0"]]
+
+    def release(self, weight: Tensor) -> None:
+        """Gives up the pages of a weight that lies in such a file. Its values stay as they are."""
+        if sys.platform != "linux" or type(weight) not in (Tensor, nn.Parameter) or not weight.is_cpu:
+            return
+        start = weight.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        end = weight.data_ptr() + weight.nbytes
+        if any(start in own and end - 1 in own for own in self._unchanged):
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+
+
+class ReleasingWeights(TorchFunctionMode):
+    """While this is on, a forward in this thread holds only one layer's mapped weights at a time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._files = MappedFiles()
+
+    def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = function(*args, **kwargs or {})
+        if function is nn.functional.linear and len(args) > 1:
+            self._files.release(args[1])
+        return output

@@ -1,0 +1,49 @@
+// Reads guesses from the final hidden states of a block of masks.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "step.h"
+
+namespace tidar {
+
+// The uniform random numbers that will pick a token, if they are known, and the weight of their Gumbel noise.
+struct Noise {
+  std::span<const double> uniforms;
+  float weight = 0;
+};
+
+// Takes the previous-token head through a block, for each line of guesses in a growing tree.
+class Block {
+ public:
+  using Offer = std::vector<std::pair<int, float>>;
+
+  Block(std::shared_ptr<const Model> model, std::span<const float> states);
+
+  // Starts again, with one line that holds the tokens which the block's first masks turned out to be.
+  void start(Team& team, Workspace& workspace, const std::vector<int>& known);
+
+  // Makes a line for each of `tokens`, which follows the line at its index in `parents`. Returns for each the `width`
+  // likeliest tokens of the next mask, with their probabilities. 
+  std::vector<Offer> offer(Team& team, Workspace& workspace, const std::vector<int>& parents,
+                           const std::vector<int>& tokens, int width, const Noise& noise);
+
+ private:
+  void shorten_vocabulary(Team& team, Workspace& workspace, int first_mask);
+  void extend(Team& team, Workspace& workspace, const std::vector<int>& parents, const std::vector<int>& tokens);
+  Offer likeliest(float* logits, int width, const std::vector<float>& bias) const;
+
+  std::shared_ptr<const Model> model_;
+  std::vector<float> states_;
+  // The corrected state of each line, at `mask_`.
+  std::vector<float> lines_;
+  int mask_ = 0;
+  // The tokens that guesses are chosen from, and their rows of the output layer.
+  std::vector<int> ids_;
+  Projection head_;
+};
+
+}  // namespace tidar

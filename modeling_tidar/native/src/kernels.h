@@ -1,0 +1,98 @@
+// The arithmetic of a step. `kernels.cpp` is compiled once for each instruction set, and gives one table each time.
+//
+// Every kernel keeps one promise: the order of a slot's sums depends on nothing but that slot. So neither the other
+// slots of a step nor the number of threads can change a bit of its result.
+#pragma once
+
+#include <cstddef>
+
+namespace tidar {
+
+// Weights in `bf16` may have their inputs rounded to bfloat16 too. Those in `exact_bf16` are multiplied in float32.
+enum class Format { f32, f16, bf16, exact_bf16, int8, int4 };
+
+// A product is split into tasks of this many rows of its matrix.
+constexpr int kTaskRows = 32;
+// A cache's capacity, and the room that it gives the values of one head, are multiples of this.
+constexpr int kCacheGrain = 32;
+constexpr int kMostQueries = 12;
+
+// Numbers in f32, f16 or bf16. `data` may be null, for a bias or a norm that is not there.
+struct Values {
+  const char* data = nullptr;
+  Format format = Format::f32;
+  int size = 0;
+};
+
+// The weights of a linear layer. Floating-point ones lie row by row, and `columns` is a multiple of 8.
+struct Weights {
+  const char* data = nullptr;
+  Format format = Format::f32;
+  int rows = 0, columns = 0;
+};
+
+// The inputs of a product, for all of its slots, as `Kernels::pack` arranges them for weights in `format`.
+struct Inputs {
+  char* data = nullptr;
+  Format format = Format::f32;
+  int slots = 0, columns = 0;
+};
+
+// Where a product puts its results: that of a slot and a row at `data[slot * stride + row]`.
+struct Outputs {
+  float* data;
+  size_t stride;
+  bool adds;
+};
+
+// The keys and values of one head in one layer of a row's cache.
+struct Entries {
+  char *keys, *values;
+  Format format;  // f32 or bf16
+  int width;
+};
+
+// What a slot attends to: a list of entries in the order of their positions, from the one at index `first` on.
+// The list starts with the entries 0 to `shared - 1`, and goes on with `extras`, which rise.
+struct Sight {
+  int first, shared, extra_count;
+  const int* extras;
+};
+
+struct Query {
+  const float* query;
+  float* output;
+  Sight sight;
+};
+
+struct Kernels {
+  const char* name;
+  // The queries that `attend` takes at once.
+  int queries;
+
+  // Products. `slot_grain` slots cost what one costs. `multiply` computes the task that starts at `first_row`.
+  int (*slot_grain)(Format);
+  size_t (*input_bytes)(Format, int slots, int columns);
+  void (*pack)(const float* values, int slot, const Inputs&);
+  void (*multiply)(const Weights&, int first_row, const Inputs&, const Outputs&);
+
+  // Quantized weights lie task by task. `quantize` writes the `task_bytes` of the task that starts at `first_row`.
+  size_t (*task_bytes)(Format, int columns);
+  void (*quantize)(const Weights&, int first_row, Format, char* to);
+
+  // Element by element. `to` may be `from`.
+  void (*widen)(const Values&, size_t first, int count, float* to);
+  void (*normalize)(const float* from, int count, const Values& gain, float gain_offset, float epsilon, float* to);
+  void (*add)(const float* from, int count, float scale, float* to);
+  void (*activate)(const float* from, const float* factors, int count, bool is_gelu, float* to);
+  void (*rotate)(float* values, const float* cosines, const float* sines, int pairs);
+  void (*scale)(float* values, int count, float factor, float cap);
+  void (*maxima)(const float* from, int count, int groups, float* to);
+
+  // Attention. `scratch` holds `queries` lines of `stride` floats: room for all entries and three heads, rounded up.
+  void (*put_entry)(const Entries&, int index, const float* key, const float* value);
+  void (*get_entry)(const Entries&, int index, float* key, float* value);
+  void (*attend)(const Entries&, const Query*, int count, float scale, float cap, float* scratch, size_t stride);
+};
+
+}  // namespace tidar

@@ -1,0 +1,102 @@
+// Norms, activations and the like, for one slot.
+#pragma once
+
+#include "operations.h"
+
+namespace tidar {
+namespace {
+
+// e to a power of at most 0. Results under 1e-30 are 0, which keeps slow subnormal numbers out of later products.
+TIDAR_INLINE Floats exponential(Floats power) {
+  const Floats twos = rounded(power * 1.44269504f);
+  const Floats rest = fused(twos, splat(2.12194440e-4f), fused(twos, splat(-0.693359375f), power));
+  Floats series = splat(1.0f / 720);
+  for (float factor : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = fused(series, rest, splat(factor));
+  return power < -69.0f ? Floats{} : series * Floats((as_integers(twos) + 127) << 23);
+}
+
+TIDAR_INLINE Floats sigmoid(Floats x) {
+  const Floats small = exponential(-magnitude(x));
+  return (x < 0.0f ? small : splat(1)) / (1.0f + small);
+}
+
+TIDAR_INLINE Floats hyperbolic_tangent(Floats x) {
+  // Near 0, the subtraction would lose most digits.
+  const Floats square = x * x;
+  Floats series = splat(62.0f / 2835);
+  for (float factor : {-17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f}) series = fused(series, square, splat(factor));
+  return square < 0.0625f ? x * series : 2.0f * sigmoid(2.0f * x) - 1.0f;
+}
+
+void widen(const Values& values, size_t first, int count, float* to) {
+  if (values.format == Format::f32) {
+    memcpy(to, values.data + 4 * first, count * sizeof(float));
+  } else if (values.format != Format::f16) {
+    const char* from = values.data + 2 * first;
+    for (int i = 0; i < count; ++i) store(to + i, uint32_t(load<uint16_t>(from + 2 * i)) << 16);
+  } else {
+    for (int i = 0; i < count; i += 4) {
+      char four[8] = {};
+      memcpy(four, values.data + 2 * (first + i), 2 * lesser(4, count - i));
+      const Floats wide = repeated_f16(four);
+      store_some(to + i, load<Piece>(&wide), count - i);
+    }
+  }
+}
+
+void normalize(const float* from, int count, const Values& gain, float gain_offset, float epsilon, float* to) {
+  Floats squares{};
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats values = load_some(from + i, count - i);
+    squares = fused(values, values, squares);
+  }
+  const float factor = 1 / __builtin_sqrtf(sum_of(squares) / count + epsilon);
+  constexpr int kChunk = 256;
+  float gains[kChunk] = {};
+  for (int first = 0; first < count; first += kChunk) {
+    const int size = lesser(kChunk, count - first);
+    if (gain.data) widen(gain, first, size, gains);
+    for (int i = 0; i < size; ++i) to[first + i] = from[first + i] * factor * (gains[i] + gain_offset);
+  }
+}
+
+void add(const float* from, int count, float scale, float* to) {
+  for (int i = 0; i < count; ++i) to[i] += from[i] * scale;
+}
+
+// SiLU, or GELU in its form with tanh, times `factors` if there are any.
+void activate(const float* from, const float* factors, int count, bool is_gelu, float* to) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats x = load_some(from + i, count - i);
+    const Floats active = x * sigmoid(is_gelu ? 1.59576912f * (x + 0.044715f * x * x * x) : x);
+    store_some(to + i, factors ? active * load_some(factors + i, count - i) : active, count - i);
+  }
+}
+
+// Turns each pair of values `i` and `i + pairs` by its angle.
+void rotate(float* values, const float* cosines, const float* sines, int pairs) {
+  for (int i = 0; i < pairs; ++i) {
+    const float x = values[i], y = values[i + pairs];
+    values[i] = x * cosines[i] - y * sines[i];
+    values[i + pairs] = y * cosines[i] + x * sines[i];
+  }
+}
+
+// Multiplies by `factor`. Then, unless `cap` is 0, bends the values so that they stay within it.
+void scale(float* values, int count, float factor, float cap) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats scaled = load_some(values + i, count - i) * factor;
+    store_some(values + i, cap ? hyperbolic_tangent(scaled / cap) * cap : scaled, count - i);
+  }
+}
+
+// Deals `count` values out to `groups` groups in turn, and keeps the largest of each. There are at least `groups`.
+void maxima(const float* __restrict from, int count, int groups, float* __restrict to) {
+  memcpy(to, from, groups * sizeof(float));
+  for (int first = groups; first < count; first += groups)
+    for (int i = 0, size = lesser(groups, count - first); i < size; ++i)
+      to[i] = from[first + i] > to[i] ? from[first + i] : to[i];
+}
+
+}  // namespace
+}  // namespace tidar

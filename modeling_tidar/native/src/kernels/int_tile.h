@@ -1,0 +1,194 @@
+// Products with 8-bit and 4-bit weights.
+//
+// Columns come in groups, and a row has a scale for each. So does each slot, whose inputs become integers too. Both are
+// first turned by a Hadamard matrix. That leaves their product as it is, and spreads a large value over its group.
+//
+// A panel is two vectors of rows, one row in each lane. For each group it holds a vector with their bfloat16 scales,
+// and then pairs of vectors of words. A word has 4 or 8 columns of its row.
+#pragma once
+
+#include "operations.h"
+
+namespace tidar {
+namespace {
+
+constexpr int kGroup = 64, kPanelRows = 2 * kLanes;
+
+// The stages of a Hadamard transform that mix whole vectors.
+template <int count>
+TIDAR_INLINE void mix_vectors(Floats* values) {
+  for (int distance = 1; distance < count; distance *= 2)
+    for (int first = 0; first < count; first += 2 * distance)
+      for (int i = first; i < first + distance; ++i) {
+        const Floats a = values[i], b = values[i + distance];
+        values[i] = a + b, values[i + distance] = a - b;
+      }
+}
+
+// Those that mix the lanes of one vector.
+template <int distance = 1>
+TIDAR_INLINE Floats mix_lanes(Floats values) {
+  if constexpr (distance == kLanes) return values;
+  else {
+    const Floats signs = shuffled(splat(1), splat(-1), [](int lane) { return lane & distance ? kLanes : 0; });
+    return mix_lanes<2 * distance>(fused(values, signs, swapped<distance>(values)));
+  }
+}
+
+template <Format format>
+struct IntTile {
+  static constexpr bool kNibbles = format == Format::int4;
+#ifdef TIDAR_DOT_BYTES
+  static constexpr bool kWide = false;
+#else
+  // Without a product of bytes that cannot overflow, 16-bit inputs cost no more than 8-bit ones.
+  static constexpr bool kWide = !kNibbles;
+#endif
+#ifdef TIDAR_NEON
+  static constexpr int kZero = kNibbles ? 8 : 0;
+#else
+  static constexpr int kZero = kNibbles ? 8 : 128;  // What is stored for a weight of 0.
+#endif
+  static constexpr int kGrain = 1;
+  static constexpr int kWordColumns = kNibbles ? 8 : 4, kWords = kGroup / kWordColumns;
+  // The words of inputs that go with one word of weights.
+  static constexpr int kParts = kNibbles || kWide ? 2 : 1;
+  static constexpr int kGroupBytes = (1 + 2 * kWords) * kVectorBytes;
+  static constexpr int kMostSlots = kRegisters == 32 ? 12 : XS;
+
+  // Returns the lowest bit, in its word, of one of the word's columns.
+  static constexpr int shift_of(int column) {
+    if (kNibbles) return column % 4 * 8 + column / 4 * 4;
+    return kWide ? column % 2 * 16 + column / 2 * 8 : column * 8;
+  }
+
+  TIDAR_INLINE static Words part_of(Words weights, int part) {
+    if constexpr (kNibbles) return (part ? weights >> 4 : weights) & 0x0f0f0f0f;
+    else if constexpr (kWide) return Words(part ? Halves(weights) >> 8 : Halves(weights) & 0xff);
+    else return weights;
+  }
+
+#ifdef TIDAR_DOT_BYTES
+  TIDAR_INLINE static Words accumulated(Words sums, Words w, Words x) { return dot_bytes(sums, w, x); }
+  TIDAR_INLINE static Words total_of(Words sums) { return sums; }
+  static uint32_t start_of(Words offsets) { return sum_of_words(offsets); }
+#else
+  // Nibbles are summed in the two halves of a word. On the way a half may wrap around, but its final sum fits.
+  TIDAR_INLINE static Words accumulated(Words sums, Words w, Words x) {
+    return kWide ? sums + dot_halves(w, x) : Words(Halves(sums) + dot_pairs(w, x));
+  }
+  TIDAR_INLINE static Words total_of(Words sums) { return kWide ? sums : dot_halves(sums, splat_word(0x00010001)); }
+  static uint32_t start_of(Words offsets) {
+    if (kWide) return sum_of_words(offsets);
+    const Words lower = Words(shuffled(Floats(offsets), Floats{}, [](int lane) { return lane & 2 ? kLanes : lane; }));
+    return (sum_of_words(lower) & 0xffff) | sum_of_words(offsets - lower) << 16;
+  }
+#endif
+
+  TIDAR_INLINE static uint32_t sum_of_words(Words words) {
+    uint32_t sum = 0;
+    for (int lane = 0; lane < kLanes; ++lane) sum += words[lane];
+    return sum;
+  }
+
+  // One group of one slot's inputs. They lie group by group.
+  struct Input {
+    uint32_t words[kWords * kParts];
+    uint32_t start;  // Of each sum. It makes up for `kZero`.
+    float scale;
+  };
+
+  static size_t panel_bytes(int columns) { return size_t(parts_of(columns, kGroup)) * kGroupBytes; }
+  static size_t input_bytes(int slots, int columns) { return parts_of(columns, kGroup) * sizeof(Input) * slots; }
+
+  static void pack(const float* values, int slot, const Inputs& inputs) {
+    constexpr int kVectors = kGroup / kLanes;
+    constexpr float kLargest = kWide ? 32767 : 127;
+    Input* to = reinterpret_cast<Input*>(inputs.data) + slot;
+    for (int column = 0; column < inputs.columns; column += kGroup, to += inputs.slots) {
+      Floats turned[kVectors];
+      TIDAR_UNROLLED
+      for (int i = 0; i < kVectors; ++i) {
+        const int at = column + i * kLanes;
+        turned[i] = at < inputs.columns ? mix_lanes(load_some(values + at, inputs.columns - at)) : Floats{};
+      }
+      mix_vectors<kVectors>(turned);
+      Floats sizes = magnitude(turned[0]);
+      for (int i = 1; i < kVectors; ++i) sizes = larger(sizes, magnitude(turned[i]));
+      const float size = largest_of(sizes), factor = size > 1e-30f ? kLargest / size : 0;
+      Words sums{};
+      uint32_t integers[kGroup];
+      for (int i = 0; i < kVectors; ++i) {
+        const Words own = as_integers(turned[i] * factor);
+        sums += own;
+        store(integers + i * kLanes, own);
+      }
+      char* bytes = reinterpret_cast<char*>(to->words);
+      for (int i = 0; i < kGroup; ++i) kWide ? store(bytes + 2 * i, uint16_t(integers[i])) : store(bytes + i, uint8_t(integers[i]));
+      to->start = start_of(sums * uint32_t(-kZero));
+      to->scale = size / (kLargest * kGroup);  // The two turns multiply a product by `kGroup`.
+    }
+  }
+
+  // Computes one panel for `slots` slots.
+  template <int slots>
+  [[gnu::noinline]] static Prefetcher run(const char* panel, int rows, const Inputs& all, int slot, Outputs outputs,
+                                          Prefetcher ahead) {
+    Floats totals[slots][2] = {};
+    const Input* inputs = reinterpret_cast<const Input*>(all.data) + slot;
+    for (int column = 0; column < all.columns; column += kGroup, panel += kGroupBytes, inputs += all.slots) {
+      Words sums[slots][2];
+      TIDAR_UNROLLED
+      for (int s = 0; s < slots; ++s) sums[s][0] = sums[s][1] = splat_word(inputs[s].start);
+      ahead.next();
+      TIDAR_ROLLED
+      for (int word = 0; word < kWords; ++word) {
+        ahead.next();
+        if constexpr (kVectorBytes == 64) ahead.next();
+        TIDAR_UNROLLED
+        for (int part = 0; part < kParts; ++part) {
+          const char* from = afresh(panel + (1 + 2 * word) * kVectorBytes);
+          const Words a = part_of(load<Words>(from), part), b = part_of(load<Words>(from + kVectorBytes), part);
+          TIDAR_UNROLLED
+          for (int s = 0; s < slots; ++s) {
+            const Words x = splat_word(inputs[s].words[word * kParts + part]);
+            sums[s][0] = in_register(accumulated(sums[s][0], a, x));
+            sums[s][1] = in_register(accumulated(sums[s][1], b, x));
+          }
+        }
+      }
+      const Words scales = load<Words>(panel);
+      TIDAR_UNROLLED
+      for (int s = 0; s < slots; ++s) {
+        TIDAR_UNROLLED
+        for (int half = 0; half < 2; ++half) {
+          const Floats sum = __builtin_convertvector(Integers(total_of(sums[s][half])), Floats);
+          totals[s][half] = fused(sum, (half ? odd_of(scales) : even_of(scales)) * inputs[s].scale, totals[s][half]);
+        }
+      }
+    }
+    for (int s = 0; s < slots; ++s)
+      for (int row = 0; row < rows; row += kLanes)
+        store_some(outputs.data + s * outputs.stride + row, totals[s][row / kLanes], rows - row, outputs.adds);
+    return ahead;
+  }
+
+  static void multiply(const Weights& weights, int first_row, const Inputs& inputs, const Outputs& outputs) {
+    const size_t bytes = panel_bytes(weights.columns);
+    const char* panel = weights.data + first_row / kPanelRows * bytes;
+    const int passes = parts_of(inputs.slots, kMostSlots), end = lesser(first_row + kTaskRows, weights.rows);
+    for (int row = first_row; row < end; row += kPanelRows, panel += bytes) {
+      constexpr int kRequests = 1 + kWords * (kVectorBytes == 64 ? 2 : 1);
+      Prefetcher ahead{uintptr_t(panel) + bytes, uintptr_t(parts_of(kGroupBytes, kRequests * passes))};
+      for (int pass = 0, slot = 0; pass < passes; ++pass) {
+        const int count = parts_of(inputs.slots - slot, passes - pass), rows = lesser(kPanelRows, end - row);
+        const Outputs own{outputs.data + slot * outputs.stride + row, outputs.stride, outputs.adds};
+        with_constant<kMostSlots>(count, [&]<int size>() { ahead = run<size>(panel, rows, inputs, slot, own, ahead); });
+        slot += count;
+      }
+    }
+  }
+};
+
+}  // namespace
+}  // namespace tidar

@@ -1,0 +1,50 @@
+#include "matrix.h"
+
+#include <cstring>
+
+#include "buffer.h"
+#include "checks.h"
+#include "team.h"
+
+namespace tidar {
+
+size_t bytes_of(Format format) { return format == Format::f32 ? 4 : 2; }
+
+Matrix::Matrix(const Kernels& kernels, const Weights& weights, std::shared_ptr<const void> owner)
+    : kernels_(&kernels), weights_(weights), owner_(std::move(owner)) {
+  require(weights.data && rows() > 0 && columns() > 0, "A matrix is empty.");
+  require(columns() % 8 == 0, "The inputs of each linear layer must be a multiple of 8.");
+}
+
+size_t Matrix::bytes_in(Format format) const {
+  if (!*this) return 0;
+  if (format != Format::int8 && format != Format::int4) return size_t(rows()) * columns() * bytes_of(format);
+  return tasks_for(rows(), kTaskRows) * kernels_->task_bytes(format, columns());
+}
+
+Matrix Matrix::quantized(Format format, std::shared_ptr<char> memory, int threads) const {
+  require(*this && !is_quantized(), "Only floating-point weights can be quantized.");
+  const Matrix copy(*kernels_, {memory.get(), format, rows(), columns()}, memory);
+  require(copy.is_quantized(), "Weights can be quantized to int8 or int4.");
+  const size_t task_bytes = kernels_->task_bytes(format, columns());
+  Team::run(threads, [&](Team& team) {
+    team.each(tasks_for(rows(), kTaskRows), [&](int task, int) {
+      kernels_->quantize(weights_, task * kTaskRows, format, memory.get() + task * task_bytes);
+    });
+  });
+  return copy;
+}
+
+Matrix Matrix::rows_at(const std::vector<int>& rows) const {
+  const size_t row_bytes = columns() * bytes_of(format());
+  const std::shared_ptr<char[]> memory(new char[rows.size() * row_bytes]);
+  for (size_t index = 0; index < rows.size(); ++index)
+    std::memcpy(memory.get() + index * row_bytes, weights_.data + rows[index] * row_bytes, row_bytes);
+  return {*kernels_, {memory.get(), format(), int(rows.size()), columns()}, memory};
+}
+
+void Matrix::read_row(int row, float* to) const {
+  kernels_->widen({weights_.data, format()}, size_t(row) * columns(), columns(), to);
+}
+
+}  // namespace tidar

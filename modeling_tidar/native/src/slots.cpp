@@ -1,0 +1,87 @@
+#include "slots.h"
+
+#include <algorithm>
+#include <set>
+
+#include "checks.h"
+
+namespace tidar {
+namespace {
+
+void check(const Model& model, const Part& part) {
+  require(part.cache && &part.cache->model() == &model, "A row belongs to another model.");
+  require(part.start >= 0 && part.start <= part.cache->capacity(), "A row starts outside its cache.");
+  const int count = checked_size(part.tokens.size());
+  require(count > 0 && part.parents.size() == part.tokens.size(), "A row needs tokens, and a parent for each.");
+  require(part.root >= 0 && part.root <= count, "A root is not among its row's tokens.");
+  for (int index = 0; index < count; ++index) {
+    require(part.tokens[index] >= 0 && part.tokens[index] < model.vocabulary(), "An id is outside the vocabulary.");
+    require(part.parents[index] >= -1 && part.parents[index] < index, "A parent must come before its child.");
+  }
+  for (int anchor : part.anchors) require(anchor >= 0 && anchor < count, "An anchor is not among its row's tokens.");
+}
+
+}  // namespace
+
+Slots::Slots(const Model& model, const std::vector<Part>& parts) : by_part_(parts.size()) {
+  std::set<const Cache*> caches;
+  int tokens = 0;
+  for (const Part& part : parts) {
+    check(model, part);
+    require(caches.insert(part.cache).second, "A row is in the step twice.");
+    masks_ = checked_size(masks_ + part.anchors.size() * model.block_size());
+    tokens = checked_size(tokens + part.tokens.size());
+  }
+  slots_.resize(masks_ + tokens);
+  int first_mask = 0, first_token = masks_;
+  for (int number = 0; number < int(parts.size()); ++number) {
+    add_tokens(parts[number], number, first_token);
+    add_masks(model, parts[number], number, first_mask);
+    first_token += parts[number].tokens.size(), first_mask += parts[number].anchors.size() * model.block_size();
+  }
+}
+
+void Slots::add_tokens(const Part& part, int number, int first_slot) {
+  const Slot cached{number, -1, part.start - 1, part.start - 1, part.start, 0, 0};
+  for (int index = 0; index < int(part.tokens.size()); ++index) {
+    const Slot& parent = part.parents[index] < 0 ? cached : slots_[first_slot + part.parents[index]];
+    Slot& slot = slots_[first_slot + index] = {number, index, parent.position + 1, parent.position + 1, 0, 0, 0};
+    see_from(slot, parent, part.start + index, 1);
+    by_part_[number].push_back(first_slot + index);
+    if (index >= part.root) wanted_.push_back(first_slot + index);
+  }
+}
+
+void Slots::add_masks(const Model& model, const Part& part, int number, int first_slot) {
+  std::vector<int>& own = by_part_[number];
+  for (int token : part.anchors) {
+    const Slot& anchor = slots_[own[token]];
+    Slot mask{number, int(own.size()), 0, anchor.position, 0, 0, 0};
+    see_from(mask, anchor, part.start + mask.index, model.block_size());
+    for (int offset = 1; offset <= model.block_size(); ++offset, ++mask.index) {
+      mask.position = std::min(anchor.position + offset, model.mask_limit - 1);
+      own.push_back(first_slot);
+      slots_[first_slot++] = mask;
+    }
+  }
+}
+
+// Lets a slot see what `ancestor` sees, and then a run of fresh entries.
+void Slots::see_from(Slot& slot, const Slot& ancestor, int first_entry, int entries) {
+  slot.shared = ancestor.shared, slot.first_extra = checked_size(extras_.size());
+  if (!ancestor.extra_count && first_entry == ancestor.shared) {
+    slot.shared += entries;
+    return;
+  }
+  for (int i = 0; i < ancestor.extra_count; ++i) extras_.push_back(int(extras_[ancestor.first_extra + i]));
+  for (int i = 0; i < entries; ++i) extras_.push_back(first_entry + i);
+  slot.extra_count = ancestor.extra_count + entries;
+}
+
+Sight Slots::sight(int slot, int window) const {
+  const Slot& own = slots_[slot];
+  const int first = window ? std::max(0, own.viewpoint - window + 1) : 0;
+  return {first, own.shared, own.extra_count, extras_.data() + own.first_extra};
+}
+
+}  // namespace tidar

@@ -1,0 +1,54 @@
+// From the trees of a plan to the slots of a step: where each stands, and whom it sees.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "cache.h"
+
+namespace tidar {
+
+// One row's part in a step.
+struct Part {
+  Cache* cache = nullptr;
+  int start = 0;  // The entries before its first token.
+  std::vector<int> tokens, parents, anchors;
+  int root = 0;                   // The tokens from this one on get logits.
+  std::span<const float> embeds;  // Lines that take the place of its first tokens' embeddings.
+};
+
+struct Slot {
+  int part;
+  int index;  // Among its part's tokens and then masks. Its fresh entry is at `start + index`.
+  int position;
+  int viewpoint;  // Its position, or for a mask that of its anchor.
+  int shared, first_extra, extra_count;
+};
+
+// The masks of all parts come first, so that the low-rank updates apply to the first slots of a product.
+class Slots {
+ public:
+  // Throws if a part does not fit the model, or is no tree.
+  Slots(const Model& model, const std::vector<Part>& parts);
+
+  const Slot& operator[](int slot) const { return slots_[slot]; }
+  int size() const { return int(slots_.size()); }
+  int masks() const { return masks_; }
+  // The slots of each part, by their `index`.
+  const std::vector<int>& of_part(int part) const { return by_part_[part]; }
+  // The tokens that get logits.
+  const std::vector<int>& wanted() const { return wanted_; }
+  Sight sight(int slot, int window) const;
+
+ private:
+  void add_tokens(const Part& part, int number, int first_slot);
+  void add_masks(const Model& model, const Part& part, int number, int first_slot);
+  void see_from(Slot& slot, const Slot& ancestor, int first_entry, int entries);
+
+  std::vector<Slot> slots_;
+  std::vector<std::vector<int>> by_part_;
+  std::vector<int> extras_, wanted_;
+  int masks_ = 0;
+};
+
+}  // namespace tidar
