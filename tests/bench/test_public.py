@@ -1,0 +1,30 @@
+"""The public prompts, from local folders that stand in for the Hub's datasets."""
+
+import json
+import zlib
+
+from modeling_tidar.bench import public
+
+
+def write_dataset(folder, config, split, rows):
+    folder.mkdir(parents=True)
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    files = f"  data_files:\n  - split: {split}\n    path: rows.jsonl\n"
+    (folder / "README.md").write_text(f"---\nconfigs:\n- config_name: {config}\n{files}---\n")
+
+
+def test_the_public_prompts_are_chosen_from_three_datasets(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(public, "_MT_BENCH", f"{zlib.crc32(b'chat 7'):08x} {zlib.crc32(b'chat 9'):08x} 00000000")
+    numbers = range(30)
+    write_dataset(tmp_path / "openai/gsm8k", "main", "test", [{"question": f"sum {i}"} for i in numbers])
+    write_dataset(tmp_path / "openai/openai_humaneval", "default", "test", [{"prompt": f"def {i}"} for i in numbers])
+    turns = [{"prompt": [f"chat {i}", "Go on."]} for i in numbers]
+    write_dataset(tmp_path / "HuggingFaceH4/mt_bench_prompts", "default", "train", turns)
+    assert public.public_prompts() == [
+        *(("math", f"sum {i}") for i in range(24)),
+        *(("code", f"Complete this Python function:\ndef {i}") for i in range(24)),
+        ("chat", "chat 7"),
+        ("chat", "chat 9"),
+    ]
+    assert "only 2 of" in capsys.readouterr().err
