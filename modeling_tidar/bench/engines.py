@@ -2,13 +2,15 @@
 
 import copy
 import functools
+import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
+from torch import Tensor
 from transformers import CompileConfig, PreTrainedModel, StaticCache
+from transformers.generation.streamers import BaseStreamer
 
 from ..data.batches import answers_of, left_padded
 from ..internals import CACHE, compile_on_any_device, frozen_weights
@@ -21,13 +23,15 @@ DESCRIPTIONS = {
     "masks-32": "TiDAR, masks alone, trees of up to 32 slots",
     "lookup": "TiDAR, lookup alone",
     "off": 'TiDAR, drafting="off"',
-    "plain": "TiDAR, not tuned",
+    "sampled": "TiDAR, temperature 0.7",
+    "plain": "TiDAR, plain runner",
     "prompt-lookup": "stock generate, prompt lookup",
     "compiled": "stock generate, static cache, torch.compile",
     "llama.cpp": "llama.cpp",
 }
-_OVERRIDES: dict[str, dict[str, Any]] = {
+OVERRIDES: dict[str, dict[str, Any]] = {
     "tidar": {},
+    "sampled": {"do_sample": True, "temperature": 0.7},
     "plain": {"runner": "plain"},
     "masks": {"draft_lookup": False},
     "masks-32": {"drafting": "tree", "draft_lookup": False, "draft_slots": 32},
@@ -39,22 +43,50 @@ SINGLE_ROW = ("prompt-lookup", "llama.cpp")
 
 @dataclass(frozen=True)
 class Answers:
-    """`forwards` counts each row's, and is None where the engine does not tell."""
+    """What an engine wrote. The other fields are None where it does not tell.
+
+    Attributes:
+        tokens: The new tokens of each row.
+        forwards: The sum of the rows' forwards.
+        first_token_at: The `time.perf_counter()` at which the first token was known.
+    """
 
     tokens: list[list[int]]
     forwards: int | None = None
+    first_token_at: float | None = field(default=None, compare=False)
 
 
 Engine = Callable[[list[list[int]], int], Answers]
 
 
-def _generate(
+class Stopwatch(BaseStreamer):
+    """A streamer that reads `clock` at the first new token and at the end. `readings` then holds those two."""
+
+    def __init__(self, clock: Callable[[], Any] = time.perf_counter) -> None:
+        self.clock = clock
+        self.readings: list[Any] = []
+        self._puts = 0
+
+    def put(self, value: Tensor) -> None:
+        self._puts += 1
+        if self._puts == 2:  # The first is the prompt.
+            self.readings.append(self.clock())
+
+    def end(self) -> None:
+        self.readings.append(self.clock())
+
+
+def generate_answers(
     model: PreTrainedModel, options: dict[str, Any], prompts: list[list[int]], max_new_tokens: int
 ) -> Answers:
-    inputs = left_padded(prompts, model.device)
-    output = model.generate(**inputs, max_new_tokens=max_new_tokens, return_dict_in_generate=True, **options)  # type: ignore[operator]
+    """Calls `model.generate` with `options`."""
+    # A streamer would make the rows of a batch advance together.
+    watch = Stopwatch() if len(prompts) == 1 else None
+    inputs = left_padded(prompts, model.device) | {"max_new_tokens": max_new_tokens, "streamer": watch}
+    output = model.generate(**inputs, return_dict_in_generate=True, **options)  # type: ignore[operator]
     stats = getattr(output, "draft_stats", None)
-    return Answers(answers_of(output.sequences, prompts, model), stats and sum(stats.accepted_histogram))
+    tokens = answers_of(output.sequences, prompts, model)
+    return Answers(tokens, stats and sum(stats.accepted_histogram), watch.readings[0] if watch else None)
 
 
 def _compiled(stock: PreTrainedModel, sampling: dict[str, Any], length: int) -> Engine:
@@ -69,26 +101,7 @@ def _compiled(stock: PreTrainedModel, sampling: dict[str, Any], length: int) -> 
         cache.reset()
         options = sampling | {CACHE: cache, "compile_config": config}
         with frozen_weights(on_cpu):
-            return _generate(own, options, prompts, max_new_tokens)
-
-    return engine
-
-
-def _llama_cpp(gguf: str, sampling: dict[str, Any], length: int) -> Engine:
-    from llama_cpp import Llama
-
-    threads = torch.get_num_threads()
-    llama = Llama(gguf, n_ctx=length, n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False)
-    options = {"temp": sampling.get("temperature", 0.0), "top_k": 50, "top_p": 1.0, "min_p": 0.0, "repeat_penalty": 1.0}
-
-    def engine(prompts: list[list[int]], max_new_tokens: int) -> Answers:
-        llama.reset()
-        answer = []
-        for token in llama.generate(prompts[0], **options):
-            answer.append(token)
-            if token == llama.token_eos() or len(answer) == max_new_tokens:
-                break
-        return Answers([answer])
+            return generate_answers(own, options, prompts, max_new_tokens)
 
     return engine
 
@@ -99,15 +112,12 @@ def make_engine(
     sampling: dict[str, Any],
     drafting: dict[str, Any] | None = None,
     length: int = 0,
-    gguf: str | None = None,
 ) -> Engine:
-    """`drafting` holds TiDAR's own options. `length` sizes the caches of the two engines that allocate theirs."""
+    """`drafting` holds TiDAR's own options. `length` sizes the static cache of the engine "compiled"."""
     drafting = drafting or {}
-    if name in _OVERRIDES:
-        return functools.partial(_generate, model, sampling | drafting | _OVERRIDES[name])
+    if name in OVERRIDES:
+        return functools.partial(generate_answers, model, sampling | drafting | OVERRIDES[name])
     if name == "compiled":
         return _compiled(model.backbone, sampling, length)
-    if name == "llama.cpp":
-        return _llama_cpp(str(gguf), sampling, length)
     lookup = {"prompt_lookup_num_tokens": 4, "max_matching_ngram_size": 3} if name == "prompt-lookup" else {}
-    return functools.partial(_generate, model.backbone, sampling | lookup)
+    return functools.partial(generate_answers, model.backbone, sampling | lookup)

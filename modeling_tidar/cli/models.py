@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from ..checks import check_number
 from ..configuration_tidar import TiDARConfig
@@ -32,6 +39,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) ->
     )
     add("--drafter", help='for a stock model: a folder, a Hub id or "bundled"')
     add("--dtype", choices=("auto", "bfloat16", "float16", "float32"), default="auto", help="default: as saved")
+    add("--weights", choices=("int8", "int4"), help="generate with quantized weights: faster, and changes the text")
     add("--device", choices=("cpu", "cuda"), help="default: cuda where there is one")
     add = parser.add_argument_group("generation").add_argument
     add("--max-new-tokens", type=int, default=max_new_tokens, metavar="N", help="default: %(default)s")
@@ -71,23 +79,39 @@ def load_tokenizer(args: argparse.Namespace) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def load_model(args: argparse.Namespace) -> TiDARForCausalLM:
+def _device(args: argparse.Namespace) -> str:
     if args.device == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device cuda was given, and PyTorch finds no GPU.")
+    # Only the native runner has quantized weights, and it runs on the CPU.
+    return args.device or ("cuda" if torch.cuda.is_available() and not args.weights else "cpu")
+
+
+def load_model(args: argparse.Namespace, dtype: str | None = None) -> TiDARForCausalLM:
+    """Returns the model with its original weights. `dtype` takes the place of `--dtype`."""
+    device, dtype = _device(args), dtype or args.dtype
     if isinstance(read_config(args.model), TiDARConfig):
         if args.drafter:
             raise ValueError(f"{args.model} has a drafter of its own. --drafter is for a stock model.")
-        model = TiDARForCausalLM.from_pretrained(args.model, dtype=args.dtype)
+        model = TiDARForCausalLM.from_pretrained(args.model, dtype=dtype)
     else:
         drafter = args.drafter or ("bundled" if args.model == BUNDLED_BACKBONE else None)
         if drafter is None:
             print(f"{args.model} has no trained drafter, so only lookup will help. See `tidar train`.", file=sys.stderr)
-        model = TiDARForCausalLM.from_backbone(args.model, drafter=drafter, dtype=args.dtype)
+        model = TiDARForCausalLM.from_backbone(args.model, drafter=drafter, dtype=dtype)
     model.backbone.generation_config = model.generation_config
-    return model.to(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    return model.to(device)
 
 
-def tune(model: TiDARForCausalLM) -> bool:
-    """Returns whether the model could be tuned."""
-    print("Compiling the step. The first time, this takes a minute or two.", file=sys.stderr)
-    return model.optimize_for_generation()._runners.tuning is not None
+def load_stock(args: argparse.Namespace) -> PreTrainedModel:
+    """Returns the stock model alone. Unless it is part of a TiDAR checkpoint, none of our code touches it."""
+    if isinstance(read_config(args.model), TiDARConfig):
+        return load_model(args).backbone
+    stock: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype)
+    return stock.to(_device(args))
+
+
+def optimize(model: TiDARForCausalLM, weights: str | None) -> TiDARForCausalLM:
+    """Calls `optimize_for_generation`, after a word of warning if that will compile."""
+    if weights is None and model._runners.why_not_native(model._parts):
+        print("Compiling the step. The first time, this takes a minute or two.", file=sys.stderr)
+    return model.optimize_for_generation(weights=weights)
