@@ -99,10 +99,10 @@ class _Describer:
             mask_limit=min(backbone.positions.drafting_limit, 1 << 30),
         )
 
-    def guessing(self) -> Any:
+    def guessing(self, output_head: Any) -> Any:
         output, head, matrices = self.model.backbone.output_layer.weight, self.model.drafter.head, self.matrices
         products = [matrices.projection([own], [None], "int8") for own in (head.mix, head.out)] if head else None
-        rough_head = matrices.projection([output], [None], "int4")
+        rough_head = output_head if self.quantized == "int4" else matrices.projection([output], [None], "int4")
         return cpp.Guessing(rough_head, matrices.in_place(output), *products or [cpp.Projection()] * 2)
 
 
@@ -111,15 +111,15 @@ def describe(model: ModelParts, matrices: Matrices, quantized: str | None) -> An
     describer, backbone = _Describer(model, matrices, quantized), model.backbone
     output = backbone.output_layer
     try:
+        head = matrices.projection([output.weight], [output.bias], quantized)
         return cpp.Model(
             settings=describer.settings(),
             embeddings=matrices.in_place(backbone.embeddings.weight),
             mask_embeddings=matrices.in_place(model.drafter.mask_embeddings.weight),
             layers=[describer.layer(index) for index in range(backbone.config.num_hidden_layers)],
             norm=describer.norm(backbone.decoder, "norm"),
-            # An error in the output layer lands in the logits whole, so it keeps 8 bits.
-            head=matrices.projection([output.weight], [output.bias], quantized and "int8"),
-            guessing=describer.guessing(),
+            head=head,
+            guessing=describer.guessing(head),
         )
     except (AttributeError, ValueError) as error:
         raise NotImplementedError(f"the model is not built as it expects: {str(error).rstrip('.')}") from error

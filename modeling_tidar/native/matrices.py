@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..drafter.weights import LowRank
+from .balance import Balance
 from .library import cpp
 from .pages import MappedFiles
 
@@ -23,12 +24,14 @@ def _fits_bfloat16(weight: Tensor) -> bool:
 class Matrices:
     """Makes the C++ code's matrices, for one instruction set.
 
+    With `files`, it releases each weight that it has quantized. With `balance`, it scales the backbone's layers first.
+
     Attributes:
         copied: The weights that it has copied, by their ids. A change to one of them makes the copy stale.
     """
 
-    def __init__(self, instructions: str, files: MappedFiles | None = None) -> None:
-        self.instructions, self.files = instructions, files
+    def __init__(self, instructions: str, files: MappedFiles | None = None, balance: Balance | None = None) -> None:
+        self.instructions, self._files, self._balance = instructions, files, balance
         self.copied: dict[int, Tensor] = {}
         self._arena = cpp.Arena()
 
@@ -51,7 +54,8 @@ class Matrices:
         `order` tells which part of the update belongs to each layer, if that is not the one at its own index.
         """
         if quantized:
-            matrices = [self._quantized(weight, quantized) for weight in weights]
+            scales = self.vector(self._balance.scales(weights) if self._balance else None)
+            matrices = [self._quantized(weight, quantized, scales) for weight in weights]
         elif all(map(_fits_bfloat16, weights)):
             copies = [self._noted(weight).to(torch.bfloat16) for weight in weights]
             matrices = [cpp.Matrix(self.instructions, copy, exact=True) for copy in copies]
@@ -68,13 +72,14 @@ class Matrices:
         matrices = [self.in_place(own) for own in (down, *up.detach().split(update.outputs))]
         if is_quantized:
             self._noted(update.down), self._noted(update.up)
-            matrices = [self._arena.quantize(own, cpp.Format.int8, torch.get_num_threads()) for own in matrices]
+            matrices = [self._arena.quantize(own, cpp.Format.int8, cpp.Vector(), torch.get_num_threads()) for own in matrices]
         return matrices[0], matrices[1:]
 
-    def _quantized(self, weight: Tensor, format: str) -> Any:
-        matrix = self._arena.quantize(self.in_place(self._noted(weight)), cpp.Format[format], torch.get_num_threads())
-        if self.files:
-            self.files.release(weight)
+    def _quantized(self, weight: Tensor, format: str, scales: Any) -> Any:
+        original = self.in_place(self._noted(weight))
+        matrix = self._arena.quantize(original, cpp.Format[format], scales, torch.get_num_threads())
+        if self._files:
+            self._files.release(weight)
         return matrix
 
     def _noted(self, weight: Tensor) -> Tensor:

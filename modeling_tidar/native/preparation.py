@@ -9,6 +9,7 @@ import torch
 from ..drafter.parts import ModelParts
 from ..drafting.plan import Limits
 from . import library
+from .balance import Balance
 from .description import describe
 from .matrices import Matrices
 from .obstacles import DTYPES, obstacle_in_call, obstacle_in_layers
@@ -73,7 +74,8 @@ class NativeRunners:
 @torch.no_grad()
 def _prepare(model: ModelParts, instructions: str, weights: str | None) -> _Prepared:
     backbone = model.backbone
-    matrices = Matrices(instructions, MappedFiles() if weights else None)
+    files = MappedFiles() if weights else None
+    matrices = Matrices(instructions, files, files and Balance(backbone, files))
     outcome: NativeModel | str
     try:
         core = describe(model, matrices, weights)
@@ -84,7 +86,7 @@ def _prepare(model: ModelParts, instructions: str, weights: str | None) -> _Prep
     except NotImplementedError as error:
         outcome = str(error)
     else:
-        if not matches_plain(model, outcome, weights):
+        if not matches_plain(model, outcome, weights, files):
             outcome = f"with the instruction set {instructions}, its logits are not those of the model's own layers"
             warnings.warn(f"Not using the native runner, which is several times faster: {outcome}.", stacklevel=1)
     watch = Watch(model, matrices.copied.values())

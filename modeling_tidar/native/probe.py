@@ -1,13 +1,8 @@
 """Compares the native runner with the model's own layers, before any text depends on it."""
 
-import contextlib
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, linear
-from torch.overrides import TorchFunctionMode
 
 from ..drafter.parts import ModelParts
 from ..drafting.plan import Plan
@@ -15,22 +10,9 @@ from ..drafting.tree import Guess, Tree
 from ..engine.plain import PlainRunner
 from ..engine.probe import differ
 from ..engine.runner import Runner
-from .pages import ReleasingWeights
+from .float32 import InFloat32
+from .pages import MappedFiles
 from .runner import NativeModel, NativeRunner
-
-
-def _linear_in_float32(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    parts = weight.split(max(1, (1 << 19) // weight.shape[1]))  # A few rows at a time take no memory to speak of.
-    output = torch.cat([linear(hidden, part.float()) for part in parts], -1)
-    return output if bias is None else output + bias
-
-
-class _InFloat32(TorchFunctionMode):
-    """Has a 16-bit model compute in float32. Its own rounding can move logits by a tenth, which would hide a fault."""
-
-    def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output = (_linear_in_float32 if function is linear else function)(*args, **kwargs or {})
-        return output.float() if function is embedding else output
 
 
 def _logits(runner: Runner) -> list[Tensor]:
@@ -43,9 +25,10 @@ def _logits(runner: Runner) -> list[Tensor]:
     return [first.token_logits, second.token_logits, second.block(0).logits()]
 
 
-def matches_plain(model: ModelParts, native: NativeModel, weights: str | None) -> bool:
+def matches_plain(model: ModelParts, native: NativeModel, weights: str | None, files: MappedFiles | None) -> bool:
     # Shares of the logits' size. With 16 bits the native runner rounds its cache, and maybe the inputs of its products.
     tolerance = {"int8": 0.1, "int4": 0.6}[weights] if weights else 1e-3 if native.dtype == torch.float32 else 0.08
-    with _InFloat32(), ReleasingWeights() if weights else contextlib.nullcontext():
+    # A 16-bit model's own rounding can move its logits by a tenth, which would hide a fault.
+    with InFloat32(files and (lambda _, weight: files.release(weight))):
         expected = _logits(PlainRunner(model))
     return not any(differ(*pair, tolerance) for pair in zip(_logits(NativeRunner(native)), expected, strict=True))

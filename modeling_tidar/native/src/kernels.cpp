@@ -45,8 +45,8 @@ void pack(const float* values, int slot, const Inputs& inputs) {
   with_tile(inputs.format, [&](auto tile) { tile.pack(values, slot, inputs); });
 }
 
-void multiply(const Weights& weights, int first_row, const Inputs& inputs, const Outputs& outputs) {
-  with_tile(weights.format, [&](auto tile) { tile.multiply(weights, first_row, inputs, outputs); });
+void multiply(const Weights& weights, int first_row, const Inputs& inputs, const Outputs& outputs, const Ahead& ahead) {
+  with_tile(weights.format, [&](auto tile) { tile.multiply(weights, first_row, inputs, outputs, ahead); });
 }
 
 }  // namespace

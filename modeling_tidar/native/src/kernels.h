@@ -36,6 +36,7 @@ struct Inputs {
   char* data = nullptr;
   Format format = Format::f32;
   int slots = 0, columns = 0;
+  const float* scales = nullptr;  // If any, what quantized weights were divided by, column by column.
 };
 
 // Where a product puts its results: that of a slot and a row at `data[slot * stride + row]`.
@@ -43,6 +44,12 @@ struct Outputs {
   float* data;
   size_t stride;
   bool adds;
+};
+
+// Memory that a thread will read next.
+struct Ahead {
+  const char* data = nullptr;
+  size_t bytes = 0;
 };
 
 // The keys and values of one head in one layer of a row's cache.
@@ -70,15 +77,16 @@ struct Kernels {
   // The queries that `attend` takes at once.
   int queries;
 
-  // Products. `slot_grain` slots cost what one costs. `multiply` computes the task that starts at `first_row`.
+  // Products. `slot_grain` slots cost what one costs. `multiply` computes the task that starts at `first_row`, and
+  // meanwhile brings what lies ahead into the CPU's cache.
   int (*slot_grain)(Format);
   size_t (*input_bytes)(Format, int slots, int columns);
   void (*pack)(const float* values, int slot, const Inputs&);
-  void (*multiply)(const Weights&, int first_row, const Inputs&, const Outputs&);
+  void (*multiply)(const Weights&, int first_row, const Inputs&, const Outputs&, const Ahead&);
 
   // Quantized weights lie task by task. `quantize` writes the `task_bytes` of the task that starts at `first_row`.
   size_t (*task_bytes)(Format, int columns);
-  void (*quantize)(const Weights&, int first_row, Format, char* to);
+  void (*quantize)(const Weights&, int first_row, const float* scales, Format, char* to);
 
   // Element by element. `to` may be `from`.
   void (*widen)(const Values&, size_t first, int count, float* to);

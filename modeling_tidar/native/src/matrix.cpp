@@ -14,22 +14,24 @@ Matrix::Matrix(const Kernels& kernels, const Weights& weights, std::shared_ptr<c
     : kernels_(&kernels), weights_(weights), owner_(std::move(owner)) {
   require(weights.data && rows() > 0 && columns() > 0, "A matrix is empty.");
   require(columns() % 8 == 0, "The inputs of each linear layer must be a multiple of 8.");
+  task_bytes_ = is_quantized() ? kernels.task_bytes(format(), columns()) : bytes_of(format()) * kTaskRows * columns();
 }
 
 size_t Matrix::bytes_in(Format format) const {
   if (!*this) return 0;
   if (format != Format::int8 && format != Format::int4) return size_t(rows()) * columns() * bytes_of(format);
-  return tasks_for(rows(), kTaskRows) * kernels_->task_bytes(format, columns());
+  return tasks() * kernels_->task_bytes(format, columns());
 }
 
-Matrix Matrix::quantized(Format format, std::shared_ptr<char> memory, int threads) const {
+Matrix Matrix::quantized(Format format, const Vector& scales, std::shared_ptr<char> memory, int threads) const {
   require(*this && !is_quantized(), "Only floating-point weights can be quantized.");
-  const Matrix copy(*kernels_, {memory.get(), format, rows(), columns()}, memory);
+  require(!scales.data || (scales.format == Format::f32 && scales.size == columns()), "Each column needs a scale.");
+  Matrix copy(*kernels_, {memory.get(), format, rows(), columns()}, memory);
+  copy.scales_ = scales;
   require(copy.is_quantized(), "Weights can be quantized to int8 or int4.");
-  const size_t task_bytes = kernels_->task_bytes(format, columns());
   Team::run(threads, [&](Team& team) {
-    team.each(tasks_for(rows(), kTaskRows), [&](int task, int) {
-      kernels_->quantize(weights_, task * kTaskRows, format, memory.get() + task * task_bytes);
+    team.each(tasks(), [&](int task, int) {
+      kernels_->quantize(weights_, task * kTaskRows, copy.scales(), format, memory.get() + task * copy.task_bytes_);
     });
   });
   return copy;

@@ -9,23 +9,31 @@ namespace {
 
 Inputs inputs_for(const Matrix& matrix, int slots, Buffer<char>& buffer) {
   const size_t bytes = matrix.kernels()->input_bytes(matrix.format(), slots, matrix.columns());
-  return {buffer.reserve(bytes), matrix.format(), slots, matrix.columns()};
+  return {buffer.reserve(bytes), matrix.format(), slots, matrix.columns(), matrix.scales()};
 }
 
-int tasks_of(const Matrix& matrix) { return tasks_for(matrix.rows(), kTaskRows); }
-
-// One of a projection's tasks: its layer, its first row there, and where that layer's outputs start.
+// One of a projection's tasks: its layer, its index among the tasks of that layer, and where the layer's outputs start.
 struct Task {
   const Linear* layer;
-  int first_row, first_output;
+  int index, first_output;
 };
 
 Task find_task(const Projection& projection, int task) {
-  Task found{projection.layers().data(), 0, 0};
-  for (; task >= tasks_of(found.layer->weight); ++found.layer)
-    task -= tasks_of(found.layer->weight), found.first_output += found.layer->weight.rows();
-  found.first_row = task * kTaskRows;
+  Task found{projection.layers().data(), task, 0};
+  for (; found.index >= found.layer->weight.tasks(); ++found.layer)
+    found.index -= found.layer->weight.tasks(), found.first_output += found.layer->weight.rows();
   return found;
+}
+
+// Returns the weights of a task, or nothing if there is no such task.
+Ahead memory_of(const Projection& projection, int task) {
+  if (task >= projection.tasks()) return {};
+  const Task found = find_task(projection, task);
+  return found.layer->weight.memory_of(found.index);
+}
+
+Ahead first_memory(const Team& team, const Projection& projection, int thread) {
+  return memory_of(projection, team.first_task(projection.tasks(), thread));
 }
 
 }  // namespace
@@ -43,6 +51,7 @@ Projection::Projection(std::vector<Linear> layers, Matrix down) : layers_(std::m
                        up.columns() == down_.rows() && up.rows() == weight.rows()),
             "An update does not fit its layer.");
     outputs_ = checked_size(size_t(outputs_) + weight.rows());
+    tasks_ += weight.tasks();
   }
 }
 
@@ -51,48 +60,52 @@ bool Projection::fits(const Kernels& kernels, int inputs, int outputs) const {
 }
 
 void Projector::project(Team& team, const Projection& projection, int slots, int masks, const Source& source,
-                        float* outputs) {
+                        float* outputs, const Projection* next) {
   if (!slots) return;
-  const Matrix &first = projection.first(), &down = projection.down();
-  const Kernels& kernels = *first.kernels();
-  if (!down) masks = 0;
+  const Kernels& kernels = *projection.first().kernels();
+  const Inputs inputs = inputs_for(projection.first(), slots, inputs_);
+  const Inputs low = masks && projection.down() ? inputs_for(projection.layers()[0].up, masks, low_inputs_) : Inputs{};
+  pack(team, projection, source, inputs, low);
 
-  const Inputs inputs = inputs_for(first, slots, inputs_);
-  const bool shares_inputs = down.format() == first.format() && !first.is_quantized();
-  Inputs mask_inputs = masks && !shares_inputs ? inputs_for(down, masks, mask_inputs_) : inputs;
-  mask_inputs.slots = masks;
-  const size_t room = round_up(first.columns(), 32);
-  room_.reserve(team.size() * room);
-  // Slots of one grain share cache lines, so one thread packs them. AMX has too few grains for that.
-  const int grain = std::min(4, kernels.slot_grain(first.format()));
-  team.each(tasks_for(slots, grain), [&](int task, int thread) {
-    for (int slot = task * grain; slot < std::min(slots, (task + 1) * grain); ++slot) {
-      const float* values = source(slot, room_.data() + thread * room);
-      kernels.pack(values, slot, inputs);
-      if (slot < masks && !shares_inputs) kernels.pack(values, slot, mask_inputs);
-    }
-  });
-
-  int tasks = 0;
-  for (const Linear& layer : projection.layers()) tasks += tasks_of(layer.weight);
-  const size_t stride = projection.outputs(), rank = down.rows();
-  float* low = low_.reserve(masks * rank);
-  const int down_tasks = masks ? tasks_of(down) : 0;
-  team.each(down_tasks + tasks, [&](int task, int) {
-    if (task < down_tasks) return kernels.multiply(down.weights(), task * kTaskRows, mask_inputs, {low, rank, false});
-    const auto [layer, row, output] = find_task(projection, task - down_tasks);
-    const int rows = std::min(kTaskRows, layer->weight.rows() - row);
+  const size_t stride = projection.outputs();
+  team.each(projection.tasks(), [&](int task, int thread) {
+    Ahead ahead = memory_of(projection, task + 1);
+    if (next && task + 1 == team.first_task(projection.tasks(), thread + 1))
+      ahead = masks && next->down() ? next->down().memory_of(0) : first_memory(team, *next, thread);
+    const auto [layer, index, output] = find_task(projection, task);
+    const int row = index * kTaskRows, rows = std::min(kTaskRows, layer->weight.rows() - row);
     for (int slot = 0; layer->bias.data && slot < slots; ++slot)
       kernels.widen(layer->bias, row, rows, outputs + slot * stride + output + row);
-    kernels.multiply(layer->weight.weights(), row, inputs, {outputs + output, stride, layer->bias.data != nullptr});
+    kernels.multiply(layer->weight.weights(), row, inputs, {outputs + output, stride, layer->bias.data != nullptr}, ahead);
+    if (low.slots) kernels.multiply(layer->up.weights(), row, low, {outputs + output, stride, true}, layer->up.memory_of(index + 1));
   });
-  if (!masks) return;
+}
 
-  const Inputs low_inputs = inputs_for(projection.layers()[0].up, masks, low_inputs_);
-  for (int slot = 0; slot < masks; ++slot) kernels.pack(low + slot * rank, slot, low_inputs);
-  team.each(tasks, [&](int task, int) {
-    const auto [layer, row, output] = find_task(projection, task);
-    kernels.multiply(layer->up.weights(), row, low_inputs, {outputs + output, stride, true});
+// Fills `inputs` from `source`, and `low` with what `down` makes of the masks' inputs.
+void Projector::pack(Team& team, const Projection& projection, const Source& source, const Inputs& inputs,
+                     const Inputs& low) {
+  const Kernels& kernels = *projection.first().kernels();
+  const Matrix& down = projection.down();
+  // Slots of one grain share cache lines, so one thread packs them. AMX has too few grains for that.
+  const int grain = std::clamp(kernels.slot_grain(inputs.format), 2, 4);
+  const size_t rank = down.rows(), room_size = round_up(inputs.columns + grain * rank, 32);
+  const size_t mask_bytes = low.slots ? (kernels.input_bytes(down.format(), grain, inputs.columns) / 128 + 1) * 128 : 0;
+  room_.reserve(team.size() * room_size);
+  mask_inputs_.reserve(team.size() * mask_bytes);
+  team.each(tasks_for(inputs.slots, grain), [&](int task, int thread) {
+    const int first = task * grain, masks = std::clamp(low.slots - first, 0, grain);
+    const Inputs mask_inputs{mask_inputs_.data() + thread * mask_bytes, down.format(), masks, inputs.columns, down.scales()};
+    float *room = room_.data() + thread * room_size, *reduced = room + inputs.columns;
+    for (int slot = first; slot < std::min(inputs.slots, first + grain); ++slot) {
+      const float* values = source(slot, room);
+      kernels.pack(values, slot, inputs);
+      if (slot < low.slots) kernels.pack(values, slot - first, mask_inputs);
+    }
+    for (int part = 0; masks && part < down.tasks(); ++part) {
+      const Ahead ahead = part + 1 < down.tasks() ? down.memory_of(part + 1) : first_memory(team, projection, thread);
+      kernels.multiply(down.weights(), part * kTaskRows, mask_inputs, {reduced, rank, false}, ahead);
+    }
+    for (int mask = 0; mask < masks; ++mask) kernels.pack(reduced + mask * rank, first + mask, low);
   });
 }
 

@@ -27,12 +27,13 @@ class Projection {
   const Matrix& down() const { return down_; }
   const Matrix& first() const { return layers_[0].weight; }
   int outputs() const { return outputs_; }
+  int tasks() const { return tasks_; }
   bool fits(const Kernels& kernels, int inputs, int outputs) const;
 
  private:
   std::vector<Linear> layers_;
   Matrix down_;
-  int outputs_ = 0;
+  int outputs_ = 0, tasks_ = 0;
 };
 
 // Computes projections, in working memory of its own.
@@ -43,11 +44,15 @@ class Projector {
 
   // Writes a line of outputs for each slot. The first `masks` slots get the update.
   // `source` is called once for each slot, on any thread, before any output is written.
-  void project(Team& team, const Projection& projection, int slots, int masks, const Source& source, float* outputs);
+  // If the `next` projection is given, reading its weights begins before this one ends.
+  void project(Team& team, const Projection& projection, int slots, int masks, const Source& source, float* outputs,
+               const Projection* next = nullptr);
 
  private:
-  Buffer<char> inputs_, mask_inputs_, low_inputs_;
-  Buffer<float> room_, low_;
+  void pack(Team& team, const Projection& projection, const Source& source, const Inputs& inputs, const Inputs& low);
+
+  Buffer<char> inputs_, low_inputs_, mask_inputs_;
+  Buffer<float> room_;
 };
 
 }  // namespace tidar

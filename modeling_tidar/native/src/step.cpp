@@ -48,8 +48,8 @@ Step::Step(const Model& model, const std::vector<Part>& parts, const std::vector
 }
 
 std::vector<bool> Step::run(Team& team, float* logits, float* mask_states) {
-  const auto project = [&](const Projection& projection, float* outputs, const Projector::Source& source) {
-    workspace_.projector.project(team, projection, slots_.size(), slots_.masks(), source, outputs);
+  const auto project = [&](const Projection& projection, const Projection& next, float* outputs, const Projector::Source& source) {
+    workspace_.projector.project(team, projection, slots_.size(), slots_.masks(), source, outputs, &next);
   };
   const std::vector<Run> slot_runs = runs_of(1, kCacheGrain);
   const std::vector<Run> query_runs = runs_of(model_.heads / model_.shared_heads, kernels_.queries);
@@ -60,13 +60,14 @@ std::vector<bool> Step::run(Team& team, float* logits, float* mask_states) {
   const Branch* finished = nullptr;
   for (int index = 0; index < int(model_.layers.size()); ++index) {
     const Branch &attention = model_.layers[index].attention, &feed_forward = model_.layers[index].feed_forward;
-    project(attention.in, wide_, [&](int slot, float* room) { return advance(slot, finished, attention.before, room); });
+    project(attention.in, attention.out, wide_, [&](int slot, float* room) { return advance(slot, finished, attention.before, room); });
     team.each(slot_runs.size(), [&](int task, int) { store_entries(index, slot_runs[task]); });
     team.each(query_runs.size(), [&](int task, int thread) { attend(index, query_runs[task], scratch + thread * scratch_size); });
-    project(attention.out, narrow_, [&](int slot, float*) { return attended_ + size_t(slot) * attention.out.first().columns(); });
+    project(attention.out, feed_forward.in, narrow_, [&](int slot, float*) { return attended_ + size_t(slot) * attention.out.first().columns(); });
 
-    project(feed_forward.in, wide_, [&](int slot, float* room) { return advance(slot, &attention, feed_forward.before, room); });
-    project(feed_forward.out, narrow_, [&](int slot, float* room) {
+    project(feed_forward.in, feed_forward.out, wide_, [&](int slot, float* room) { return advance(slot, &attention, feed_forward.before, room); });
+    const Projection& next = index + 1 < int(model_.layers.size()) ? model_.layers[index + 1].attention.in : model_.head;
+    project(feed_forward.out, next, narrow_, [&](int slot, float* room) {
       const int inner = feed_forward.out.first().columns();
       const float* gates = wide_ + size_t(slot) * 2 * inner;
       kernels_.activate(gates, gates + inner, inner, model_.is_gelu, room);

@@ -90,7 +90,7 @@ void Team::hand_out(int tasks, const void* work, Call call) {
   }
   work_ = work, call_ = call;
   unfinished_.store(tasks, std::memory_order_relaxed);
-  const auto start_of = [&](int thread) { return (uint64_t(tasks) * thread + size() - 1) / size(); };
+  const auto start_of = [&](int thread) { return uint64_t(first_task(tasks, thread)); };
   for (int thread = 0; thread < size(); ++thread)
     shares_[thread].range.store(start_of(thread) << 32 | start_of(thread + 1), std::memory_order_release);
   round_.store(round_.load(std::memory_order_relaxed) + 1, std::memory_order_release);

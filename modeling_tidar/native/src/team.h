@@ -17,6 +17,9 @@ class Team {
 
   int size() const { return int(shares_.size()); }
 
+  // Returns the first of `tasks` tasks that is meant for a thread.
+  int first_task(int tasks, int thread) const { return int((int64_t(tasks) * thread + size() - 1) / size()); }
+
   // Calls `work(task, thread)` for each task from 0 to `tasks - 1`, and waits for all. `work` must not throw.
   // Each thread starts on a run of consecutive tasks, and then takes others' from the end.
   template <class Work>

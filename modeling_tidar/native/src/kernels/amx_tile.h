@@ -89,12 +89,12 @@ struct AmxTile {
     }
   }
 
-  static void multiply(const Weights& weights, int first_row, const Inputs& inputs, const Outputs& outputs) {
+  static void multiply(const Weights& weights, int first_row, const Inputs& inputs, const Outputs& outputs, const Ahead& next) {
     static constexpr Shapes kShapes{};
     _tile_loadconfig(&kShapes);  // PyTorch's operators run on the same threads, and set other shapes.
     const int columns = weights.columns, rows = lesser(kTaskRows, weights.rows - first_row);
     const char* task = weights.data + 2 * size_t(first_row) * columns;
-    Prefetcher ahead{uintptr_t(task) + 2 * size_t(kTaskRows) * columns, uintptr_t(parts_of(64, parts_of(inputs.slots, 32)))};
+    Prefetcher ahead = Prefetcher::of(next, size_t(parts_of(inputs.slots, 32)) * parts_of(columns, kColumns) * kTaskRows);
     for (int first = 0; first < inputs.slots; first += 32) {
       const int slots = lesser(32, inputs.slots - first);
       const char* from = inputs.data + first / kGrain * group_bytes(columns);

@@ -119,13 +119,12 @@ struct FloatTile {
     return ahead;
   }
 
-  static void multiply(const Weights& weights, int first_row, const Inputs& inputs, const Outputs& outputs) {
+  static void multiply(const Weights& weights, int first_row, const Inputs& inputs, const Outputs& outputs, const Ahead& next) {
     const size_t row_bytes = size_t(weights.columns) * kWeightBytes, bytes = group_bytes(weights.columns);
     const char* task = weights.data + first_row * row_bytes;
     const int groups = parts_of(inputs.slots, kGrain), passes = parts_of(groups, kMostGroups);
     const int chunk = 8 * parts_of(weights.columns / 8, parts_of(weights.columns, kChunk));
-    // The next task is most likely this thread's too.
-    Prefetcher ahead{uintptr_t(task) + kTaskRows * row_bytes, uintptr_t(parts_of(64, passes))};
+    Prefetcher ahead = Prefetcher::of(next, passes * kTaskRows * row_bytes / 64);
     for (int column = 0; column < weights.columns; column += chunk)
       for (int index = 0, group = 0; index < passes; ++index) {
         const int count = parts_of(groups - group, passes - index), slot = group * kGrain;

@@ -35,6 +35,12 @@ TIDAR_INLINE Floats mix_lanes(Floats values) {
   }
 }
 
+template <int distance = kLanes / 2>
+TIDAR_INLINE uint32_t sum_of_words(Words words) {
+  if constexpr (distance == 0) return words[0];
+  else return sum_of_words<distance / 2>(words + Words(swapped<distance>(Floats(words))));
+}
+
 template <Format format>
 struct IntTile {
   static constexpr bool kNibbles = format == Format::int4;
@@ -54,7 +60,7 @@ struct IntTile {
   // The words of inputs that go with one word of weights.
   static constexpr int kParts = kNibbles || kWide ? 2 : 1;
   static constexpr int kGroupBytes = (1 + 2 * kWords) * kVectorBytes;
-  static constexpr int kMostSlots = kRegisters == 32 ? 12 : XS;
+  static constexpr int kMostSlots = kRegisters == 32 ? 8 : XS;
 
   // Returns the lowest bit, in its word, of one of the word's columns.
   static constexpr int shift_of(int column) {
@@ -85,13 +91,7 @@ struct IntTile {
   }
 #endif
 
-  TIDAR_INLINE static uint32_t sum_of_words(Words words) {
-    uint32_t sum = 0;
-    for (int lane = 0; lane < kLanes; ++lane) sum += words[lane];
-    return sum;
-  }
-
-  // One group of one slot's inputs. They lie group by group.
+  // One group of one slot's inputs. They lie slot by slot.
   struct Input {
     uint32_t words[kWords * kParts];
     uint32_t start;  // Of each sum. It makes up for `kZero`.
@@ -104,13 +104,15 @@ struct IntTile {
   static void pack(const float* values, int slot, const Inputs& inputs) {
     constexpr int kVectors = kGroup / kLanes;
     constexpr float kLargest = kWide ? 32767 : 127;
-    Input* to = reinterpret_cast<Input*>(inputs.data) + slot;
-    for (int column = 0; column < inputs.columns; column += kGroup, to += inputs.slots) {
+    Input* to = reinterpret_cast<Input*>(inputs.data + input_bytes(slot, inputs.columns));
+    for (int column = 0; column < inputs.columns; column += kGroup, ++to) {
       Floats turned[kVectors];
       TIDAR_UNROLLED
       for (int i = 0; i < kVectors; ++i) {
-        const int at = column + i * kLanes;
-        turned[i] = at < inputs.columns ? mix_lanes(load_some(values + at, inputs.columns - at)) : Floats{};
+        const int at = column + i * kLanes, left = inputs.columns - at;
+        turned[i] = left > 0 ? load_some(values + at, left) : Floats{};
+        if (inputs.scales && left > 0) turned[i] *= load_some(inputs.scales + at, left);
+        turned[i] = mix_lanes(turned[i]);
       }
       mix_vectors<kVectors>(turned);
       Floats sizes = magnitude(turned[0]);
@@ -135,11 +137,12 @@ struct IntTile {
   [[gnu::noinline]] static Prefetcher run(const char* panel, int rows, const Inputs& all, int slot, Outputs outputs,
                                           Prefetcher ahead) {
     Floats totals[slots][2] = {};
-    const Input* inputs = reinterpret_cast<const Input*>(all.data) + slot;
-    for (int column = 0; column < all.columns; column += kGroup, panel += kGroupBytes, inputs += all.slots) {
+    const size_t groups = parts_of(all.columns, kGroup);
+    const Input* inputs = reinterpret_cast<const Input*>(all.data) + slot * groups;
+    for (const Input* end = inputs + groups; inputs < end; ++inputs, panel += kGroupBytes) {
       Words sums[slots][2];
       TIDAR_UNROLLED
-      for (int s = 0; s < slots; ++s) sums[s][0] = sums[s][1] = splat_word(inputs[s].start);
+      for (int s = 0; s < slots; ++s) sums[s][0] = sums[s][1] = splat_word(inputs[s * groups].start);
       ahead.next();
       TIDAR_ROLLED
       for (int word = 0; word < kWords; ++word) {
@@ -151,7 +154,7 @@ struct IntTile {
           const Words a = part_of(load<Words>(from), part), b = part_of(load<Words>(from + kVectorBytes), part);
           TIDAR_UNROLLED
           for (int s = 0; s < slots; ++s) {
-            const Words x = splat_word(inputs[s].words[word * kParts + part]);
+            const Words x = repeated_word(inputs[s * groups].words + word * kParts + part);
             sums[s][0] = in_register(accumulated(sums[s][0], a, x));
             sums[s][1] = in_register(accumulated(sums[s][1], b, x));
           }
@@ -163,7 +166,7 @@ struct IntTile {
         TIDAR_UNROLLED
         for (int half = 0; half < 2; ++half) {
           const Floats sum = __builtin_convertvector(Integers(total_of(sums[s][half])), Floats);
-          totals[s][half] = fused(sum, (half ? odd_of(scales) : even_of(scales)) * inputs[s].scale, totals[s][half]);
+          totals[s][half] = fused(sum, (half ? odd_of(scales) : even_of(scales)) * inputs[s * groups].scale, totals[s][half]);
         }
       }
     }
@@ -173,13 +176,13 @@ struct IntTile {
     return ahead;
   }
 
-  static void multiply(const Weights& weights, int first_row, const Inputs& inputs, const Outputs& outputs) {
+  static void multiply(const Weights& weights, int first_row, const Inputs& inputs, const Outputs& outputs, const Ahead& next) {
     const size_t bytes = panel_bytes(weights.columns);
     const char* panel = weights.data + first_row / kPanelRows * bytes;
     const int passes = parts_of(inputs.slots, kMostSlots), end = lesser(first_row + kTaskRows, weights.rows);
+    constexpr size_t kRequests = (1 + kWords * (kVectorBytes == 64 ? 2 : 1)) * (kTaskRows / kPanelRows);
+    Prefetcher ahead = Prefetcher::of(next, kRequests * passes * parts_of(weights.columns, kGroup));
     for (int row = first_row; row < end; row += kPanelRows, panel += bytes) {
-      constexpr int kRequests = 1 + kWords * (kVectorBytes == 64 ? 2 : 1);
-      Prefetcher ahead{uintptr_t(panel) + bytes, uintptr_t(parts_of(kGroupBytes, kRequests * passes))};
       for (int pass = 0, slot = 0; pass < passes; ++pass) {
         const int count = parts_of(inputs.slots - slot, passes - pass), rows = lesser(kPanelRows, end - row);
         const Outputs own{outputs.data + slot * outputs.stride + row, outputs.stride, outputs.adds};

@@ -83,6 +83,15 @@ TIDAR_INLINE Words dot_bytes(Words sums, Words w, Words x) {
 
 #endif
 
+// Returns a word in each lane. AMD's CPUs do that for floats while loading, and for integers in a further operation.
+TIDAR_INLINE Words repeated_word(const uint32_t* from) {
+#ifdef TIDAR_AVX2
+  return Words(_mm256_broadcast_ss(reinterpret_cast<const float*>(from)));
+#else
+  return splat_word(*from);
+#endif
+}
+
 // Has a sum computed here and now. Left alone, the compiler reorders a tile's sums, and runs out of registers.
 template <class Vector>
 TIDAR_INLINE Vector in_register(Vector sums) {

@@ -35,7 +35,7 @@ inline Floats best_scale(const Floats* group, float limit, int tries) {
 }
 
 template <class Tile>
-void quantize_panel(const Weights& weights, int first_row, char* to) {
+void quantize_panel(const Weights& weights, int first_row, const float* divisors, char* to) {
   constexpr float kLimit = Tile::kNibbles ? 8 : 128;
   for (int column = 0; column < weights.columns; column += kGroup, to += Tile::kGroupBytes) {
     Floats scales[2];
@@ -48,8 +48,9 @@ void quantize_panel(const Weights& weights, int first_row, char* to) {
       Floats group[kGroup];
       for (int i = 0; i < kGroup; ++i)
         for (int lane = 0; lane < kLanes; ++lane) group[i][lane] = rows[lane][i];
+      for (int i = 0; divisors && i < lesser(kGroup, weights.columns - column); ++i) group[i] *= 1 / divisors[column + i];
       mix_vectors<kGroup>(group);
-      scales[half] = best_scale(group, kLimit, Tile::kNibbles ? 12 : 4);
+      scales[half] = best_scale(group, kLimit, Tile::kNibbles ? 8 : 2);
       const Floats inverse = inverse_of(scales[half]);
       for (int word = 0; word < Tile::kWords; ++word) {
         Words bits{};
@@ -70,10 +71,10 @@ size_t task_bytes(Format format, int columns) {
   return kTaskRows / kPanelRows * bytes(columns);
 }
 
-void quantize(const Weights& weights, int first_row, Format format, char* to) {
+void quantize(const Weights& weights, int first_row, const float* scales, Format format, char* to) {
   const auto own = format == Format::int8 ? quantize_panel<IntTile<Format::int8>> : quantize_panel<IntTile<Format::int4>>;
   for (int row = 0; row < kTaskRows; row += kPanelRows)
-    own(weights, first_row + row, to + task_bytes(format, weights.columns) / kTaskRows * row);
+    own(weights, first_row + row, scales, to + task_bytes(format, weights.columns) / kTaskRows * row);
 }
 
 }  // namespace

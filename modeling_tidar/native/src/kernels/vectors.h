@@ -143,6 +143,13 @@ TIDAR_INLINE void with_constant(int count, Use use) {
 struct Prefetcher {
   uintptr_t address, step;
 
+  // Spreads as much of `ahead` as can be over `requests` calls of `next`.
+  TIDAR_INLINE static Prefetcher of(const Ahead& ahead, size_t requests) {
+    const size_t step = size_t(float(ahead.bytes) / float(requests) + 0.9f);
+    // Asking for an address that is not mapped is slow.
+    return {uintptr_t(ahead.data ? ahead.data : reinterpret_cast<const char*>(&ahead)), step < 64 ? step : 64};
+  }
+
   TIDAR_INLINE void next() {
     if (XP) __builtin_prefetch(reinterpret_cast<const void*>(address), 0, XP-1);
     address += step;

@@ -41,10 +41,10 @@ Matrix matrix_of(const std::string& instructions, const AnyArray& array, bool ex
   return {kernels_named(instructions), weights, std::make_shared<AnyArray>(array)};
 }
 
-Matrix quantize(Arena& arena, const Matrix& matrix, Format format, int threads) {
+Matrix quantize(Arena& arena, const Matrix& matrix, Format format, const Vector& scales, int threads) {
   const std::shared_ptr<char> memory = arena.take(matrix.bytes_in(format));
   nb::gil_scoped_release release;
-  return matrix.quantized(format, memory, threads);
+  return matrix.quantized(format, scales, memory, threads);
 }
 
 void bind_weights(nb::module_& module) {
@@ -60,7 +60,7 @@ void bind_weights(nb::module_& module) {
       .def(nb::init<>())
       .def("__init__", [](Matrix* self, const std::string& instructions, const AnyArray& weights, bool exact) { new (self) Matrix(matrix_of(instructions, weights, exact)); },
            "instructions"_a, "weights"_a.noconvert(), "exact"_a = false);
-  nb::class_<Arena>(module, "Arena").def(nb::init<>()).def("quantize", &quantize, "matrix"_a, "format"_a, "threads"_a);
+  nb::class_<Arena>(module, "Arena").def(nb::init<>()).def("quantize", &quantize, "matrix"_a, "format"_a, "scales"_a, "threads"_a);
   nb::class_<Linear>(module, "Linear")
       .def(nb::init<Matrix, Vector, Matrix>(), "weight"_a, "bias"_a = Vector(), "up"_a = Matrix());
   nb::class_<Projection>(module, "Projection")
