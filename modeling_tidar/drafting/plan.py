@@ -89,9 +89,9 @@ def likeliest(logits: Tensor) -> Tensor:
     return torch.from_numpy(logits.float().numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
 
 
-@dataclass(frozen=True)
+@dataclass
 class RowOutput:
-    """What a forward gave one row.
+    """What a forward gave one row. A runner that has a quicker way overrides the methods.
 
     Attributes:
         token_logits: (tokens, vocabulary) The AR logits of the tree, from the root on.

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..drafting.costs import Costs
 from ..drafting.guesser import Guesser, Search
 from ..drafting.options import NO_GUESSES
-from ..drafting.plan import Plan
+from ..drafting.plan import Limits, Plan
 from ..drafting.source import Foresight, Outcome
 from ..drafting.tree import Guess, Tree
 from .runner import Runner
@@ -40,42 +40,52 @@ class _Stopwatch:
         return time.perf_counter() - start
 
 
+def _sizes(limits: Limits, device: torch.device) -> list[int]:
+    """Returns the sizes of step that may be worth timing, after that of one slot."""
+    if device.type != "cpu":
+        return [16, 64, 256]
+    sizes = (8, 16, 32, 64) if limits.pads else (4, 6, 8, 12, 16, 32, 48, 64)
+    return [slots for slots in sizes if slots % limits.grain == 0 and slots > limits.grain]
+
+
+def _without_bumps(sizes: list[int], seconds: list[float]) -> list[float]:
+    """Noise only adds time. So a step costs no more than a larger one, nor than the line between two others says."""
+    seconds = list(itertools.accumulate(reversed(seconds), min))[::-1]
+    for left, middle, right in itertools.combinations(range(len(sizes)), 3):
+        share = (sizes[middle] - sizes[left]) / (sizes[right] - sizes[left])
+        seconds[middle] = min(seconds[middle], seconds[left] + share * (seconds[right] - seconds[left]))
+    return seconds
+
+
 @torch.no_grad()
 def measure_costs(
     new_runner: Callable[[], Runner], device: torch.device, repeats: int, patience: float | None = None
 ) -> Costs:
     """Times each kind of step `repeats` times in turn, and keeps its best. No round starts after `patience` seconds.
 
-    Sizes grow until a step costs twice the first. The two smallest are also timed after a long text.
+    Sizes grow until a step costs twice the first. Two of them are also timed after a long text.
     """
     short, deadline = _Stopwatch(runner := new_runner()), time.perf_counter() + (patience or math.inf)
-    grain = runner.limits.grain
+    limits = runner.limits
     short(1)
     runner.keep([[0]])
     best = {(short, 1, 0): short(1)}
-    on_cpu = (8, 16, 32, 64) if runner.limits.pads else (4, 6, 8, 12, 16, 24, 32, 48, 64)
-    for slots in on_cpu if device.type == "cpu" else (16, 64, 256):
-        if slots % grain or slots == grain:
-            continue
+    for slots in _sizes(limits, device):
         best[short, slots, 0] = short(slots)
-        if (
-            slots > runner.limits.block_size * (1 if runner.limits.pads else 3)
-            and best[short, slots, 0] > 2 * best[short, 1, 0]
-        ):
+        if slots > limits.block_size * (1 if limits.pads else 3) and best[short, slots, 0] > 2 * best[short, 1, 0]:
             break
     sizes = [slots for _, slots, _ in best]
-    context = min(_LONG_CONTEXT, runner.limits.positions.drafting_limit - 2)
+    context, several = min(_LONG_CONTEXT, limits.positions.drafting_limit - 2), next(own for own in sizes if own >= 8)
     long = _Stopwatch(new_runner(), [entry.expand(-1, context, -1) for entry in runner.entries(short.row)])
-    best |= {(short, 4, 1): short(4, 1), (long, 1, 0): long(1), (long, sizes[1], 0): long(sizes[1])}
+    best |= {(short, 4, 1): short(4, 1), (long, 1, 0): long(1), (long, several, 0): long(several)}
     for _ in range(repeats - 1):
         if time.perf_counter() > deadline:
             break
         best = {kind: min(seconds, kind[0](*kind[1:])) for kind, seconds in best.items()}
 
-    # Noise must not make a larger step look cheaper.
-    seconds = list(itertools.accumulate((best[short, slots, 0] for slots in reversed(sizes)), min))[::-1]
-    costs = Costs([grain, *sizes[1:]], seconds, grain=grain)
-    few, many = (max(0.0, best[long, slots, 0] - best[short, slots, 0]) / context for slots in sizes[:2])
-    per_pair = max(0.0, many - few) / (sizes[1] - 1)
-    masks = max(0.0, best[short, 4, 1] - costs(4 + runner.limits.block_size))
+    seconds, sizes = [best[short, slots, 0] for slots in sizes], [limits.grain, *sizes[1:]]
+    costs = Costs(sizes, _without_bumps(sizes, seconds), grain=limits.grain)
+    few, many = (max(0.0, best[long, slots, 0] - best[short, slots, 0]) / context for slots in (1, several))
+    per_pair = max(0.0, many - few) / (several - 1)
+    masks = max(0.0, best[short, 4, 1] - costs(4 + limits.block_size))
     return dataclasses.replace(costs, masks=masks, per_entry=max(0.0, few - per_pair), per_pair=per_pair)

@@ -4,6 +4,7 @@ import math
 import sys
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import (
@@ -66,6 +67,7 @@ class Picker:
         self.takes_runs = is_greedy and others == [MaxLengthCriteria] and len(self.ids) == 1
         ends = [criterion.eos_token_id for criterion in self.criteria if type(criterion) is EosTokenCriteria]
         self._ends = {token for own in ends for token in own.flatten().tolist()}
+        self._max_length = self.criteria.max_length or sys.maxsize
         self._grammar: Grammar | None = None
         self._noise: NoiseAhead | None = None
 
@@ -84,7 +86,7 @@ class Picker:
     @property
     def tokens_left(self) -> int:
         """The most tokens that a row may still get."""
-        return (self.criteria.max_length or sys.maxsize) - self.ids.shape[1]
+        return self._max_length - self.ids.shape[1]
 
     def writes(self, row: int) -> bool:
         """Whether a row needs another token."""
@@ -92,9 +94,12 @@ class Picker:
 
     def pick(self, by_row: dict[int, Tensor]) -> list[int]:
         """Takes the (vocabulary,) logits of each row that writes, and returns a token for every row."""
-        logits = torch.zeros(len(self.ids), len(next(iter(by_row.values()))), device=self.ids.device)
-        for row, own in by_row.items():
-            logits[row] = own
+        if len(self.ids) == 1:
+            logits = by_row[0].to(self.ids.device, torch.float32, copy=True)[None]
+        else:
+            logits = torch.zeros(len(self.ids), len(next(iter(by_row.values()))), device=self.ids.device)
+            for row, own in by_row.items():
+                logits[row] = own
         scores = self.processors(self.ids, logits)  # type: ignore[arg-type]
         if self._noise is not None:
             tokens = self._noise.sample(scores.softmax(-1))
@@ -117,7 +122,15 @@ class Picker:
     def take_run(self, tokens: list[int]) -> int:
         """Appends at most `tokens_left` tokens, and stops after an end-of-text token. Returns how many it took."""
         count = next((index + 1 for index, token in enumerate(tokens) if token in self._ends), len(tokens))
-        self._append(self.ids.new_tensor([tokens[:count]]))
+        run = np.array([tokens[:count]])
+        if not self.ids.is_cpu or self.ids.dtype != torch.long or run[0, -1] in self._ends or count >= self.tokens_left:
+            self._append(self.ids.new_tensor(run))
+            return count
+        # No criterion can stop here. After a step the CPU's caches are cold, and PyTorch's operators are slow.
+        self.ids = torch.from_numpy(np.concatenate([self.ids.numpy(), run], 1))
+        if self.streamer is not None:
+            for column in run.T:
+                self.streamer.put(torch.from_numpy(column))
         return count
 
     def _append(self, tokens: Tensor) -> None:

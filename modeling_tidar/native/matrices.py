@@ -72,7 +72,9 @@ class Matrices:
         matrices = [self.in_place(own) for own in (down, *up.detach().split(update.outputs))]
         if is_quantized:
             self._noted(update.down), self._noted(update.up)
-            matrices = [self._arena.quantize(own, cpp.Format.int8, cpp.Vector(), torch.get_num_threads()) for own in matrices]
+            matrices = [
+                self._arena.quantize(own, cpp.Format.int8, cpp.Vector(), torch.get_num_threads()) for own in matrices
+            ]
         return matrices[0], matrices[1:]
 
     def _quantized(self, weight: Tensor, format: str, scales: Any) -> Any:

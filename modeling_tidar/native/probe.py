@@ -1,6 +1,5 @@
 """Compares the native runner with the model's own layers, before any text depends on it."""
 
-
 import torch
 from torch import Tensor
 

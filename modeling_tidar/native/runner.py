@@ -2,9 +2,9 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -45,11 +45,52 @@ def _as_floats(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", torch.float32).contiguous()
 
 
+class _Part(NamedTuple):
+    """One row's part in a call. See `Part` in src/slots.h."""
+
+    cache: Any
+    start: int
+    tokens: list[int]
+    parents: list[int]
+    anchors: list[int]
+    root: int
+    embeds: np.ndarray
+
+    def chain(self, first: int, end: int) -> "_Part":
+        """Returns a stretch of the prompt, none of which gets logits."""
+        tokens, parents = self.tokens[first:end], list(range(-1, end - first - 1))
+        return _Part(self.cache, self.start + first, tokens, parents, [], len(tokens), self.embeds[first:end])
+
+    def without(self, count: int) -> "_Part":
+        """Returns what is left after the first `count` tokens of the prompt."""
+        parents, anchors = ([index - count for index in own] for own in (self.parents[count:], self.anchors))
+        tokens, embeds = self.tokens[count:], self.embeds[count:]
+        return _Part(self.cache, self.start + count, tokens, parents, anchors, self.root - count, embeds)
+
+
+class _NativeOutput(RowOutput):
+    """The lines `tokens` of a step's logits and top tokens. A greedy step never makes a tensor of them."""
+
+    def __init__(
+        self, logits: np.ndarray, tokens: slice, top: list[int], block: Callable[[int], Block], is_finite: bool
+    ) -> None:
+        self._logits, self._tokens, self._top, self.block, self.is_finite = logits, tokens, top, block, is_finite
+
+    @property
+    def token_logits(self) -> Tensor:  # type: ignore[override]
+        return torch.from_numpy(self._logits[self._tokens])
+
+    def top_tokens(self) -> list[int]:
+        return self._top[self._tokens]
+
+
 class _NativeBlock(Block):
-    def __init__(self, core: Any, workspace: Any, states: np.ndarray, index: int, block_size: int) -> None:
-        self._core, self._workspace = core, workspace
-        self._states = states[index * block_size : (index + 1) * block_size]
-        self._block = cpp.Block(core, self._states)
+    """The block at `index` among a row's, whose own start at the block `first` of a step's mask `states`."""
+
+    def __init__(self, runner: "NativeRunner", states: np.ndarray, first: int, index: int) -> None:
+        self._core, self._workspace, size = runner.model.core, runner._workspace, runner.limits.block_size
+        self._states = states[(first + index) * size : (first + index + 1) * size]
+        self._block = cpp.Block(self._core, self._states)
 
     def logits(self) -> Tensor:
         return torch.from_numpy(self._workspace.logits(self._core, self._states, torch.get_num_threads()))
@@ -57,11 +98,8 @@ class _NativeBlock(Block):
     def offer(
         self, known: list[int], parents: list[int], tokens: list[int], width: int, noise: Noise | None
     ) -> list[dict[int, float]]:
-        uniforms, weight = noise or (None, 0)
-        threads = torch.get_num_threads()
-        return list(
-            map(dict, self._block.offer(self._workspace, known, parents, tokens, width, uniforms, weight, threads))
-        )
+        arguments = known, parents, tokens, width, *(noise or (None, 0))
+        return list(map(dict, self._block.offer(self._workspace, *arguments, torch.get_num_threads())))
 
 
 class NativeRunner(Runner):
@@ -102,43 +140,32 @@ class NativeRunner(Runner):
     def run(self, plan: Plan) -> list[RowOutput]:
         core, block_size = self.model.core, self.limits.block_size
         self._ran = list(zip(plan.rows, plan.roots, strict=True))
-        length = max(self._lengths[row] + root for row, root in self._ran) + 1
+        length = max([self._lengths[row] + root for row, root in self._ran]) + 1
         tables = self.model.rotary.up_to(length, length + len(plan.tokens) - sum(plan.roots) + block_size)
         forward = functools.partial(self._workspace.run, core, tables, torch.get_num_threads())
-        parts, were_finite = zip(
-            *(self._last_part(plan, index, forward) for index in range(len(plan.rows))), strict=True
-        )
-        logits, states, are_finite = forward(parts)
+        parts = [self._part(plan, index) for index in range(len(plan.rows))]
+        were_finite = [True] * len(parts)
+        for index, part in enumerate(parts if len(plan.tokens) > _CHUNK else ()):
+            # One row leaves the end of its prompt to the last call, which saves a pass over the weights.
+            early = part.root - part.root % _CHUNK if len(parts) == 1 else part.root
+            part.cache.reserve(part.start + len(part.tokens) + len(part.anchors) * block_size)
+            for first in range(0, early, _CHUNK):
+                were_finite[index] &= forward([part.chain(first, min(first + _CHUNK, early))])[-1][0]
+            parts[index] = part.without(early)
+        logits, top, states, are_finite = forward(parts)
 
-        outputs, first = [], 0
-        for index, (_, _, tokens, _, _, root, _) in enumerate(parts):
-            own_logits, first = logits[first : first + len(tokens) - root], first + len(tokens) - root
-            own_states = states[plan.anchor_starts[index] * block_size :]
-            block = functools.partial(_NativeBlock, core, self._workspace, own_states, block_size=block_size)
-            outputs.append(RowOutput(torch.from_numpy(own_logits), block, were_finite[index] and are_finite[index]))
+        outputs: list[RowOutput] = []
+        tokens = slice(0, 0)
+        for index, part in enumerate(parts):
+            tokens = slice(tokens.stop, tokens.stop + len(part.tokens) - part.root)
+            block = functools.partial(_NativeBlock, self, states, plan.anchor_starts[index])
+            outputs.append(_NativeOutput(logits, tokens, top, block, were_finite[index] and are_finite[index]))
         return outputs
 
-    def _last_part(self, plan: Plan, index: int, forward: Any) -> tuple[tuple[Any, ...], bool]:
-        """Reads what of a row's prompt is too much for the step's last call. Returns its part in that call.
-
-        Also returns whether all that was read stayed finite.
-        """
-        cache, start, root = self._caches[plan.rows[index]], self._lengths[plan.rows[index]], plan.roots[index]
-        tokens, parents, anchors = plan.part(index)
-        embeds = self._no_embeds if (given := plan.embeds[index]) is None else _as_floats(given)
-        early = root - root % _CHUNK if len(plan.rows) == 1 or len(plan.tokens) <= _CHUNK else root
-        is_finite = True
-        if early:
-            cache.reserve(start + len(tokens) + len(anchors) * self.limits.block_size)
-            for first in range(0, early, _CHUNK):
-                chunk = slice(first, min(first + _CHUNK, early))
-                chain = range(-1, chunk.stop - first - 1)
-                is_finite &= forward([(cache, start + first, tokens[chunk], chain, [], len(chain), embeds[chunk])])[2][
-                    0
-                ]
-            tokens, embeds = tokens[early:], embeds[early:]
-            parents, anchors = ([own - early for own in indices] for indices in (parents[early:], anchors))
-        return (cache, start + early, tokens, parents, anchors, root - early, embeds), is_finite
+    def _part(self, plan: Plan, index: int) -> _Part:
+        row, given = plan.rows[index], plan.embeds[index]
+        embeds = self._no_embeds if given is None else _as_floats(given).numpy()
+        return _Part(self._caches[row], self._lengths[row], *plan.part(index), plan.roots[index], embeds)
 
     def keep(self, paths: list[list[int]]) -> None:
         for (row, root), path in zip(self._ran, paths, strict=True):

@@ -70,6 +70,7 @@ extern const Kernels TIDAR_SET = {
     .activate = activate,
     .rotate = rotate,
     .scale = scale,
+    .likeliest = likeliest,
     .maxima = maxima,
     .put_entry = put_entry,
     .get_entry = get_entry,

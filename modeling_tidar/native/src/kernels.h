@@ -95,6 +95,7 @@ struct Kernels {
   void (*activate)(const float* from, const float* factors, int count, bool is_gelu, float* to);
   void (*rotate)(float* values, const float* cosines, const float* sines, int pairs);
   void (*scale)(float* values, int count, float factor, float cap);
+  int (*likeliest)(const float* values, int count);
   void (*maxima)(const float* from, int count, int groups, float* to);
 
   // Attention. `scratch` holds `queries` lines of `stride` floats: room for all entries and three heads, rounded up.

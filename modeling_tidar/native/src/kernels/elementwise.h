@@ -90,6 +90,23 @@ void scale(float* values, int count, float factor, float cap) {
   }
 }
 
+// Returns the index of the first NaN, or else of the first of the largest values, as `torch.argmax` does.
+int likeliest(const float* values, int count) {
+  constexpr int kChunk = 32 * kLanes;
+  const auto wins = [](float value, float best) { return best == best && !(value <= best); };
+  int best = 0;
+  for (int first = 0; first < count; first += kChunk) {
+    const int end = lesser(first + kChunk, count);
+    if (end - first == kChunk) {
+      Integers is_beaten{};
+      for (int i = first; i < end; i += kLanes) is_beaten |= ~(load<Floats>(values + i) <= values[best]);
+      if (!largest_of(Floats(is_beaten & 0x3f800000))) continue;
+    }
+    for (int i = first; i < end; ++i) best = wins(values[i], values[best]) ? i : best;
+  }
+  return best;
+}
+
 // Deals `count` values out to `groups` groups in turn, and keeps the largest of each. There are at least `groups`.
 void maxima(const float* __restrict from, int count, int groups, float* __restrict to) {
   memcpy(to, from, groups * sizeof(float));

@@ -30,7 +30,7 @@ struct FloatTile {
   // The most groups of `kGrain` slots in one pass over the weights.
   static constexpr int kMostGroups = kRegisters == 32 ? 6 : 3;
   // The most columns in a chunk, whose inputs are to stay in the first cache.
-  static constexpr int kChunk = XC;
+  static constexpr int kChunk = 768;
 
   static size_t group_bytes(int columns) { return size_t(columns) / 8 * kVectors * kVectorBytes; }
   static size_t input_bytes(int slots, int columns) { return parts_of(slots, kGrain) * group_bytes(columns); }

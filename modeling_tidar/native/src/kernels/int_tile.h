@@ -45,10 +45,9 @@ template <Format format>
 struct IntTile {
   static constexpr bool kNibbles = format == Format::int4;
 #ifdef TIDAR_DOT_BYTES
-  static constexpr bool kWide = false;
+  static constexpr float kLargestInput = 127;
 #else
-  // Without a product of bytes that cannot overflow, 16-bit inputs cost no more than 8-bit ones.
-  static constexpr bool kWide = !kNibbles;
+  static constexpr float kLargestInput = kNibbles ? 127 : 63;  // The sum of two products must fit into 16 bits.
 #endif
 #ifdef TIDAR_NEON
   static constexpr int kZero = kNibbles ? 8 : 0;
@@ -58,20 +57,15 @@ struct IntTile {
   static constexpr int kGrain = 1;
   static constexpr int kWordColumns = kNibbles ? 8 : 4, kWords = kGroup / kWordColumns;
   // The words of inputs that go with one word of weights.
-  static constexpr int kParts = kNibbles || kWide ? 2 : 1;
+  static constexpr int kParts = kNibbles ? 2 : 1;
   static constexpr int kGroupBytes = (1 + 2 * kWords) * kVectorBytes;
-  static constexpr int kMostSlots = kRegisters == 32 ? 8 : XS;
+  static constexpr int kMostSlots = kRegisters == 32 ? 8 : 5;
 
   // Returns the lowest bit, in its word, of one of the word's columns.
-  static constexpr int shift_of(int column) {
-    if (kNibbles) return column % 4 * 8 + column / 4 * 4;
-    return kWide ? column % 2 * 16 + column / 2 * 8 : column * 8;
-  }
+  static constexpr int shift_of(int column) { return column % 4 * 8 + column / 4 * 4; }
 
   TIDAR_INLINE static Words part_of(Words weights, int part) {
-    if constexpr (kNibbles) return (part ? weights >> 4 : weights) & 0x0f0f0f0f;
-    else if constexpr (kWide) return Words(part ? Halves(weights) >> 8 : Halves(weights) & 0xff);
-    else return weights;
+    return kNibbles ? (weights >> 4 * part) & 0x0f0f0f0f : weights;
   }
 
 #ifdef TIDAR_DOT_BYTES
@@ -81,11 +75,11 @@ struct IntTile {
 #else
   // Nibbles are summed in the two halves of a word. On the way a half may wrap around, but its final sum fits.
   TIDAR_INLINE static Words accumulated(Words sums, Words w, Words x) {
-    return kWide ? sums + dot_halves(w, x) : Words(Halves(sums) + dot_pairs(w, x));
+    return kNibbles ? Words(Halves(sums) + dot_pairs(w, x)) : sums + sum_of_halves(dot_pairs(w, x));
   }
-  TIDAR_INLINE static Words total_of(Words sums) { return kWide ? sums : dot_halves(sums, splat_word(0x00010001)); }
+  TIDAR_INLINE static Words total_of(Words sums) { return kNibbles ? sum_of_halves(Halves(sums)) : sums; }
   static uint32_t start_of(Words offsets) {
-    if (kWide) return sum_of_words(offsets);
+    if (!kNibbles) return sum_of_words(offsets);
     const Words lower = Words(shuffled(Floats(offsets), Floats{}, [](int lane) { return lane & 2 ? kLanes : lane; }));
     return (sum_of_words(lower) & 0xffff) | sum_of_words(offsets - lower) << 16;
   }
@@ -93,7 +87,7 @@ struct IntTile {
 
   // One group of one slot's inputs. They lie slot by slot.
   struct Input {
-    uint32_t words[kWords * kParts];
+    uint8_t bytes[kGroup];
     uint32_t start;  // Of each sum. It makes up for `kZero`.
     float scale;
   };
@@ -103,7 +97,6 @@ struct IntTile {
 
   static void pack(const float* values, int slot, const Inputs& inputs) {
     constexpr int kVectors = kGroup / kLanes;
-    constexpr float kLargest = kWide ? 32767 : 127;
     Input* to = reinterpret_cast<Input*>(inputs.data + input_bytes(slot, inputs.columns));
     for (int column = 0; column < inputs.columns; column += kGroup, ++to) {
       Floats turned[kVectors];
@@ -117,7 +110,7 @@ struct IntTile {
       mix_vectors<kVectors>(turned);
       Floats sizes = magnitude(turned[0]);
       for (int i = 1; i < kVectors; ++i) sizes = larger(sizes, magnitude(turned[i]));
-      const float size = largest_of(sizes), factor = size > 1e-30f ? kLargest / size : 0;
+      const float size = largest_of(sizes), factor = size > 1e-30f ? kLargestInput / size : 0;
       Words sums{};
       uint32_t integers[kGroup];
       for (int i = 0; i < kVectors; ++i) {
@@ -125,10 +118,9 @@ struct IntTile {
         sums += own;
         store(integers + i * kLanes, own);
       }
-      char* bytes = reinterpret_cast<char*>(to->words);
-      for (int i = 0; i < kGroup; ++i) kWide ? store(bytes + 2 * i, uint16_t(integers[i])) : store(bytes + i, uint8_t(integers[i]));
+      for (int i = 0; i < kGroup; ++i) to->bytes[i] = uint8_t(integers[i]);
       to->start = start_of(sums * uint32_t(-kZero));
-      to->scale = size / (kLargest * kGroup);  // The two turns multiply a product by `kGroup`.
+      to->scale = size / (kLargestInput * kGroup);  // The two turns multiply a product by `kGroup`.
     }
   }
 
@@ -144,7 +136,7 @@ struct IntTile {
       TIDAR_UNROLLED
       for (int s = 0; s < slots; ++s) sums[s][0] = sums[s][1] = splat_word(inputs[s * groups].start);
       ahead.next();
-      TIDAR_ROLLED
+      TIDAR_UNROLLED_BY_4
       for (int word = 0; word < kWords; ++word) {
         ahead.next();
         if constexpr (kVectorBytes == 64) ahead.next();
@@ -154,7 +146,7 @@ struct IntTile {
           const Words a = part_of(load<Words>(from), part), b = part_of(load<Words>(from + kVectorBytes), part);
           TIDAR_UNROLLED
           for (int s = 0; s < slots; ++s) {
-            const Words x = repeated_word(inputs[s * groups].words + word * kParts + part);
+            const Words x = repeated_word(inputs[s * groups].bytes + 4 * (word * kParts + part));
             sums[s][0] = in_register(accumulated(sums[s][0], a, x));
             sums[s][1] = in_register(accumulated(sums[s][1], b, x));
           }

@@ -16,7 +16,7 @@ namespace {
 // repeated(from)       16 bytes, in each piece of a vector.
 // repeated_f16(from)   Four float16 numbers, as floats, in each piece.
 // dot_bytes(s, w, x)   Adds to each word of `s` the four products of its bytes in `w` and its signed bytes in `x`.
-// dot_halves(w, x)     For each word, the sum of the two products of its signed halves.
+// sum_of_halves(h)     For each word, the sum of its two signed halves.
 // dot_pairs(w, x)      For each half, the sum of the two products of its bytes in `w` and its signed bytes in `x`.
 // dot_bf16(s, w, x)    Adds to each lane of `s` the two products of its bfloat16 numbers.
 
@@ -30,7 +30,7 @@ TIDAR_INLINE Floats repeated(const char* from) { return _mm512_maskz_broadcast_f
 TIDAR_INLINE Floats repeated_f16(const char* from) {
   return _mm512_maskz_cvtph_ps(kAll, _mm256_set1_epi64x(load<long long>(from)));
 }
-TIDAR_INLINE Words dot_halves(Words w, Words x) { return Words(_mm512_madd_epi16(__m512i(w), __m512i(x))); }
+TIDAR_INLINE Words sum_of_halves(Halves h) { return Words(_mm512_madd_epi16(__m512i(h), __m512i(Halves{} + 1))); }
 TIDAR_INLINE Halves dot_pairs(Words w, Words x) { return Halves(_mm512_maddubs_epi16(__m512i(w), __m512i(x))); }
 #ifdef TIDAR_VNNI
 #define TIDAR_DOT_BYTES
@@ -47,7 +47,7 @@ TIDAR_INLINE Floats dot_bf16(Floats sums, Floats w, Floats x) { return _mm512_dp
 TIDAR_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 TIDAR_INLINE Floats repeated(const char* from) { return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(from)); }
 TIDAR_INLINE Floats repeated_f16(const char* from) { return _mm256_cvtph_ps(_mm_set1_epi64x(load<long long>(from))); }
-TIDAR_INLINE Words dot_halves(Words w, Words x) { return Words(_mm256_madd_epi16(__m256i(w), __m256i(x))); }
+TIDAR_INLINE Words sum_of_halves(Halves h) { return Words(_mm256_madd_epi16(__m256i(h), __m256i(Halves{} + 1))); }
 TIDAR_INLINE Halves dot_pairs(Words w, Words x) { return Halves(_mm256_maddubs_epi16(__m256i(w), __m256i(x))); }
 
 #elif defined(TIDAR_NEON)
@@ -84,11 +84,11 @@ TIDAR_INLINE Words dot_bytes(Words sums, Words w, Words x) {
 #endif
 
 // Returns a word in each lane. AMD's CPUs do that for floats while loading, and for integers in a further operation.
-TIDAR_INLINE Words repeated_word(const uint32_t* from) {
+TIDAR_INLINE Words repeated_word(const void* from) {
 #ifdef TIDAR_AVX2
-  return Words(_mm256_broadcast_ss(reinterpret_cast<const float*>(from)));
+  return Words(_mm256_set1_ps(load<float>(from)));
 #else
-  return splat_word(*from);
+  return splat_word(load<uint32_t>(from));
 #endif
 }
 

@@ -7,18 +7,9 @@
 
 #include "../kernels.h"
 
-#ifndef XP
-#define XP 3
-#endif
-#ifndef XC
-#define XC 768
-#endif
-#ifndef XS
-#define XS 5
-#endif
 #define TIDAR_INLINE [[gnu::always_inline]] inline
 #define TIDAR_UNROLLED _Pragma("GCC unroll 16")
-#define TIDAR_ROLLED _Pragma("GCC unroll 1")
+#define TIDAR_UNROLLED_BY_4 _Pragma("GCC unroll 4")
 
 namespace tidar {
 namespace {
@@ -151,7 +142,7 @@ struct Prefetcher {
   }
 
   TIDAR_INLINE void next() {
-    if (XP) __builtin_prefetch(reinterpret_cast<const void*>(address), 0, XP-1);
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
     address += step;
   }
 };

@@ -46,8 +46,12 @@ auto run(Workspace& workspace, const Model& model, const std::vector<FloatArray<
   const size_t vocabulary = model.vocabulary(), width = model.width();
   Result logits(wanted * vocabulary), states(masks * width);
   std::vector<bool> are_finite;
-  compute(threads, [&](Team& team) { are_finite = step.run(team, logits.data(), states.data()); });
-  return std::tuple(logits.as_array({wanted, vocabulary}), states.as_array({masks, width}), are_finite);
+  Ints top(wanted);
+  compute(threads, [&](Team& team) {
+    are_finite = step.run(team, logits.data(), states.data());
+    team.each(wanted, [&](int line, int) { top[line] = model.kernels->likeliest(logits.data() + line * vocabulary, vocabulary); });
+  });
+  return std::tuple(logits.as_array({wanted, vocabulary}), top, states.as_array({masks, width}), are_finite);
 }
 
 NewArray logits_of(Workspace& workspace, const Model& model, const FloatArray<2>& states, int threads) {
