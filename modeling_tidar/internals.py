@@ -211,6 +211,8 @@ def shallow_copy(module: nn.Module) -> nn.Module:
         # Accelerate's offloading binds `forward` to the original, which would run the original's layers.
         vars(twin)["_old_forward"] = types.MethodType(type(module).forward, twin)
         vars(twin)["forward"] = functools.partial(vars(module)["forward"].func, twin)
+    elif vars(module).get("forward") == types.MethodType(type(module).forward, module):
+        del vars(twin)["forward"]  # So does what it leaves behind when it takes its hook off.
     return twin
 
 

@@ -65,7 +65,7 @@ def step_costs(shape: str, device: str) -> None:
     # The first rounds record the CUDA graphs.
     medians = {name: statistics.median(own[3:]) for name, own in times.items()}
     stock = (medians.pop(f"stock {1 + NEW_TOKENS}") - medians.pop("stock 1")) / NEW_TOKENS
-    print(f"{shape}, tuned={model._runners.tuning is not None}: stock generate takes {stock:.1f} ms a token")
+    print(f"{shape}, {model._runners.prepare(model._parts)} runner: stock generate takes {stock:.1f} ms a token")
     print(
         *(f"  {slots:3} slots: {cost:.1f} ms, {cost / stock:.2f} tokens" for slots, cost in medians.items()), sep="\n"
     )
@@ -89,7 +89,7 @@ def end_to_end(device: str, seconds: float, rows: int) -> None:
     names = ("stock", "tidar", "masks", "off", "plain")
     engines = {name: make_engine(name, model, {"do_sample": False}) for name in names}
     runs = measure(engines, [Batch("", [prompt]) for prompt in held_out.tolist()], 128, 1)
-    settings = {"trained_seconds": seconds, "device": device, "tuned": model._runners.tuning is not None}
+    settings = {"trained_seconds": seconds, "device": device, "runner": model._runners.prepare(model._parts)}
     print(as_text({"settings": settings, "engines": summarize(runs)}))
 
 

@@ -2,6 +2,8 @@ import pytest
 import torch
 from tiny import train_guesser
 
+from modeling_tidar.native.preparation import NativeRunners
+
 
 @pytest.fixture(autouse=True)
 def seeded():
@@ -11,6 +13,22 @@ def seeded():
 @pytest.fixture(autouse=True)
 def datasets_cache(tmp_path, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
+
+
+@pytest.fixture
+def without_native(monkeypatch):
+    def refuse(*_):
+        raise NotImplementedError("this test leaves it out")
+
+    monkeypatch.setattr(NativeRunners, "new", refuse)
+
+
+@pytest.fixture(params=["plain", "native"])
+def each_runner(request):
+    """Runs a test twice: `runner="auto"` means the plain runner, and then the native one wherever that can run."""
+    if request.param == "plain":
+        request.getfixturevalue("without_native")
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -26,6 +26,14 @@ def sees(parents, anchors, block_size, positions, window=None):
 
 def block_logits(model, prefix):
     """Returns the (block_size, vocabulary) logits of one block after `prefix`, from a copy of the stock model."""
+    return _with_block(model, prefix).logits[0, len(prefix) :]
+
+
+def block_states(model, prefix):
+    return _with_block(model, prefix, output_hidden_states=True).hidden_states[-1][0, len(prefix) :]
+
+
+def _with_block(model, prefix, **options):
     stock, size, length = copy.deepcopy(model.backbone), model.config.block_size, len(prefix)
     for group, update in zip(model.drafter.updates.groups, model.drafter.updates(), strict=True):
         for name, up in zip(group, update.up.split(update.outputs), strict=True):
@@ -37,7 +45,7 @@ def block_logits(model, prefix):
     embeds = torch.cat([stock.get_input_embeddings()(prefix), model.drafter.mask_embeddings.weight])[None]
     seen = sees(list(range(-1, length - 1)), [length - 1], size, range(length))
     mask = torch.where(seen, 0.0, torch.finfo(torch.float32).min)[None, None]
-    return stock(inputs_embeds=embeds, attention_mask=mask).logits[0, length:]
+    return stock(inputs_embeds=embeds, attention_mask=mask, **options)
 
 
 def losses(model, ids, labels):

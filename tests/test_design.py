@@ -16,6 +16,7 @@ LAYERS = [
     ["cli"],
     ["bench", "training"],
     ["data", "__init__"],
+    ["native"],
     ["modeling_tidar"],
     ["hub"],
     ["configuration_tidar"],

@@ -14,6 +14,7 @@ from transformers import (
     DynamicCache,
     GenerationConfig,
     GenerationMixin,
+    PrefixConstrainedLogitsProcessor,
     PreTrainedModel,
     StaticCache,
 )
@@ -153,6 +154,31 @@ def test_a_marked_size_does_not_compile_again(mark, dims, size):
     double(first)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert double(torch.ones(size)).tolist() == [2] * size
+
+
+def test_hooks_and_a_replaced_forward_are_seen_but_not_those_that_record_outputs():
+    model = stock_model()
+    layer = model.model.layers[0]
+    model(noise(1, 3), output_hidden_states=True)
+    assert layer._forward_hooks and not internals.is_hooked(layer) and not internals.has_global_hooks()
+    for register in (layer.register_forward_hook, layer.register_forward_pre_hook):
+        with register(print):
+            assert internals.is_hooked(layer)
+    for register in (
+        nn.modules.module.register_module_forward_hook,
+        nn.modules.module.register_module_forward_pre_hook,
+    ):
+        with register(print):
+            assert internals.has_global_hooks()
+    layer.forward = layer.forward
+    assert not internals.is_hooked(layer)
+    assert internals.is_hooked(cpu_offload(nn.Linear(2, 2), "cpu"))
+
+
+def test_a_prefix_processor_takes_another_function():
+    processor = PrefixConstrainedLogitsProcessor(lambda row, ids: [1], 1)
+    twin, _ = internals.with_allowed_tokens(processor, lambda own: lambda row, ids: [own(row, ids)[0] + 1])
+    assert [int(own(noise(1, 2), torch.zeros(1, 4)).argmax()) for own in (processor, twin)] == [1, 2]
 
 
 def test_freezing_is_switched_on_for_a_while():

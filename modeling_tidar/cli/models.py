@@ -1,6 +1,7 @@
 """The arguments that choose a model and its way of generating, which `generate` and `bench` share."""
 
 import argparse
+import contextlib
 import sys
 from pathlib import Path
 from typing import Any, Protocol
@@ -20,6 +21,7 @@ from ..configuration_tidar import TiDARConfig
 from ..drafting.options import LAYOUTS, Options
 from ..hub.conversion import check_saved_config
 from ..modeling_tidar import TiDARForCausalLM
+from ..native.pages import ReleasingWeights
 
 BUNDLED_BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -97,7 +99,9 @@ def load_model(args: argparse.Namespace, dtype: str | None = None) -> TiDARForCa
         drafter = args.drafter or ("bundled" if args.model == BUNDLED_BACKBONE else None)
         if drafter is None:
             print(f"{args.model} has no trained drafter, so only lookup will help. See `tidar train`.", file=sys.stderr)
-        model = TiDARForCausalLM.from_backbone(args.model, drafter=drafter, dtype=dtype)
+        # Converting tries the backbone out, which would otherwise leave all of its original weights in memory.
+        with ReleasingWeights() if args.weights else contextlib.nullcontext():
+            model = TiDARForCausalLM.from_backbone(args.model, drafter=drafter, dtype=dtype)
     model.backbone.generation_config = model.generation_config
     return model.to(device)
 

@@ -24,8 +24,8 @@ class Projection(nn.Module):
         self.pack()
 
     @classmethod
-    def takes(cls, layers: Sequence[nn.Module]) -> bool:
-        """Whether this form can compute a group of layers."""
+    def takes(cls, layer: nn.Module) -> bool:
+        """Whether this form can compute a layer."""
         return True
 
     def pack(self) -> None:

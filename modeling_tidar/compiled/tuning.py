@@ -58,10 +58,8 @@ class Tuning:
         if len({weight.device for weight in model.whole.parameters()}) > 1:
             raise NotImplementedError("its weights are on several devices")
         self.device, self.dtype = backbone.device, backbone.stock.dtype
-        if kind is None or not all(map(kind.takes, [*layers, *([head] for head in heads)])):
-            kind, self.is_native = best_projection(self.device, self.dtype), False
-        else:
-            self.is_native = True
+        self.is_native = kind is not None and all(map(kind.takes, itertools.chain(heads, *layers)))
+        kind = kind if kind and self.is_native else best_projection(self.device, self.dtype)
         updates = drafter.updates() or [None] * len(layers)
         self.projections = [kind(group, update) for group, update in zip(layers, updates, strict=True)]
         self.head_projections = [kind([layer], None) for layer in heads]

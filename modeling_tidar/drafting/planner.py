@@ -16,6 +16,8 @@ from .plan import Limits
 from .tree import Guess, Tree
 
 _LEAST_CHANCE = 0.015
+# A slot is priced at what it costs in a tree of this size. Later ones cost more, once memory is no longer the limit.
+_SMALL_TREE = 6
 
 
 @dataclass(frozen=True)
@@ -78,10 +80,10 @@ class Prices:
         entries = rows * max(contexts) if limits.pads else sum(contexts)
         if costs is None:
             return cls(limits, None, rows, entries)
-        bare, full = (costs(rows * slots, entries, entries * slots) for slots in (1, 16))
+        bare, full = (costs(rows * slots, entries, entries * slots) for slots in (1, _SMALL_TREE))
         # Steps without guesses are always to be had, so a second is worth at least what those would give.
         second = max(sum(state.tokens / (state.seconds + bare) for state in states), rows / bare)
-        return cls(limits, costs, rows, entries, second, second * (full - bare) / (15 * rows))
+        return cls(limits, costs, rows, entries, second, second * (full - bare) / ((_SMALL_TREE - 1) * rows))
 
     def budget(self, options: Options) -> int:
         """Returns the most slots that a row may take. "auto" stays within the sizes that were measured."""

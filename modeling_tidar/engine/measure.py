@@ -70,9 +70,10 @@ def measure_costs(
     short(1)
     runner.keep([[0]])
     best = {(short, 1, 0): short(1)}
+    least = limits.block_size + 1 if limits.pads else max(16, 3 * limits.block_size)
     for slots in _sizes(limits, device):
         best[short, slots, 0] = short(slots)
-        if slots > limits.block_size * (1 if limits.pads else 3) and best[short, slots, 0] > 2 * best[short, 1, 0]:
+        if slots >= least and best[short, slots, 0] > 2 * best[short, 1, 0]:
             break
     sizes = [slots for _, slots, _ in best]
     context, several = min(_LONG_CONTEXT, limits.positions.drafting_limit - 2), next(own for own in sizes if own >= 8)

@@ -24,9 +24,6 @@ from ..internals import with_allowed_tokens
 from .grammar import Grammar
 from .noise import NoiseAhead, can_draw_ahead
 
-# How much the noise counts beside a mask's logits, at temperature 1.
-_NOISE_WEIGHT = 1.0
-
 
 @dataclass
 class Picker:
@@ -146,7 +143,7 @@ class _PickersForesight(Foresight):
     def __init__(self, picker: Picker, vocabulary: int) -> None:
         self._picker, self._vocabulary = picker, vocabulary
         temperatures = [own.temperature for own in picker.processors if type(own) is TemperatureLogitsWarper]
-        self._weight = _NOISE_WEIGHT * math.prod(temperatures)
+        self._weight = math.prod(temperatures)  # Dividing logits by it is the same as multiplying the noise.
 
     def forced(self, most: int) -> list[int]:
         picker = self._picker

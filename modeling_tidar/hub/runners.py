@@ -100,6 +100,9 @@ class Runners:
                     raise ValueError(f"weights={self.weights!r} needs the native runner, but {reason}.") from None
                 if name == "native":
                     raise ValueError(f"runner='native' cannot run: {reason}.") from None
+                if self.tuning is None and self._why_not_compiled is None:
+                    advice = "Where that is to stay, call optimize_for_generation again"
+                    warnings.warn(f"Using the plain runner, not the native one: {reason}. {advice}.", stacklevel=2)
         self.check_weights(f"runner={name!r}")
         if name != "plain" and self.tuning is not None and not self.tuning.refresh(model.whole):
             self.tuning = None

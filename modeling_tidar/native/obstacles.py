@@ -25,7 +25,8 @@ def obstacle_in_call(model: ModelParts) -> str | None:
 
 
 def _disturbance(name: str, module: nn.Module) -> str | None:
-    if module.training:
+    # `resize_token_embeddings` leaves a new output layer in train mode, which means nothing to it.
+    if module.training and type(module) not in (nn.Linear, nn.Embedding):
         return f"{name} is in train mode. Call model.eval()"
     return f"{name} has a hook, or its forward was replaced" if is_hooked(module) else None
 

@@ -75,7 +75,7 @@ class NativeRunners:
 def _prepare(model: ModelParts, instructions: str, weights: str | None) -> _Prepared:
     backbone = model.backbone
     files = MappedFiles() if weights else None
-    matrices = Matrices(instructions, files, files and Balance(backbone, files))
+    matrices = Matrices(instructions, files, Balance(backbone, files) if files else None)
     outcome: NativeModel | str
     try:
         core = describe(model, matrices, weights)

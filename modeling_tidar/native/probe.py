@@ -28,6 +28,6 @@ def matches_plain(model: ModelParts, native: NativeModel, weights: str | None, f
     # Shares of the logits' size. With 16 bits the native runner rounds its cache, and maybe the inputs of its products.
     tolerance = {"int8": 0.1, "int4": 0.6}[weights] if weights else 1e-3 if native.dtype == torch.float32 else 0.08
     # A 16-bit model's own rounding can move its logits by a tenth, which would hide a fault.
-    with InFloat32(files and (lambda _, weight: files.release(weight))):
+    with InFloat32((lambda _, weight: files.release(weight)) if files else None):
         expected = _logits(PlainRunner(model))
     return not any(differ(*pair, tolerance) for pair in zip(_logits(NativeRunner(native)), expected, strict=True))

@@ -50,8 +50,8 @@ class NativeProjection(Projection):
         self.core = Matrices(library.instruction_set()).projection(weights, biases, None, self.update)
 
     @classmethod
-    def takes(cls, layers: Sequence[torch.nn.Module]) -> bool:
-        return weight_of(layers[0]).shape[1] % 8 == 0
+    def takes(cls, layer: torch.nn.Module) -> bool:
+        return weight_of(layer).shape[1] % 8 == 0
 
     def forward(self, hidden: Tensor, is_mask: Tensor | None) -> Sequence[Tensor]:
         lines = hidden.detach().reshape(-1, hidden.shape[-1]).float().contiguous()

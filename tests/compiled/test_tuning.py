@@ -14,12 +14,15 @@ from transformers import AutoModel
 from modeling_tidar.drafting.plan import Plan
 from modeling_tidar.drafting.tree import Guess, Tree
 
+pytestmark = pytest.mark.usefixtures("without_native")
 OPTIONS = {"max_new_tokens": 30, "return_dict_in_generate": True}
 
 
 @pytest.fixture(scope="module", params=DEVICES)
 def tuned(guessers, request):
-    return copy.deepcopy(guessers()).to(request.param).optimize_for_generation()
+    model = copy.deepcopy(guessers()).to(request.param).optimize_for_generation()
+    model._runners.new(model._parts, "compiled")
+    return model
 
 
 @pytest.fixture
@@ -100,7 +103,7 @@ def test_the_compiled_bfloat16_step_gives_the_plain_logits(guesser, device):
             with torch.no_grad():
                 runner.run(plan)
                 runner.keep([[0, 2], [0]])
-                logits.append([(output.token_logits, output.mask_logits) for output in runner.run(plan)])
+                logits.append([(output.token_logits, output.block(1).logits()) for output in runner.run(plan)])
         torch.testing.assert_close(*logits, atol=0.15, rtol=0.02)
     stats = model.generate(text(1, 9).to(device), drafting="tree", draft_lookup=False, **OPTIONS).draft_stats
     assert stats.tokens_per_forward > 1.5
@@ -110,6 +113,13 @@ def test_the_compiled_bfloat16_step_gives_the_plain_logits(guesser, device):
 def test_every_family_can_be_tuned(guessers, family, uncompiled):
     model = copy.deepcopy(guessers(family)).optimize_for_generation()
     assert_as_plain(model, {"input_ids": text(1, 9)}, drafting="quadratic")
+
+
+def test_without_the_native_products_it_packs_the_weights_itself(guesser, uncompiled, monkeypatch):
+    monkeypatch.setattr("modeling_tidar.native.library.cpp", None)
+    model = copy.deepcopy(guesser).optimize_for_generation()
+    assert not model._runners.tuning.is_native
+    assert_as_plain(model, {"input_ids": text(1, 9)}, drafting="tree")
 
 
 def test_the_fixed_shapes_of_cuda_graphs_change_nothing(guesser, uncompiled):
@@ -145,7 +155,8 @@ for dtype in ("float32", "bfloat16"):
 """
 
 
-def test_without_a_compiler_it_says_so_and_runs_the_plain_path(guesser, tmp_path):
+def test_without_a_compiler_it_says_so_and_runs_the_plain_path(guessers, tmp_path):
+    guesser = guessers("gpt2")
     guesser.save_pretrained(tmp_path)
     environment = os.environ | {"CXX": "no-such-compiler"}
     environment |= dict.fromkeys(("TORCH_HOME", "TORCHINDUCTOR_CACHE_DIR"), str(tmp_path / "cache"))

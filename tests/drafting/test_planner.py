@@ -22,7 +22,7 @@ DEAR = Costs([1, 64], [1.0, 640.0], 0.0)
 
 
 @pytest.fixture
-def run(monkeypatch):
+def run(monkeypatch, without_native):
     """Generates under a given table of costs. Returns the statistics, and each step's (tokens, blocks)."""
     steps, call = [], PlainRunner.run
 
@@ -106,6 +106,11 @@ def test_drafting_shrinks_under_load_and_after_a_long_text():
 
 def test_a_table_that_ends_flat_does_not_make_large_steps_free():
     assert Costs([1, 6, 11], [1.0, 2.0, 2.0])(31) == 4.0
+
+
+def test_slots_of_one_grain_cost_the_same():
+    costs = Costs([4, 8, 16], [1.0, 2.0, 4.0], grain=4)
+    assert [costs(slots) for slots in (1, 4, 5, 9)] == [1.0, 1.0, 2.0, 3.0]
 
 
 def test_measuring_finds_what_slots_and_a_long_text_cost(monkeypatch):

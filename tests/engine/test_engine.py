@@ -35,14 +35,16 @@ SETTINGS = [
 ]
 
 
-@pytest.fixture(scope="module", params=["plain", "compiled"])
+@pytest.fixture(scope="module", params=["plain", "native", "compiled"])
 def model(guessers, request):
     with torch.compiler.set_stance("force_eager"):
-        yield guessers() if request.param == "plain" else copy.deepcopy(guessers()).optimize_for_generation()
+        model = copy.deepcopy(guessers()).optimize_for_generation()
+        model.generation_config.runner = request.param
+        yield model
 
 
 def new_engine(model, **settings):
-    return Engine(model._runners.new(model._parts, "auto"), COSTS, **settings)
+    return Engine(model._runners.new(model._parts, model.generation_config.runner), COSTS, **settings)
 
 
 def new_request(prompt, new_tokens, processors=(), end=None, seed=None, drafting="tree"):
@@ -131,6 +133,8 @@ def test_a_request_that_fails_takes_no_other_with_it(model):
 
 def test_the_cache_shrinks_when_most_requests_have_left(model):
     engine = new_engine(model)
+    if engine.runner.name == "native":
+        pytest.skip("each of its rows has a cache of its own")
     for new_tokens in [3] * 15 + [60]:
         engine.add(new_request(text(1, 4), new_tokens))
     sizes = []

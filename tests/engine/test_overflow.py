@@ -11,10 +11,12 @@ OPTIONS = {"max_new_tokens": 20, "pad_token_id": 0}
 WARNS = {"expected_warning": UserWarning, "match": "not finite"}
 
 
-@pytest.fixture(params=["plain", "compiled"])
+@pytest.fixture(params=["plain", "native", "compiled"])
 def prepare(request):
+    if request.param != "native":
+        request.getfixturevalue("without_native")
     with torch.compiler.set_stance("force_eager"):
-        yield lambda model: model if request.param == "plain" else model.optimize_for_generation()
+        yield lambda model: model if request.param != "compiled" else model.optimize_for_generation()
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
@@ -68,7 +70,7 @@ def test_a_rejected_guess_that_overflows_changes_no_row_and_slows_only_its_own(g
 @pytest.mark.filterwarnings("ignore:.*not finite")
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("scale", [30.0, 1e3, 1e4, 6e4])
-def test_masks_that_are_huge_in_float16_leave_the_logits_alone(attention, scale):
+def test_masks_that_are_huge_in_float16_leave_the_logits_alone(attention, scale, each_runner):
     model, prompt = convert("llama", attention, drafter_rank=4).half(), noise(1, 7)
     model.backbone.model.layers[0].self_attn.q_proj.weight.data *= 100
     model.drafter.updates()[0].up.data[64:96] *= scale  # The masks' keys.
@@ -77,14 +79,14 @@ def test_masks_that_are_huge_in_float16_leave_the_logits_alone(attention, scale)
     torch.testing.assert_close(found.logits, expected.logits, atol=5e-3, rtol=0)
 
 
-def test_masks_that_pick_tokens_must_be_finite(guesser):
+def test_masks_that_pick_tokens_must_be_finite(guesser, each_runner):
     model = copy.deepcopy(guesser)
     model.drafter.mask_embeddings.weight.data[0, 0] = torch.nan
     with pytest.raises(ValueError, match=r"beta=0\.5 .* not finite"):
         model.generate(text(1, 7), beta=0.5, **OPTIONS)
 
 
-def test_ids_that_only_stand_in_for_embeddings_are_never_read(guesser):
+def test_ids_that_only_stand_in_for_embeddings_are_never_read(guesser, each_runner):
     model, inputs = copy.deepcopy(guesser), left_padded([text(1, 30)[0], text(1, 2)[0]])
     inputs["inputs_embeds"] = model.get_input_embeddings()(inputs["input_ids"])
     inputs["input_ids"][0, 1::2] = -200

@@ -3,18 +3,20 @@
 import copy
 import random
 
+import numpy as np
 import pytest
 import torch
-from reference import block_logits
+from reference import block_logits, block_states
 from tiny import VOCAB, convert, noise
 
 from modeling_tidar.backbone.stock_cache import entries_of
+from modeling_tidar.drafting.block import Noise
 from modeling_tidar.drafting.plan import Plan
 from modeling_tidar.drafting.tree import Guess, Tree
 from modeling_tidar.internals import CACHE
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
-RUNNERS = ["plain", "compiled", "compiled, fixed shapes"]
+RUNNERS = ["plain", "native", "compiled", "compiled, fixed shapes"]
 
 
 @pytest.fixture(scope="module", params=RUNNERS)
@@ -23,8 +25,9 @@ def prepared(request):
     model = convert(freeze_backbone=True, drafter_rank=4)
     model.backbone.config.max_position_embeddings = 1024
     with torch.compiler.set_stance("force_eager" if "fixed" in request.param else "default"):
-        if request.param != "plain":
-            model.optimize_for_generation()._runners.tuning.fixed_shapes = "fixed" in request.param
+        if "compiled" in request.param:
+            runner = model.optimize_for_generation()._runners.new(model._parts, "compiled")
+            runner.tuning.fixed_shapes = "fixed" in request.param
         yield model, request.param.split(",")[0]
 
 
@@ -69,9 +72,8 @@ def assert_right(model, output, text, tree):
     torch.testing.assert_close(torch.stack([output.logits(index) for index in range(len(texts))]), expected, **CLOSE)
     assert output.top_tokens() == expected.argmax(-1).tolist()
     for block, anchor in enumerate(tree.anchors):
-        states, logits = output.block(block, 4)
+        logits = output.block(block).logits()
         torch.testing.assert_close(logits, block_logits(model, torch.tensor(texts[anchor])), **CLOSE)
-        torch.testing.assert_close(model.backbone.lm_head(states), logits, **CLOSE)
     assert output.is_finite
 
 
@@ -158,22 +160,39 @@ def test_a_row_that_is_not_finite_says_so_and_spoils_no_other_then_or_later(mode
     assert_right(model, outputs[1], [], root(5))
 
 
-def test_the_previous_token_head_is_the_drafters(model, runner):
-    states, before, tokens = torch.randn(3, 64), torch.randn(3, 64), torch.tensor([1, 5, 9])
-    corrector = runner.corrector
-    found = corrector.output_head.restricted(tokens)(corrector.correct(states, before, corrector.embed(tokens)))
-    expected = model.drafter.head(states, before, model.get_input_embeddings()(tokens))
-    torch.testing.assert_close(found, model.backbone.lm_head(expected)[:, tokens], **CLOSE)
+@pytest.mark.parametrize("weight", [0, 0.7])
+def test_a_block_offers_what_the_previous_token_head_gives(model, runner, weight):
+    text, uniforms = noise(1, 5)[0], np.random.default_rng(0).random(VOCAB)
+    (output,) = runner.run(Plan().add(runner.open(), Tree([Guess(int(text[-1]))], [-1], [0]), text[:-1].tolist()))
+    block, states = output.block(0), block_states(model, text)
+
+    def assert_offers(offers, lines):
+        for offer, line in zip(offers, lines, strict=True):
+            state = states[0]
+            for mask, token in enumerate(line, 1):
+                state = model.drafter.head(states[mask], state, model.get_input_embeddings().weight[token])
+            chances = (model.backbone.lm_head(state) - weight * torch.tensor(-np.log1p(-uniforms)).log()).softmax(0)
+            # The native runner reads this head in 8 bits.
+            assert offer == pytest.approx(
+                dict(enumerate(chances.tolist())), rel=0.02 if runner.name == "native" else 1e-4
+            )
+
+    given = Noise(uniforms, weight) if weight else None
+    assert_offers(block.offer([3], [0], [3], VOCAB, given), [[3]])
+    assert_offers(block.offer([], [0, 0], [5, 9], VOCAB, given), [[3, 5], [3, 9]])
+    assert_offers(block.offer([], [1, 0], [2, 4], VOCAB, given), [[3, 9, 2], [3, 5, 4]])
+    assert_offers(block.offer([3, 7], [0], [7], VOCAB, given), [[3, 7]])
+    assert len(block.offer([], [0], [1], 3, given)[0]) == 3
 
 
 def test_generate_says_which_runner_ran(prepared):
     (model, name), prompt, options = prepared, noise(1, 5), {"max_new_tokens": 9, "return_dict_in_generate": True}
     expected = model.backbone.generate(prompt, max_new_tokens=9)
-    for asked, ran in ((None, name), ("auto", name), (name, name), ("plain", "plain")):
+    for asked, ran in ((None, "native"), ("auto", "native"), (name, name), ("plain", "plain")):
         output = model.generate(prompt, runner=asked, **options)
         assert (output.draft_stats.runner, output.sequences.tolist()) == (ran, expected.tolist())
     assert model.generate(prompt, num_beams=1, output_hidden_states=True, **options).draft_stats.runner == "stock"
-    refusals = [({"runner": "native"}, "no native runner"), ({"runner": "fast"}, "runner must be one of")]
+    refusals = [({"runner": "fast"}, "runner must be one of")]
     refusals += [({"runner": name, "num_beams": 2}, "cannot go with beam_search")]
     refusals += [({"runner": "compiled"}, r"optimize_for_generation\(\) has not been called")]
     for settings, message in refusals:

@@ -6,6 +6,7 @@ from tiny import left_padded, text
 
 from modeling_tidar.internals import CACHE
 
+pytestmark = pytest.mark.usefixtures("each_runner")
 OPTIONS = {"max_new_tokens": 30, "pad_token_id": 0, "return_dict_in_generate": True}
 
 

@@ -13,6 +13,7 @@ from transformers import DynamicCache, GenerationConfig, LogitsProcessor, Stoppi
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.internals import CACHE
 
+pytestmark = pytest.mark.usefixtures("each_runner")
 LAYOUTS = ["off", "linear", "quadratic", "tree", "auto"]
 SAMPLING = {"do_sample": True, "temperature": 0.8, "top_k": 10, "top_p": 0.95, "min_p": 0.02}
 

@@ -7,6 +7,8 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from modeling_tidar import TiDARForCausalLM
 
+pytestmark = pytest.mark.usefixtures("each_runner")
+
 
 def prompts(lengths=(9, 1, 40, 5, 12)):
     return [text(1, length)[0].tolist() for length in lengths]

@@ -42,7 +42,8 @@ std::vector<Block::Offer> Block::offer(Team& team, Workspace& workspace, const s
   for (size_t i = 0; numbers && i < ids_.size(); ++i)
     bias[i] = -noise.weight * std::log(-std::log1p(-float(noise.uniforms[ids_[i]])));
   std::vector<Offer> offers;
-  for (size_t line = 0; line < tokens.size(); ++line) offers.push_back(likeliest(logits + line * ids_.size(), width, bias));
+  for (size_t line = 0; line < tokens.size(); ++line)
+    offers.push_back(likeliest(logits + line * ids_.size(), width, bias));
   return offers;
 }
 
@@ -62,7 +63,8 @@ void Block::shorten_vocabulary(Team& team, Workspace& workspace, int first_mask)
     model.kernels->maxima(logits, vocabulary, groups, maxima.data());
     std::transform(maxima.begin(), maxima.end(), maxima.begin(), comparable);
     std::iota(order.begin(), order.end(), 0);
-    std::nth_element(order.begin(), order.begin() + kept - 1, order.end(), [&](int a, int b) { return maxima[a] > maxima[b]; });
+    std::nth_element(order.begin(), order.begin() + kept - 1, order.end(),
+                     [&](int a, int b) { return maxima[a] > maxima[b]; });
     for (int rank = 0; rank < kept; ++rank)
       for (int id = order[rank]; id < vocabulary; id += groups)
         if (logits[id] >= maxima[order[kept - 1]] && int(ids_.size()) < 2 * kShortlist * masks) ids_.push_back(id);

@@ -27,7 +27,7 @@ class Block {
   void start(Team& team, Workspace& workspace, const std::vector<int>& known);
 
   // Makes a line for each of `tokens`, which follows the line at its index in `parents`. Returns for each the `width`
-  // likeliest tokens of the next mask, with their probabilities. 
+  // likeliest tokens of the next mask, with their probabilities.
   std::vector<Offer> offer(Team& team, Workspace& workspace, const std::vector<int>& parents,
                            const std::vector<int>& tokens, int width, const Noise& noise);
 

@@ -19,7 +19,8 @@ Entries Cache::entries(int layer, int head) const {
 void Cache::reserve(int count) {
   if (count <= capacity_) return;
   // Room to spare makes growing take linear time. It takes no memory until it is written.
-  const int capacity = round_up(checked_size(count) + std::max(256, count / 4), kCacheGrain), strips = 2 * model_->shared_heads;
+  const int capacity = round_up(checked_size(count) + std::max(256, count / 4), kCacheGrain),
+            strips = 2 * model_->shared_heads;
   const size_t held = strip_bytes(capacity_), bytes = strip_bytes(capacity);
   capacity_ = 0;  // If memory runs out halfway, no call can reach a layer of the wrong size.
   for (std::shared_ptr<char>& layer : layers_) {

@@ -34,10 +34,12 @@ class Matrix {
   size_t bytes_in(Format format) const;
   int tasks() const { return (rows() + kTaskRows - 1) / kTaskRows; }
   // The memory of one task, or nothing if there is no such task.
-  Ahead memory_of(int task) const { return task < tasks() ? Ahead{weights_.data + task * task_bytes_, task_bytes_} : Ahead{}; }
+  Ahead memory_of(int task) const {
+    return task < tasks() ? Ahead{weights_.data + task * task_bytes_, task_bytes_} : Ahead{};
+  }
 
-  // Returns a copy in int8 or int4, which lies in the `bytes_in(format)` at `memory`. If there are `scales`, each column
-  // is divided by its own, and the inputs of products are multiplied by it.
+  // Returns a copy in int8 or int4, which lies in the `bytes_in(format)` at `memory`. If there are `scales`, each
+  // column is divided by its own, and the inputs of products are multiplied by it.
   Matrix quantized(Format format, const Vector& scales, std::shared_ptr<char> memory, int threads) const;
   // Returns a copy of some rows, all of which must exist, of a matrix that is not quantized.
   Matrix rows_at(const std::vector<int>& rows) const;

@@ -76,8 +76,10 @@ void Projector::project(Team& team, const Projection& projection, int slots, int
     const int row = index * kTaskRows, rows = std::min(kTaskRows, layer->weight.rows() - row);
     for (int slot = 0; layer->bias.data && slot < slots; ++slot)
       kernels.widen(layer->bias, row, rows, outputs + slot * stride + output + row);
-    kernels.multiply(layer->weight.weights(), row, inputs, {outputs + output, stride, layer->bias.data != nullptr}, ahead);
-    if (low.slots) kernels.multiply(layer->up.weights(), row, low, {outputs + output, stride, true}, layer->up.memory_of(index + 1));
+    kernels.multiply(layer->weight.weights(), row, inputs, {outputs + output, stride, layer->bias.data != nullptr},
+                     ahead);
+    if (low.slots)
+      kernels.multiply(layer->up.weights(), row, low, {outputs + output, stride, true}, layer->up.memory_of(index + 1));
   });
 }
 
@@ -94,7 +96,8 @@ void Projector::pack(Team& team, const Projection& projection, const Source& sou
   mask_inputs_.reserve(team.size() * mask_bytes);
   team.each(tasks_for(inputs.slots, grain), [&](int task, int thread) {
     const int first = task * grain, masks = std::clamp(low.slots - first, 0, grain);
-    const Inputs mask_inputs{mask_inputs_.data() + thread * mask_bytes, down.format(), masks, inputs.columns, down.scales()};
+    const Inputs mask_inputs{mask_inputs_.data() + thread * mask_bytes, down.format(), masks, inputs.columns,
+                             down.scales()};
     float *room = room_.data() + thread * room_size, *reduced = room + inputs.columns;
     for (int slot = first; slot < std::min(inputs.slots, first + grain); ++slot) {
       const float* values = source(slot, room);

@@ -12,7 +12,8 @@ void compute_logits(const Model& model, Team& team, Projector& projector, int co
   projector.project(team, model.head, count, 0, states, logits);
   if (model.logit_scale == 1 && !model.logit_cap) return;
   team.each(count, [&](int line, int) {
-    model.kernels->scale(logits + size_t(line) * model.vocabulary(), model.vocabulary(), model.logit_scale, model.logit_cap);
+    model.kernels->scale(logits + size_t(line) * model.vocabulary(), model.vocabulary(), model.logit_scale,
+                         model.logit_cap);
   });
 }
 
@@ -48,7 +49,8 @@ Step::Step(const Model& model, const std::vector<Part>& parts, const std::vector
 }
 
 std::vector<bool> Step::run(Team& team, float* logits, float* mask_states) {
-  const auto project = [&](const Projection& projection, const Projection& next, float* outputs, const Projector::Source& source) {
+  const auto project = [&](const Projection& projection, const Projection& next, float* outputs,
+                           const Projector::Source& source) {
     workspace_.projector.project(team, projection, slots_.size(), slots_.masks(), source, outputs, &next);
   };
   const std::vector<Run> slot_runs = runs_of(1, kCacheGrain);
@@ -60,13 +62,18 @@ std::vector<bool> Step::run(Team& team, float* logits, float* mask_states) {
   const Branch* finished = nullptr;
   for (int index = 0; index < int(model_.layers.size()); ++index) {
     const Branch &attention = model_.layers[index].attention, &feed_forward = model_.layers[index].feed_forward;
-    project(attention.in, attention.out, wide_, [&](int slot, float* room) { return advance(slot, finished, attention.before, room); });
+    project(attention.in, attention.out, wide_,
+            [&](int slot, float* room) { return advance(slot, finished, attention.before, room); });
     team.each(slot_runs.size(), [&](int task, int) { store_entries(index, slot_runs[task]); });
-    team.each(query_runs.size(), [&](int task, int thread) { attend(index, query_runs[task], scratch + thread * scratch_size); });
-    project(attention.out, feed_forward.in, narrow_, [&](int slot, float*) { return attended_ + size_t(slot) * attention.out.first().columns(); });
+    team.each(query_runs.size(),
+              [&](int task, int thread) { attend(index, query_runs[task], scratch + thread * scratch_size); });
+    project(attention.out, feed_forward.in, narrow_,
+            [&](int slot, float*) { return attended_ + size_t(slot) * attention.out.first().columns(); });
 
-    project(feed_forward.in, feed_forward.out, wide_, [&](int slot, float* room) { return advance(slot, &attention, feed_forward.before, room); });
-    const Projection& next = index + 1 < int(model_.layers.size()) ? model_.layers[index + 1].attention.in : model_.head;
+    project(feed_forward.in, feed_forward.out, wide_,
+            [&](int slot, float* room) { return advance(slot, &attention, feed_forward.before, room); });
+    const Projection& next =
+        index + 1 < int(model_.layers.size()) ? model_.layers[index + 1].attention.in : model_.head;
     project(feed_forward.out, next, narrow_, [&](int slot, float* room) {
       const int inner = feed_forward.out.first().columns();
       const float* gates = wide_ + size_t(slot) * 2 * inner;
@@ -99,7 +106,8 @@ std::vector<Step::Run> Step::runs_of(int per_slot, int longest) const {
     const int items = checked_size(slots_.of_part(part).size() * per_slot);
     const int size = tasks_for(items, tasks_for(items, longest));
     for (int head = 0; head < model_.shared_heads; ++head)
-      for (int first = 0; first < items; first += size) runs.push_back({part, head, first, std::min(size, items - first)});
+      for (int first = 0; first < items; first += size)
+        runs.push_back({part, head, first, std::min(size, items - first)});
   }
   return runs;
 }
@@ -148,8 +156,10 @@ void Step::store_entries(int index, const Run& run) {
       const size_t at = size_t(slots_[slot].position) * angles.pairs;
       kernels_.rotate(head, angles.cosines + at, angles.sines + at, angles.pairs);
     };
-    float *queries = wide_ + size_t(slot) * layer.attention.in.outputs(), *key = queries + (model_.heads + run.head) * width;
-    for (int head = run.head * group; head < (run.head + 1) * group; ++head) prepare(queries + head * width, layer.query_norm);
+    float *queries = wide_ + size_t(slot) * layer.attention.in.outputs(),
+          *key = queries + (model_.heads + run.head) * width;
+    for (int head = run.head * group; head < (run.head + 1) * group; ++head)
+      prepare(queries + head * width, layer.query_norm);
     prepare(key, layer.key_norm);
     kernels_.put_entry(part.cache->entries(index, run.head), part.start + item, key, key + model_.shared_heads * width);
   }

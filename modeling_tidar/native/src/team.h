@@ -24,7 +24,8 @@ class Team {
   // Each thread starts on a run of consecutive tasks, and then takes others' from the end.
   template <class Work>
   void each(int tasks, const Work& work) {
-    hand_out(tasks, &work, [](const void* own, int task, int thread) { (*static_cast<const Work*>(own))(task, thread); });
+    hand_out(tasks, &work,
+             [](const void* own, int task, int thread) { (*static_cast<const Work*>(own))(task, thread); });
   }
 
  private:

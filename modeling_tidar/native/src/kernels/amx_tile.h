@@ -49,7 +49,8 @@ struct AmxTile {
       size_t stride = 2 * size_t(columns);
       if (rows < kTaskRows || columns - column < kColumns) {
         memset(edge, 0, sizeof edge);
-        for (int row = 0; row < rows; ++row) memcpy(edge[row], from + row * stride, 2 * lesser(kColumns, columns - column));
+        for (int row = 0; row < rows; ++row)
+          memcpy(edge[row], from + row * stride, 2 * lesser(kColumns, columns - column));
         from = reinterpret_cast<const char*>(edge), stride = 64;
       }
       finish_stores(from);
@@ -89,12 +90,14 @@ struct AmxTile {
     }
   }
 
-  static void multiply(const Weights& weights, int first_row, const Inputs& inputs, const Outputs& outputs, const Ahead& next) {
+  static void multiply(const Weights& weights, int first_row, const Inputs& inputs, const Outputs& outputs,
+                       const Ahead& next) {
     static constexpr Shapes kShapes{};
     _tile_loadconfig(&kShapes);  // PyTorch's operators run on the same threads, and set other shapes.
     const int columns = weights.columns, rows = lesser(kTaskRows, weights.rows - first_row);
     const char* task = weights.data + 2 * size_t(first_row) * columns;
-    Prefetcher ahead = Prefetcher::of(next, size_t(parts_of(inputs.slots, 32)) * parts_of(columns, kColumns) * kTaskRows);
+    Prefetcher ahead =
+        Prefetcher::of(next, size_t(parts_of(inputs.slots, 32)) * parts_of(columns, kColumns) * kTaskRows);
     for (int first = 0; first < inputs.slots; first += 32) {
       const int slots = lesser(32, inputs.slots - first);
       const char* from = inputs.data + first / kGrain * group_bytes(columns);

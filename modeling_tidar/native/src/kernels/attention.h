@@ -17,11 +17,15 @@ struct Lines {
   static constexpr int kSize = format == Format::f32 ? 4 : 2, kBytes = kLine * kSize;
 
   // In bfloat16, a word holds a lane of the first vector and the same lane of the second.
-  static int offset_of(int index) { return kSize * (format == Format::f32 ? index : index % kLanes * 2 + index / kLanes); }
+  static int offset_of(int index) {
+    return kSize * (format == Format::f32 ? index : index % kLanes * 2 + index / kLanes);
+  }
 
   TIDAR_INLINE static Floats vector_of(const char* line, int half) {
-    if constexpr (format == Format::f32) return load<Floats>(line + half * kVectorBytes);
-    else return half ? odd_of(load<Words>(line)) : even_of(load<Words>(line));
+    if constexpr (format == Format::f32)
+      return load<Floats>(line + half * kVectorBytes);
+    else
+      return half ? odd_of(load<Words>(line)) : even_of(load<Words>(line));
   }
 
   static char* keys_of(const Entries& entries, int index) {
@@ -30,7 +34,8 @@ struct Lines {
   static size_t value_bytes(const Entries& entries) { return parts_of(entries.width, kLine) * kBytes; }
 
   static void put(const Entries& entries, int index, const float* key, const float* value) {
-    char *keys = keys_of(entries, index) + offset_of(index % kLine), *values = entries.values + index * value_bytes(entries);
+    char *keys = keys_of(entries, index) + offset_of(index % kLine),
+         *values = entries.values + index * value_bytes(entries);
     for (int first = 0; first < entries.width; first += kLanes) {
       const int count = lesser(kLanes, entries.width - first);
       const Floats own = load_some(key + first, count);
@@ -42,8 +47,10 @@ struct Lines {
       const int left = entries.width - first;
       const Floats a = load_some(value + first, left);
       const Floats b = left > kLanes ? load_some(value + first + kLanes, left - kLanes) : Floats{};
-      if constexpr (format == Format::f32) store(values, a), store(values + kVectorBytes, b);
-      else store(values, bf16_pairs(a, b));
+      if constexpr (format == Format::f32)
+        store(values, a), store(values + kVectorBytes, b);
+      else
+        store(values, bf16_pairs(a, b));
     }
   }
 

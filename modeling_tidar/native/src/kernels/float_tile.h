@@ -53,10 +53,14 @@ struct FloatTile {
 
   // Returns the weights that go with one of the `kVectors` vectors of inputs, from 8 columns of a row.
   TIDAR_INLINE static Floats weights_at(const char* from, int vector, const Words* upper_halves) {
-    if constexpr (format == Format::f32) return repeated(from + 16 * vector);
-    else if constexpr (format == Format::f16) return repeated_f16(from + 8 * vector);
-    else if constexpr (kDots) return repeated(from);
-    else return vector ? Floats(Words(repeated(from)) & *upper_halves) : even_of(Words(repeated(from)));
+    if constexpr (format == Format::f32)
+      return repeated(from + 16 * vector);
+    else if constexpr (format == Format::f16)
+      return repeated_f16(from + 8 * vector);
+    else if constexpr (kDots)
+      return repeated(from);
+    else
+      return vector ? Floats(Words(repeated(from)) & *upper_halves) : even_of(Words(repeated(from)));
   }
 
   TIDAR_INLINE static Floats accumulated(Floats sums, Floats weights, Floats inputs) {
@@ -81,7 +85,8 @@ struct FloatTile {
     for (int first = 0; first < pass.rows; first += kRows) {
       const char* rows[kRows];
       TIDAR_UNROLLED
-      for (int row = 0; row < kRows; ++row) rows[row] = pass.weights + lesser(first + row, pass.rows - 1) * pass.row_bytes;
+      for (int row = 0; row < kRows; ++row)
+        rows[row] = pass.weights + lesser(first + row, pass.rows - 1) * pass.row_bytes;
       Floats sums[groups][kRows] = {};
       const char* from = pass.inputs;
       for (size_t at = 0, end = pass.columns * kWeightBytes; at < end; at += 8 * kWeightBytes) {
@@ -91,7 +96,8 @@ struct FloatTile {
         for (int vector = 0; vector < kVectors; ++vector, from += kVectorBytes) {
           Floats inputs[groups];
           TIDAR_UNROLLED
-          for (int group = 0; group < groups; ++group) inputs[group] = in_register(load<Floats>(from + group * pass.group_bytes));
+          for (int group = 0; group < groups; ++group)
+            inputs[group] = in_register(load<Floats>(from + group * pass.group_bytes));
           TIDAR_UNROLLED
           for (int row = 0; row < kRows; ++row) {
             if constexpr (kRegisters == 16 && groups == 3) mask = afresh(mask);
@@ -119,7 +125,8 @@ struct FloatTile {
     return ahead;
   }
 
-  static void multiply(const Weights& weights, int first_row, const Inputs& inputs, const Outputs& outputs, const Ahead& next) {
+  static void multiply(const Weights& weights, int first_row, const Inputs& inputs, const Outputs& outputs,
+                       const Ahead& next) {
     const size_t row_bytes = size_t(weights.columns) * kWeightBytes, bytes = group_bytes(weights.columns);
     const char* task = weights.data + first_row * row_bytes;
     const int groups = parts_of(inputs.slots, kGrain), passes = parts_of(groups, kMostGroups);

@@ -28,7 +28,8 @@ TIDAR_INLINE void mix_vectors(Floats* values) {
 // Those that mix the lanes of one vector.
 template <int distance = 1>
 TIDAR_INLINE Floats mix_lanes(Floats values) {
-  if constexpr (distance == kLanes) return values;
+  if constexpr (distance == kLanes)
+    return values;
   else {
     const Floats signs = shuffled(splat(1), splat(-1), [](int lane) { return lane & distance ? kLanes : 0; });
     return mix_lanes<2 * distance>(fused(values, signs, swapped<distance>(values)));
@@ -37,8 +38,10 @@ TIDAR_INLINE Floats mix_lanes(Floats values) {
 
 template <int distance = kLanes / 2>
 TIDAR_INLINE uint32_t sum_of_words(Words words) {
-  if constexpr (distance == 0) return words[0];
-  else return sum_of_words<distance / 2>(words + Words(swapped<distance>(Floats(words))));
+  if constexpr (distance == 0)
+    return words[0];
+  else
+    return sum_of_words<distance / 2>(words + Words(swapped<distance>(Floats(words))));
 }
 
 template <Format format>
@@ -158,7 +161,8 @@ struct IntTile {
         TIDAR_UNROLLED
         for (int half = 0; half < 2; ++half) {
           const Floats sum = __builtin_convertvector(Integers(total_of(sums[s][half])), Floats);
-          totals[s][half] = fused(sum, (half ? odd_of(scales) : even_of(scales)) * inputs[s * groups].scale, totals[s][half]);
+          totals[s][half] =
+              fused(sum, (half ? odd_of(scales) : even_of(scales)) * inputs[s * groups].scale, totals[s][half]);
         }
       }
     }
@@ -168,7 +172,8 @@ struct IntTile {
     return ahead;
   }
 
-  static void multiply(const Weights& weights, int first_row, const Inputs& inputs, const Outputs& outputs, const Ahead& next) {
+  static void multiply(const Weights& weights, int first_row, const Inputs& inputs, const Outputs& outputs,
+                       const Ahead& next) {
     const size_t bytes = panel_bytes(weights.columns);
     const char* panel = weights.data + first_row / kPanelRows * bytes;
     const int passes = parts_of(inputs.slots, kMostSlots), end = lesser(first_row + kTaskRows, weights.rows);

@@ -39,7 +39,9 @@ TIDAR_INLINE Words dot_bytes(Words sums, Words w, Words x) {
 }
 #endif
 #ifdef TIDAR_BF16
-TIDAR_INLINE Floats dot_bf16(Floats sums, Floats w, Floats x) { return _mm512_dpbf16_ps(sums, __m512bh(w), __m512bh(x)); }
+TIDAR_INLINE Floats dot_bf16(Floats sums, Floats w, Floats x) {
+  return _mm512_dpbf16_ps(sums, __m512bh(w), __m512bh(x));
+}
 #endif
 
 #elif defined(TIDAR_AVX2)

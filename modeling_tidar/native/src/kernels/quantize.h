@@ -48,7 +48,8 @@ void quantize_panel(const Weights& weights, int first_row, const float* divisors
       Floats group[kGroup];
       for (int i = 0; i < kGroup; ++i)
         for (int lane = 0; lane < kLanes; ++lane) group[i][lane] = rows[lane][i];
-      for (int i = 0; divisors && i < lesser(kGroup, weights.columns - column); ++i) group[i] *= 1 / divisors[column + i];
+      for (int i = 0; divisors && i < lesser(kGroup, weights.columns - column); ++i)
+        group[i] *= 1 / divisors[column + i];
       mix_vectors<kGroup>(group);
       scales[half] = best_scale(group, kLimit, Tile::kNibbles ? 8 : 2);
       const Floats inverse = inverse_of(scales[half]);
@@ -72,7 +73,8 @@ size_t task_bytes(Format format, int columns) {
 }
 
 void quantize(const Weights& weights, int first_row, const float* scales, Format format, char* to) {
-  const auto own = format == Format::int8 ? quantize_panel<IntTile<Format::int8>> : quantize_panel<IntTile<Format::int4>>;
+  const auto own =
+      format == Format::int8 ? quantize_panel<IntTile<Format::int8>> : quantize_panel<IntTile<Format::int4>>;
   for (int row = 0; row < kTaskRows; row += kPanelRows)
     own(weights, first_row + row, scales, to + task_bytes(format, weights.columns) / kTaskRows * row);
 }

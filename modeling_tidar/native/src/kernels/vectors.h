@@ -94,14 +94,18 @@ TIDAR_INLINE Floats magnitude(Floats values) { return Floats(Words(values) & 0x7
 
 template <int distance = kLanes / 2>
 TIDAR_INLINE float sum_of(Floats values) {
-  if constexpr (distance == 0) return values[0];
-  else return sum_of<distance / 2>(values + swapped<distance>(values));
+  if constexpr (distance == 0)
+    return values[0];
+  else
+    return sum_of<distance / 2>(values + swapped<distance>(values));
 }
 
 template <int distance = kLanes / 2>
 TIDAR_INLINE float largest_of(Floats values) {
-  if constexpr (distance == 0) return values[0];
-  else return largest_of<distance / 2>(larger(values, swapped<distance>(values)));
+  if constexpr (distance == 0)
+    return values[0];
+  else
+    return largest_of<distance / 2>(larger(values, swapped<distance>(values)));
 }
 
 // Adding this to a small float leaves the nearest integer in its lowest bits.
@@ -126,8 +130,10 @@ TIDAR_INLINE Words bf16_pairs(Floats even, Floats odd) {
 // Calls `use.operator()<count>()`, for a `count` from 1 to `most` that is not known until the program runs.
 template <int most, class Use>
 TIDAR_INLINE void with_constant(int count, Use use) {
-  if (count == most) use.template operator()<most>();
-  else if constexpr (most > 1) with_constant<most - 1>(count, use);
+  if (count == most)
+    use.template operator()<most>();
+  else if constexpr (most > 1)
+    with_constant<most - 1>(count, use);
 }
 
 // Asks for memory ahead of its use, at an even pace, so that reading it and computing overlap.

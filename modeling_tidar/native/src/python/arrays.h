@@ -51,7 +51,8 @@ inline Format format_of(const AnyArray& array, size_t dimensions) {
     require(array.shape(axis) == 1 || array.stride(axis) == stride, "A weight is not contiguous.");
   using Code = nb::dlpack::dtype_code;
   const auto is = [&](Code code, uint8_t bits) { return array.dtype() == nb::dlpack::dtype{uint8_t(code), bits, 1}; };
-  require(is(Code::Float, 32) || is(Code::Float, 16) || is(Code::Bfloat, 16), "A weight is not float32, float16 or bfloat16.");
+  require(is(Code::Float, 32) || is(Code::Float, 16) || is(Code::Bfloat, 16),
+          "A weight is not float32, float16 or bfloat16.");
   return is(Code::Float, 32) ? Format::f32 : is(Code::Float, 16) ? Format::f16 : Format::bf16;
 }
 

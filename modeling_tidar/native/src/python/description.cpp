@@ -32,12 +32,14 @@ class Arena {
 
 Vector vector_of(const AnyArray& array) {
   const Format format = format_of(array, 1);
-  return {{static_cast<const char*>(array.data()), format, checked_size(array.size())}, std::make_shared<AnyArray>(array)};
+  return {{static_cast<const char*>(array.data()), format, checked_size(array.size())},
+          std::make_shared<AnyArray>(array)};
 }
 
 Matrix matrix_of(const std::string& instructions, const AnyArray& array, bool exact) {
   const Format given = format_of(array, 2), format = exact && given == Format::bf16 ? Format::exact_bf16 : given;
-  const Weights weights{static_cast<const char*>(array.data()), format, checked_size(array.shape(0)), checked_size(array.shape(1))};
+  const Weights weights{static_cast<const char*>(array.data()), format, checked_size(array.shape(0)),
+                        checked_size(array.shape(1))};
   return {kernels_named(instructions), weights, std::make_shared<AnyArray>(array)};
 }
 
@@ -55,12 +57,20 @@ void bind_weights(nb::module_& module) {
       .value("int4", Format::int4);
   nb::class_<Vector>(module, "Vector")
       .def(nb::init<>())
-      .def("__init__", [](Vector* self, const AnyArray& values) { new (self) Vector(vector_of(values)); }, "values"_a.noconvert());
+      .def(
+          "__init__", [](Vector* self, const AnyArray& values) { new (self) Vector(vector_of(values)); },
+          "values"_a.noconvert());
   nb::class_<Matrix>(module, "Matrix")
       .def(nb::init<>())
-      .def("__init__", [](Matrix* self, const std::string& instructions, const AnyArray& weights, bool exact) { new (self) Matrix(matrix_of(instructions, weights, exact)); },
-           "instructions"_a, "weights"_a.noconvert(), "exact"_a = false);
-  nb::class_<Arena>(module, "Arena").def(nb::init<>()).def("quantize", &quantize, "matrix"_a, "format"_a, "scales"_a, "threads"_a);
+      .def(
+          "__init__",
+          [](Matrix* self, const std::string& instructions, const AnyArray& weights, bool exact) {
+            new (self) Matrix(matrix_of(instructions, weights, exact));
+          },
+          "instructions"_a, "weights"_a.noconvert(), "exact"_a = false);
+  nb::class_<Arena>(module, "Arena")
+      .def(nb::init<>())
+      .def("quantize", &quantize, "matrix"_a, "format"_a, "scales"_a, "threads"_a);
   nb::class_<Linear>(module, "Linear")
       .def(nb::init<Matrix, Vector, Matrix>(), "weight"_a, "bias"_a = Vector(), "up"_a = Matrix());
   nb::class_<Projection>(module, "Projection")

@@ -39,7 +39,8 @@ auto run(Workspace& workspace, const Model& model, const std::vector<FloatArray<
   std::vector<Angles> angles;
   for (const FloatArray<3>& table : tables) {
     require(table.shape(0) == 2, "A rotary table holds cosines and sines.");
-    angles.push_back({table.data(), table.data() + table.size() / 2, checked_size(table.shape(1)), checked_size(table.shape(2))});
+    angles.push_back(
+        {table.data(), table.data() + table.size() / 2, checked_size(table.shape(1)), checked_size(table.shape(2))});
   }
   Step step(model, parts, angles, workspace);
   const size_t wanted = step.slots().wanted().size(), masks = step.slots().masks();
@@ -49,7 +50,9 @@ auto run(Workspace& workspace, const Model& model, const std::vector<FloatArray<
   Ints top(wanted);
   compute(threads, [&](Team& team) {
     are_finite = step.run(team, logits.data(), states.data());
-    team.each(wanted, [&](int line, int) { top[line] = model.kernels->likeliest(logits.data() + line * vocabulary, vocabulary); });
+    team.each(wanted, [&](int line, int) {
+      top[line] = model.kernels->likeliest(logits.data() + line * vocabulary, vocabulary);
+    });
   });
   return std::tuple(logits.as_array({wanted, vocabulary}), top, states.as_array({masks, width}), are_finite);
 }
@@ -59,7 +62,8 @@ NewArray logits_of(Workspace& workspace, const Model& model, const FloatArray<2>
   require(states.shape(1) == width, "The states do not have the model's width.");
   Result logits(count * vocabulary);
   const auto state_of = [&](int line, float*) { return states.data() + line * width; };
-  compute(threads, [&](Team& team) { compute_logits(model, team, workspace.projector, count, state_of, logits.data()); });
+  compute(threads,
+          [&](Team& team) { compute_logits(model, team, workspace.projector, count, state_of, logits.data()); });
   return logits.as_array({count, vocabulary});
 }
 
@@ -84,7 +88,8 @@ NewArray project(Workspace& workspace, const Projection& projection, const Float
 
 void write_layer(Cache& cache, int layer, const FloatArray<4>& entries) {
   const Model& model = cache.model();
-  require(entries.shape(0) == 2 && entries.shape(1) == size_t(model.shared_heads) && entries.shape(3) == size_t(model.head_width),
+  require(entries.shape(0) == 2 && entries.shape(1) == size_t(model.shared_heads) &&
+              entries.shape(3) == size_t(model.head_width),
           "The cache is of a model with other sizes.");
   cache.write(layer, checked_size(entries.shape(2)), entries.data());
 }
@@ -132,10 +137,14 @@ void bind_running(nb::module_& module) {
       .def("logits", &logits_of)
       .def("project", &project, "projection"_a, "inputs"_a, "is_mask"_a.none(), "threads"_a);
   nb::class_<Block>(module, "Block")
-      .def("__init__", [](Block* self, std::shared_ptr<const Model> model, const FloatArray<2>& states) {
-        new (self) Block(std::move(model), span_of(states));
-      }, "model"_a, "states"_a)
-      .def("offer", &offer, "workspace"_a, "known"_a, "parents"_a, "tokens"_a, "width"_a, "uniforms"_a.none(), "weight"_a, "threads"_a);
+      .def(
+          "__init__",
+          [](Block* self, std::shared_ptr<const Model> model, const FloatArray<2>& states) {
+            new (self) Block(std::move(model), span_of(states));
+          },
+          "model"_a, "states"_a)
+      .def("offer", &offer, "workspace"_a, "known"_a, "parents"_a, "tokens"_a, "width"_a, "uniforms"_a.none(),
+           "weight"_a, "threads"_a);
   module.def("read_weights", &read_weights);
   module.def("seconds_inside", [] { return seconds_inside; });
 }

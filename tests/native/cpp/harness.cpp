@@ -1,0 +1,100 @@
+#include "harness.h"
+
+#include <bit>
+#include <cstdio>
+#include <map>
+#include <stdexcept>
+
+#include "buffer.h"
+#include "instructions.h"
+
+namespace tidar {
+namespace {
+
+std::map<std::string, Test>& tests() {
+  static std::map<std::string, Test> all;
+  return all;
+}
+
+int failures = 0;
+
+uint16_t f16_of(float value) {
+  if (value == 0) return 0;
+  const uint32_t bits = std::bit_cast<uint32_t>(value);
+  return (bits >> 16 & 0x8000) | ((bits & 0x7fffffff) - (112 << 23)) >> 13;
+}
+
+std::shared_ptr<char[]> bytes_for(const Numbers& values, Format format) {
+  const std::shared_ptr<char[]> memory(new char[values.size() * bytes_of(format)]);
+  for (size_t i = 0; i < values.size(); ++i) {
+    const uint16_t half = format == Format::f16 ? f16_of(values[i]) : std::bit_cast<uint32_t>(values[i]) >> 16;
+    format == Format::f32 ? memcpy(&memory[4 * i], &values[i], 4) : memcpy(&memory[2 * i], &half, 2);
+  }
+  return memory;
+}
+
+}  // namespace
+
+std::mt19937 rng;
+
+bool add_test(const char* name, Test test) { return tests().emplace(name, test).second; }
+
+void fail(const char* file, int line, const char* condition) {
+  if (++failures < 30) std::printf("\n  FAILED %s:%d: %s\n", file, line, condition);
+}
+
+bool is_refused(const std::function<void()>& call) {
+  try {
+    call();
+  } catch (const std::invalid_argument&) {
+    return true;
+  }
+  return false;
+}
+
+bool have_same_bits(const Numbers& a, const Numbers& b) {
+  return a.size() == b.size() && memcmp(a.data(), b.data(), a.size() * sizeof(float)) == 0;
+}
+
+double distance(const Numbers& found, const Numbers& expected) {
+  double error = 0, size = 0;
+  for (size_t i = 0; i < expected.size(); ++i)
+    error += std::pow(found.at(i) - expected[i], 2), size += std::pow(expected[i], 2);
+  return std::sqrt(error / size);
+}
+
+Numbers random_numbers(size_t count, float size) {
+  Numbers values(count);
+  for (float& value : values) {
+    value = std::bit_cast<float>(std::bit_cast<uint32_t>(std::normal_distribution<float>(0, size)(rng)) & 0xffff0000);
+    if (std::abs(value) < 1e-4) value = 0;
+  }
+  return values;
+}
+
+Matrix matrix_of(const Kernels& kernels, const Numbers& values, int rows, Format format, const Numbers& scales) {
+  if (format == Format::int8 || format == Format::int4) {
+    const Matrix original = matrix_of(kernels, values, rows, Format::bf16);
+    const Vector own = scales.empty() ? Vector() : vector_of(scales, Format::f32);
+    return original.quantized(format, own, allocate(original.bytes_in(format)), 2);
+  }
+  const auto memory = bytes_for(values, format);
+  return {kernels, {memory.get(), format, rows, int(values.size() / rows)}, memory};
+}
+
+Vector vector_of(const Numbers& values, Format format) {
+  const auto memory = bytes_for(values, format);
+  return {{memory.get(), format, int(values.size())}, memory};
+}
+
+}  // namespace tidar
+
+int main() {
+  using namespace tidar;
+  for (const Kernels* kernels : available_kernels()) {
+    const int before = failures;
+    for (const auto& [name, test] : tests()) rng.seed(0), test(*kernels);
+    std::printf("%s: %zu tests, %d failed checks\n", kernels->name, tests().size(), failures - before);
+  }
+  return failures > 0;
+}
