@@ -1,5 +1,6 @@
 """Finds the tokens that `prefix_allowed_tokens_fn` forces, before the model gets to them."""
 
+import copy
 from collections.abc import Callable, Collection, Sequence
 
 import torch
@@ -10,7 +11,8 @@ class Grammar:
     """Stands in for one row's `prefix_allowed_tokens_fn`, and remembers the answers that it got ahead of time.
 
     It asks ahead only along forced tokens, which are the true text. So the function gets the calls that it would get
-    anyway, in the same order, and may keep state. Where the text is cut short, it gets a few more at the end.
+    anyway, in the same order, and may keep state. It gets a few more where the text is cut short, or where
+    another processor overrides a forced token.
     """
 
     def __init__(self, allowed: Callable[[int, Tensor], Sequence[int]]) -> None:
@@ -38,7 +40,7 @@ class Grammar:
     def _answer(self, text: Tensor) -> Sequence[int] | Exception:
         if len(text) not in self._answers or not torch.equal(self._answers[len(text)][0], text):
             try:
-                self._answers[len(text)] = text, self._allowed(0, text)
+                self._answers[len(text)] = text, copy.copy(self._allowed(0, text))
             except Exception as error:
                 self._answers[len(text)] = text, error
         return self._answers[len(text)][1]

@@ -5,12 +5,19 @@ So a guesser that knows the numbers can tell much better which token will be pic
 """
 
 import functools
+import os
+import threading
 from collections import deque
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+# Threads that sample from one generator must not both take the same numbers.
+_TAKING = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_TAKING.acquire, after_in_parent=_TAKING.release, after_in_child=_TAKING.release)
 
 
 def _uniforms(count: int, generator: torch.Generator) -> np.ndarray:
@@ -69,11 +76,12 @@ class NoiseAhead:
         return torch.multinomial(probabilities, 1, generator=self._generator)[:, 0]
 
     def _take(self, vocabulary: int) -> np.ndarray:
-        if self._draws:
-            draw = self._draws.popleft()
-            if len(draw.uniforms) == vocabulary and torch.equal(draw.before, self._generator.get_state()):
-                self._generator.set_state(draw.after)
-                return draw.uniforms
-            self._is_foreseeable = False
-            self._draws.clear()
-        return _uniforms(vocabulary, self._generator)
+        with _TAKING:
+            if self._draws:
+                draw = self._draws.popleft()
+                if len(draw.uniforms) == vocabulary and torch.equal(draw.before, self._generator.get_state()):
+                    self._generator.set_state(draw.after)
+                    return draw.uniforms
+                self._is_foreseeable = False
+                self._draws.clear()
+            return _uniforms(vocabulary, self._generator)

@@ -103,10 +103,19 @@ def read_drafter(source: str | os.PathLike[str], **hub: Any) -> SavedDrafter:
     return SavedDrafter(str(source), config, weights)
 
 
+def _without_scales(stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Multiplies 8-bit weights by their scales, into one piece of memory. Many small ones would stay in the heap."""
+    weights = {name: weight for name, weight in stored.items() if not name.endswith(_SCALE)}
+    sizes = {name: weight.numel() for name, weight in weights.items() if name + _SCALE in stored}
+    memory = torch.empty(sum(sizes.values()), dtype=torch.float32, device="cpu")
+    for name, part in zip(sizes, memory.split(list(sizes.values())) if sizes else (), strict=True):
+        weights[name] = torch.mul(weights[name], stored[name + _SCALE], out=part.view(weights[name].shape))
+    return weights
+
+
 def _read_weights(place: str, hub: dict[str, Any]) -> dict[str, Tensor]:
     if path := find_file(place, _WEIGHTS_NAME, **hub):
-        stored = load_file(path)
-        return {name: w * stored.get(name + _SCALE, 1) for name, w in stored.items() if not name.endswith(_SCALE)}
+        return _without_scales(load_file(path))
     shards = {SAFE_WEIGHTS_NAME}
     if index := find_file(place, SAFE_WEIGHTS_INDEX_NAME, **hub):
         weight_map = json.loads(Path(index).read_bytes())["weight_map"]

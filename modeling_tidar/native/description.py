@@ -16,7 +16,7 @@ from .rotary import kinds_of
 
 def _is_gelu(feed_forward: nn.Module) -> bool:
     activation: Any = getattr(feed_forward, "act_fn", None) or feed_forward.activation_fn
-    points = torch.linspace(-4, 4, 17)
+    points = torch.linspace(-4, 4, 17, dtype=torch.float32, device="cpu")
     for is_gelu, expected in ((False, silu(points)), (True, gelu(points, approximate="tanh"))):
         if torch.allclose(activation(points.clone()), expected, atol=1e-5):
             return is_gelu
@@ -85,13 +85,14 @@ class _Describer:
         backbone, config = self.model.backbone, self.config
         layer: Any = self.decoder.get_submodule("layers.0")
         head, dtype = backbone.head(), backbone.embeddings.weight.dtype
+        token_scale = getattr(backbone.embeddings, "embed_scale", None)
         return cpp.Settings(
             heads=config.num_attention_heads,
             shared_heads=config.num_key_value_heads,
             head_width=layer.self_attn.head_dim,
             cache_format=cpp.Format.bfloat16 if dtype == torch.bfloat16 else cpp.Format.float32,
             is_gelu=_is_gelu(layer.mlp),
-            token_scale=float(getattr(backbone.embeddings, "embed_scale", torch.ones(())).to(dtype)),
+            token_scale=1 if token_scale is None else float(token_scale.to(dtype)),
             input_scale=getattr(self.decoder, "embedding_multiplier", 1),
             branch_scale=getattr(layer, "residual_multiplier", 1),
             logit_scale=head.scale,

@@ -15,7 +15,7 @@ except ImportError as error:
     cpp = None
     why_missing = (
         f"its C++ code was not built when modeling-tidar was installed ({error}). Install it again where there is "
-        "GCC 11 or Clang 14 or newer. `pip install -v` shows why a build fails"
+        "a C++20 compiler, such as GCC 12. `pip install -v` shows why a build fails"
     )
 
 

@@ -28,11 +28,13 @@ class Matrices:
 
     Attributes:
         copied: The weights that it has copied, by their ids. A change to one of them makes the copy stale.
+        narrowed: Those among them that it has copied from float32 to bfloat16.
     """
 
     def __init__(self, instructions: str, files: MappedFiles | None = None, balance: Balance | None = None) -> None:
         self.instructions, self._files, self._balance = instructions, files, balance
         self.copied: dict[int, Tensor] = {}
+        self.narrowed: list[Tensor] = []
         self._arena = cpp.Arena()
 
     def vector(self, values: Tensor | None) -> Any:
@@ -57,6 +59,7 @@ class Matrices:
             scales = self.vector(self._balance.scales(weights) if self._balance else None)
             matrices = [self._quantized(weight, quantized, scales) for weight in weights]
         elif all(map(_fits_bfloat16, weights)):
+            self.narrowed += weights
             copies = [self._noted(weight).to(torch.bfloat16) for weight in weights]
             matrices = [cpp.Matrix(self.instructions, copy, exact=True) for copy in copies]
         else:

@@ -26,8 +26,11 @@ class MappedFiles:
         return [range(int(start, 16), int(end, 16)) for start, end, *changed in found if changed == ["0", "0"]]
 
     def release(self, weight: Tensor) -> None:
-        """Gives up the pages of a weight that lies in such a file. Its values stay as they are."""
-        if sys.platform != "linux" or type(weight) not in (Tensor, nn.Parameter) or not weight.is_cpu:
+        """Gives up the pages of a weight that lies in such a file. Its values stay as they are.
+
+        It must be older than the first call: a newer one could lie where a file was, which has been unmapped since.
+        """
+        if sys.platform != "linux" or type(weight) is not nn.Parameter or not weight.is_cpu:
             return
         start = weight.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
         end = weight.data_ptr() + weight.nbytes

@@ -89,5 +89,5 @@ def _prepare(model: ModelParts, instructions: str, weights: str | None) -> _Prep
         if not matches_plain(model, outcome, weights, files):
             outcome = f"with the instruction set {instructions}, its logits are not those of the model's own layers"
             warnings.warn(f"Not using the native runner, which is several times faster: {outcome}.", stacklevel=1)
-    watch = Watch(model, matrices.copied.values())
+    watch = Watch(model, matrices.copied.values(), matrices.narrowed)
     return _Prepared((instructions, weights), watch, outcome)

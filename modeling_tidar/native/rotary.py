@@ -42,6 +42,6 @@ class RotaryTables:
         return tables
 
     def _compute(self, start: int, end: int, rotary: nn.Module | None = None) -> list[np.ndarray]:
-        rotary, positions = rotary or self._rotary, torch.arange(start, end)[None]
-        tables = [rotary(torch.zeros(()), positions, *filter(None, [kind])) for kind in kinds_of(rotary)]
+        rotary, positions = rotary or self._rotary, torch.arange(start, end, device="cpu")[None]
+        tables = [rotary(positions.float(), positions, *filter(None, [kind])) for kind in kinds_of(rotary)]
         return [torch.cat(pair).chunk(2, -1)[0].contiguous().numpy() for pair in tables]

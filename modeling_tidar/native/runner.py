@@ -144,14 +144,7 @@ class NativeRunner(Runner):
         tables = self.model.rotary.up_to(length, length + len(plan.tokens) - sum(plan.roots) + block_size)
         forward = functools.partial(self._workspace.run, core, tables, torch.get_num_threads())
         parts = [self._part(plan, index) for index in range(len(plan.rows))]
-        were_finite = [True] * len(parts)
-        for index, part in enumerate(parts if len(plan.tokens) > _CHUNK else ()):
-            # One row leaves the end of its prompt to the last call, which saves a pass over the weights.
-            early = part.root - part.root % _CHUNK if len(parts) == 1 else part.root
-            part.cache.reserve(part.start + len(part.tokens) + len(part.anchors) * block_size)
-            for first in range(0, early, _CHUNK):
-                were_finite[index] &= forward([part.chain(first, min(first + _CHUNK, early))])[-1][0]
-            parts[index] = part.without(early)
+        were_finite = self._read_prompts(parts, forward) if len(plan.tokens) > _CHUNK else [True] * len(parts)
         logits, top, states, are_finite = forward(parts)
 
         outputs: list[RowOutput] = []
@@ -161,6 +154,25 @@ class NativeRunner(Runner):
             block = functools.partial(_NativeBlock, self, states, plan.anchor_starts[index])
             outputs.append(_NativeOutput(logits, tokens, top, block, were_finite[index] and are_finite[index]))
         return outputs
+
+    def _read_prompts(self, parts: list[_Part], forward: Callable[[list[_Part]], Any]) -> list[bool]:
+        """Reads prompts in calls of their own, and takes them out of `parts`. Returns which rows stayed finite."""
+        calls: list[dict[int, _Part]] = [{}]
+        for index, part in enumerate(parts):
+            part.cache.reserve(part.start + len(part.tokens) + len(part.anchors) * self.limits.block_size)
+            # A single row leaves the end of its prompt to the last call, which saves a pass over the weights.
+            early = part.root - part.root % _CHUNK if len(parts) == 1 else part.root
+            for first in range(0, early, _CHUNK):
+                chain = part.chain(first, min(first + _CHUNK, early))
+                if sum(len(own.tokens) for own in (chain, *calls[-1].values())) > _CHUNK:
+                    calls.append({})
+                calls[-1][index] = chain
+            parts[index] = part.without(early)
+        spoiled: set[int] = set()
+        for call in filter(None, calls):
+            are_finite = forward(list(call.values()))[-1]
+            spoiled |= {index for index, is_finite in zip(call, are_finite, strict=True) if not is_finite}
+        return [index not in spoiled for index in range(len(parts))]
 
     def _part(self, plan: Plan, index: int) -> _Part:
         row, given = plan.rows[index], plan.embeds[index]

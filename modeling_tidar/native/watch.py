@@ -24,12 +24,16 @@ def _sample_view(tensor: Tensor) -> np.ndarray:
 
 
 class Watch:
-    """Remembers a model's modules, its config, where its weights lie, and what the `copied` ones hold."""
+    """Remembers a model's modules, its config, where its weights lie, and what the `copied` ones hold.
 
-    def __init__(self, model: ModelParts, copied: Iterable[Tensor]) -> None:
+    It samples those. The ones that were `narrowed` are summed whole, since nobody asked for their copies.
+    """
+
+    def __init__(self, model: ModelParts, copied: Iterable[Tensor], narrowed: Iterable[Tensor]) -> None:
+        self._narrowed = [np.from_dlpack(weight.detach()).view(np.int64) for weight in narrowed]
         self._roots = _roots(model)
         self._weights = [weight for root in self._roots for weight in root.parameters()]
-        self._copied = [*copied, *model.backbone.decoder.buffers()]
+        self._copied = [own for own in (*copied, *model.backbone.decoder.buffers()) if own.is_contiguous()]
         self._samples = list(map(_sample_view, self._copied))
         self._config = copy.deepcopy(vars(model.backbone.config))
         self._addresses, self._contents = self._current_addresses(), self._current_contents()
@@ -47,7 +51,7 @@ class Watch:
             return False
 
     def has_same_weights(self, model: ModelParts) -> bool:
-        """An edit of a few values through `.data` can go unnoticed in a weight that was copied."""
+        """An edit of a few values through `.data` can go unnoticed in a weight that was quantized."""
         return (
             _roots(model) == self._roots
             and self._current_addresses() == self._addresses
@@ -56,7 +60,7 @@ class Watch:
         )
 
     def _current_addresses(self) -> list[object]:
-        return [(weight.data_ptr(), weight.stride()) for weight in self._weights]
+        return [(weight.data_ptr(), weight.shape, weight.stride(), weight.dtype) for weight in self._weights]
 
     def _current_contents(self) -> list[object]:
-        return [*map(edits_of, self._copied), *map(np.ndarray.tobytes, self._samples)]
+        return [*map(edits_of, self._copied), *map(np.ndarray.tobytes, self._samples), *map(np.sum, self._narrowed)]

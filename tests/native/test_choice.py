@@ -129,6 +129,7 @@ CHANGES = {
     ),
     "new head": lambda model: setattr(model.backbone, "lm_head", nn.Linear(64, 24)),
     "setting": lambda model: setattr(first_layer(model).self_attn, "scaling", 1.0),
+    "one value": lambda model: first_layer(model).mlp.down_proj.weight.data[5, 7].add_(30),
     "config": lambda model: setattr(model.backbone.config, "num_hidden_layers", 1),
     "buffer": lambda model: model.backbone.model.rotary_emb.inv_freq.mul_(0.3),
     "vocabulary": lambda model: model.resize_token_embeddings(30, mean_resizing=False),
@@ -151,6 +152,17 @@ def test_one_changed_value_counts_where_weights_are_read_in_place(model):
     first_layer(model).mlp.down_proj.weight.data[5, 7] = 30
     assert runner_of(model) == "native"
     assert model._runners._native._prepared is prepared
+
+
+def test_other_defaults_of_dtype_and_grad_mode_change_nothing(guesser):
+    prompt = text(1, 7)
+    expected = first_logits(guesser, prompt)
+    try:
+        torch.set_default_dtype(torch.bfloat16)
+        with torch.inference_mode():
+            assert torch.equal(first_logits(copy.deepcopy(guesser), prompt, runner="native"), expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def first_logits(model, prompt, **options):
@@ -203,7 +215,7 @@ def test_only_unchanged_pages_of_a_file_are_released(tmp_path):
     edited[5], unmapped = 2, clean.clone()
     before, files = resident(), MappedFiles()
     for weight in (clean, edited, unmapped):
-        files.release(weight)
+        files.release(nn.Parameter(weight, requires_grad=False))
     assert before - resident() > 4000
     assert [int(weight.sum()) - (1 << 23) for weight in (clean, edited, unmapped)] == [0, 1, 0]
 

@@ -12,6 +12,7 @@ from tiny import text
 
 SCRIPT = """
 import gc, json, os, signal, threading, time, weakref, torch, transformers, modeling_tidar
+torch.set_num_threads(2)
 config = transformers.LlamaConfig(
     vocab_size=64, hidden_size=256, intermediate_size=1024, num_hidden_layers=4, num_attention_heads=4,
     max_position_embeddings=100_000, eos_token_id=None,

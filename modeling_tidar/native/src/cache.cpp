@@ -18,7 +18,7 @@ Entries Cache::entries(int layer, int head) const {
 
 void Cache::reserve(int count) {
   if (count <= capacity_) return;
-  // Room to spare makes growing take linear time. It takes no memory until it is written.
+  // Room to spare makes growing take linear time.
   const int capacity = round_up(checked_size(count) + std::max(256, count / 4), kCacheGrain),
             strips = 2 * model_->shared_heads;
   const size_t held = strip_bytes(capacity_), bytes = strip_bytes(capacity);

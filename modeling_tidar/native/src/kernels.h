@@ -88,7 +88,7 @@ struct Kernels {
   size_t (*task_bytes)(Format, int columns);
   void (*quantize)(const Weights&, int first_row, const float* scales, Format, char* to);
 
-  // Element by element. `to` may be `from`.
+  // For one slot. `normalize` may write where it reads.
   void (*widen)(const Values&, size_t first, int count, float* to);
   void (*normalize)(const float* from, int count, const Values& gain, float gain_offset, float epsilon, float* to);
   void (*add)(const float* from, int count, float scale, float* to);

@@ -11,8 +11,9 @@ namespace tidar {
 // The calling thread leads: it runs ordinary code, and hands out tasks with `each`. The others wait for those.
 class Team {
  public:
-  // Runs `lead` with up to `threads` threads, and returns when it has. They are OpenMP's, and so the very ones that
+  // Runs `lead` with up to `threads` threads, and returns when it has. With GNU OpenMP they are the very ones that
   // PyTorch uses: none is left spinning on a core that the other needs, and all of them sleep when there is no work.
+  // Without it, or after a fork, they are started for this call.
   static void run(int threads, const std::function<void(Team&)>& lead);
 
   int size() const { return int(shares_.size()); }

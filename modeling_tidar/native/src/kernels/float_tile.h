@@ -36,6 +36,8 @@ struct FloatTile {
   static size_t input_bytes(int slots, int columns) { return parts_of(slots, kGrain) * group_bytes(columns); }
 
   static void pack(const float* values, int slot, const Inputs& inputs) {
+    // The last slot also fills the rest of its group. Old bytes there could be subnormal numbers, which are slow.
+    if (slot + 1 >= inputs.slots && (slot + 1) % kGrain) pack(values, slot + 1, inputs);
     char* to = inputs.data + slot / kGrain * group_bytes(inputs.columns) + slot % kGrain * sizeof(Piece);
     for (int column = 0; column < inputs.columns; column += 8, to += kVectors * kVectorBytes) {
       const Piece a = load<Piece>(values + column), b = load<Piece>(values + column + 4);

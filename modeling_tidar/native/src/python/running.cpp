@@ -1,4 +1,4 @@
-// What Python runs a model with. Each call checks its sizes first, and then computes without the GIL.
+// What Python runs a model with. Each call checks its sizes first, and those that compute release the GIL.
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/tuple.h>
