@@ -20,7 +20,7 @@ model = AutoModelForCausalLM.from_pretrained({repo_id!r}, trust_remote_code=True
 ```
 
 After `import modeling_tidar`, it loads without `trust_remote_code`. `generate` drafts by default,
-`optimize_for_generation()` makes it faster, and `to_backbone()` returns a stock model for other engines."""
+`optimize_for_generation()` prepares its fastest runner, and `to_backbone()` returns a stock model for other engines."""
 
 _DRAFTER = """\
 ```python
