@@ -39,7 +39,7 @@ endfunction()
 # Each of these has the features of the one before it, and one more.
 set(wide_sets avx512 avx512_vnni avx512_bf16 amx)
 set(wide_features TIDAR_AVX512 TIDAR_VNNI TIDAR_BF16 TIDAR_AMX)
-set(wide_options "-mavx512f -mavx512bw -mavx512dq -mavx512vl" -mavx512vnni -mavx512bf16 "-mamx-tile -mamx-bf16")
+set(wide_options "-mavx512f -mavx512bw -mavx512dq -mavx512vl" -mavx512vnni -mavx512bf16 "-mamx-tile -mamx-bf16 -mamx-int8 -mprfchw")
 
 add_kernels(portable "" "")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")

@@ -14,7 +14,7 @@ class Costs:
         masks: What it adds to have blocks among the slots, and to grow guesses from one.
         per_entry: What each cache entry adds, for being read.
         per_pair: What each pair of a slot and a cache entry of its row adds.
-        grain: Steps cost what the next multiple of this many slots does.
+        grain: Steps of more slots than this cost what its next multiple does.
     """
 
     slots: list[int]
@@ -26,7 +26,7 @@ class Costs:
 
     def __call__(self, slots: int, entries: int = 0, pairs: int = 0) -> float:
         """Returns the seconds of a step without blocks. All three counts are sums over its rows."""
-        slots += -slots % self.grain
+        slots += -slots % self.grain if slots > self.grain else 0
         right = min(max(bisect.bisect_left(self.slots, slots), 1), len(self.slots) - 1)
         slope = (self.seconds[right] - self.seconds[right - 1]) / (self.slots[right] - self.slots[right - 1])
         if slots > self.slots[-1]:

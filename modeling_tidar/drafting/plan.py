@@ -23,7 +23,7 @@ class Limits:
         pads: Whether the runner fills all rows of a step up to the largest, so that a smaller row saves no time.
         layouts: The layouts that it can run.
         slots: The most slots that one row's tree and blocks may take.
-        grain: Its products work on this many slots at once, so fewer cost as much.
+        grain: Its products work on this many slots at once, so fewer cost nearly as much.
     """
 
     block_size: int

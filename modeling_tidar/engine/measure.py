@@ -45,7 +45,7 @@ def _sizes(limits: Limits, device: torch.device) -> list[int]:
     if device.type != "cpu":
         return [16, 64, 256]
     sizes = (8, 16, 32, 64) if limits.pads else (4, 6, 8, 12, 16, 32, 48, 64)
-    return [slots for slots in sizes if slots % limits.grain == 0 and slots > limits.grain]
+    return [slots for slots in sizes if slots % limits.grain == 0]
 
 
 def _without_bumps(sizes: list[int], seconds: list[float]) -> list[float]:
@@ -84,7 +84,7 @@ def measure_costs(
             break
         best = {kind: min(seconds, kind[0](*kind[1:])) for kind, seconds in best.items()}
 
-    seconds, sizes = [best[short, slots, 0] for slots in sizes], [limits.grain, *sizes[1:]]
+    seconds = [best[short, slots, 0] for slots in sizes]
     costs = Costs(sizes, _without_bumps(sizes, seconds), grain=limits.grain)
     few, many = (max(0.0, best[long, slots, 0] - best[short, slots, 0]) / context for slots in (1, several))
     per_pair = max(0.0, many - few) / (several - 1)

@@ -108,9 +108,9 @@ def test_a_table_that_ends_flat_does_not_make_large_steps_free():
     assert Costs([1, 6, 11], [1.0, 2.0, 2.0])(31) == 4.0
 
 
-def test_slots_of_one_grain_cost_the_same():
-    costs = Costs([4, 8, 16], [1.0, 2.0, 4.0], grain=4)
-    assert [costs(slots) for slots in (1, 4, 5, 9)] == [1.0, 1.0, 2.0, 3.0]
+def test_beyond_the_first_grain_slots_of_one_grain_cost_the_same():
+    costs = Costs([1, 4, 8, 16], [0.5, 1.0, 2.0, 4.0], grain=4)
+    assert [costs(slots) for slots in (1, 4, 5, 9)] == [0.5, 1.0, 2.0, 3.0]
 
 
 def test_measuring_finds_what_slots_and_a_long_text_cost(monkeypatch):

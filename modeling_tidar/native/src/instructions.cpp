@@ -23,10 +23,10 @@ namespace {
 // Linux lets a process use the tiles only after it has asked.
 bool may_use_amx() {
 #ifdef __linux__
-  constexpr unsigned kBf16AndTiles = 1u << 22 | 1u << 24;
+  constexpr unsigned kBf16TilesAndInt8 = 1u << 22 | 1u << 24 | 1u << 25;
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
   unsigned eax, ebx, ecx, edx;
-  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kBf16AndTiles) == kBf16AndTiles &&
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kBf16TilesAndInt8) == kBf16TilesAndInt8 &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 #else
   return false;
@@ -72,6 +72,19 @@ const Kernels& kernels_named(const std::string& name) {
   for (const Kernels* kernels : available_kernels())
     if (name == kernels->name) return *kernels;
   throw std::invalid_argument("This machine has no instruction set named " + name + ".");
+}
+
+KeptTileShapes::KeptTileShapes() {
+#ifdef TIDAR_X86
+  if (available_kernels()[0] == &sets::amx) asm volatile("sttilecfg %0" : "=m"(shapes_));
+#endif
+}
+
+// Where there were no shapes, this releases the registers.
+KeptTileShapes::~KeptTileShapes() {
+#ifdef TIDAR_X86
+  if (available_kernels()[0] == &sets::amx) asm volatile("ldtilecfg %0" : : "m"(shapes_));
+#endif
 }
 
 }  // namespace tidar

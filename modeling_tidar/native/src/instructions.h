@@ -14,4 +14,15 @@ const std::vector<const Kernels*>& available_kernels();
 // Returns the one of those with this name, or throws.
 const Kernels& kernels_named(const std::string& name);
 
+// While it lives, this thread may reshape AMX's registers. Other libraries shape them once, and crash if that is
+// undone.
+class KeptTileShapes {
+ public:
+  KeptTileShapes();
+  ~KeptTileShapes();
+
+ private:
+  [[maybe_unused]] alignas(64) char shapes_[64] = {};
+};
+
 }  // namespace tidar

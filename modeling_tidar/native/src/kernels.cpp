@@ -10,7 +10,9 @@
 #include "kernels/int_tile.h"
 #include "kernels/quantize.h"
 #ifdef TIDAR_AMX
-#include "kernels/amx_tile.h"
+#include "kernels/amx_attention.h"
+#include "kernels/amx_float_tile.h"
+#include "kernels/amx_int_tile.h"
 #endif
 
 namespace tidar {
@@ -22,15 +24,31 @@ auto with_tile(Format format, Use use) {
   switch (format) {
     case Format::f32: return use(FloatTile<Format::f32>{});
     case Format::f16: return use(FloatTile<Format::f16>{});
+#ifdef TIDAR_AMX
+    case Format::int8: return use(AmxIntTile<Format::int8>{});
+    case Format::int4: return use(AmxIntTile<Format::int4>{});
+    case Format::bf16: return use(AmxFloatTile<1>{});
+    default: return use(AmxFloatTile<3>{});
+#else
     case Format::int8: return use(IntTile<Format::int8>{});
     case Format::int4: return use(IntTile<Format::int4>{});
-#if defined(TIDAR_AMX)
-    case Format::bf16: return use(AmxTile{});
-#elif defined(TIDAR_BF16)
+#ifdef TIDAR_BF16
     case Format::bf16: return use(FloatTile<Format::bf16>{});
 #endif
     default: return use(FloatTile<Format::exact_bf16>{});
+#endif
   }
+}
+
+// Calls `use` with the attention for a cache in `format`.
+template <class Use>
+auto with_attention(Format format, Use use) {
+  if (format == Format::f32) return use(Lines<Format::f32>{});
+#ifdef TIDAR_AMX
+  return use(AmxPages{});
+#else
+  return use(Lines<Format::bf16>{});
+#endif
 }
 
 int slot_grain(Format format) {
@@ -45,8 +63,40 @@ void pack(const float* values, int slot, const Inputs& inputs) {
   with_tile(inputs.format, [&](auto tile) { tile.pack(values, slot, inputs); });
 }
 
-void multiply(const Weights& weights, int first_row, const Inputs& inputs, const Outputs& outputs, const Ahead& ahead) {
-  with_tile(weights.format, [&](auto tile) { tile.multiply(weights, first_row, inputs, outputs, ahead); });
+Arrange arranger(Format format) {
+  return with_tile(format, [](auto tile) -> Arrange {
+    if constexpr (requires { tile.arrange; }) return tile.arrange;
+    return nullptr;
+  });
+}
+
+void multiply(const Weights& weights, int first_row, const Inputs& inputs, const Outputs& outputs, const Ahead& ahead,
+              const Update& update) {
+  with_tile(weights.format, [&](auto tile) {
+    if constexpr (requires { tile.multiply(weights, first_row, inputs, outputs, ahead, update); })
+      if (update.weights.format == weights.format)
+        return tile.multiply(weights, first_row, inputs, outputs, ahead, update);
+    tile.multiply(weights, first_row, inputs, outputs, ahead);
+    if (update.inputs.slots)
+      multiply(update.weights, first_row, update.inputs, {outputs.data, outputs.stride, true}, update.ahead, {});
+  });
+}
+
+int queries(Format format) {
+  return with_attention(format, [](auto own) { return own.kQueries; });
+}
+
+void put_entry(const Entries& entries, int index, const float* key, const float* value) {
+  with_attention(entries.format, [&](auto own) { own.put(entries, index, key, value); });
+}
+
+void get_entry(const Entries& entries, int index, float* key, float* value) {
+  with_attention(entries.format, [&](auto own) { own.get(entries, index, key, value); });
+}
+
+void attend(const Entries& entries, const Query* queries, int count, float factor, float cap, float* scratch,
+            size_t stride) {
+  with_attention(entries.format, [&](auto own) { own.attend(entries, queries, count, factor, cap, scratch, stride); });
 }
 
 }  // namespace
@@ -57,10 +107,10 @@ void multiply(const Weights& weights, int first_row, const Inputs& inputs, const
 namespace sets {
 extern const Kernels TIDAR_SET = {
     .name = TIDAR_NAME(TIDAR_SET),
-    .queries = kQueries,
     .slot_grain = slot_grain,
     .input_bytes = input_bytes,
     .pack = pack,
+    .arranger = arranger,
     .multiply = multiply,
     .task_bytes = task_bytes,
     .quantize = quantize,
@@ -72,6 +122,7 @@ extern const Kernels TIDAR_SET = {
     .scale = scale,
     .likeliest = likeliest,
     .maxima = maxima,
+    .queries = queries,
     .put_entry = put_entry,
     .get_entry = get_entry,
     .attend = attend,

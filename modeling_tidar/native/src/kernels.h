@@ -15,7 +15,7 @@ enum class Format { f32, f16, bf16, exact_bf16, int8, int4 };
 constexpr int kTaskRows = 32;
 // A cache's capacity, and the room that it gives the values of one head, are multiples of this.
 constexpr int kCacheGrain = 32;
-constexpr int kMostQueries = 12;
+constexpr int kMostQueries = 16;
 
 // Numbers in f32, f16 or bf16. `data` may be null, for a bias or a norm that is not there.
 struct Values {
@@ -31,7 +31,7 @@ struct Weights {
   int rows = 0, columns = 0;
 };
 
-// The inputs of a product, for all of its slots, as `Kernels::pack` arranges them for weights in `format`.
+// The inputs of a product, for all of its slots, as `Kernels::pack` writes them for weights in `format`.
 struct Inputs {
   char* data = nullptr;
   Format format = Format::f32;
@@ -50,6 +50,13 @@ struct Outputs {
 struct Ahead {
   const char* data = nullptr;
   size_t bytes = 0;
+};
+
+// A second product, for the same rows and the first few slots, which is added to the first.
+struct Update {
+  Weights weights;
+  Inputs inputs;
+  Ahead ahead;
 };
 
 // The keys and values of one head in one layer of a row's cache.
@@ -72,17 +79,20 @@ struct Query {
   Sight sight;
 };
 
+// Copies one grain of packed slots, in the order that `multiply` reads. `to` has room for all of `inputs`.
+using Arrange = void (*)(const Inputs& inputs, int grain, char* to);
+
 struct Kernels {
   const char* name;
-  // The queries that `attend` takes at once.
-  int queries;
 
   // Products. `slot_grain` slots cost what one costs. `multiply` computes the task that starts at `first_row`, and
-  // meanwhile brings what lies ahead into the CPU's cache.
+  // meanwhile brings what lies ahead into the CPU's cache. Packed inputs must first be arranged, unless a format's
+  // `arranger` is null.
   int (*slot_grain)(Format);
   size_t (*input_bytes)(Format, int slots, int columns);
   void (*pack)(const float* values, int slot, const Inputs&);
-  void (*multiply)(const Weights&, int first_row, const Inputs&, const Outputs&, const Ahead&);
+  Arrange (*arranger)(Format);
+  void (*multiply)(const Weights&, int first_row, const Inputs&, const Outputs&, const Ahead&, const Update&);
 
   // Quantized weights lie task by task. `quantize` writes the `task_bytes` of the task that starts at `first_row`.
   size_t (*task_bytes)(Format, int columns);
@@ -98,7 +108,9 @@ struct Kernels {
   int (*likeliest)(const float* values, int count);
   void (*maxima)(const float* from, int count, int groups, float* to);
 
-  // Attention. `scratch` holds `queries` lines of `stride` floats: room for all entries and three heads, rounded up.
+  // Attention. `attend` takes up to `queries` at once. `scratch` holds that many lines of `stride` floats, with
+  // room for one and a half times the entries and for two heads, all rounded up to `kCacheGrain`.
+  int (*queries)(Format);
   void (*put_entry)(const Entries&, int index, const float* key, const float* value);
   void (*get_entry)(const Entries&, int index, float* key, float* value);
   void (*attend)(const Entries&, const Query*, int count, float scale, float cap, float* scratch, size_t stride);

@@ -7,11 +7,6 @@
 namespace tidar {
 namespace {
 
-Inputs inputs_for(const Matrix& matrix, int slots, Buffer<char>& buffer) {
-  const size_t bytes = matrix.kernels()->input_bytes(matrix.format(), slots, matrix.columns());
-  return {buffer.reserve(bytes), matrix.format(), slots, matrix.columns(), matrix.scales()};
-}
-
 // One of a projection's tasks: its layer, its index among the tasks of that layer, and where the layer's outputs start.
 struct Task {
   const Linear* layer;
@@ -63,9 +58,15 @@ void Projector::project(Team& team, const Projection& projection, int slots, int
                         float* outputs, const Projection* next) {
   if (!slots) return;
   const Kernels& kernels = *projection.first().kernels();
-  const Inputs inputs = inputs_for(projection.first(), slots, inputs_);
-  const Inputs low = masks && projection.down() ? inputs_for(projection.layers()[0].up, masks, low_inputs_) : Inputs{};
-  pack(team, projection, source, inputs, low);
+  const Inputs inputs = inputs_.start(team, projection.first(), slots);
+  const Inputs low = masks && projection.down() ? low_inputs_.start(team, projection.layers()[0].up, masks) : Inputs{};
+  // Arranged inputs come in grains too large for `pack`, so `down` gets a turn of its own at them.
+  const bool shares_inputs =
+      low.slots && projection.down().format() == inputs.format && kernels.arranger(inputs.format);
+  pack(team, projection, source, inputs, shares_inputs ? Inputs{} : low);
+  inputs_.finish(team);
+  if (shares_inputs) reduce(team, projection, low);
+  if (low.slots) low_inputs_.finish(team);
 
   const size_t stride = projection.outputs();
   team.each(projection.tasks(), [&](int task, int thread) {
@@ -76,11 +77,28 @@ void Projector::project(Team& team, const Projection& projection, int slots, int
     const int row = index * kTaskRows, rows = std::min(kTaskRows, layer->weight.rows() - row);
     for (int slot = 0; layer->bias.data && slot < slots; ++slot)
       kernels.widen(layer->bias, row, rows, outputs + slot * stride + output + row);
-    kernels.multiply(layer->weight.weights(), row, inputs, {outputs + output, stride, layer->bias.data != nullptr},
-                     ahead);
-    if (low.slots)
-      kernels.multiply(layer->up.weights(), row, low, {outputs + output, stride, true}, layer->up.memory_of(index + 1));
+    const Inputs own = inputs_.for_thread(thread);
+    const Update update =
+        low.slots ? Update{layer->up.weights(), low_inputs_.for_thread(thread), layer->up.memory_of(index + 1)}
+                  : Update{};
+    kernels.multiply(layer->weight.weights(), row, own, {outputs + output, stride, layer->bias.data != nullptr}, ahead,
+                     update);
   });
+}
+
+// Fills `low` with what `down` makes of the masks among `inputs_`. Threads that have no part in it arrange those.
+void Projector::reduce(Team& team, const Projection& projection, const Inputs& low) {
+  const Matrix& down = projection.down();
+  const size_t rank = down.rows();
+  float* reduced = room_.reserve(low.slots * rank);
+  team.each(std::max(down.tasks(), team.size()), [&](int task, int thread) {
+    Inputs masks = inputs_.for_thread(thread);
+    masks.slots = low.slots;
+    if (task < down.tasks())
+      down.kernels()->multiply(down.weights(), task * kTaskRows, masks, {reduced, rank, false},
+                               first_memory(team, projection, thread), {});
+  });
+  for (int mask = 0; mask < low.slots; ++mask) down.kernels()->pack(reduced + mask * rank, mask, low);
 }
 
 // Fills `inputs` from `source`, and `low` with what `down` makes of the masks' inputs.
@@ -88,25 +106,29 @@ void Projector::pack(Team& team, const Projection& projection, const Source& sou
                      const Inputs& low) {
   const Kernels& kernels = *projection.first().kernels();
   const Matrix& down = projection.down();
-  // Slots of one grain share cache lines, so one thread packs them. AMX has too few grains for that.
+  // Up to four slots share cache lines, so one thread packs them.
   const int grain = std::clamp(kernels.slot_grain(inputs.format), 2, 4);
   const size_t rank = down.rows(), room_size = round_up(inputs.columns + grain * rank, 32);
   const size_t mask_bytes = low.slots ? (kernels.input_bytes(down.format(), grain, inputs.columns) / 128 + 1) * 128 : 0;
   room_.reserve(team.size() * room_size);
-  mask_inputs_.reserve(team.size() * mask_bytes);
+  mask_inputs_.reserve(team.size() * 2 * mask_bytes);
   team.each(tasks_for(inputs.slots, grain), [&](int task, int thread) {
     const int first = task * grain, masks = std::clamp(low.slots - first, 0, grain);
-    const Inputs mask_inputs{mask_inputs_.data() + thread * mask_bytes, down.format(), masks, inputs.columns,
-                             down.scales()};
+    Inputs mask_inputs{mask_inputs_.data() + thread * 2 * mask_bytes, down.format(), masks, inputs.columns,
+                       down.scales()};
     float *room = room_.data() + thread * room_size, *reduced = room + inputs.columns;
     for (int slot = first; slot < std::min(inputs.slots, first + grain); ++slot) {
       const float* values = source(slot, room);
       kernels.pack(values, slot, inputs);
       if (slot < low.slots) kernels.pack(values, slot - first, mask_inputs);
     }
+    if (const Arrange arrange = masks ? kernels.arranger(down.format()) : nullptr) {
+      arrange(mask_inputs, 0, mask_inputs.data + mask_bytes);
+      mask_inputs.data += mask_bytes;
+    }
     for (int part = 0; masks && part < down.tasks(); ++part) {
       const Ahead ahead = part + 1 < down.tasks() ? down.memory_of(part + 1) : first_memory(team, projection, thread);
-      kernels.multiply(down.weights(), part * kTaskRows, mask_inputs, {reduced, rank, false}, ahead);
+      kernels.multiply(down.weights(), part * kTaskRows, mask_inputs, {reduced, rank, false}, ahead, {});
     }
     for (int mask = 0; mask < masks; ++mask) kernels.pack(reduced + mask * rank, first + mask, low);
   });

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "buffer.h"
+#include "inputs.h"
 #include "matrix.h"
 #include "team.h"
 
@@ -50,8 +51,10 @@ class Projector {
 
  private:
   void pack(Team& team, const Projection& projection, const Source& source, const Inputs& inputs, const Inputs& low);
+  void reduce(Team& team, const Projection& projection, const Inputs& low);
 
-  Buffer<char> inputs_, low_inputs_, mask_inputs_;
+  ProductInputs inputs_, low_inputs_;
+  Buffer<char> mask_inputs_;
   Buffer<float> room_;
 };
 

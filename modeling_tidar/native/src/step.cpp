@@ -38,7 +38,8 @@ Step::Step(const Model& model, const std::vector<Part>& parts, const std::vector
     const int entries = parts[part].start + int(slots_.of_part(part).size());
     parts[part].cache->reserve(entries);
     // The 16 keep the lines of the scratch from falling on the same sets of the CPU's cache.
-    const size_t stride = round_up(entries, 64) + 3 * round_up(model.head_width, 64) + 16;
+    const size_t stride =
+        round_up(round_up(entries, kCacheGrain) * 3 / 2 + 2 * round_up(model.head_width, kCacheGrain), 64) + 16;
     scratch_stride_ = std::max(scratch_stride_, stride);
   }
   const size_t count = slots_.size();
@@ -53,9 +54,10 @@ std::vector<bool> Step::run(Team& team, float* logits, float* mask_states) {
                            const Projector::Source& source) {
     workspace_.projector.project(team, projection, slots_.size(), slots_.masks(), source, outputs, &next);
   };
+  const int queries = kernels_.queries(model_.cache_format);
   const std::vector<Run> slot_runs = runs_of(1, kCacheGrain);
-  const std::vector<Run> query_runs = runs_of(model_.heads / model_.shared_heads, kernels_.queries);
-  const size_t scratch_size = kernels_.queries * scratch_stride_;
+  const std::vector<Run> query_runs = runs_of(model_.heads / model_.shared_heads, queries);
+  const size_t scratch_size = queries * scratch_stride_;
   float* scratch = workspace_.scratch.reserve(team.size() * scratch_size);
 
   team.each(slots_.size(), [&](int slot, int) { embed(slot); });

@@ -12,6 +12,7 @@
 
 #include "checks.h"
 #include "cores.h"
+#include "instructions.h"
 
 namespace tidar {
 namespace {
@@ -64,6 +65,7 @@ void Team::run(int threads, const std::function<void(Team&)>& lead) {
   std::exception_ptr error;
   const double start = wall_seconds();
   on_threads(team.size(), [&](int thread) {
+    const KeptTileShapes shapes;
     const double before = thread_seconds();
     if (thread) {
       team.serve(thread);

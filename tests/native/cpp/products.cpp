@@ -35,14 +35,14 @@ TEST(products_are_right_and_the_same_alone_as_among_others) {
     int rows, columns, slots;
   };
   for (Format format : kFormats)
-    for (auto [rows, columns, slots] : {Shape{3, 8, 50}, {37, 72, 19}, {64, 64, 9}, {33, 808, 3}}) {
+    for (auto [rows, columns, slots] : {Shape{3, 8, 50}, {37, 72, 19}, {64, 64, 9}, {5, 136, 67}, {33, 808, 3}}) {
       const Numbers weights = random_numbers(rows * columns), inputs = random_numbers(slots * columns);
       Numbers scales(columns);
       for (int i = 0; i < columns; ++i) scales[i] = 1 + i % 3 * 0.1f;
       const Projection projection({{matrix_of(kernels, weights, rows, format, scales), {}, {}}});
       const Numbers found = projected(projection, inputs, slots, 0);
       EXPECT(distance(found, product(weights, inputs, columns)) < tolerance_of(format));
-      for (int count = 1; count < std::min(slots, rows < 8 ? 50 : 3); ++count) {
+      for (int count = 1; count < std::min(slots, rows < 4 ? 50 : 3); ++count) {
         const Numbers last(inputs.end() - count * columns, inputs.end());
         EXPECT(have_same_bits(projected(projection, last, count, 0, 1), {found.end() - count * rows, found.end()}));
       }
@@ -67,23 +67,33 @@ TEST(the_largest_integers_do_not_overflow) {
 }
 
 TEST(only_masks_get_the_update_and_all_get_the_bias) {
-  constexpr int kRows = 35, kColumns = 24, kRank = 40, kSlots = 7, kMasks = 5;
-  for (Format format : {Format::f32, Format::int8}) {
+  constexpr int kRows = 35, kColumns = 24, kRank = 40;
+  struct Case {
+    Format weights, update;
+    int slots, masks;
+  };
+  for (auto [own, format, slots, masks] : {Case{Format::f16, Format::f32, 7, 5},
+                                           {Format::int8, Format::int8, 11, 10},
+                                           {Format::bf16, Format::bf16, 35, 5},
+                                           {Format::exact_bf16, Format::exact_bf16, 70, 66},
+                                           {Format::exact_bf16, Format::f32, 3, 1},
+                                           {Format::f32, Format::bf16, 6, 5}}) {
     const Numbers weights = random_numbers(kRows * kColumns), bias = random_numbers(kRows);
     const Numbers down = random_numbers(kRank * kColumns, 0.2), up = random_numbers(kRows * kRank);
-    const Numbers inputs = random_numbers(kSlots * kColumns);
-    const Linear layer{matrix_of(kernels, weights, kRows, Format::f16), vector_of(bias, Format::f16),
+    const Numbers inputs = random_numbers(slots * kColumns);
+    const Linear layer{matrix_of(kernels, weights, kRows, own), vector_of(bias, Format::f16),
                        matrix_of(kernels, up, kRows, format)};
     const Numbers plain = product(weights, inputs, kColumns),
                   change = product(up, product(down, inputs, kColumns), kRank);
     Numbers expected;
-    for (int slot = 0; slot < kSlots; ++slot)
+    for (int slot = 0; slot < slots; ++slot)
       for (int row = 0; row < 2 * kRows; ++row) {
         const int index = slot * kRows + row % kRows;
-        expected.push_back(plain[index] + bias[row % kRows] + (slot < kMasks ? change[index] : 0));
+        expected.push_back(plain[index] + bias[row % kRows] + (slot < masks ? change[index] : 0));
       }
     const Projection projection({layer, layer}, matrix_of(kernels, down, kRank, format));
-    EXPECT(distance(projected(projection, inputs, kSlots, kMasks), expected) < tolerance_of(format));
+    EXPECT(distance(projected(projection, inputs, slots, masks), expected) <
+           (format == Format::bf16 ? 3e-3 : tolerance_of(format)));
   }
 }
 
@@ -130,6 +140,18 @@ TEST(the_likeliest_token_is_the_first_largest_or_the_first_nan) {
   values[700] = values[1500] = NAN;
   EXPECT(kernels.likeliest(values.data(), 1700) == 700);
 }
+
+#ifdef __x86_64__
+TEST(a_product_leaves_the_registers_of_amx_as_it_found_them) {
+  if (kernels.name != std::string("amx")) return;
+  alignas(64) char shapes[64] = {1}, found[64] = {};
+  shapes[16] = 32, shapes[48] = 8;
+  asm volatile("ldtilecfg %0" : : "m"(shapes));
+  projected(Projection({{matrix_of(kernels, random_numbers(8), 1, Format::bf16), {}, {}}}), random_numbers(8), 1, 0);
+  asm volatile("sttilecfg %0\ntilerelease" : "=m"(found));
+  EXPECT(std::equal(shapes, shapes + 64, found));
+}
+#endif
 
 TEST(each_task_runs_once) {
   std::vector<int> counts(50);

@@ -8,24 +8,24 @@
 namespace tidar {
 namespace {
 
-constexpr int kWidth = 24, kHeadWidth = 40, kVocabulary = 37, kPositions = 128;
+constexpr int kWidth = 24, kHeadWidth = 72, kVocabulary = 37, kPositions = 128;
 
 TEST(attention_sees_what_it_should) {
   constexpr int kEntries = 160, kStride = 512;
   const std::vector<int> extras = {141, 150, 159};
-  const Sight sights[] = {
-      {0, 140, 3, extras.data()}, {77, 139, 0, nullptr}, {141, 140, 3, extras.data()}, {0, 1, 0, nullptr}};
+  const Sight sights[] = {{0, 140, 3, extras.data()}, {77, 139, 0, nullptr},       {141, 140, 3, extras.data()},
+                          {0, 1, 0, nullptr},         {40, 126, 3, extras.data()}, {128, 126, 3, extras.data()}};
   for (Format format : {Format::f32, Format::bf16})
-    for (int count = 1; count <= kernels.queries; count += count < 4 ? 1 : 2) {
-      const auto memory = allocate(2 * kEntries * 64 * 4);
-      const Entries entries{memory.get(), memory.get() + kEntries * 64 * 4, format, kHeadWidth};
+    for (int count = 1; count <= kernels.queries(format); count += count < 4 ? 1 : 4) {
+      const auto memory = allocate(2 * kEntries * 96 * 4);
+      const Entries entries{memory.get(), memory.get() + kEntries * 96 * 4, format, kHeadWidth};
       const Numbers keys = random_numbers(kEntries * kHeadWidth), values = random_numbers(keys.size());
       for (int i = 0; i < kEntries; ++i) kernels.put_entry(entries, i, &keys[i * kHeadWidth], &values[i * kHeadWidth]);
       const Numbers inputs = random_numbers(count * kHeadWidth);
-      Numbers found(inputs.size()), expected(inputs.size()), scratch(count * kStride, NAN);
+      Numbers found(inputs.size()), expected(inputs.size()), scratch(kernels.queries(format) * kStride, NAN);
       std::vector<Query> queries;
       for (int q = 0; q < count; ++q) {
-        const Sight& sight = sights[q % 4];
+        const Sight& sight = sights[q % 6];
         queries.push_back({&inputs[q * kHeadWidth], &found[q * kHeadWidth], sight});
         double total = 0, sums[kHeadWidth] = {};
         for (int index = sight.first; index < sight.shared + sight.extra_count; ++index) {
@@ -39,7 +39,7 @@ TEST(attention_sees_what_it_should) {
         for (int i = 0; i < kHeadWidth; ++i) expected[q * kHeadWidth + i] = sums[i] / total;
       }
       kernels.attend(entries, queries.data(), count, 0.25, 3, scratch.data(), kStride);
-      EXPECT(distance(found, expected) < 1e-5);
+      EXPECT(distance(found, expected) < (format == Format::f32 ? 1e-5 : 3e-3));  // AMX rounds the weights.
     }
 }
 
@@ -113,13 +113,15 @@ TEST(any_layout_gives_the_same_bits) {
     Cache whole(model), stepped(model), other(model);
     const Ran expected = run(*model, {chain(whole, 0, text, {33})}, 1);
 
-    run(*model, {chain(stepped, 0, {text.begin(), text.begin() + 31})});
-    const Part tree{&stepped, 31, {text[31], 5, 6, text[32], 7, text[33]}, {-1, 0, 1, 0, 3, 3}, {2, 5}, 0, {}};
+    run(*model, {chain(stepped, 0, {text.begin(), text.begin() + 30})});
+    // The path branches before position 32, where AMX starts a new page.
+    const Part tree{&stepped, 30, {text[30], 5, 6, text[31], 7, text[32], text[33]}, {-1, 0, 1, 0, 3, 3, 5}, {2, 6},
+                    0,        {}};
     const Ran found = run(*model, {chain(other, 0, {1, 2}), tree});
-    EXPECT(have_same_bits(found.line(2 + 5), expected.line(33)));
+    EXPECT(have_same_bits(found.line(2 + 6), expected.line(33)));
     EXPECT(have_same_bits({found.states.begin() + 3 * kWidth, found.states.end()}, expected.states));
     EXPECT(found.are_finite == std::vector<bool>(2, true));
-    Team::run(2, [&](Team& team) { stepped.keep(team, 31, {0, 3, 5}); });
+    Team::run(2, [&](Team& team) { stepped.keep(team, 30, {0, 3, 5, 6}); });
     stepped.reserve(1000);
     EXPECT(have_same_bits(run(*model, {chain(stepped, 34, {text[34]})}).logits, expected.line(34)));
 

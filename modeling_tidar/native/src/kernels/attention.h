@@ -10,10 +10,30 @@ namespace tidar {
 namespace {
 
 constexpr int kLine = 2 * kLanes;
-constexpr int kQueries = kRegisters == 32 ? kMostQueries : 6;
+
+// Turns scores by entry into weights by index in the slot's list, which are 0 from `begin` up to what it sees.
+// Returns their sum.
+inline float weigh(float* scores, int begin, const Sight& sight, float cap) {
+  for (int i = greater(0, sight.first - sight.shared); i < sight.extra_count; ++i)
+    scores[sight.shared + i] = scores[sight.extras[i]];
+  const int count = sight.shared + sight.extra_count, end = parts_of(count, kLanes) * kLanes;
+  if (cap) scale(scores + sight.first, count - sight.first, 1, cap);
+  for (int i = begin; i < sight.first; ++i) scores[i] = -__builtin_inff();
+  for (int i = count; i < end; ++i) scores[i] = -__builtin_inff();
+  Floats largest = splat(-__builtin_inff()), sums{};
+  for (int i = begin; i < end; i += kLanes) largest = larger(largest, load<Floats>(scores + i));
+  const float top = largest_of(largest);
+  for (int i = begin; i < end; i += kLanes) {
+    const Floats weights = exponential(load<Floats>(scores + i) - top);
+    store(scores + i, weights);
+    sums += weights;
+  }
+  return sum_of(sums);
+}
 
 template <Format format>
 struct Lines {
+  static constexpr int kQueries = kRegisters == 32 ? 12 : 6;
   static constexpr int kSize = format == Format::f32 ? 4 : 2, kBytes = kLine * kSize;
 
   // In bfloat16, a word holds a lane of the first vector and the same lane of the second.
@@ -46,7 +66,7 @@ struct Lines {
     for (int first = 0; first < entries.width; first += kLine, values += kBytes) {
       const int left = entries.width - first;
       const Floats a = load_some(value + first, left);
-      const Floats b = left > kLanes ? load_some(value + first + kLanes, left - kLanes) : Floats{};
+      const Floats b = load_some(value + first + kLanes, left - kLanes);
       if constexpr (format == Format::f32)
         store(values, a), store(values + kVectorBytes, b);
       else
@@ -86,26 +106,6 @@ struct Lines {
     }
     TIDAR_UNROLLED
     for (int q = 0; q < queries; ++q) store(sums + q * stride, own[q][0]), store(sums + q * stride + kLanes, own[q][1]);
-  }
-
-  // Turns scores by entry into weights by index in the slot's list, which are 0 from `begin` up to what it sees.
-  // Returns their sum.
-  static float weigh(float* scores, int begin, const Sight& sight, float cap) {
-    for (int i = greater(0, sight.first - sight.shared); i < sight.extra_count; ++i)
-      scores[sight.shared + i] = scores[sight.extras[i]];
-    const int count = sight.shared + sight.extra_count, end = parts_of(count, kLanes) * kLanes;
-    if (cap) scale(scores + sight.first, count - sight.first, 1, cap);
-    for (int i = begin; i < sight.first; ++i) scores[i] = -__builtin_inff();
-    for (int i = count; i < end; ++i) scores[i] = -__builtin_inff();
-    Floats largest = splat(-__builtin_inff()), sums{};
-    for (int i = begin; i < end; i += kLanes) largest = larger(largest, load<Floats>(scores + i));
-    const float top = largest_of(largest);
-    for (int i = begin; i < end; i += kLanes) {
-      const Floats weights = exponential(load<Floats>(scores + i) - top);
-      store(scores + i, weights);
-      sums += weights;
-    }
-    return sum_of(sums);
   }
 
   static void attend(const Entries& entries, const Query* queries, int count, float factor, float cap, float* scratch,
@@ -156,23 +156,6 @@ struct Lines {
     }
   }
 };
-
-using WideLines = Lines<Format::f32>;
-using NarrowLines = Lines<Format::bf16>;
-
-void put_entry(const Entries& entries, int index, const float* key, const float* value) {
-  (entries.format == Format::f32 ? WideLines::put : NarrowLines::put)(entries, index, key, value);
-}
-
-void get_entry(const Entries& entries, int index, float* key, float* value) {
-  (entries.format == Format::f32 ? WideLines::get : NarrowLines::get)(entries, index, key, value);
-}
-
-void attend(const Entries& entries, const Query* queries, int count, float factor, float cap, float* scratch,
-            size_t stride) {
-  const auto own = entries.format == Format::f32 ? WideLines::attend : NarrowLines::attend;
-  own(entries, queries, count, factor, cap, scratch, stride);
-}
 
 }  // namespace
 }  // namespace tidar

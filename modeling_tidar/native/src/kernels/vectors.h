@@ -52,7 +52,7 @@ TIDAR_INLINE void store(void* to, Value value) {
 TIDAR_INLINE Floats load_some(const float* from, int count) {
   if (count >= kLanes) return load<Floats>(from);
   Floats values{};
-  memcpy(&values, from, count * sizeof(float));
+  if (count > 0) memcpy(&values, from, count * sizeof(float));
   return values;
 }
 

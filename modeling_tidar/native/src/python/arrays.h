@@ -30,13 +30,14 @@ auto span_of(const auto& array) {
 // Floats that can be filled without the GIL, and then become an array.
 class Result {
  public:
-  explicit Result(size_t count) : data_(new float[count + 1]) {}
+  explicit Result(size_t count) : data_(new float[count + 16]) {}
 
-  float* data() { return data_.get(); }
+  // They start on a cache line.
+  float* data() { return data_.get() + -uintptr_t(data_.get()) % 64 / sizeof(float); }
 
   NewArray as_array(std::initializer_list<size_t> shape) {
-    float* data = data_.release();
-    return {data, shape, nb::capsule(data, [](void* own) noexcept { delete[] static_cast<float*>(own); })};
+    float* start = data();
+    return {start, shape, nb::capsule(data_.release(), [](void* own) noexcept { delete[] static_cast<float*>(own); })};
   }
 
  private:

@@ -81,15 +81,28 @@ inline __m512 _mm512_dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
   return each_element<__m512, float>([&](int i) { return sums[i] + product(2 * i + 1) + product(2 * i); });
 }
 
+inline __m512bh _mm512_cvtne2ps_pbh(__m512 upper, __m512 lower) {
+  return each_element<__m512bh, uint16_t>([&](int i) {
+    const uint32_t bits = element<uint32_t>(i < 16 ? &lower : &upper, i % 16), size = bits & 0x7fffffff;
+    if (size < 0x800000) return (bits - size) >> 16;
+    return (size > 0x7f800000 ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  });
+}
+
+inline void _mm512_mask_storeu_epi16(void* to, uint32_t mask, __m512i a) {
+  for (int i = 0; i < 32; ++i)
+    if (mask >> i & 1) memcpy(static_cast<char*>(to) + 2 * i, reinterpret_cast<const char*>(&a) + 2 * i, 2);
+}
+
 // Where the hardware would fault, these abort. Only tiles of the full size are emulated.
 struct Tiles {
-  bool is_configured;
+  char config[64];
   char data[8][16][64];
 };
 [[maybe_unused]] thread_local Tiles tiles;
 
 inline auto& tile_at(int index) {
-  if (!tiles.is_configured) abort();
+  if (!tiles.config[0]) abort();
   return tiles.data[index];
 }
 
@@ -98,15 +111,18 @@ inline void _tile_loadconfig(const void* config) {
     const bool is_width = byte >= 16 && byte < 32 && byte % 2 == 0, is_height = byte >= 48 && byte < 56;
     if (element<uint8_t>(config, byte) != (byte == 0 ? 1 : is_width ? 64 : is_height ? 16 : 0)) abort();
   }
-  tiles = {true, {}};
+  tiles = {};
+  memcpy(tiles.config, config, 64);
 }
 
-inline void _tile_release() { tiles.is_configured = false; }
+inline void _tile_storeconfig(void* config) { memcpy(config, tiles.config, 64); }
 inline void _tile_zero(int tile) { memset(tile_at(tile), 0, 1024); }
 
 inline void _tile_loadd(int tile, const void* from, long stride) {
   for (int row = 0; row < 16; ++row) memcpy(tile_at(tile)[row], static_cast<const char*>(from) + row * stride, 64);
 }
+
+inline void _tile_stream_loadd(int tile, const void* from, long stride) { _tile_loadd(tile, from, stride); }
 
 inline void _tile_stored(int tile, void* to, long stride) {
   for (int row = 0; row < 16; ++row) memcpy(static_cast<char*>(to) + row * stride, tile_at(tile)[row], 64);
@@ -119,6 +135,17 @@ inline void _tile_dpbf16ps(int sums, int a, int b) {
     for (int n = 0; n < 16; ++n) {
       float sum = element<float>(to[m], n);
       for (int k = 0; k < 32; ++k) sum += bf16_at(left[m], k) * bf16_at(right[k / 2], 2 * n + k % 2);
+      memcpy(to[m] + 4 * n, &sum, 4);
+    }
+}
+
+inline void _tile_dpbsud(int sums, int a, int b) {
+  if (sums == a || sums == b || a == b) abort();
+  auto &to = tile_at(sums), &left = tile_at(a), &right = tile_at(b);
+  for (int m = 0; m < 16; ++m)
+    for (int n = 0; n < 16; ++n) {
+      uint32_t sum = element<uint32_t>(to[m], n);
+      for (int k = 0; k < 64; ++k) sum += int8_t(left[m][k]) * uint8_t(right[k / 4][4 * n + k % 4]);
       memcpy(to[m] + 4 * n, &sum, 4);
     }
 }
