@@ -1,4 +1,7 @@
-"""llama.cpp as an engine. It goes through the C interface, so that a token costs one decode and one argmax."""
+"""llama.cpp as an engine. It goes through the C interface, so that a token costs one decode and one argmax.
+
+It runs in a process of its own. It shapes AMX's registers only once, so it cannot share threads with PyTorch.
+"""
 
 import ctypes
 import functools
@@ -13,6 +16,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from .apart import Apart
 from .engines import Answers
 
 _TOP_K = 50  # What Transformers samples with by default.
@@ -29,9 +33,7 @@ def library() -> Any:
     return llama_cpp
 
 
-class LlamaFile:
-    """The weights of a GGUF file. `file_type` is llama.cpp's name for their precision, such as "Q8_0"."""
-
+class _Weights:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         llama = library()
         settings = llama.llama_model_default_params()
@@ -47,21 +49,11 @@ class LlamaFile:
         self.file_type = names.get(number.value.decode(), "unknown").split("_", 3)[-1]
 
 
-class LlamaEngine:
-    """Answers one prompt at a time, with as many threads as PyTorch has.
-
-    Args:
-        file: The weights.
-        length: The most tokens of a prompt and its answer.
-        ends: The tokens that end an answer.
-        temperature: 0 is greedy.
-        flash_attention: llama.cpp's setting of that name.
-    """
-
+class _Context:
     def __init__(
-        self, file: LlamaFile, length: int, ends: Collection[int], temperature: float, flash_attention: bool
+        self, file: _Weights, length: int, ends: Collection[int], temperature: float, flash_attention: bool
     ) -> None:
-        self.file, self.ends, self.temperature, self.flash_attention = file, ends, temperature, flash_attention
+        self.file, self.ends, self.temperature = file, ends, temperature
         self._llama = llama = library()
         settings = llama.llama_context_default_params()
         settings.n_ctx = settings.n_batch = length
@@ -92,7 +84,7 @@ class LlamaEngine:
         top = torch.from_numpy(logits).topk(min(_TOP_K, len(logits)))
         return int(top.indices[torch.multinomial((top.values / self.temperature).softmax(0), 1)])
 
-    def __call__(self, prompts: list[list[int]], max_new_tokens: int) -> Answers:
+    def answer(self, prompts: list[list[int]], max_new_tokens: int) -> Answers:
         self._clear()
         answer = [self._pick(self._decode(prompts[0])[0])]
         first_token_at = time.perf_counter()
@@ -100,10 +92,42 @@ class LlamaEngine:
             answer.append(self._pick(self._decode(answer[-1:])[0]))
         return Answers([answer], first_token_at=first_token_at)
 
+    def logits(self, prompt: list[int], answer: list[int]) -> numpy.ndarray:
+        self._clear()
+        return self._decode(prompt + answer[:-1], len(answer))
+
+
+class LlamaFile(Apart):
+    """The weights of a GGUF file. `file_type` is llama.cpp's name for their precision, such as "Q8_0"."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__(_Weights, path)
+        self.file_type: str = self.run(getattr, "file_type")
+
+
+class LlamaEngine(Apart):
+    """Answers one prompt at a time, with as many threads as PyTorch has.
+
+    Args:
+        file: The weights.
+        length: The most tokens of a prompt and its answer.
+        ends: The tokens that end an answer.
+        temperature: 0 is greedy.
+        flash_attention: llama.cpp's setting of that name.
+    """
+
+    def __init__(
+        self, file: LlamaFile, length: int, ends: Collection[int], temperature: float, flash_attention: bool
+    ) -> None:
+        super().__init__(_Context, file, length, ends, temperature, flash_attention)
+        self.flash_attention = flash_attention
+
+    def __call__(self, prompts: list[list[int]], max_new_tokens: int) -> Answers:
+        return self.run(_Context.answer, prompts, max_new_tokens)
+
     def logits(self, prompt: list[int], answer: list[int]) -> Tensor:
         """Returns the (tokens, vocabulary) logits from which each token of `answer` would be picked."""
-        self._clear()
-        return torch.tensor(self._decode(prompt + answer[:-1], len(answer)))
+        return torch.from_numpy(self.run(_Context.logits, prompt, answer))
 
 
 def _estimate(engine: LlamaEngine, prompt: list[int], max_new_tokens: int) -> float:

@@ -39,6 +39,7 @@ class Run:
 def _timed(engine: Engine, batch: Batch, max_new_tokens: int, seed: int) -> tuple[Answers, float, float]:
     """Returns the answers, their seconds, and the seconds to the first token, which may take a call of its own."""
     torch.manual_seed(seed)
+    time.sleep(0.02)  # The threads of the engine before it, which may be in another process, spin for a while.
     start = time.perf_counter()
     answers = engine(batch.prompts, max_new_tokens)
     end = time.perf_counter()
