@@ -11,7 +11,8 @@ class Costs:
     Attributes:
         slots: Sizes of step, rising.
         seconds: What a step of each size takes over an empty cache.
-        masks: What it adds to have blocks among the slots, and to grow guesses from one.
+        masks: What it adds to have blocks among the slots.
+        guessing: What it takes each row that has one to grow guesses from it.
         per_entry: What each cache entry adds, for being read.
         per_pair: What each pair of a slot and a cache entry of its row adds.
         grain: Steps of more slots than this cost what its next multiple does.
@@ -23,6 +24,7 @@ class Costs:
     per_entry: float = 0.0
     per_pair: float = 0.0
     grain: int = 1
+    guessing: float = 0.0
 
     def __call__(self, slots: int, entries: int = 0, pairs: int = 0) -> float:
         """Returns the seconds of a step without blocks. All three counts are sums over its rows."""

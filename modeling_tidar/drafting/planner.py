@@ -18,6 +18,10 @@ from .tree import Guess, Tree
 _LEAST_CHANCE = 0.015
 # A slot is priced at what it costs in a tree of this size. Later ones cost more, once memory is no longer the limit.
 _SMALL_TREE = 6
+# A batch lasts as long as its slowest row. So the worth of a row's token falls with this power of its pace.
+_FAIRNESS = 8
+# A row's pace starts from this many steps without guesses, so that its first few do not decide it.
+_HEAD_START = 16
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,10 @@ class RowState:
     block_hits: float = 0.0
     block_guesses: float = 0.0
 
+    def pace(self, bare: float) -> float:
+        """Returns its tokens a second, given the seconds of a step without guesses."""
+        return (self.tokens + _HEAD_START) / (self.seconds + _HEAD_START * bare)
+
 
 @dataclass(frozen=True)
 class Candidates:
@@ -65,6 +73,8 @@ class Prices:
         entries: The cache entries that it reads, over all rows.
         second: The worth of a second: the tokens that the rows have been getting in one.
         slot: The worth of the time that one more slot takes. A guess with a lower chance does not pay.
+        bare: The seconds of this step without guesses.
+        pace: The tokens a second of a row whose token is worth 1.
     """
 
     limits: Limits
@@ -73,6 +83,8 @@ class Prices:
     entries: int
     second: float = 0.0
     slot: float = 0.0
+    bare: float = 0.0
+    pace: float = 0.0
 
     @classmethod
     def of(cls, states: Sequence[RowState], limits: Limits, costs: Costs | None) -> Self:
@@ -81,9 +93,18 @@ class Prices:
         if costs is None:
             return cls(limits, None, rows, entries)
         bare, full = (costs(rows * slots, entries, entries * slots) for slots in (1, _SMALL_TREE))
+        paces = [state.pace(bare) for state in states]
+        pace = (sum(own**-_FAIRNESS for own in paces) / rows) ** (-1 / _FAIRNESS)
+        worths = [(pace / own) ** _FAIRNESS for own in paces]
+        second = sum(worth * state.tokens / (state.seconds + bare) for worth, state in zip(worths, states, strict=True))
         # Steps without guesses are always to be had, so a second is worth at least what those would give.
-        second = max(sum(state.tokens / (state.seconds + bare) for state in states), rows / bare)
-        return cls(limits, costs, rows, entries, second, second * (full - bare) / ((_SMALL_TREE - 1) * rows))
+        second = max(second, rows / bare)
+        slot = second * (full - bare) / ((_SMALL_TREE - 1) * rows)
+        return cls(limits, costs, rows, entries, second, slot, bare, pace)
+
+    def worth(self, state: RowState) -> float:
+        """Returns what a token of this row counts for. The mean over the rows is 1."""
+        return (self.pace / state.pace(self.bare)) ** _FAIRNESS if self.costs and self.rows > 1 else 1.0
 
     def budget(self, options: Options) -> int:
         """Returns the most slots that a row may take. "auto" stays within the sizes that were measured."""
@@ -92,9 +113,11 @@ class Prices:
             return min(most, max(self.costs.slots[-1], 2 * self.limits.block_size))
         return most
 
-    def seconds(self, slots: int, pairs: int, has_blocks: bool) -> float:
-        """Returns the cost of the step, given its slots and its pairs of a slot and a cache entry."""
-        return self.costs(slots, self.entries, pairs) + has_blocks * self.costs.masks if self.costs else 0.0
+    def seconds(self, slots: int, pairs: int, drafters: int) -> float:
+        """Returns the cost of the step, given its slots, its pairs of a slot and an entry, and its rows with blocks."""
+        if not (costs := self.costs):
+            return 0.0
+        return costs(slots, self.entries, pairs) + bool(drafters) * costs.masks + drafters * costs.guessing
 
 
 def search_for(state: RowState, prices: Prices) -> Search:
@@ -107,7 +130,7 @@ def search_for(state: RowState, prices: Prices) -> Search:
     if options.layout == "off" and not options.lookup:
         return Search(0)
     budget = prices.budget(options)
-    floor = max(_LEAST_CHANCE, prices.slot if options.layout == "auto" else 0.0)
+    floor = max(_LEAST_CHANCE, prices.slot / prices.worth(state) if options.layout == "auto" else 0.0)
     return Search(min(state.depth, budget - 1), max(4, budget // 6), floor)
 
 
@@ -143,15 +166,15 @@ def _fixed_tree(row: Candidates) -> Tree | None:
     return Tree.of(row.root, [], []) if options.layout == "off" and not options.lookup else None
 
 
-def _size(rows: Sequence[Candidates], trees: dict[int, Tree], prices: Prices) -> tuple[int, int, bool]:
+def _size(rows: Sequence[Candidates], trees: dict[int, Tree], prices: Prices) -> tuple[int, int, int]:
     """Returns the arguments of `Prices.seconds` for a step. A row that has no tree yet counts as its root."""
     slots = [1] * len(rows)
     for index, tree in trees.items():
         slots[index] = len(tree.guesses) + len(tree.anchors) * prices.limits.block_size
-    has_blocks = any(tree.anchors for tree in trees.values())
+    drafters = sum(bool(tree.anchors) for tree in trees.values())
     if prices.limits.pads:
-        return len(rows) * max(slots), prices.entries * max(slots), has_blocks
-    return sum(slots), sum(own * row.state.context for own, row in zip(slots, rows, strict=True)), has_blocks
+        return len(rows) * max(slots), prices.entries * max(slots), drafters
+    return sum(slots), sum(own * row.state.context for own, row in zip(slots, rows, strict=True)), drafters
 
 
 class _Bid(NamedTuple):
@@ -181,11 +204,11 @@ class _Team:
 
     def bids(self) -> Iterator[_Bid]:
         """Yields what fits into the budget, with the most gain for a slot first."""
-        chances = [[guess.chance for guess in row.guesses] for row in self.members.values()]
-        gains = [
-            [worth * self._block_gain(row.state) for worth, _ in ranked]
-            for row, ranked in zip(self.members.values(), self.anchors, strict=True)
-        ]
+        chances, gains = [], []
+        for row, ranked in zip(self.members.values(), self.anchors, strict=True):
+            worth = self.prices.worth(row.state)
+            chances.append([worth * guess.chance for guess in row.guesses])
+            gains.append([chance * self._block_gain(row.state, worth) for chance, _ in ranked])
         bids = [_Bid(self, False, sum(nth), 1) for nth in zip_longest(*chances, fillvalue=0.0)]
         bids += [_Bid(self, True, sum(nth), self.block_size) for nth in zip_longest(*gains, fillvalue=0.0)]
         room = self.budget - 1
@@ -194,10 +217,10 @@ class _Team:
                 room -= bid.slots
                 yield bid
 
-    def _block_gain(self, state: RowState) -> float:
+    def _block_gain(self, state: RowState, worth: float) -> float:
         """Returns the tokens that a fresh block gives, less the price of checking its guesses."""
         if self.is_priced:
-            return max(0.0, state.block_hits - self.prices.slot * state.block_guesses)
+            return max(0.0, worth * state.block_hits - self.prices.slot * state.block_guesses)
         return max(0.5, state.block_hits)
 
     def trees(self, taken: list[_Bid]) -> dict[int, Tree]:
@@ -212,15 +235,19 @@ class _Team:
         return trees
 
 
-def _best_bids(teams: list[_Team], size: tuple[int, int, bool], prices: Prices) -> list[_Bid]:
+def _best_bids(teams: list[_Team], size: tuple[int, int, int], prices: Prices) -> list[_Bid]:
     """Returns the bids whose tokens exceed the worth of their time by the most, for a step that has `size` without."""
     bids = sorted((bid for team in teams for bid in team.bids()), key=lambda bid: -bid.gain / bid.slots / bid.team.rows)
-    slots, pairs, has_blocks = size
-    gain, best, count = 0.0, -prices.second * prices.seconds(*size), 0
-    for index, bid in enumerate(bids, 1):
-        gain += bid.gain
-        slots, pairs = slots + bid.slots * bid.team.rows, pairs + bid.slots * bid.team.entries
-        has_blocks |= bid.is_block
-        if (profit := gain - prices.second * prices.seconds(slots, pairs, has_blocks)) > best:
-            best, count = profit, index
-    return bids[:count]
+    best, taken = -prices.second * prices.seconds(*size), []
+    # Blocks cost more than their slots, so the best may be to pass over all of them.
+    for offered in (bids, [bid for bid in bids if not bid.is_block]):
+        (slots, pairs, drafters), gain, with_blocks = size, 0.0, set()
+        for count, bid in enumerate(offered, 1):
+            gain += bid.gain
+            slots, pairs = slots + bid.slots * bid.team.rows, pairs + bid.slots * bid.team.entries
+            if bid.is_block and bid.team not in with_blocks:
+                with_blocks.add(bid.team)
+                drafters += len(bid.team.members)
+            if (profit := gain - prices.second * prices.seconds(slots, pairs, drafters)) > best:
+                best, taken = profit, offered[:count]
+    return taken

@@ -17,7 +17,7 @@ from ..drafting.source import Foresight, Outcome
 from ..drafting.tree import Guess, Tree
 from .runner import Runner
 
-_LONG_CONTEXT = 1024
+_LONG_CONTEXT = 512
 
 
 class _Stopwatch:
@@ -25,19 +25,22 @@ class _Stopwatch:
 
     def __init__(self, runner: Runner, entries: list[Tensor] | None = None) -> None:
         self.runner, self.row = runner, runner.open(entries)
+        self.guessing = math.inf  # The least time that growing guesses has taken.
 
     def __call__(self, tokens: int, blocks: int = 0) -> float:
-        """Returns the seconds for a root with `tokens - 1` children, and for growing guesses if it has a block."""
+        """Returns the seconds for a root with `tokens - 1` children. If it has a block, it then grows guesses."""
         block_size = self.runner.limits.block_size
         tree = Tree([Guess(0) for _ in range(tokens)], [-1] + [0] * (tokens - 1), [0] * blocks)
         start = time.perf_counter()
         (output,) = self.runner.run(Plan().add(self.row, tree))
+        output.logits(0)[0].item()  # Waits for an accelerator.
+        end = time.perf_counter()
         if blocks:
             guesser = Guesser([0], NO_GUESSES, block_size, Foresight())
             guesser.advance(Outcome(tree, output, [0], [0]))
             guesser.grow(Guess(0), Search(min(block_size - 1, 4), 4))
-        output.logits(0)[0].item()  # Waits for an accelerator.
-        return time.perf_counter() - start
+            self.guessing = min(self.guessing, time.perf_counter() - end)
+        return end - start
 
 
 def _sizes(limits: Limits, device: torch.device) -> list[int]:
@@ -89,4 +92,5 @@ def measure_costs(
     few, many = (max(0.0, best[long, slots, 0] - best[short, slots, 0]) / context for slots in (1, several))
     per_pair = max(0.0, many - few) / (several - 1)
     masks = max(0.0, best[short, 4, 1] - costs(4 + limits.block_size))
-    return dataclasses.replace(costs, masks=masks, per_entry=max(0.0, few - per_pair), per_pair=per_pair)
+    per_entry = max(0.0, few - per_pair)
+    return dataclasses.replace(costs, masks=masks, guessing=short.guessing, per_entry=per_entry, per_pair=per_pair)

@@ -21,8 +21,10 @@ class InFloat32(TorchFunctionMode):
         return output.float() if function is embedding else output
 
     def _linear(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        parts = weight.split(max(1, (1 << 19) // weight.shape[1]))  # A few rows at a time take little memory.
-        output = torch.cat([linear(hidden, part.float()) for part in parts], -1)
+        # A few rows at a time, all in one place: `malloc` often fails to use a freed one again.
+        parts = weight.split(max(1, (1 << 19) // weight.shape[1]))
+        room = torch.empty_like(parts[0], dtype=torch.float32)
+        output = torch.cat([linear(hidden, room[: len(part)].copy_(part)) for part in parts], -1)
         if self._observe:
             self._observe(hidden, weight)
         return output if bias is None else output + bias

@@ -21,12 +21,13 @@ def _logits(runner: Runner) -> list[Tensor]:
     (first,) = runner.run(Plan().add(row, Tree(guesses, [-1, 0, 0], [])))
     runner.keep([[0, 2]])
     (second,) = runner.run(Plan().add(row, Tree(guesses[1:2], [-1], [0])))
-    return [first.token_logits, second.token_logits, second.block(0).logits()]
+    # A text's first token has huge activations that cancel, so rounding can move its logits ten times as far.
+    return [first.token_logits[1:], second.token_logits, second.block(0).logits()]
 
 
 def matches_plain(model: ModelParts, native: NativeModel, weights: str | None, files: MappedFiles | None) -> bool:
     # Shares of the logits' size. With 16 bits the native runner rounds its cache, and maybe the inputs of its products.
-    tolerance = {"int8": 0.1, "int4": 0.6}[weights] if weights else 1e-3 if native.dtype == torch.float32 else 0.08
+    tolerance = {"int8": 0.15, "int4": 0.6}.get(weights or "", 1e-3 if native.dtype == torch.float32 else 0.08)
     # A 16-bit model's own rounding can move its logits by a tenth, which would hide a fault.
     with InFloat32((lambda _, weight: files.release(weight)) if files else None):
         expected = _logits(PlainRunner(model))

@@ -78,10 +78,12 @@ def test_measuring_leaves_the_random_state_alone():
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def planned(costs, chances, context=0, pads=False):
+def planned(costs, chances, context=0, pads=False, written=None):
     """Returns how many guesses each row gets. Each row has a line of guesses with the given chances."""
     limits = Limits(4, 24, Positions(4096, 4096, "default"), pads)
     states = [RowState(Options.checked(4), depth=1, context=context) for _ in chances]
+    if written:
+        states = [dataclasses.replace(states[0], tokens=tokens, seconds=50.0) for tokens in written]
     rows = []
     for state, own in zip(states, chances, strict=True):
         line = [Guess(0)]
@@ -96,6 +98,23 @@ def test_slots_go_to_the_rows_that_will_use_them_unless_the_runner_pads():
     chances = [[0.9, 0.8, 0.7], [0.02, 0.01, 0.01]]
     assert planned(CPU_LIKE, chances) == [3, 0]
     assert planned(CPU_LIKE, chances, pads=True) == [3, 3]
+
+
+def test_each_row_pays_for_growing_its_own_guesses():
+    def blocks(costs, count):
+        state = RowState(Options.checked(4), depth=4, block_hits=1.0)
+        prices = Prices.of([state] * count, Limits(4, 24, Positions(4096, 4096, "default"), False), costs)
+        trees, seconds = plan_trees([Candidates(state, Guess(0), []) for _ in range(count)], prices)
+        return sum(len(tree.anchors) for tree in trees), seconds
+
+    costs = dataclasses.replace(FREE, guessing=0.25)
+    assert blocks(costs, 2) == (2, pytest.approx(1.5, rel=0.01))
+    assert blocks(costs, 8) == (0, pytest.approx(1.0, rel=0.01))
+    assert blocks(FREE, 8)[0] == 8
+
+
+def test_slots_go_to_the_row_that_lags():
+    assert planned(CPU_LIKE, [[0.5, 0.3, 0.2]] * 2, written=[50, 120]) == [3, 0]
 
 
 def test_drafting_shrinks_under_load_and_after_a_long_text():
