@@ -66,6 +66,7 @@ def gsm8k(study: Study) -> Table:
         )
         stock = model.to_backbone()
         model.generation_config.draft_lookup = False
+        model.generation_config.runner = "compiled"
         return {"stock": stock, "frozen drafter": model.optimize_for_generation()}
 
     def run(numbers: list[int]) -> dict[str, Any]:

@@ -67,7 +67,9 @@ def _race(study: Study, entries: dict[str, tuple[str, dict[str, Any]]], way: str
     """Times (run, options) entries in turn, a prompt at a time, against the first one's stock backbone."""
     models = {name: _load(study, name) for name, _ in entries.values()}
     engines = {"stock": make_engine("stock", next(iter(models.values())), _WAYS[way])}
-    engines |= {key: make_engine("masks", models[run], _WAYS[way], own) for key, (run, own) in entries.items()}
+    # The plain runner has the stock model's layers, so the whole gain is that of drafting.
+    sampling = _WAYS[way] | {"runner": "plain"}
+    engines |= {key: make_engine("masks", models[run], sampling, own) for key, (run, own) in entries.items()}
     prompts, new_tokens = _prompts(study)
     runs = measure(engines, [Batch("", [prompt]) for prompt in prompts], new_tokens, repeats=1)
     summary = summarize(runs)
