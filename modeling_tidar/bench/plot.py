@@ -51,9 +51,9 @@ def draw(result: dict[str, Any], path: str) -> None:
         axes.set_ylabel(precision, fontweight="bold", rotation=0, ha="right", va="center")
         axes.tick_params(length=0)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    panels[-1].set_xlim(0, 1.4 * max(figures["tokens_per_second"] for figures in engines.values()))
+    panels[-1].set_xlim(0, 1.5 * max(figures["tokens_per_second"] for figures in engines.values()))
     panels[-1].set_xticks([])
     machine = f"{settings['cpu']}, {settings['threads']} threads" if settings["device"] == "cpu" else "GPU"
-    figure.suptitle(f"Tokens a second: {Path(settings['model']).name} on {machine}")
+    figure.suptitle(f"Tokens a second: {Path(settings['model']).name}\n{machine}")
     figure.align_ylabels()
     figure.savefig(path, dpi=110)
