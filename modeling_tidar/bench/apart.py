@@ -3,7 +3,7 @@
 import functools
 import itertools
 import multiprocessing
-import os
+import signal
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -21,7 +21,12 @@ _objects: dict[int, Any] = {}  # In the second process.
 def _start(threads: int) -> None:
     torch.set_num_threads(threads)
     parent: Any = multiprocessing.parent_process()
-    Thread(target=lambda: (parent.join(), os._exit(1)), daemon=True).start()  # In case the parent is killed.
+
+    def end_with_parent() -> None:
+        parent.join()
+        signal.raise_signal(signal.SIGTERM)
+
+    Thread(target=end_with_parent, daemon=True).start()
 
 
 @functools.cache

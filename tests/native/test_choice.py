@@ -177,8 +177,10 @@ def test_quantized_weights_change_the_logits_a_little_and_no_parameter(model, gu
     stats = model.generate(prompt, **OPTIONS | {"max_new_tokens": 40, "draft_lookup": False}).draft_stats
     assert stats.tokens_per_forward > 1.5
     model.save_pretrained(tmp_path)
-    torch.testing.assert_close(AutoModel.from_pretrained(tmp_path).state_dict(), guesser.state_dict(), rtol=0, atol=0)
-    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+    loaded = AutoModel.from_pretrained(tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), guesser.state_dict(), rtol=0, atol=0)
+    # Not `model`: once any test has asked it for hidden states, it has hooks of Transformers that cannot be pickled.
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(loaded.optimize_for_generation(weights)))):
         assert torch.equal(first_logits(twin, prompt), quantized)
     assert torch.equal(first_logits(model.optimize_for_generation(), prompt), original)
 
