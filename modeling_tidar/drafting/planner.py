@@ -93,10 +93,9 @@ class Prices:
         if costs is None:
             return cls(limits, None, rows, entries)
         bare, full = (costs(rows * slots, entries, entries * slots) for slots in (1, _SMALL_TREE))
-        paces = [state.pace(bare) for state in states]
-        pace = (sum(own**-_FAIRNESS for own in paces) / rows) ** (-1 / _FAIRNESS)
-        worths = [(pace / own) ** _FAIRNESS for own in paces]
-        second = sum(worth * state.tokens / (state.seconds + bare) for worth, state in zip(worths, states, strict=True))
+        pace = (sum(state.pace(bare) ** -_FAIRNESS for state in states) / rows) ** (-1 / _FAIRNESS)
+        worth = cls(limits, costs, rows, entries, bare=bare, pace=pace).worth
+        second = sum(worth(state) * state.tokens / (state.seconds + bare) for state in states)
         # Steps without guesses are always to be had, so a second is worth at least what those would give.
         second = max(second, rows / bare)
         slot = second * (full - bare) / ((_SMALL_TREE - 1) * rows)

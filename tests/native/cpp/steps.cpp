@@ -16,7 +16,7 @@ TEST(attention_sees_what_it_should) {
   const Sight sights[] = {{0, 140, 3, extras.data()}, {77, 139, 0, nullptr},       {141, 140, 3, extras.data()},
                           {0, 1, 0, nullptr},         {40, 126, 3, extras.data()}, {128, 126, 3, extras.data()}};
   for (Format format : {Format::f32, Format::bf16})
-    for (int count = 1; count <= kernels.queries(format); count += count < 4 ? 1 : 4) {
+    for (int count = 1; count <= kernels.queries(format); count += count < 4 ? 1 : 2) {
       const auto memory = allocate(2 * kEntries * 96 * 4);
       const Entries entries{memory.get(), memory.get() + kEntries * 96 * 4, format, kHeadWidth};
       const Numbers keys = random_numbers(kEntries * kHeadWidth), values = random_numbers(keys.size());
@@ -39,7 +39,8 @@ TEST(attention_sees_what_it_should) {
         for (int i = 0; i < kHeadWidth; ++i) expected[q * kHeadWidth + i] = sums[i] / total;
       }
       kernels.attend(entries, queries.data(), count, 0.25, 3, scratch.data(), kStride);
-      EXPECT(distance(found, expected) < (format == Format::f32 ? 1e-5 : 3e-3));  // AMX rounds the weights.
+      const bool rounds_weights = format == Format::bf16 && std::string(kernels.name).ends_with("amx");
+      EXPECT(distance(found, expected) < (rounds_weights ? 3e-3 : 1e-5));
     }
 }
 

@@ -114,10 +114,6 @@ struct AmxPages {
     finish_stores(sums);
   }
 
-  static int entry_at(const Sight& sight, int index) {
-    return index < sight.shared ? index : sight.extras[index - sight.shared];
-  }
-
   // Adds what one query takes from the entries of its list from `index` on. `weights` are floats, by index in the list.
   static void finish(const Entries& entries, const Sight& sight, int index, const float* weights, float* sums) {
     const int count = sight.shared + sight.extra_count, room = room_of(entries);

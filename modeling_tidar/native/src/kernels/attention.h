@@ -11,6 +11,11 @@ namespace {
 
 constexpr int kLine = 2 * kLanes;
 
+// Returns the entry at `index` in a slot's list.
+TIDAR_INLINE int entry_at(const Sight& sight, int index) {
+  return index < sight.shared ? index : sight.extras[index - sight.shared];
+}
+
 // Turns scores by entry into weights by index in the slot's list, which are 0 from `begin` up to what it sees.
 // Returns their sum.
 inline float weigh(float* scores, int begin, const Sight& sight, float cap) {
@@ -117,7 +122,7 @@ struct Lines {
     for (int q = 0; q < count; ++q) {
       const Sight& sight = queries[q].sight;
       first = lesser(first, sight.first), shared = lesser(shared, sight.shared);
-      end = greater(end, sight.extra_count ? sight.extras[sight.extra_count - 1] + 1 : sight.shared);
+      end = greater(end, entry_at(sight, sight.shared + sight.extra_count - 1) + 1);
       for (int i = 0; i < width; ++i) scaled[q * stride + i] = queries[q].query[i] * factor;
       memset(outputs + q * stride, 0, room * sizeof(float));
     }
@@ -144,7 +149,7 @@ struct Lines {
       const Sight& sight = queries[q].sight;
       float* output = outputs + q * stride;
       for (int index = greater(shared, sight.first); index < sight.shared + sight.extra_count; ++index) {
-        const char* line = entries.values + (index < sight.shared ? index : sight.extras[index - sight.shared]) * bytes;
+        const char* line = entries.values + entry_at(sight, index) * bytes;
         const Floats weight = splat(scores[q * stride + index]);
         for (float* to = output; to < output + room; to += kLine, line += kBytes) {
           store(to, fused(vector_of(line, 0), weight, load<Floats>(to)));

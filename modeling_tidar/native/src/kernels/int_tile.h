@@ -106,8 +106,8 @@ struct IntTile {
       TIDAR_UNROLLED
       for (int i = 0; i < kVectors; ++i) {
         const int at = column + i * kLanes, left = inputs.columns - at;
-        turned[i] = left > 0 ? load_some(values + at, left) : Floats{};
-        if (inputs.scales && left > 0) turned[i] *= load_some(inputs.scales + at, left);
+        turned[i] = load_some(values + at, left);
+        if (inputs.scales) turned[i] *= load_some(inputs.scales + at, left);
         turned[i] = mix_lanes(turned[i]);
       }
       mix_vectors<kVectors>(turned);
