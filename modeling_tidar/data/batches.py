@@ -15,9 +15,13 @@ def left_padded(prompts: list[list[int]], device: torch.device) -> dict[str, Any
     return {"input_ids": ids, "attention_mask": real, "pad_token_id": 0}
 
 
+def stops_of(model: PreTrainedModel) -> set[int]:
+    """Returns the tokens at which a model's `generate` ends."""
+    eos = model.generation_config.eos_token_id
+    return set() if eos is None else {eos} if isinstance(eos, int) else set(eos)
+
+
 def answers_of(sequences: Tensor, prompts: list[list[int]], model: PreTrainedModel) -> list[list[int]]:
     """Returns each row's new tokens, up to and including its end-of-text token."""
-    eos = model.generation_config.eos_token_id
-    stops = set(eos) if isinstance(eos, list) else {eos}
-    rows = sequences[:, max(map(len, prompts)) :].tolist()
+    stops, rows = stops_of(model), sequences[:, max(map(len, prompts)) :].tolist()
     return [row[: next((i + 1 for i, token in enumerate(row) if token in stops), len(row))] for row in rows]

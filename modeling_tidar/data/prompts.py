@@ -4,7 +4,8 @@ from typing import cast
 
 from transformers import PreTrainedTokenizerBase
 
-from .tables import columns_of, file_format, find_column, open_table, require_column, text_of
+from .files import file_format
+from .tables import cell_of, in_row, open_table, text_of
 
 
 def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str, chat: bool = True) -> list[int]:
@@ -17,10 +18,11 @@ def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str, chat: bool = 
 
 def read_prompts(source: str, column: str) -> list[tuple[str, str]]:
     """Returns the (category, prompt) of each row, empty ones too. A text file has a prompt on each line."""
-    rows = open_table(source, [column])
-    column = "text" if file_format(source) == "text" else require_column(rows, column, source)
-    category = find_column(columns_of(rows), "category")
-    return [
-        (text_of(row.get(category), "category", number).strip().lower(), text_of(row[column], column, number))
-        for number, row in enumerate(rows)
-    ]
+    table = open_table(source, [column])
+    column = "text" if file_format(source) == "text" else table.require(column)
+    prompts = []
+    for number, row in enumerate(table):
+        with in_row(number):
+            category, prompt = (text_of(cell_of(row, name), name) for name in ("category", column))
+        prompts.append((category.strip().lower(), prompt))
+    return prompts

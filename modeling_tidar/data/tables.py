@@ -1,60 +1,105 @@
-"""Opens a user's file or a Hub dataset through `datasets`, and finds its columns."""
+"""Opens a user's file, a folder or a Hub dataset as a table, which `datasets` stores or streams."""
 
-import csv
+import contextlib
+import datetime
 import itertools
-from collections.abc import Collection
+import json
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import datasets
 
-_FORMATS = {".txt": "text", ".md": "text", ".jsonl": "json", ".ndjson": "json", ".json": "json"}
-_FORMATS |= {".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
+from .files import ENDINGS, check_text, file_format, json_rows
+from .names import find_column
+from .separated import open_separated
 
-Table: TypeAlias = "datasets.Dataset | datasets.IterableDataset"
-
-
-def file_format(source: str) -> str | None:
-    return _FORMATS.get(Path(source).suffix.lower())
-
-
-def _plain(name: str) -> str:
-    return name.strip().casefold()
+Stored: TypeAlias = "datasets.Dataset | datasets.IterableDataset"
+Cells: TypeAlias = dict[str, Any]
+# A streamed file is not read ahead, so its columns are those of this many rows.
+_STREAMED_SAMPLE = 1000
 
 
-def find_column(columns: Collection[str], name: str) -> str | None:
-    """Returns the column called `name`, whatever its letter case and the spaces around it."""
-    found = [name] if name in columns else [column for column in columns if _plain(column) == _plain(name)]
-    if len(found) > 1:
-        raise ValueError(f"The columns {found} could each be {name!r}. Rename all but one.")
-    return found[0] if found else None
+@dataclass(frozen=True)
+class Table:
+    """Rows, with each value as it was saved.
+
+    Attributes:
+        source: Where they come from, for messages.
+        stored: The rows. Go through `cells` to read one.
+        columns: The names of their columns.
+        is_json: Whether each row is stored whole, as JSON.
+    """
+
+    source: str
+    stored: Stored
+    columns: list[str]
+    is_json: bool = False
+
+    def cells(self, stored: Cells) -> Cells:
+        return json.loads(stored["json"]) if self.is_json else _without_filling(stored)
+
+    def __iter__(self) -> Iterator[Cells]:
+        return map(self.cells, self.stored)
+
+    def require(self, name: str) -> str:
+        if (column := find_column(self.columns, name)) is None:
+            raise ValueError(f"{self.source} has no column {name!r}. Its columns are {self.columns}.")
+        return column
 
 
-def _check_utf8(path: Path) -> None:
-    with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            try:
-                line.decode()
-            except UnicodeDecodeError as error:
-                around = line[max(0, error.start - 30) : error.start + 30]
-                raise ValueError(f"{path} is not UTF-8: line {number} has {around!r}. Save it as UTF-8.") from error
+def _without_filling(value: Any) -> Any:
+    """Takes out the nulls with which Arrow gives all objects in a column the same keys."""
+    if isinstance(value, dict):
+        return {key: _without_filling(item) for key, item in value.items() if item is not None}
+    return list(map(_without_filling, value)) if isinstance(value, list) else value
 
 
-def _csv_options(path: Path, names: Collection[str]) -> dict[str, Any]:
-    """Finds the header, which may stand under a title, and the separator, by looking for one of `names`."""
-    with path.open(encoding="utf-8-sig") as file:
-        lines = list(itertools.islice(file, 20))
-    for (number, line), separator in itertools.product(enumerate(lines), "\t,;|" if path.suffix == ".tsv" else ",;\t|"):
-        header = [cell.strip() for cell in next(csv.reader([line], delimiter=separator), [])]
-        if any(find_column(header, name) for name in names):
-            header = [cell or f"column {index + 1}" for index, cell in enumerate(header)]
-            if len(set(header)) < len(header):
-                raise ValueError(f"{path} has two columns of one name: {header}.")
-            # Read as a row, the header fixes the width: pandas then refuses a longer row, where it would cut it.
-            features = datasets.Features({cell: datasets.Value("string") for cell in header})
-            options = {"sep": separator, "skiprows": number, "names": header, "header": None, "na_filter": False}
-            return options | {"features": features, "skipinitialspace": separator + " " in line}
-    raise ValueError(f"{path} has no header with a column named {' or '.join(names)}. It starts {lines[:1]}.")
+def _as_json(readers: Iterable[Callable[[], Iterator[Cells]]], version: object) -> Iterator[Cells]:
+    """`version` only keeps `datasets` from using what it has cached of a file that has since changed."""
+    return ({"json": json.dumps(row)} for reader in readers for row in reader())
+
+
+def _read_files(source: str, paths: list[Path], names: Collection[str], streaming: bool) -> Table:
+    """Returns the rows of JSON, CSV and TSV files."""
+    for path in paths:
+        check_text(path)
+    readers = tuple(
+        open_separated(path, names).rows if file_format(path) == "csv" else lambda path=path: json_rows(path)
+        for path in paths
+    )
+    rows = itertools.islice((row for reader in readers for row in reader()), _STREAMED_SAMPLE if streaming else None)
+    if not (columns := list(dict.fromkeys(itertools.chain.from_iterable(rows)))):
+        raise ValueError(f"{source} has no rows.")
+    kind = datasets.IterableDataset if streaming else datasets.Dataset
+    version = tuple((str(path), path.stat().st_size, path.stat().st_ctime_ns) for path in paths)
+    features = datasets.Features(json=datasets.Value("large_string"))
+    stored = kind.from_generator(_as_json, features, gen_kwargs={"readers": readers, "version": version})
+    return Table(source, stored, columns, is_json=True)
+
+
+def _split_of(source: str, files: dict[str, list[Path]], names: Collection[str], split: str, streaming: bool) -> Table:
+    """Returns a split, which may be a slice such as "train[:10%]", of the `files` of each split."""
+    if split in files:
+        return _read_files(source, files[split], names, streaming)
+    tables = {name: _read_files(source, paths, names, False) for name, paths in files.items()}
+    lengths = {name: len(table.stored) for name, table in tables.items()}
+    parts = datasets.ReadInstruction.from_spec(split).to_absolute(lengths)
+    stored = datasets.concatenate_datasets(
+        [tables[part.splitname].stored.select(range(lengths[part.splitname])[part.from_ : part.to]) for part in parts]
+    )
+    columns = list(dict.fromkeys(column for part in parts for column in tables[part.splitname].columns))
+    return Table(source, stored.to_iterable_dataset() if streaming else stored, columns, is_json=True)
+
+
+def _files_in(folder: str, name: str | None) -> dict[str, list[Path]] | None:
+    """Returns the files of each split, if they are JSON, CSV or TSV and the folder has no settings for reading them."""
+    config = datasets.load_dataset_builder(folder, name).config
+    files = {str(split): list(map(Path, paths)) for split, paths in (config.data_files or {}).items()}
+    are_ours = all(file_format(path) in ("json", "csv") and path.is_file() for own in files.values() for path in own)
+    has_settings = any(getattr(config, key, None) for key in ("field", "names", "column_names"))
+    return files if files and are_ours and not has_settings else None
 
 
 def open_table(
@@ -64,43 +109,52 @@ def open_table(
     path, builder = Path(source), file_format(source)
     if not path.exists() and (builder or not path.name or source.startswith(("/", ".", "~")) or len(path.parts) > 2):
         raise FileNotFoundError(f"No such file: {source}")
+    if path.is_dir() and (files := _files_in(source, name)):
+        return _split_of(source, files, names, split, streaming)
     if not path.is_file():
-        return datasets.load_dataset(source, name, split=split, streaming=streaming)
-    if builder is None:
-        raise ValueError(f"Cannot tell the format of {source}. Its name must end in {', '.join(_FORMATS)}.")
-    if not path.stat().st_size:
-        raise ValueError(f"{source} is empty.")
-    if builder != "parquet":
-        _check_utf8(path)
-    options = _csv_options(path, names) if builder == "csv" else {}
-    options |= {"encoding": "utf-8-sig"} if builder in ("text", "csv") else {}
+        stored = datasets.load_dataset(source, name, split=split, streaming=streaming)
+    elif builder in ("json", "csv"):
+        return _split_of(source, {"train": [path]}, names, split, streaming)
+    elif builder:
+        stored = _load_file(path, builder, split, streaming)
+    else:
+        raise ValueError(f"Cannot tell the format of {source}. Its name must end in {ENDINGS}.")
+    return Table(source, stored, list(stored.column_names or next(iter(stored), {})))
+
+
+def _load_file(path: Path, builder: str, split: str, streaming: bool) -> Stored:
+    options = {}
+    if builder == "text":
+        check_text(path)
+        options["encoding"] = "utf-8-sig"
     # `datasets` reads a file name as a pattern, in which brackets and stars have a meaning.
     pattern = "".join(f"[{letter}]" if letter in "[*?" else letter for letter in str(path.absolute()))
     try:
-        rows = datasets.load_dataset(builder, data_files=pattern, split=split, streaming=streaming, **options)
+        return datasets.load_dataset(builder, data_files=pattern, split=split, streaming=streaming, **options)
     except (datasets.exceptions.DatasetGenerationError, StopIteration, TypeError, ValueError) as error:
-        raise ValueError(
-            f"Cannot read {source}: {str(error.__cause__ or error).strip() or 'it has no rows'}"
-        ) from error
-    if builder != "csv":
-        return rows
-    if not streaming and len(rows) == 1:
-        raise ValueError(f"{source} has a header and no rows.")
-    return rows.skip(1)
+        raise ValueError(f"Cannot read {path}: {str(error.__cause__ or error).strip() or 'it has no rows'}") from error
 
 
-def columns_of(rows: Table) -> list[str]:
-    return list(rows.column_names or next(iter(rows), {}))
+def cell_of(row: Cells, column: str | None) -> Any:
+    """Returns a row's cell, or None. The rows of a JSON file may each spell a column in their own way."""
+    return row.get(find_column(row, column) or "") if column else None
 
 
-def require_column(rows: Table, name: str, source: str) -> str:
-    if (column := find_column(columns_of(rows), name)) is None:
-        raise ValueError(f"{source} has no column {name!r}. Its columns are {columns_of(rows)}.")
-    return column
+def text_of(value: object, column: str) -> str:
+    """Returns a cell's text, with Unix line ends."""
+    if isinstance(value, datetime.datetime):
+        raise ValueError(f"{column!r} was read as a timestamp, so its text is lost. Give the data as a local file.")
+    if isinstance(value, list | dict | bytes):
+        raise ValueError(f"{column!r} must be text, got {value!r:.80}.")
+    text = "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)
+    text.encode()  # Raises a `ValueError` for half of an emoji, which JSON can hold and tokenizers cannot.
+    return text.replace("\r\n", "\n")
 
 
-def text_of(value: object, column: str, number: int) -> str:
-    """Returns a cell's text, with Unix line ends. `number` counts rows from 0."""
-    if isinstance(value, list | dict):
-        raise ValueError(f"Row {number + 1}: {column!r} must be text, got {value!r:.80}.")
-    return "" if value is None else str(value).replace("\r\n", "\n")
+@contextlib.contextmanager
+def in_row(number: int) -> Iterator[None]:
+    """Adds a row's number, which counts from 0, to what is wrong with it."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"Row {number + 1}: {error}") from error

@@ -1,28 +1,36 @@
 """Has a backbone answer prompts, so that a drafter learns the text it will later have to guess."""
 
+import contextlib
 import copy
 import json
 from pathlib import Path
 
+import datasets
 from tqdm.auto import tqdm
 
 from ..data.batches import answers_of, left_padded
 from ..modeling_tidar import TiDARForCausalLM
+from .recipe import DataSettings
+from .rows import Row, awaits_answer
 
 # From this many prompts on, the compiled runner saves more time than compiling it takes.
 _WORTH_TUNING = 500
 
 
 def _read_answers(path: Path) -> dict[tuple[int, ...], list[int]]:
-    """Returns the answers written so far by prompt, and cuts off a line that an interrupt left unfinished."""
+    """Returns the answers written so far by prompt. A line that a crash has damaged is passed over, or cut off."""
     if not path.exists():
         return {}
     written = path.read_bytes()
     whole = written[: written.rfind(b"\n") + 1]
     with path.open("r+b") as file:
         file.truncate(len(whole))
-    rows = map(json.loads, whole.splitlines())
-    return {tuple(row["prompt_ids"]): row["answer_ids"] for row in rows}
+    answers = {}
+    for line in whole.splitlines():
+        with contextlib.suppress(ValueError):
+            row = json.loads(line)
+            answers[tuple(row["prompt_ids"])] = row["answer_ids"]
+    return answers
 
 
 def _answer(model: TiDARForCausalLM, prompts: list[list[int]], max_new_tokens: int) -> list[list[int]]:
@@ -53,3 +61,17 @@ def write_answers(
             file.flush()
             bar.update(len(batch))
     return [answers[tuple(prompt)] for prompt in prompts]
+
+
+def with_answers(rows: datasets.Dataset, model: TiDARForCausalLM, path: Path, data: DataSettings) -> datasets.Dataset:
+    """Returns the rows, with the backbone's answer added to each that awaits one."""
+    waiting = {index: row["input_ids"] for index, row in enumerate(rows) if awaits_answer(row["labels"])}
+    if not waiting:
+        return rows
+    written = write_answers(model, list(waiting.values()), path, data.max_new_tokens, data.answer_batch_size)
+    answers = dict(zip(waiting, written, strict=True))
+
+    def add_answer(row: Row, index: int) -> Row:
+        return {name: tokens + answers.get(index, []) for name, tokens in row.items()}
+
+    return rows.map(add_answer, with_indices=True, load_from_cache_file=False, desc="Adding answers")

@@ -1,29 +1,63 @@
-"""A run's folder: whether it may be used, and where the run resumes."""
+"""A run's folder: whether it may be used, and how its files are written whole."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
+import os
+import shutil
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .recipe import Recipe
+from .recipe import DataSettings, Recipe
 
 _RECORD = "recipe.json"
+RESULTS = "train_results.json"
+# Trainer uploads no name that starts with an underscore.
+_UNFINISHED = "_unfinished"
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """Returns the object in a file, or None if the file is missing or was cut short."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+@contextlib.contextmanager
+def writing_into(folder: Path, is_writer: bool = True) -> Iterator[Path]:
+    """Yields a place to write files in, which the process that `is_writer` then moves into `folder`, each one whole."""
+    place = folder / _UNFINISHED
+    if is_writer:
+        place.mkdir(parents=True, exist_ok=True)
+        for left in _files_in(place):
+            left.unlink()
+    yield place
+    if is_writer:
+        # Without its config, no one takes part of a model for all of it.
+        for path in sorted(_files_in(place), key=lambda path: path.name == "config.json"):
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+            (target := folder / path.relative_to(place)).parent.mkdir(exist_ok=True)
+            path.replace(target)
+        shutil.rmtree(place)
+
+
+def _files_in(place: Path) -> list[Path]:
+    return [path for path in place.rglob("*") if path.is_file()]
+
+
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    with writing_into(path.parent) as place:
+        (place / path.name).write_text(json.dumps(value, indent=2), encoding="utf-8")
 
 
 def is_finished(folder: Path) -> bool:
-    return (folder / "train_results.json").exists()
-
-
-def last_checkpoint(folder: Path) -> str | None:
-    """Returns the newest checkpoint that was saved to its end. Trainer writes its state file last."""
-    steps = []
-    for state in folder.glob("checkpoint-*/trainer_state.json"):
-        try:
-            steps.append((json.loads(state.read_bytes())["global_step"], str(state.parent)))
-        except ValueError:
-            continue
-    return max(steps)[1] if steps else None
+    return read_json(folder / RESULTS) is not None
 
 
 def _record(recipe: Recipe) -> dict[str, Any]:
@@ -40,8 +74,7 @@ def _record(recipe: Recipe) -> dict[str, Any]:
 
 
 def write_record(folder: Path, recipe: Recipe) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / _RECORD).write_text(json.dumps(_record(recipe), indent=2), encoding="utf-8")
+    write_json(folder / _RECORD, _record(recipe))
 
 
 def check_folder(folder: Path, recipe: Recipe) -> None:
@@ -50,12 +83,17 @@ def check_folder(folder: Path, recipe: Recipe) -> None:
     if is_finished(folder):
         raise FileExistsError(f"{folder} holds a finished run. {advice}")
     if not (folder / _RECORD).exists():
-        if folder.exists() and any(folder.iterdir()):
+        if folder.exists() and any(path.name != _UNFINISHED for path in folder.iterdir()):
             raise FileExistsError(f"{folder} holds files that are not from `tidar train`. {advice}")
         return
-    before, now = json.loads((folder / _RECORD).read_bytes()), _record(recipe)
+    if (saved := read_json(folder / _RECORD)) is None:
+        print(f"{folder / _RECORD} is damaged, so these settings are taken to be those of the run.", file=sys.stderr)
+        return
+    # A run from before a key existed had its default.
+    before = {f"data.{field.name}": field.default for field in dataclasses.fields(DataSettings)} | saved
+    now = _record(recipe)
     # Answers are kept by prompt, so until a checkpoint exists only what they depend on is fixed.
     fixed = {"model.backbone", "model.tokenizer", "data.max_new_tokens"} if any(folder.glob("answers*")) else set()
-    for key in sorted(before.keys() | now.keys() if last_checkpoint(folder) else fixed):
+    for key in sorted(saved.keys() | now.keys() if any(folder.glob("checkpoint-*/trainer_state.json")) else fixed):
         if before.get(key) != now.get(key):
             raise ValueError(f"{folder} holds a run with {key}={before.get(key)!r}, not {now.get(key)!r}. {advice}")

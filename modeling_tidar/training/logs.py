@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
@@ -15,7 +16,8 @@ class BothLosses(TrainerCallback):
         model.register_forward_hook(self._record, with_kwargs=True)
 
     def _record(self, model: nn.Module, args: object, kwargs: dict[str, Any], output: dict[str, Tensor]) -> None:
-        if isinstance(labels := kwargs.get("labels"), Tensor):
+        is_a_trial = model.training and not torch.is_grad_enabled()
+        if isinstance(labels := kwargs.get("labels"), Tensor) and not is_a_trial:
             sums = self.sums["" if model.training else "eval_"]
             count = (labels[:, 1:] >= 0).sum()
             sums["labels"] += count

@@ -24,7 +24,16 @@ _PATHS = [
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads `1e-5` as a number, as YAML 1.2 does. PyYAML asks for a decimal point."""
+    """Refuses a key that is given twice, and reads `1e-5` as a number, as YAML 1.2 does and PyYAML does not."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, lines = super().compose_mapping_node(anchor), dict[str, int]()
+        for key, _ in node.value:
+            name, line = str(key.value), key.start_mark.line + 1
+            if name in lines:
+                raise yaml.YAMLError(f"{name!r} is given twice, on lines {lines[name]} and {line}. Keep one.")
+            lines[name] = line
+        return node
 
 
 _Loader.add_implicit_resolver(
@@ -34,7 +43,7 @@ _Loader.add_implicit_resolver(
 
 @dataclass(frozen=True)
 class DataSettings:
-    """The `data` section. docs/command-line.md explains each key."""
+    """The `data` section. docs/recipes.md explains each key."""
 
     source: str | None = None
     name: str | None = None
@@ -48,6 +57,7 @@ class DataSettings:
     max_rows: int | None = None
     balance_column: str | None = None
     eval_rows: int = 0
+    answers: str = "logged"
     max_new_tokens: int = 160
     answer_batch_size: int = 64
 
@@ -60,6 +70,7 @@ class DataSettings:
         for name in ("max_length", "max_new_tokens", "answer_batch_size"):
             check_number(f"data.{name}", getattr(self, name), 2 if name == "max_length" else 1, whole=True)
         check_number("data.eval_rows", self.eval_rows, 0, whole=True)
+        check_choice("data.answers", self.answers, ("logged", "own"))
         check_choice("data.streaming", self.streaming, (True, False))
         if self.max_rows is not None:
             check_number("data.max_rows", self.max_rows, 1, whole=True)
@@ -96,11 +107,11 @@ def _check_keys(section: Any, known: Collection[str], prefix: str) -> None:
         raise ValueError(f"{prefix.rstrip('.') or 'A recipe'} must hold `key: value` lines, got {section!r:.80}.")
     for key in section.keys() - set(known):
         close = difflib.get_close_matches(str(key).lower(), known, 1)
-        hint = f"Did you mean {prefix}{close[0]}?" if close else "docs/command-line.md lists the keys."
+        hint = f"Did you mean {prefix}{close[0]}?" if close else "docs/recipes.md lists the keys."
         raise ValueError(f"Unknown recipe key {prefix}{key}. {hint}")
 
 
-def _check_types(training: dict[str, Any]) -> None:
+def _check_training(training: dict[str, Any]) -> None:
     """`TrainingArguments` takes any value, and a wrong one fails only once training has begun."""
     for field in dataclasses.fields(TrainingArguments):
         if field.name in training and field.type in (int, float):
@@ -108,6 +119,10 @@ def _check_types(training: dict[str, Any]) -> None:
             check_number(f"training.{field.name}", training[field.name], low, whole=field.type is int)
         elif field.name in training and field.type is bool:
             check_choice(f"training.{field.name}", training[field.name], (True, False))
+    steps, epochs = training.get("max_steps", -1), training.get("num_train_epochs", 1)
+    if steps == 0 or (steps < 0 and epochs <= 0):
+        setting = "max_steps=0" if steps == 0 else f"num_train_epochs={epochs}"
+        raise ValueError(f"training.{setting} asks for no steps. Make num_train_epochs or max_steps positive.")
 
 
 def read_recipe(source: str, overrides: list[str]) -> Recipe:
@@ -130,12 +145,13 @@ def read_recipe(source: str, overrides: list[str]) -> Recipe:
             raise ValueError(f"An override looks like training.max_steps=100, or model. or data., got {override!r}.")
         name, key, value = match.groups()
         _check_keys({key: value}, known[name], f"{name}.")
-        # Paths stay as typed, and so do the choices that YAML would read as false, such as save_strategy=no.
-        is_text = key in ("source", "output_dir") or key.endswith("_strategy")
-        sections[name][key] = value if is_text else _parse(value, override)
+        sections[name][key] = value if key in ("source", "output_dir") else _parse(value, override)
+    for key, value in sections["training"].items():
+        if key.endswith("_strategy") and value is False:
+            sections["training"][key] = "no"  # YAML reads a bare `no` as false.
     if not sections["training"].get("output_dir"):
         raise ValueError("The recipe names no folder for the result. Add training.output_dir=FOLDER.")
-    _check_types(sections["training"])
+    _check_training(sections["training"])
     for name, key in _PATHS:
         # A shell leaves the ~ in key=~/folder as it is.
         if sections[name].get(key):

@@ -1,151 +1,201 @@
 """Turns a table of text, prompts, completions or chats into `input_ids` and `labels`."""
 
-import itertools
+import dataclasses
 from collections import Counter
-from collections.abc import Callable
-from typing import Any, cast
+from collections.abc import Callable, Collection
+from typing import Any
 
-import jinja2
+import datasets
 from transformers import PreTrainedTokenizerBase
 
-from ..data.prompts import encode_prompt
-from ..data.tables import Table, columns_of, file_format, find_column, open_table, require_column, text_of
+from ..data.chats import ASKING, Chat, chat_of
+from ..data.files import file_format
+from ..data.tables import Cells, Stored, Table, cell_of, in_row, open_table, text_of
+from ..data.templates import ChatTokens
 from ..objective.blocks import IGNORE
-from .recipe import ROLES, DataSettings
+from .columns import find_formats, header_names
+from .recipe import DataSettings
 
 Row = dict[str, list[int]]
-
-
-def _find_roles(table: Table, data: DataSettings) -> dict[str, str]:
-    """Returns the columns to train on by role: messages, prompt and completion, prompt alone, or text."""
-    named = {role: getattr(data, f"{role}_column") for role in ROLES}
-    if any(named.values()):
-        found = {role: require_column(table, name, str(data.source)) for role, name in named.items() if name}
-        if "completion" in found:
-            found["prompt"] = found.get("prompt") or require_column(table, "prompt", str(data.source))
-        elif "prompt" in found and (column := find_column(columns_of(table), "completion")):
-            found["completion"] = column
-    else:
-        found = {role: column for role in ROLES if (column := find_column(columns_of(table), role))}
-    for roles in (["messages"], ["prompt", "completion"], ["prompt"], ["text"]):
-        if all(role in found for role in roles):
-            return {role: found[role] for role in roles}
-    raise ValueError(
-        f"{data.source} has no column named messages, prompt or text. Its columns are {columns_of(table)}. "
-        "Name one, as in data.prompt_column=question."
-    )
-
-
-def _balanced(table: Table, column: str) -> Table:
-    """Orders the rows so that the values of `column` take turns."""
-    seen: Counter[str] = Counter()
-    ranks = []
-    for value in map(str, table[column]):
-        ranks.append(seen[value])
-        seen[value] += 1
-    return table.select(sorted(range(len(ranks)), key=ranks.__getitem__))
+_FEATURES = datasets.Features({name: datasets.List(datasets.Value("int32")) for name in ("input_ids", "labels")})
 
 
 def answered(prompt: list[int], answer: list[int]) -> Row:
     return {"input_ids": prompt + answer, "labels": [IGNORE] * len(prompt) + answer}
 
 
+def awaits_answer(labels: list[int]) -> bool:
+    """Whether a row ends in a prompt, which the backbone is to answer. All others end in a label."""
+    return labels[-1] == IGNORE
+
+
+def _balanced(table: Table, column: str) -> Stored:
+    """Orders the rows so that the values of `column` take turns."""
+    seen: Counter[str] = Counter()
+    ranks = []
+    for value in (str(cell_of(row, column)).strip().casefold() for row in table):
+        ranks.append(seen[value])
+        seen[value] += 1
+    return table.stored.select(sorted(range(len(ranks)), key=ranks.__getitem__))
+
+
 class TrainingRows:
-    """The rows of one run. `left_out` counts the rows that were dropped, by reason."""
+    """The rows of one run.
+
+    Attributes:
+        formats: The columns that are read, by their meaning, for each format that the table has.
+        needs_answers: Whether the backbone is to write all answers. It may have to write some in any case.
+        left_out: Counts the rows that were dropped, by reason.
+        notes: What else the user should know, and whether it has been said.
+        has_logged_answers: Whether any row is trained on an answer from the table.
+    """
 
     def __init__(self, data: DataSettings) -> None:
-        names = [getattr(data, f"{role}_column") for role in ROLES]
-        names = [name for name in names if name] or list(ROLES)
-        table = open_table(str(data.source), names, data.name, data.split, data.streaming)
-        self.data = data
-        self.columns = _find_roles(table, data)
-        self.needs_answers = list(self.columns) == ["prompt"]
+        table = open_table(str(data.source), header_names(data), data.name, data.split, data.streaming)
+        self.data, self.formats = data, find_formats(table, data)
+        self.is_text = "text" in self.formats[0]
+        has_answers = any(found.keys() & {"messages", "completion", "text"} for found in self.formats)
+        self.needs_answers = data.answers == "own" or not has_answers
         self.left_out: Counter[str] = Counter()
+        self.notes: dict[str, bool] = {}
+        self.has_logged_answers = False
+        if self.is_text and data.answers == "own":
+            raise ValueError(f"data.answers=own needs prompts or chats, and {data.source} holds plain text.")
         if self.needs_answers and data.streaming:
-            raise ValueError("data.streaming cannot go with prompts alone, whose answers are written first.")
-        if data.balance_column:
-            table = _balanced(table, require_column(table, data.balance_column, str(data.source)))
+            raise ValueError("data.streaming cannot go with answers that the backbone writes: those are written first.")
+        used = dict.fromkeys(column for found in self.formats for column in found.values())
+        if unused := [column for column in table.columns if column not in used]:
+            self.notes[f"Reading the columns {list(used)}, and not {unused[:20]}."] = False
+        stored = _balanced(table, table.require(data.balance_column)) if data.balance_column else table.stored
         if data.max_rows:
-            table = table.take(data.max_rows if data.streaming else min(data.max_rows, len(table)))
-        self.table = table
+            stored = stored.take(data.max_rows if data.streaming else min(data.max_rows, len(stored)))
+        self.table = dataclasses.replace(table, stored=stored)
 
-    def tokenized(self, tokenizer: PreTrainedTokenizerBase) -> Table:
-        """Returns rows of at most `max_length` tokens. Prompts alone leave room for their answers."""
-        room = self.data.max_length - (self.data.max_new_tokens if self.needs_answers else 0)
-        left_out, columns = self.left_out, self.columns
-        if "text" in columns:
-            # The lines of a text file are one running text. The rows of a table are documents.
-            in_lines = file_format(str(self.data.source)) == "text"
+    def tokenized(
+        self, tokenizer: PreTrainedTokenizerBase, stops: Collection[int] = (), can_answer: bool = True
+    ) -> Stored:
+        """Returns rows of at most `max_length` tokens. Those that await an answer leave room for it.
 
-            def convert(batch: dict[str, Any], numbers: list[int]) -> list[Row]:
-                texts = [text_of(*cell) for cell in zip(batch[columns["text"]], itertools.repeat("text"), numbers)]
-                if in_lines:
-                    ids = tokenizer("\n".join(texts) + "\n", add_special_tokens=False, verbose=False)["input_ids"]
-                else:
-                    left_out["empty"] += sum(not text.strip() for text in texts)
-                    filled, end = [text for text in texts if text.strip()], _end(tokenizer)
-                    documents = tokenizer(filled, verbose=False)["input_ids"] if filled else []
-                    ids = [token for document in documents for token in document + end]
-                return [answered([], ids[start : start + room]) for start in range(0, len(ids) - 1, room)]
-        else:
+        `stops` are the tokens at which the model's `generate` ends. `can_answer` is whether there is a backbone.
+        """
+        if self.is_text:
+            return self._map(lambda rows, numbers: self._text_rows(tokenizer, rows, numbers))
+        tokens = ChatTokens(tokenizer, stops, self._note)
 
-            def convert(batch: dict[str, Any], numbers: list[int]) -> list[Row]:
-                cells = [{role: batch[column][i] for role, column in columns.items()} for i in range(len(numbers))]
-                rows = [_encode(tokenizer, *numbered) for numbered in zip(cells, numbers, strict=True)]
-                left_out["empty"] += rows.count(None)
-                left_out[f"longer than {room} tokens"] += sum(len(row["input_ids"]) > room for row in rows if row)
-                return [row for row in rows if row and len(row["input_ids"]) <= room]
+        def convert(rows: list[Cells], numbers: list[int]) -> list[Row]:
+            converted = []
+            for row, number in zip(rows, numbers, strict=True):
+                with in_row(number):
+                    if chat := chat_of(self._cells(row)):
+                        converted += self._chat_rows(tokens, tokens.fitted(chat), can_answer)
+                    else:
+                        self.left_out["empty"] += 1
+            return converted
 
         return self._map(convert)
 
-    def _map(self, convert: Callable[[dict[str, Any], list[int]], list[Row]]) -> Table:
+    def _note(self, note: str) -> None:
+        self.notes.setdefault(note, False)
+
+    def report(self, say: Callable[[str], None]) -> None:
+        """Says what has come up since the last report."""
+        for note in [note for note, was_said in self.notes.items() if not was_said]:
+            self.notes[note] = True
+            say(note)
+        for reason, count in (+self.left_out).items():
+            say(f"Rows left out as {reason}: {count}")
+        self.left_out.clear()
+
+    def _map(self, convert: Callable[[list[Cells], list[int]], list[Row]]) -> Stored:
+        cells, stored = dataclasses.replace(self.table, stored=None).cells, self.table.stored
+
         def by_column(batch: dict[str, Any], numbers: list[int]) -> dict[str, list[list[int]]]:
-            rows = convert(batch, numbers)
-            return {name: [row[name] for row in rows] for name in ("input_ids", "labels")}
+            rows = convert([cells({name: batch[name][i] for name in batch}) for i in range(len(numbers))], numbers)
+            return {name: [row[name] for row in rows] for name in _FEATURES}
 
         # A cached result would come without the counts of what was left out.
         options = {} if self.data.streaming else {"load_from_cache_file": False, "desc": "Tokenizing"}
-        remove = columns_of(self.table)
-        return self.table.map(by_column, batched=True, with_indices=True, remove_columns=remove, **options)
+        remove = stored.column_names or self.table.columns
+        return stored.map(
+            by_column, batched=True, with_indices=True, remove_columns=remove, features=_FEATURES, **options
+        )
+
+    def _cells(self, row: Cells) -> Cells:
+        """Returns a row's cells by their meaning, in the first format that it has."""
+        found = next((own for own in self.formats if cell_of(row, next(iter(own.values())))), self.formats[0])
+        cells = {role: cell_of(row, column) for role, column in found.items()}
+        if self.data.answers == "own" and not cells.get("completion"):
+            cells.pop("completion", None)
+        return cells
+
+    def _chat_rows(self, tokens: ChatTokens, chat: Chat, can_answer: bool) -> list[Row]:
+        """Returns one row for a chat, and another wherever a prompt does not go on from the answer before it."""
+        data, turns, problem = self.data, chat.turns, None
+        rows: list[Row] = []
+        wanted = [index for index, turn in enumerate(turns) if index and self._is_wanted(turn)]
+        if turns[-1]["role"] in ASKING:
+            if can_answer and not data.streaming:
+                wanted.append(len(turns))
+            else:
+                problem = f"unanswered, which needs {'data.streaming=false' if can_answer else 'a model.backbone'}"
+        for index in wanted:
+            is_open = data.answers == "own" or index == len(turns)
+            prompt, answer = (tokens.prompt(chat, index), []) if is_open else tokens.exchange(chat, index)
+            if len(prompt) + (data.max_new_tokens if is_open else len(answer)) > data.max_length:
+                problem = f"longer than data.max_length={data.max_length}"
+                problem += f", with data.max_new_tokens={data.max_new_tokens} for the answer" * is_open
+                break
+            row = answered(prompt, answer)
+            if data.answers != "own" and rows and prompt[: len(rows[-1]["labels"])] == rows[-1]["input_ids"]:
+                earlier = rows.pop()["labels"]
+                row["labels"][: len(earlier)] = earlier
+            rows.append(row)
+            self.has_logged_answers |= not is_open
+        if not rows:
+            self.left_out[problem or "without an answer to train on"] += 1
+        elif problem:
+            self.left_out[f"{problem} (their last turns only)"] += 1
+        return rows
+
+    def _is_wanted(self, turn: dict[str, Any]) -> bool:
+        is_written = (turn["content"] or "").strip() or "tool_calls" in turn or self.data.answers == "own"
+        return turn["role"] == "assistant" and bool(is_written) and turn.get("weight") != 0
+
+    def _text_rows(self, tokenizer: PreTrainedTokenizerBase, rows: list[Cells], numbers: list[int]) -> list[Row]:
+        """Joins texts and cuts them into rows. Each row starts as the tokenizer starts any text."""
+        texts = []
+        for row, number in zip(rows, numbers, strict=True):
+            with in_row(number):
+                texts.append(text_of(cell_of(row, self.formats[0]["text"]), "text"))
+        # The lines of a text file are one running text. The rows of a table are documents.
+        if file_format(str(self.data.source)) == "text":
+            texts, end = ["\n".join(texts) + "\n"], []
+        else:
+            self.left_out["empty"] += sum(not text.strip() for text in texts)
+            texts = [text for text in texts if text.strip()]
+            end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        start, ids = _start_of_text(tokenizer), list[int]()
+        labels: list[int] = []
+        for document in tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []:
+            document = document[len(start) :] if document[: len(start)] == start else document
+            row = answered(start if ids else [], document if document[-1:] == end else document + end)
+            ids += row["input_ids"]
+            labels += row["labels"]
+        cut, first, room = [], 0, max(1, self.data.max_length - len(start))
+        while first < len(ids) - (not start):
+            if labels[first] == IGNORE:
+                first += 1
+                continue
+            last = min(first + room, len(ids))
+            while labels[last - 1] == IGNORE:
+                last -= 1
+            cut.append({"input_ids": start + ids[first:last], "labels": [IGNORE] * len(start) + labels[first:last]})
+            first = last
+        return cut
 
 
-def _end(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    return [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-
-
-def _encode(tokenizer: PreTrainedTokenizerBase, cells: dict[str, Any], number: int) -> Row | None:
-    """Returns a row whose labels are its answers, or None for an empty one."""
-    if "messages" in cells:
-        return _encode_chat(tokenizer, cells["messages"], number) if cells["messages"] else None
-    texts = {role: text_of(value, role, number) for role, value in cells.items()}
-    if not all(text.strip() for text in texts.values()):
-        return None
-    prompt = encode_prompt(tokenizer, texts["prompt"])
-    if "completion" not in texts:
-        return answered(prompt, [])
-    return answered(prompt, tokenizer(texts["completion"], add_special_tokens=False)["input_ids"] + _end(tokenizer))
-
-
-def _encode_chat(tokenizer: PreTrainedTokenizerBase, messages: object, number: int) -> Row | None:
-    if not isinstance(messages, list) or not all(
-        isinstance(turn, dict) and isinstance(turn.get("role"), str) and isinstance(turn.get("content"), str)
-        for turn in messages
-    ):
-        raise ValueError(f"Row {number + 1}: messages must be a list of role and content, got {messages!r:.80}.")
-    messages = [turn | {"role": turn["role"].strip().lower()} for turn in messages]
-
-    def render(turns: list[Any], **options: Any) -> list[int]:
-        try:
-            return cast(list[int], tokenizer.apply_chat_template(turns, return_dict=False, **options))
-        except jinja2.TemplateError as error:
-            raise ValueError(f"Row {number + 1}: the chat template refuses it: {error}") from error
-
-    ids = render(messages)
-    labels = [IGNORE] * len(ids)
-    for index, turn in enumerate(messages):
-        if index and turn["role"] == "assistant":
-            before, through = render(messages[:index], add_generation_prompt=True), render(messages[: index + 1])
-            if ids[: len(through)] != through:
-                raise ValueError(f"Row {number + 1}: the chat template rewrites earlier turns. Give one answer a row.")
-            labels[len(before) : len(through)] = ids[len(before) : len(through)]
-    return {"input_ids": ids, "labels": labels} if set(labels) != {IGNORE} else None
+def _start_of_text(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Returns the special tokens that the tokenizer puts before a text."""
+    encoded = tokenizer("a", return_special_tokens_mask=True)
+    is_added = encoded["special_tokens_mask"]
+    return encoded["input_ids"][: is_added.index(0) if 0 in is_added else 0]

@@ -1,44 +1,87 @@
 """Runs a recipe with the stock `Trainer`."""
 
 import copy
+import functools
 import sys
 from pathlib import Path
 
-import datasets
 from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerBase, Trainer, TrainingArguments, set_seed
 
-from ..data.tables import Table
+from ..data.batches import stops_of
+from ..data.tables import Stored
 from ..modeling_tidar import TiDARForCausalLM
 from ..objective.blocks import longest_row
-from .answers import write_answers
-from .folder import check_folder, last_checkpoint, write_record
+from .answers import with_answers
+from .divergence import DivergedError, StopWhenNotFinite
+from .folder import RESULTS, check_folder, write_json, write_record, writing_into
 from .logs import BothLosses
 from .models import build_model, load_tokenizer
 from .recipe import Recipe
-from .rows import TrainingRows, answered
+from .resuming import NoStepPastTheLast, OrderByEpoch, last_checkpoint
+from .rows import TrainingRows
 from .upgrade import upgrade_checkpoint
 
-
-def _report(rows: TrainingRows) -> None:
-    for reason, count in (+rows.left_out).items():
-        print(f"Rows left out as {reason}: {count}", file=sys.stderr)
-    rows.left_out.clear()
+_TRY_OWN = (
+    "A drafter guesses best after training on its backbone's own text. data.answers=own has it rewrite the answers."
+)
 
 
-def _tokenize(rows: TrainingRows, recipe: Recipe, model: TiDARForCausalLM, tokenizer: PreTrainedTokenizerBase) -> Table:
-    data = recipe.data
+def _say(args: TrainingArguments, line: str) -> None:
+    if args.process_index == 0:
+        print(line, file=sys.stderr)
+
+
+def _tokenize(
+    rows: TrainingRows,
+    recipe: Recipe,
+    model: TiDARForCausalLM,
+    tokenizer: PreTrainedTokenizerBase,
+    args: TrainingArguments,
+) -> Stored:
+    data, can_answer = recipe.data, "backbone" in recipe.model
     limit = longest_row(model.config)
     if data.max_length > limit:
         raise ValueError(f"data.max_length={data.max_length} is longer than the model's {limit} positions.")
-    if rows.needs_answers and "backbone" not in recipe.model:
-        raise ValueError(f"{data.source} holds prompts alone, and there is no model.backbone to answer them.")
+    if rows.needs_answers and not can_answer:
+        raise ValueError(f"The prompts in {data.source} need answers, and there is no model.backbone to write them.")
     if rows.needs_answers and data.max_new_tokens >= data.max_length:
         raise ValueError(f"data.max_new_tokens={data.max_new_tokens} leaves no room in data.max_length for a prompt.")
-    dataset = rows.tokenized(tokenizer)
-    _report(rows)
-    if not data.streaming and len(dataset) <= data.eval_rows:
-        raise ValueError(f"{data.source} gives {len(dataset)} rows, and data.eval_rows holds out {data.eval_rows}.")
+    dataset = rows.tokenized(tokenizer, stops_of(model), can_answer)
+    batch = args.train_batch_size * args.world_size if args.dataloader_drop_last else 1
+    count = sum(1 for _ in dataset.take(data.eval_rows + batch)) if data.streaming else len(dataset)
+    if rows.has_logged_answers and model.config.freeze_backbone:
+        _say(args, _TRY_OWN)
+    if not data.streaming or count < data.eval_rows + batch:
+        rows.report(functools.partial(_say, args))
+    rows.left_out.clear()  # A stream is counted again as it is trained on.
+    if count < data.eval_rows + batch:
+        causes = f", and data.eval_rows holds out {data.eval_rows}" * bool(data.eval_rows)
+        causes += f", and training.dataloader_drop_last asks for {batch}" * (batch > 1)
+        raise ValueError(f"There is nothing to train on: {data.source} gives {count} rows{causes}.")
     return dataset
+
+
+def _fit(trainer: Trainer, model: TiDARForCausalLM, folder: Path) -> dict[str, float]:
+    """Trains from the last whole checkpoint on, and returns the metrics."""
+    args = trainer.args
+    # First in line, so that the callbacks that print and report see what it adds.
+    trainer.callback_handler.callbacks.insert(0, BothLosses(model))
+    for callback in (OrderByEpoch(), NoStepPastTheLast(), StopWhenNotFinite(model)):
+        trainer.add_callback(callback)
+    say = functools.partial(_say, args)
+    checkpoint = last_checkpoint(folder, not args.save_only_model, say) or args.resume_from_checkpoint
+    with args.main_process_first(local=args.save_on_each_node):
+        if isinstance(checkpoint, str) and args.should_save:
+            say(f"Resuming from {checkpoint}, with the learning rate that was saved there.")
+            upgrade_checkpoint(Path(checkpoint), model.drafter)
+    try:
+        metrics = trainer.train(resume_from_checkpoint=checkpoint).metrics
+        return metrics | (trainer.evaluate() if trainer.eval_dataset is not None else {})
+    except DivergedError as error:
+        good = last_checkpoint(folder, not args.save_only_model, lambda _: None)
+        kept = f"The last good checkpoint is {good}" if good else "No checkpoint was saved"
+        advice = "Try a lower training.learning_rate, or bfloat16 in place of float16, in another training.output_dir"
+        raise DivergedError(f"{error}, so the run has stopped. {kept}. {advice}.") from None
 
 
 def train(recipe: Recipe) -> Path:
@@ -53,7 +96,7 @@ def train(recipe: Recipe) -> Path:
     set_seed(args.seed)
     tokenizer = load_tokenizer(recipe.model)
     model = build_model(recipe.model, tokenizer)
-    dataset = _tokenize(rows, recipe, model, tokenizer)
+    dataset = _tokenize(rows, recipe, model, tokenizer, args)
 
     # Built before the answers are written, since it refuses some settings.
     collator = DataCollatorForSeq2Seq(tokenizer)
@@ -62,27 +105,20 @@ def train(recipe: Recipe) -> Path:
     with args.main_process_first(local=False):
         if args.should_save:
             write_record(folder, recipe)
-        if rows.needs_answers:
-            prompts, path = list(dataset["input_ids"]), folder / "answers.jsonl"
-            answers = write_answers(model, prompts, path, data.max_new_tokens, data.answer_batch_size)
-            dataset = datasets.Dataset.from_list(list(map(answered, prompts, answers)))
+        if not (data.streaming or rows.is_text):
+            dataset = with_answers(dataset, model, folder / "answers.jsonl", data)
 
     trainer.train_dataset = dataset.skip(data.eval_rows)
     trainer.eval_dataset = dataset.take(data.eval_rows) if data.eval_rows else None
     generation_config = copy.deepcopy(model.generation_config)
-    # First in line, so that the callbacks that print and report see what it adds.
-    trainer.callback_handler.callbacks.insert(0, BothLosses(model))
-    checkpoint = last_checkpoint(folder) or args.resume_from_checkpoint
-    with args.main_process_first(local=args.save_on_each_node):
-        if isinstance(checkpoint, str) and args.should_save:
-            upgrade_checkpoint(Path(checkpoint), model.drafter)
-    metrics = trainer.train(resume_from_checkpoint=checkpoint).metrics
-    _report(rows)
+    metrics = _fit(trainer, model, folder)
+    rows.report(functools.partial(_say, args))
     if model.config.freeze_backbone:
         model.generation_config = generation_config  # Trainer has added the tokenizer's end-of-text token to it.
-    trainer.save_model()
-    if data.eval_rows:
-        metrics |= trainer.evaluate()
-    trainer.save_state()
-    trainer.save_metrics("train", metrics, combined=False)
+    with writing_into(folder, args.should_save) as place:
+        trainer.save_model(str(place))
+        if args.should_save:
+            trainer.state.save_to_json(str(place / "trainer_state.json"))
+    if args.should_save:
+        write_json(folder / RESULTS, metrics)
     return folder

@@ -16,8 +16,8 @@ from transformers import (
     set_seed,
 )
 
-from modeling_tidar.training.folder import last_checkpoint
 from modeling_tidar.training.recipe import read_recipe
+from modeling_tidar.training.resuming import last_checkpoint
 
 from .corpus import rows_of, split_file, tokenizer_of
 from .study import Study

@@ -1,11 +1,16 @@
 """Users' files become the same rows, however they were saved."""
 
+import bz2
+import datetime
+import gzip
 import json
+import lzma
 
 import datasets
 import pytest
 from tiny import make_tokenizer
 
+from modeling_tidar.data.tables import open_table, text_of
 from modeling_tidar.training.recipe import DataSettings
 from modeling_tidar.training.rows import TrainingRows
 
@@ -35,11 +40,58 @@ def read(tmp_path):
         ("a [1].CSV", '\ufeff Prompt ;COMPLETION\r\n"a\r\nb";c\r\n\r\nd;e f\r\n'),
         ("a.tsv", "Our data\n\nid\tprompt\tcompletion\t\n1\ta b\tc\t\n2\td\te f\t"),
         ("a.jsonl", '\ufeff{"prompt": "a b", "completion": "c"}\r\n\r\n{"completion": "e f", "prompt": "d"}'),
+        ("a.csv", 'Rows, March\n"the\nid";prompt;completion\n1;a b;c\n2;d;e f\n'),
+        ("a.csv", "Saved by:,Ann\nprompt,completion\na b,c\nd,e f\n"),
+        ("a.csv.GZ", gzip.compress(b"prompt,completion\ra b,c\rd,e f\r")),
+        ("a.tsv.bz2", bz2.compress(b'prompt\tcompletion\n"a\nb"\tc\nd\te f\n')),
+        ("a.json.xz", lzma.compress(b'{"prompt": "a b",\n"completion": "c"}\n{"Prompt": "d", "completion": "e f"}')),
         ("a.json", '[{"prompt": "a b", "completion": "c"}, {"prompt": "d", "completion": "e f"}]'),
     ],
 )
 def test_files_as_people_save_them_give_the_clean_rows(read, name, content, streaming):
     assert read(name, content, streaming=streaming) == (CLEAN, {})
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_compressed_text_opens(read, streaming):
+    assert read("a.txt.gz", gzip.compress(b"a b\nc\n"), streaming=streaming)[0][0]["input_ids"] == [4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "prompts"),
+    [
+        ("a.tsv", 'prompt\tn\n"Hi," I said\t1\n5" wide\t2\n', ['"Hi," I said', '5" wide']),
+        ("a.tsv", 'prompt\tn\n"Hi\t1\nb\t2\n', ['"Hi', "b"]),
+        ("a.tsv", 'prompt\tn\n"Hi\t1\nb\t5"\n', ['"Hi', "b"]),
+        ("a.tsv", 'prompt\tn\n"say ""a""\nb"\t1\n', ['say "a"\nb']),
+        ("a.csv", "Title\nprompt\nNA\n007\nprompt\n", ["NA", "007", "prompt"]),
+        ("a.csv", "prompt\n" + "a" * 200_000, ["a" * 200_000]),
+        (
+            "a.jsonl",
+            '{"prompt": "2024-03-05"}\n{"prompt": "2020-05-01T10:00:00"}',
+            ["2024-03-05", "2020-05-01T10:00:00"],
+        ),
+        ("a.jsonl", '{"prompt": 4}\n{"prompt": 1.50}\n{"prompt": true}\n{"prompt": NaN}', ["4", "1.50", "true", ""]),
+    ],
+    ids=range(8),
+)
+@pytest.mark.parametrize("as_folder", [False, True])
+def test_cells_stay_as_typed(tmp_path, name, content, prompts, as_folder):
+    (folder := tmp_path / "rows").mkdir()
+    (folder / name).write_text(content)
+    table = open_table(str(folder if as_folder else folder / name), ["prompt"])
+    assert [text_of(row["prompt"], "prompt") for row in table] == prompts
+
+
+def test_a_slice_of_a_file_and_a_file_that_has_changed(read):
+    assert read("a.csv", "prompt,completion\na b,c\nd,e f\n", split="train[1:]") == (CLEAN[1:], {})
+    assert read("a.csv", "prompt,completion\nd,e f\na b,c\n", split="train[1:]") == (CLEAN[:1], {})
+
+
+def test_a_timestamp_is_not_taken_for_its_text(read, tmp_path):
+    datasets.Dataset.from_dict({"prompt": [datetime.datetime(2024, 3, 5)]}).to_parquet(tmp_path / "a.parquet")
+    with pytest.raises(ValueError, match="Row 1: 'prompt' was read as a timestamp"):
+        read("a.parquet", None)
 
 
 def test_parquet_and_named_columns(read, tmp_path):
@@ -50,7 +102,7 @@ def test_parquet_and_named_columns(read, tmp_path):
 
 def test_empty_and_long_rows_are_counted(read):
     content = "prompt,completion\na b,c\n,\nb b b b b b,c\nd,e f\na,\n"
-    assert read("a.csv", content, max_length=8) == (CLEAN, {"empty": 2, "longer than 8 tokens": 1})
+    assert read("a.csv", content, max_length=8) == (CLEAN, {"empty": 2, "longer than data.max_length=8": 1})
 
 
 def test_a_chat_is_scored_on_its_answers(read):
@@ -80,6 +132,18 @@ def test_balancing_lets_categories_take_turns(read):
         ("a.csv", "prompt\na, b\n", "line 2"),
         ("a.csv", "question\na\n", "no header with a column named"),
         ("a.csv", "prompt,Prompt \n", "no rows"),
+        ("a.csv", "question,type\nWhy?,text\nHow?,code\n", "no header .* If line 2 is the header"),
+        ("a.csv", "question,type\n\n,text\nHow?,code\n", "no header .* If line 3 is the header"),
+        ("a.csv", 'question,answer\nWhy?,"As\n\ntext\nis."\n', "no header"),
+        ("a.csv", "question\nWhy?\ntext\nHow?\n", "no header"),
+        ("a.csv", 'prompt,completion\na,b\n"Hi" I said,c\n', "a quote in the row on line 3"),
+        ("a.csv", 'prompt,completion\n"a,b\nc,d"\n', "a quote on line 2 closes on line 3"),
+        ("a.tsv", 'prompt\tcompletion\n"a\tb\nc"\td\n', "a quote on line 2 closes on line 3"),
+        ("a.jsonl.gz", gzip.compress(b'{"prompt": "a"}\n' * 9)[:-9], "Cannot read .* ended before"),
+        ("a.jsonl.gz", gzip.compress("café".encode("cp1252")), "not UTF-8"),
+        ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": "a\n{"prompt": "a"}', "Cannot read .* line 3"),
+        ("a.json", '[{"prompt": "a"},\n{"prompt": "b"}\n', "Cannot read"),
+        ("a.json", "[]", "no rows"),
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": \n', "Cannot read"),
         ("a.jsonl", '{"prompt": ["a"]}', "Row 1: 'prompt' must be text"),
         ("a.jsonl", '{"messages": "a"}', "Row 1: messages must be a list"),

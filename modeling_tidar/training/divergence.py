@@ -1,0 +1,53 @@
+"""Stops a run whose loss or weights are no longer finite, before it saves them."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+
+class DivergedError(ValueError):
+    """Training has left the finite numbers."""
+
+
+class StopWhenNotFinite(TrainerCallback):
+    """Raises `DivergedError` in all processes at once. Left alone, Trainer hides such a loss even from its logs."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.batch: dict[str, Any] = {}
+        self.loss: Tensor | float = 0.0
+        model.register_forward_hook(self._record, with_kwargs=True)
+
+    def _record(self, model: nn.Module, args: object, kwargs: dict[str, Any], output: dict[str, Tensor]) -> None:
+        if model.training and "labels" in kwargs:
+            self.batch, self.loss = kwargs, self.loss + output["loss"].detach().float()
+
+    def _check(self, what: str, value: Tensor | float, args: TrainingArguments, state: TrainerState) -> None:
+        faults = (~torch.as_tensor(value).isfinite()).to(args.device, torch.float32)
+        if args.world_size > 1:
+            torch.distributed.all_reduce(faults)
+        if faults:
+            raise DivergedError(f"{what} is not finite at step {state.global_step}")
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        loss, self.loss = self.loss, 0.0
+        self._check("The loss", loss, args, state)
+        self.on_epoch_end(args, state, control)
+
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        """Tries the weights that may be saved next. They can be finite, and yet so large that the next loss is not."""
+        if self.batch and (control.should_save or control.should_evaluate or control.should_training_stop):
+            with torch.no_grad(), torch.random.fork_rng([] if args.device.type == "cpu" else [args.device]):
+                weights = [own.to_local() if hasattr(own, "to_local") else own for own in self.model.parameters()]
+                sizes = [torch.linalg.vector_norm(own, math.inf).to(args.device) for own in weights if own.numel()]
+                self._check("A weight, or its square,", torch.stack(sizes).float().max().square(), args, state)
+                self.model(**self.batch)
+            loss, self.loss, self.batch = self.loss, 0.0, {}
+            self._check("The loss", loss, args, state)
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        if not math.isfinite(kwargs["metrics"].get("eval_loss", 0)):
+            raise DivergedError(f"The held-out loss is not finite at step {state.global_step}")

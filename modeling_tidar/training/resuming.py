@@ -1,0 +1,91 @@
+"""Lets a stopped run go on as if it had never stopped."""
+
+import json
+import pickle
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch.distributed.checkpoint import FileSystemReader
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_pt_utils import LengthGroupedSampler
+
+# A checkpoint holds one of each line. DeepSpeed keeps all of its state in a folder.
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model*", "global_step*")
+_PROGRESS = [("optimizer*", "global_step*"), ("scheduler.pt", "global_step*"), ("rng_state*",)]
+
+
+def _read_ends(path: Path) -> None:
+    """Raises unless a file is whole, as far as its format can tell without reading all of it."""
+    if path.suffix == ".json":
+        value = json.loads(path.read_bytes())
+        for shard in set(value["weight_map"].values()) if path.name.endswith(".index.json") else ():
+            (path.parent / shard).stat()
+    elif path.suffix == ".safetensors":
+        safe_open(path, "pt")
+    elif path.suffix in (".pt", ".pth", ".bin"):
+        zipfile.ZipFile(path).close()
+    elif path.name == ".metadata":
+        for piece in FileSystemReader(path.parent).read_metadata().storage_data.values():
+            if (path.parent / piece.relative_path).stat().st_size < piece.offset + piece.length:
+                raise EOFError
+
+
+def _damage(checkpoint: Path, with_progress: bool) -> str | None:
+    """Returns why a run cannot go on from a checkpoint, if it cannot. Trainer writes its state file last."""
+    for patterns in [("trainer_state.json",), _WEIGHTS, *_PROGRESS * with_progress]:
+        if not any(any(checkpoint.glob(pattern)) for pattern in patterns):
+            return f"{patterns[0]} is missing"
+    for path in sorted(checkpoint.rglob("*")):
+        try:
+            _read_ends(path)
+        except (EOFError, FileNotFoundError, SafetensorError, ValueError, pickle.PickleError, zipfile.BadZipFile):
+            return f"{path.relative_to(checkpoint)} is cut short or damaged"
+    return None
+
+
+def last_checkpoint(folder: Path, with_progress: bool = True, say: Callable[[str], None] = print) -> str | None:
+    """Returns the newest whole checkpoint, and names newer ones. `with_progress` asks for the optimizer's state too."""
+    steps = {path: path.name.removeprefix("checkpoint-") for path in folder.glob("checkpoint-*")}
+    for _, path in sorted(((int(step), path) for path, step in steps.items() if step.isdigit()), reverse=True):
+        if (damage := _damage(path, with_progress)) is None:
+            return str(path)
+        say(f"Passing over {path}: {damage}.")
+    return None
+
+
+class OrderByEpoch(TrainerCallback):
+    """Makes the order of rows that are grouped by length depend on the epoch alone.
+
+    Trainer draws it from the global random stream. A resumed run finds that stream as it was in the first epoch only.
+    """
+
+    def on_epoch_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        batches = kwargs["train_dataloader"].batch_sampler
+        sampler = getattr(getattr(batches, "batch_sampler", batches), "sampler", None)
+        if isinstance(sampler, LengthGroupedSampler) and (epoch := int(state.epoch or 0)):
+            seed = args.seed if args.data_seed is None else args.data_seed
+            sampler.generator = torch.Generator().manual_seed(seed + epoch)
+
+
+class NoStepPastTheLast(TrainerCallback):
+    """Trainer takes one more step when it resumes from the checkpoint of its last one. This makes it change nothing."""
+
+    is_past = False
+
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self.is_past = state.global_step >= state.max_steps
+        if self.is_past:
+            kwargs["optimizer"].zero_grad(set_to_none=True)
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self.is_past:
+            state.global_step -= 1
+            control.should_save = False

@@ -1,0 +1,179 @@
+"""A run ends with what was asked for, or with a message and a failing status. It resumes whatever a crash left."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from tiny import make_tokenizer, text
+from transformers import AutoModel, Trainer
+
+from modeling_tidar import TiDARForCausalLM
+from modeling_tidar.cli import main
+
+RECIPE = """
+model: {backbone: stock, block_size: 4, freeze_backbone: true, drafter_rank: 2, num_anchors: 3}
+data: {source: rows.jsonl, max_length: 40, max_new_tokens: 6}
+training:
+  output_dir: run
+  per_device_train_batch_size: 2
+  train_sampling_strategy: group_by_length
+  max_steps: 9
+  save_steps: 1
+  learning_rate: 0.01
+  use_cpu: true
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(guesser, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    guesser.to_backbone().save_pretrained("stock")
+    make_tokenizer().save_pretrained("stock")
+    texts = [make_tokenizer().decode(text(1, 6)[0].clamp(min=4)) for _ in range(8)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"prompt": t, "completion": t}) + "\n" for t in texts))
+    (tmp_path / "recipe.yaml").write_text(RECIPE)
+    return tmp_path
+
+
+def train(*overrides):
+    return main(["train", "recipe.yaml", *overrides])
+
+
+def stopped_after(step, folder):
+    """Trains to the end in "whole", and leaves in "run" what a kill after this step would have."""
+    assert train("training.output_dir=whole") == 0
+    (folder / "run").mkdir()
+    shutil.copy("whole/recipe.json", "run")
+    for own in range(max(1, step - 1), step + 1):
+        shutil.copytree(f"whole/checkpoint-{own}", f"run/checkpoint-{own}")
+
+
+def assert_resumes():
+    assert train() == 0
+    weights = (AutoModel.from_pretrained(name).state_dict() for name in ("run", "whole"))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("step", [2, 4, 6, 9])
+def test_a_run_resumes_in_any_epoch_to_the_same_weights(folder, step):
+    stopped_after(step, folder)
+    assert_resumes()
+    assert json.loads((folder / "run/trainer_state.json").read_text())["global_step"] == 9
+
+
+@pytest.mark.parametrize(
+    ("name", "is_cut"),
+    [("model.safetensors", True), ("optimizer.pt", True), ("trainer_state.json", True), ("scheduler.pt", False)],
+)
+def test_a_damaged_checkpoint_is_named_and_passed_over(folder, capsys, name, is_cut):
+    stopped_after(6, folder)
+    path = folder / "run/checkpoint-6" / name
+    path.write_bytes(path.read_bytes()[:-30]) if is_cut else path.unlink()
+    assert_resumes()
+    err = capsys.readouterr().err
+    assert f"Passing over run/checkpoint-6: {name} is " in err
+    assert "Resuming from run/checkpoint-5" in err
+
+
+def test_half_written_records_do_not_block_a_run(folder, capsys):
+    stopped_after(6, folder)
+    for name in ("recipe.json", "train_results.json"):
+        (folder / "run" / name).write_text('{"model.backbone": ')
+    assert_resumes()
+    assert "recipe.json is damaged" in capsys.readouterr().err
+    assert (folder / "run/recipe.json").read_text() == (folder / "whole/recipe.json").read_text()
+
+
+def test_a_run_from_before_a_key_existed_resumes(folder, capsys):
+    stopped_after(6, folder)
+    record = json.loads((folder / "run/recipe.json").read_text())
+    del record["data.answers"]
+    (folder / "run/recipe.json").write_text(json.dumps(record))
+    assert train("data.answers=own") == 1
+    assert "data.answers='logged', not 'own'" in capsys.readouterr().err
+    assert_resumes()
+
+
+def test_a_kill_while_the_model_is_saved_leaves_no_part_of_it(folder, monkeypatch):
+    def save_and_die(model, place, *args, original=TiDARForCausalLM.save_pretrained, **kwargs):
+        original(model, place, *args, **kwargs)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(TiDARForCausalLM, "save_pretrained", save_and_die)
+        assert train("training.save_strategy=no") == 130
+    assert [path.name for path in (folder / "run").iterdir() if path.is_file()] == ["recipe.json"]
+    assert train("training.save_strategy=no") == 0
+    assert all(path.is_file() for path in (folder / "run").iterdir())
+
+
+@pytest.mark.parametrize("settings", [["training.max_steps=1"], ["training.save_strategy=no"], []])
+def test_a_diverged_run_fails_and_saves_nothing(folder, capsys, settings):
+    assert train("model.freeze_backbone=false", "training.learning_rate=1e30", *settings) == 1
+    assert " is not finite at step " in capsys.readouterr().err
+    assert not list((folder / "run").rglob("*.safetensors"))
+
+
+def test_a_diverged_run_keeps_its_last_good_checkpoint(folder, capsys, monkeypatch):
+    def spoiling(trainer, model, *args, original=Trainer.training_step):
+        loss = original(trainer, model, *args)
+        if trainer.state.global_step == 3:
+            model.drafter.head.out.grad.fill_(torch.nan)
+        return loss
+
+    monkeypatch.setattr(Trainer, "training_step", spoiling)
+    assert train("training.save_total_limit=1") == 1
+    assert "not finite at step 4, so the run has stopped. The last good checkpoint is run/checkpoint-3" in (
+        capsys.readouterr().err
+    )
+    assert all(weight.isfinite().all() for weight in AutoModel.from_pretrained("run/checkpoint-3").parameters())
+    assert not (folder / "run/model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["training.max_steps=0"], "max_steps=0 asks for no steps"),
+        (["training.max_steps=-1", "training.num_train_epochs=-1"], "num_train_epochs=-1 asks for no steps"),
+        (["training.max_steps=-1", "training.num_train_epochs=0"], "num_train_epochs=0 asks for no steps"),
+        (["training.dataloader_drop_last=true", "training.per_device_train_batch_size=9"], "drop_last asks for 9"),
+        (["data.streaming=true", "data.eval_rows=8"], "gives 8 rows, and data.eval_rows holds out 8"),
+        (["data.streaming=true", "data.max_length=4"], "longer than data.max_length=4: 8"),
+    ],
+)
+def test_a_run_of_no_steps_is_refused(folder, capsys, settings, message):
+    assert train(*settings) == 1
+    assert message in capsys.readouterr().err
+    assert not (folder / "run").exists()
+
+
+@pytest.mark.parametrize("again", ["data: {max_length: 9}", "  max_steps: 1"])
+def test_a_key_given_twice_is_refused(folder, capsys, again):
+    (folder / "recipe.yaml").write_text(RECIPE + again)
+    assert train() == 1
+    assert "is given twice, on lines" in capsys.readouterr().err
+
+
+def test_no_is_a_strategy(folder):
+    (folder / "recipe.yaml").write_text(RECIPE + "  save_strategy: no\n  eval_strategy: No\n  bf16: no")
+    assert train() == 0
+    assert not list((folder / "run").glob("checkpoint*"))
+
+
+@pytest.mark.parametrize("answers", ["logged", "own"])
+def test_the_backbone_answers_open_questions_and_may_rewrite_the_rest(guesser, folder, capsys, monkeypatch, answers):
+    turns = [{"role": role, "content": own} for role, own in [("user", "a"), ("assistant", "t t"), ("user", "b")]]
+    (folder / "rows.jsonl").write_text(json.dumps({"messages": turns}))
+    trained = []
+    monkeypatch.setattr(
+        Trainer,
+        "train",
+        lambda own, fit=Trainer.train, **kwargs: trained.extend(own.train_dataset) or fit(own, **kwargs),
+    )
+    assert train(f"data.answers={answers}", "training.max_steps=1") == 0
+    first, second = [3, 4, 1, 3], [3, 4, 1, 3, 23, 23, 1, 3, 5, 1, 3]
+    own = [guesser.backbone.generate(torch.tensor([ids]), max_new_tokens=6)[0].tolist() for ids in (first, second)]
+    assert [row["input_ids"] for row in trained] == (own if answers == "own" else own[1:])
+    assert trained[-1]["labels"][4:] == ([-100] * 3 if answers == "own" else [23, 23, 1]) + [-100] * 4 + own[1][11:]
+    assert ("data.answers=own" in capsys.readouterr().err) == (answers == "logged")
