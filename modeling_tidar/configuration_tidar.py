@@ -12,7 +12,7 @@ from transformers import AutoConfig, GPT2Config, PreTrainedConfig
 from .checks import MAX_LAYERS, check_choice, check_has_config, check_layers, check_number
 from .internals import attention_of
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAX_RANK = 4096
 
 # Each size of the small model: its default, its largest value, and its other names.
@@ -76,12 +76,16 @@ class TiDARConfig(PreTrainedConfig):
         drafter_rank: The rank of the update that applies to masks only, up to 4,096. 32 with a frozen backbone,
             otherwise 0.
         previous_token_head: Correct each mask given the tokens guessed before it. On with a frozen backbone.
+        head_reach: How many tokens that head guesses past a block's last mask, or without a block, up to 8. Above 0
+            it also reads the AR side's last hidden state.
         distillation: The share of a mask's target that is the AR distribution, the rest being its label. 0.6 with a
             frozen backbone, otherwise 0.
         num_anchors: Hang this many blocks on random labels of each training row, in place of the fixed grid.
         slot_weights: How much each mask of a block counts in the diffusion loss.
         loss_chunk_size: Compute the loss this many labels at a time, and return no logits in training.
+        loss_vocabulary: In training, score masks against only this many likely tokens of a chunk, and its labels.
         backbone_fingerprint: A sample of a frozen backbone's weights. Converting and saving set it.
+        backbone_source: The `name`, `revision` and `subfolder` of a frozen backbone. Converting sets it.
         format_version: The version of the saved files. Loading converts older ones, so it is always the present one.
     """
 
@@ -106,11 +110,14 @@ class TiDARConfig(PreTrainedConfig):
         freeze_backbone: bool = False,
         drafter_rank: int | None = None,
         previous_token_head: bool | None = None,
+        head_reach: int = 0,
         distillation: float | None = None,
         num_anchors: int | None = None,
         slot_weights: list[float] | None = None,
         loss_chunk_size: int | None = None,
+        loss_vocabulary: int | None = None,
         backbone_fingerprint: list[float] | None = None,
+        backbone_source: dict[str, str] | None = None,
         format_version: int = FORMAT_VERSION,
         **kwargs: Any,
     ) -> None:
@@ -140,11 +147,14 @@ class TiDARConfig(PreTrainedConfig):
         self.freeze_backbone = freeze_backbone
         self.drafter_rank = (32 if freeze_backbone else 0) if drafter_rank is None else drafter_rank
         self.previous_token_head = freeze_backbone if previous_token_head is None else previous_token_head
+        self.head_reach = head_reach
         self.distillation = (0.6 if freeze_backbone else 0.0) if distillation is None else distillation
         self.num_anchors = num_anchors
         self.slot_weights = slot_weights
         self.loss_chunk_size = loss_chunk_size
+        self.loss_vocabulary = loss_vocabulary
         self.backbone_fingerprint = backbone_fingerprint
+        self.backbone_source = backbone_source
         self.format_version = FORMAT_VERSION
         self._check()
         if training_mask == "full_context":
@@ -177,9 +187,12 @@ class TiDARConfig(PreTrainedConfig):
         check_number("distillation", self.distillation, 0, 1)
         for name in ("freeze_backbone", "previous_token_head"):
             check_choice(name, getattr(self, name), (True, False))
-        for name in ("d_input", "num_anchors", "loss_chunk_size"):
+        for name in ("d_input", "num_anchors", "loss_chunk_size", "loss_vocabulary"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), 1, 2**20 if name == "d_input" else math.inf, whole=True)
+        check_number("head_reach", self.head_reach, 0, 8, whole=True)
+        if self.head_reach and not self.previous_token_head:
+            raise ValueError(f"head_reach={self.head_reach} needs previous_token_head=True.")
         if self.num_anchors and self.training_mask == "full_context":
             raise ValueError(f'num_anchors={self.num_anchors} cannot go with training_mask="full_context".')
         if (weights := self.slot_weights) is not None:
@@ -189,5 +202,5 @@ class TiDARConfig(PreTrainedConfig):
                 check_number("Each of slot_weights", weight, 0)
 
 
-_WRITTEN_BY_US = ("backbone_fingerprint", "format_version")
+_WRITTEN_BY_US = ("backbone_fingerprint", "backbone_source", "format_version")
 SETTING_NAMES = tuple(name for name in TiDARConfig.__init__.__kwdefaults__ or () if name not in _WRITTEN_BY_US)

@@ -7,7 +7,6 @@ import copy
 import dataclasses
 import functools
 import inspect
-import os
 import re
 import sys
 import types
@@ -30,7 +29,6 @@ from transformers import (
 )
 from transformers.core_model_loading import WeightRenaming
 from transformers.modeling_utils import load_state_dict
-from transformers.utils import cached_file
 from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
 # The name of the cache, as an argument and in outputs: `past_key_values` in 5.17, `cache` in 5.27.
@@ -185,11 +183,6 @@ def with_allowed_tokens(processor: Any, wrap: Callable[[Any], _Wrapper]) -> tupl
     twin = copy.copy(processor)
     twin._prefix_allowed_tokens_fn = wrap(processor._prefix_allowed_tokens_fn)
     return twin, twin._prefix_allowed_tokens_fn
-
-
-def find_file(place: str | os.PathLike[str], name: str, **hub: Any) -> str | None:
-    """Returns the local path of a file in a folder or a Hub repository, or None if it has no such file."""
-    return cached_file(place, name, _raise_exceptions_for_missing_entries=False, **hub)
 
 
 def compile_on_any_device(config: CompileConfig) -> CompileConfig:

@@ -1,6 +1,7 @@
 """`TiDARForCausalLM`: a stock causal LM, and a drafter that guesses its next tokens in the same forward."""
 
 import copy
+import functools
 import os
 import warnings
 from collections.abc import Collection
@@ -17,13 +18,16 @@ from transformers.utils import can_return_tuple
 from .backbone.adapter import Backbone
 from .backbone.attention_masks import check_attention
 from .backbone.fingerprint import fingerprint
+from .checks import check_choice
 from .configuration_tidar import SETTING_NAMES, SIZE_NAMES, TiDARConfig
 from .drafter.parts import ModelParts
 from .drafter.weights import Drafter, PreviousTokenHead, Updates, first_not_finite
 from .engine.forward import PaddedOutput, run_plan
 from .engine.probe import check_backbone
-from .hub.card import fill_card
-from .hub.conversion import HUB_ARGUMENTS, own_backbone, unfrozen
+from .hub.alone import load_alone, names_a_drafter
+from .hub.card import fill_card, hide_local_paths
+from .hub.conversion import HUB_ARGUMENTS, own_backbone, settings_of, source_of, unfrozen
+from .hub.downloads import naming_refusals
 from .hub.drafter_files import push_drafter, read_drafter, write_drafter
 from .hub.generation import TiDARGenerationMixin
 from .hub.options import OPTION_NAMES
@@ -69,7 +73,11 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
             **dict.fromkeys(("AutoModel", "AutoModelForCausalLM"), "modeling_tidar.TiDARForCausalLM"),
         }
         self.drafter = Drafter(
-            Backbone(self.backbone), config.block_size, config.drafter_rank, config.previous_token_head
+            Backbone(self.backbone),
+            config.block_size,
+            config.drafter_rank,
+            config.previous_token_head,
+            config.head_reach,
         )
         width = self.drafter.mask_embeddings.embedding_dim
         self.input_projection = nn.Linear(config.d_input, width) if config.d_input else None
@@ -112,8 +120,15 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
 
     @classmethod
     def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
-        """Loads a checkpoint as any Transformers model does. What was frozen stays frozen."""
-        loaded: Any = super().from_pretrained(*args, **kwargs)
+        """Loads a checkpoint as any Transformers model does, or a drafter with the backbone that it was made for.
+
+        What was frozen stays frozen.
+        """
+        source = args[0] if args else kwargs.pop("pretrained_model_name_or_path")
+        if names_a_drafter(source, kwargs):
+            return load_alone(cls.from_backbone, source, kwargs)
+        with naming_refusals(source):
+            loaded: Any = super().from_pretrained(source, *args[1:], **kwargs)
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         model._freeze()
         weights = dict(model.drafter.named_parameters())
@@ -150,6 +165,9 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         backbone: str | os.PathLike[str] | PreTrainedModel,
         *,
         drafter: str | os.PathLike[str] | None = None,
+        drafter_revision: str | None = None,
+        drafter_subfolder: str | None = None,
+        strict_drafter: bool = True,
         **kwargs: Any,
     ) -> Self:
         """Converts a stock causal LM, and returns the result in eval mode.
@@ -157,6 +175,10 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         Args:
             backbone: A Hub id, a folder, or a model, which is copied.
             drafter: A folder or Hub id that holds a drafter trained for this backbone, or "bundled".
+            drafter_revision: The branch, tag or commit of the drafter's repository.
+            drafter_subfolder: The drafter's folder within that.
+            strict_drafter: False also takes a drafter that was made for a backbone with other weights, such as the
+                model that this one was fine-tuned or quantized from.
             kwargs: Arguments of `TiDARConfig`, such as `block_size` and `freeze_backbone`. The others, such as
                 `dtype`, go to the backbone's `from_pretrained`. `token`, `cache_dir`, `local_files_only` and
                 `force_download` hold for the drafter too.
@@ -165,14 +187,20 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         for name in kwargs.keys() & SIZE_NAMES:
             raise ValueError(f"{name}={kwargs[name]!r} was given beside a backbone, which has its own sizes.")
         hub = {name: kwargs.pop(name) for name in HUB_ARGUMENTS if name in kwargs}
-        saved = None if drafter is None else read_drafter(drafter, **hub)
+        check_choice("strict_drafter", strict_drafter, (True, False))
+        place = {key: own for key, own in (("revision", drafter_revision), ("subfolder", drafter_subfolder)) if own}
+        if place and drafter in (None, "bundled"):
+            raise ValueError(f"drafter_{min(place)} needs a Hub id or a folder as drafter, got {drafter!r}.")
+        sizes = functools.partial(settings_of, backbone, kwargs, hub)
+        saved = None if drafter is None else read_drafter(drafter, sizes, **place, **hub)
         settings = settings if saved is None else saved.settings(settings)
         with warnings.catch_warnings(action="ignore"):
             TiDARConfig(**settings)  # Refuses a bad setting before the download.
         stock = own_backbone(backbone, kwargs, hub)
         if saved is not None:
-            saved.check_made_for(stock)
+            saved.check_made_for(stock, strict_drafter)
         config = TiDARConfig(stock.config, dtype=stock.dtype, **settings)
+        config.backbone_source = source_of(backbone, kwargs, hub) if config.freeze_backbone else None
         mark_initialized(stock)
         model = cls(config, unfrozen(stock))
         model._update_fingerprint()
@@ -200,7 +228,7 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         return stock
 
     def save_drafter(self, folder: str | os.PathLike[str], *, int8: bool = False) -> None:
-        """Saves the drafter of a frozen backbone alone, for `from_backbone(..., drafter=folder)`.
+        """Saves the drafter of a frozen backbone alone, for `from_pretrained` or `from_backbone(..., drafter=folder)`.
 
         `int8` stores its matrices in 8 bits, with a scale for each row.
         """
@@ -215,6 +243,7 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
 
     def _before_upload(self, folder: str | os.PathLike[str], repo_id: str) -> None:
         write_code(Path(__file__), folder)
+        hide_local_paths(Path(folder) / "config.json")
         if (card := Path(folder) / "README.md").exists():
             fill_card(card, self.config, repo_id, drafter_alone=False)
 

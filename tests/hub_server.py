@@ -9,12 +9,12 @@ from urllib.parse import unquote, urlsplit
 
 
 class Hub(ThreadingHTTPServer):
-    """`repos` holds each repository's files by name."""
+    """`repos` holds each repository's files by name, under "me/name" or "me/name@branch". `closed` gets a 403."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repos = {}
+        self.repos, self.closed = {}, set()
 
     def commit_of(self, repo):
         return hashlib.sha1(repr(self.repos[repo]).encode()).hexdigest()
@@ -56,6 +56,12 @@ class _Handler(BaseHTTPRequestHandler):
         repo, rest = re.match(r"(?:/api/models)?/([^/]+/?[^/]*)/?(.*)", path).groups()
         if repo not in hub.repos:
             return self.reply(b"", 404, X_Error_Code="RepoNotFound")
+        if {repo, f"{repo}/{rest.rpartition('/')[2]}"} & hub.closed:
+            return self.reply(b"", 403)
+        revision = [*rest.split("/"), "main"][1] if "/" in rest else "main"
+        for name in [name for name in hub.repos if name.startswith(f"{repo}@")]:
+            if revision in (name.partition("@")[2], hub.commit_of(name)):
+                repo = name
         files, commit = hub.repos[repo], hub.commit_of(repo)
         if re.fullmatch(r"(revision/.*)?", rest):
             return self.reply({"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]})

@@ -60,3 +60,26 @@ def losses(model, ids, labels):
         ar_loss -= ar[i - 1, labels[i]]
         diffusion_loss -= (1 - share) * slot[labels[i]] + share * (ar[i - 1].exp() * slot).sum()
     return ar_loss, diffusion_loss, len(counted)
+
+
+def line_loss(model, ids):
+    """Returns the mean diffusion loss of one row, all of it labelled, under a head with a reach and no distillation."""
+    size, reach, head = model.config.block_size, model.config.head_reach, model.drafter.head
+    tokens, embeds = model.backbone.base_model(ids[None])[0][0], model.get_input_embeddings()(ids)
+    blocks = {start: block_states(model, ids[:start]) for start in range(0, len(ids), size)}
+
+    def loss(state, index):
+        return -model.get_output_embeddings()(state).log_softmax(0)[ids[index]]
+
+    lines = [(root, [], 0.25 / (len(ids) - 1)) for root in range(1, len(ids))]
+    for start, masks in blocks.items():
+        lines += [(start + used - 1, list(masks[used:]), 0.5**used / len(blocks)) for used in range(1, size)]
+    terms = []
+    for root, masks, weight in lines:
+        state = tokens[root - 1] if 0 < root < len(ids) else None
+        for level, mask in enumerate(masks + [torch.zeros_like(tokens[0])] * reach):
+            if state is not None and root + level + 1 < len(ids):
+                state = head(mask, state, embeds[root + level])
+                terms.append((weight * 0.7**level, loss(state, root + level + 1)))
+    alone = [loss(blocks[i - i % size][i % size], i) for i in range(1, len(ids)) if i // size % 4 == 0]
+    return 0.9 * sum(w * own for w, own in terms) / sum(w for w, _ in terms) + 0.1 * sum(alone) / len(alone)

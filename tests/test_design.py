@@ -13,6 +13,7 @@ ROOT = Path(modeling_tidar.__file__).parent
 MODULES = {path.relative_to(ROOT).with_suffix("").parts: ast.parse(path.read_text()) for path in ROOT.rglob("*.py")}
 # From the top down. A part may import itself and those on later lines.
 LAYERS = [
+    ["__main__"],
     ["cli"],
     ["bench", "training"],
     ["data", "__init__"],

@@ -116,11 +116,6 @@ def test_processors_are_built_from_a_config():
     assert [processor(noise(1, n), torch.zeros(1, 24))[0, 5] for n in (4, 5)] == [-torch.inf, 0]
 
 
-def test_a_missing_file_is_none(tmp_path):
-    (tmp_path / "there").touch()
-    assert [internals.find_file(tmp_path, name) for name in ("there", "missing")] == [str(tmp_path / "there"), None]
-
-
 def test_stock_generate_would_compile_on_a_cpu():
     model = stock_model()
     inputs = {internals.CACHE: StaticCache(model.config, 8)}

@@ -76,9 +76,10 @@ def fit(model, batches, steps, rate=5e-3):
 
 
 def train_guesser(family):
-    """Llama gets a low-rank update and the previous-token head, Qwen2 the update, and the others neither."""
+    """Llama gets a low-rank update and the previous-token head, Qwen2 the update, and Qwen3 a head with a reach."""
     torch.manual_seed(0)
     settings = {"drafter_rank": 4 * (family in ("llama", "qwen2")), "previous_token_head": family == "llama"}
+    settings |= {"previous_token_head": True, "head_reach": 2} if family == "qwen3" else {}
     model = TiDARForCausalLM.from_backbone(stock_model(family), block_size=4, **settings)
     rows = text(256, 32)
     return fit(model, lambda: rows[torch.randint(256, (8,))], 120 if family in ("llama", "gpt2") else 50)

@@ -21,13 +21,13 @@ class OutputHead:
     def __call__(self, hidden: Tensor) -> Tensor:
         return self._finish(self.product(hidden))
 
-    def restricted(self, ids: Tensor) -> Callable[[Tensor], Tensor]:
-        """Returns a head for the tokens `ids` alone, which reads only their rows of the weights."""
+    def restricted(self, ids: Tensor, dtype: torch.dtype | None = None) -> Callable[[Tensor], Tensor]:
+        """Returns a head for the tokens `ids` alone, which reads only their rows of the weights, as `dtype`."""
         if type(self.layer) is not nn.Linear or self.layer.weight.is_meta:
             return lambda hidden: self(hidden)[..., ids]
-        weight = self.layer.weight.index_select(0, ids).float()
-        bias = None if self.layer.bias is None else self.layer.bias[ids].float()
-        return lambda hidden: self._finish(nn.functional.linear(hidden.float(), weight, bias))
+        weight = self.layer.weight.index_select(0, ids).to(dtype or self.layer.weight.dtype)
+        bias = None if self.layer.bias is None else self.layer.bias[ids].to(weight)
+        return lambda hidden: self._finish(nn.functional.linear(hidden.to(weight), weight, bias))
 
     def _finish(self, logits: Tensor) -> Tensor:
         logits = logits if self.scale == 1 else logits * self.scale

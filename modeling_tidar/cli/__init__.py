@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from . import bench, export, generate, train, upgrade
+from . import bench, export, generate, train, train_drafter, upgrade
 
 
 def _build_parser() -> argparse.ArgumentParser:
@@ -12,7 +12,7 @@ def _build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--traceback", action="store_true", help="show where an error came from")
     commands = parser.add_subparsers(dest="command", required=True)
-    for command in (generate, train, bench, export, upgrade):
+    for command in (generate, train_drafter, train, bench, export, upgrade):
         command.add_to(commands)
     return parser
 
@@ -30,7 +30,7 @@ def main(argv: list[str] | None = None) -> int:
         print(f"tidar {args.command}: {kind}{error}{cause}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        advice = " Run the same command to resume from the last checkpoint." if args.command == "train" else ""
+        advice = " Run the same command to resume from the last checkpoint." if args.command.startswith("train") else ""
         print(f"\ntidar {args.command}: interrupted.{advice}", file=sys.stderr)
         return 130
     return 0

@@ -3,11 +3,9 @@
 import argparse
 from pathlib import Path
 
-from transformers import AutoTokenizer
-
 from ..configuration_tidar import TiDARConfig
 from ..modeling_tidar import TiDARForCausalLM
-from .models import Commands, read_config
+from .models import Commands, load_tokenizer, read_config
 
 
 def add_to(commands: Commands) -> None:
@@ -36,6 +34,6 @@ def run(args: argparse.Namespace) -> None:
     if args.drafter:
         model.save_drafter(folder, int8=args.int8)
     else:
-        AutoTokenizer.from_pretrained(args.model).save_pretrained(folder)
+        load_tokenizer(args).save_pretrained(folder)
         model.to_backbone().save_pretrained(folder)
     print(f"Saved the {'drafter' if args.drafter else 'stock model and its tokenizer'} in {folder}")

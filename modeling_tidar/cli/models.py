@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -19,7 +20,9 @@ from transformers import (
 from ..checks import check_number
 from ..configuration_tidar import TiDARConfig
 from ..drafting.options import LAYOUTS, Options
+from ..hub.alone import find_backbone
 from ..hub.conversion import check_saved_config
+from ..hub.drafter_files import bundled_drafters, is_drafter_alone
 from ..modeling_tidar import TiDARForCausalLM
 from ..native.pages import ReleasingWeights
 
@@ -32,14 +35,27 @@ class Commands(Protocol):
     def add_parser(self, name: str, *, help: str, description: str, epilog: str) -> argparse.ArgumentParser: ...
 
 
+def add_drafter_arguments(add: Callable[..., object], help: str) -> None:
+    add("--drafter", help=help)
+    add("--drafter-revision", metavar="REVISION", help="the branch, tag or commit of that drafter")
+    add("--drafter-subfolder", metavar="FOLDER", help="its folder within the repository")
+
+
 def add_model_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
     add = parser.add_argument_group("model").add_argument
     add(
         "--model",
         default=BUNDLED_BACKBONE,
-        help="a folder or Hub id: a TiDAR checkpoint, or a stock model (default: %(default)s with the bundled drafter)",
+        help="a folder or Hub id: a TiDAR checkpoint, a drafter, or a stock model "
+        "(default: %(default)s with its bundled drafter)",
     )
-    add("--drafter", help='for a stock model: a folder, a Hub id or "bundled"')
+    add_drafter_arguments(add, 'for a stock model: a folder, a Hub id or "bundled"')
+    add(
+        "--strict-drafter",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="off: take one that was made for a relative of the model",
+    )
     add("--dtype", choices=("auto", "bfloat16", "float16", "float32"), default="auto", help="default: as saved")
     add("--weights", choices=("int8", "int4"), help="generate with quantized weights: faster, and changes the text")
     add("--device", choices=("cpu", "cuda"), help="default: cuda where there is one")
@@ -47,7 +63,11 @@ def add_model_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) ->
     add("--max-new-tokens", type=int, default=max_new_tokens, metavar="N", help="default: %(default)s")
     add("--temperature", type=float, default=0.0, metavar="T", help="sample at T; default: 0, greedy")
     add("--drafting", choices=LAYOUTS, help="the layout of a step; default: auto")
-    add("--lookup", action=argparse.BooleanOptionalAction, help="n-gram guesses; default: on for auto and tree")
+    add(
+        "--lookup",
+        action=argparse.BooleanOptionalAction,
+        help="guesses from the text so far; default: on for auto and tree",
+    )
     add("--beta", type=float, help="below 1, mixes the masks' logits in, which changes the text")
     add("--raw", action="store_true", help="do not put prompts into the chat template")
 
@@ -67,17 +87,28 @@ def generation_options(args: argparse.Namespace) -> tuple[dict[str, Any], dict[s
 
 def read_config(name: str) -> PreTrainedConfig:
     path = Path(name)
-    if not path.is_dir() and (name.startswith(("/", ".", "~")) or (len(path.parts) > 1 and path.parent.is_dir())):
+    if not path.is_dir() and (name.startswith(("/", ".", "~")) or len(path.parts) > 2):
         raise FileNotFoundError(f"No such folder: {name}")
-    check_saved_config(name)
+    try:
+        check_saved_config(name)
+    except OSError as error:
+        if isinstance(error, PermissionError) or path.is_dir() or len(path.parts) == 1 or not path.parent.is_dir():
+            raise
+        raise FileNotFoundError(f"No such folder: {name}. The Hub has no such model at hand either.") from error
     return AutoConfig.from_pretrained(name)
 
 
+def backbone_of(name: str) -> tuple[str, dict[str, str]]:
+    """Returns where the tokenizer and the stock weights of `name` are. For a drafter, that is its backbone."""
+    config = read_config(name)
+    return find_backbone(name, config) if isinstance(config, TiDARConfig) and is_drafter_alone(name) else (name, {})
+
+
 def load_tokenizer(args: argparse.Namespace) -> PreTrainedTokenizerBase:
-    read_config(args.model)
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    name, place = backbone_of(args.model)
+    tokenizer = AutoTokenizer.from_pretrained(name, **place)
     if not tokenizer("a", add_special_tokens=False)["input_ids"]:
-        raise FileNotFoundError(f"{args.model} holds no tokenizer.")
+        raise FileNotFoundError(f"{name} holds no tokenizer.")
     return tokenizer
 
 
@@ -92,16 +123,27 @@ def load_model(args: argparse.Namespace, dtype: str | None = None) -> TiDARForCa
     """Returns the model with its original weights. `dtype` takes the place of `--dtype`."""
     device, dtype = _device(args), dtype or args.dtype
     if isinstance(read_config(args.model), TiDARConfig):
-        if args.drafter:
+        if args.drafter or args.drafter_revision or args.drafter_subfolder:
             raise ValueError(f"{args.model} has a drafter of its own. --drafter is for a stock model.")
-        model = TiDARForCausalLM.from_pretrained(args.model, dtype=dtype)
+        strict = {"strict_drafter": args.strict_drafter} if is_drafter_alone(args.model) else {}
+        model = TiDARForCausalLM.from_pretrained(args.model, dtype=dtype, **strict)
     else:
-        drafter = args.drafter or ("bundled" if args.model == BUNDLED_BACKBONE else None)
+        drafter = args.drafter or ("bundled" if args.model in bundled_drafters() else None)
         if drafter is None:
-            print(f"{args.model} has no trained drafter, so only lookup will help. See `tidar train`.", file=sys.stderr)
+            print(
+                f"{args.model} has no trained drafter, so it will gain less. See `tidar train-drafter`.",
+                file=sys.stderr,
+            )
         # Converting tries the backbone out, which would otherwise leave all of its original weights in memory.
         with ReleasingWeights() if args.weights else contextlib.nullcontext():
-            model = TiDARForCausalLM.from_backbone(args.model, drafter=drafter, dtype=dtype)
+            model = TiDARForCausalLM.from_backbone(
+                args.model,
+                drafter=drafter,
+                drafter_revision=args.drafter_revision,
+                drafter_subfolder=args.drafter_subfolder,
+                strict_drafter=args.strict_drafter,
+                dtype=dtype,
+            )
     model.backbone.generation_config = model.generation_config
     return model.to(device)
 

@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import Cache
 from transformers.modeling_outputs import BaseModelOutputWithPast
@@ -11,6 +12,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from ..backbone.attention_masks import AttentionMasks, for_attention
 from ..backbone.view import RECORDING_FLAGS, view_of
 from ..internals import CACHE, install_recording_hooks
+from .attention import attend_by_products
 from .parts import ModelParts
 from .weights import LowRank
 
@@ -45,7 +47,10 @@ class MaskedDecoder:
             functools.partial(_project, [self.decoder.get_submodule(name) for name in group], index, self._running)
             for index, group in enumerate(self.updates.groups)
         ]
-        return view_of(self.decoder, self.updates.groups, projections)
+        view = view_of(self.decoder, self.updates.groups, projections)
+        if self.decoder.training and torch.is_grad_enabled() and self.backbone.device.type == "cpu":
+            attend_by_products(view, self.decoder)
+        return view
 
     def __call__(
         self, embeds: Tensor, tokens: int, positions: Tensor, seen: AttentionMasks | None, cache: Cache | None

@@ -99,17 +99,22 @@ class Updates(nn.Module):
 class PreviousTokenHead(nn.Module):
     """Corrects a mask's hidden state, given the token before it and the corrected state before it.
 
-    It starts as no change.
+    It starts as no change. With a `reach`, the state before the first guess is the AR side's, and it guesses that many
+    tokens past the last mask, or without a block. Zeros then stand for the mask's state.
     """
 
-    def __init__(self, width: int, embedding_width: int) -> None:
+    def __init__(self, width: int, embedding_width: int, reach: int) -> None:
         super().__init__()
+        self.reach = reach
         self.mix = nn.Parameter(torch.empty(2 * width, 2 * width + embedding_width))
         self.out = nn.Parameter(torch.empty(width, 2 * width))
 
     def reset_parameters(self) -> None:
         initialization.normal_(self.mix, std=self.mix.shape[1] ** -0.5)
         initialization.zeros_(self.out)
+
+    def products(self, dtype: torch.dtype) -> list[Callable[[Tensor], Tensor]]:
+        return [functools.partial(linear, weight=weight.to(dtype)) for weight in (self.mix, self.out)]
 
     def forward(
         self,
@@ -119,7 +124,7 @@ class PreviousTokenHead(nn.Module):
         products: Sequence[Callable[[Tensor], Tensor]] = (),
     ) -> Tensor:
         """`token_before` is an embedding. `products`, if given, do the multiplications by `mix` and by `out`."""
-        mix, out = products or (functools.partial(linear, weight=w.to(state.dtype)) for w in (self.mix, self.out))
+        mix, out = products or self.products(state.dtype)
         parts = [state, state_before, token_before.to(state)]
         if token_before.shape == state.shape:
             parts = [torch.stack(parts, -2)]  # One norm is quicker than three.
@@ -130,14 +135,15 @@ class PreviousTokenHead(nn.Module):
 class Drafter(nn.Module):
     """An embedding for each mask of a block and, if asked for, low-rank updates and the previous-token head."""
 
-    def __init__(self, backbone: Backbone, block_size: int, rank: int, previous_token_head: bool) -> None:
+    def __init__(self, backbone: Backbone, block_size: int, rank: int, previous_token_head: bool, reach: int) -> None:
         super().__init__()
         embedding_width = backbone.embeddings.embedding_dim
         self.block_size = block_size
         self.mask_embeddings = nn.Embedding(block_size, embedding_width)
         self.updates = Updates(backbone, rank)
         width = backbone.output_layer.in_features
-        self.head = PreviousTokenHead(width, embedding_width) if previous_token_head else None
+        self.head = PreviousTokenHead(width, embedding_width, reach) if previous_token_head else None
+        self.reach = reach
         self.register_load_state_dict_pre_hook(_rename_before_loading)
 
     def append_masks(self, tokens: Tensor, blocks: int) -> Tensor:

@@ -1,7 +1,7 @@
 """The interface of a block of masks that has been through the model."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -27,6 +27,10 @@ class Block(ABC):
         """Returns the (block_size, vocabulary) logits of the masks, without the previous-token head."""
 
     @abstractmethod
+    def start_from(self, state: Any) -> None:
+        """For a head with a reach: gives it the `RowOutput.state` of the token before the root."""
+
+    @abstractmethod
     def offer(
         self, known: list[int], parents: list[int], tokens: list[int], width: int, noise: Noise | None
     ) -> list[dict[int, float]]:
@@ -34,5 +38,5 @@ class Block(ABC):
 
         A tree takes one call for each level. The first passes as `known` the tokens that the block's first masks
         turned out to be, and the last of those as its only token. Later calls pass no `known` tokens. Their `parents`
-        are indices in the `tokens` of the call before.
+        are indices in the `tokens` of the call before. A head with a reach may go past the last mask.
         """

@@ -7,20 +7,28 @@ from dataclasses import dataclass
 from .lookup import Lookup
 from .masks import Masks
 from .options import Options
+from .plan import Limits
+from .recycling import Recycling
 from .source import Foresight, Outcome, Source
 from .tree import Guess
 
-# A source's probabilities are multiplied by this where a later source has an offer too.
+# The first source's probabilities are multiplied by this where a later source has an offer too.
 _DISCOUNT = 0.6
+# Where a guess needs a higher chance than this to get a slot, recycling does not earn its time.
+_RECYCLING_FLOOR = 0.2
 
 
 @dataclass(frozen=True)
 class Search:
-    """How far to grow guesses: `depth` levels, each of the `width` likeliest with a chance of `floor` or more."""
+    """How far to grow guesses: `depth` levels, each of the `width` likeliest with a chance of `floor` or more.
+
+    `without_masks` is whether the previous-token head is worth its time where it has no mask to go by.
+    """
 
     depth: int
     width: int = 1
     floor: float = 0.0
+    without_masks: bool = True
 
 
 class _Ratio:
@@ -44,13 +52,16 @@ class Guesser:
     Attributes:
         block_hits: The guesses from a fresh block that were right, on average.
         block_guesses: The guesses that were grown from one.
+        bare_hits: The guesses of the previous-token head that were right when it had no mask, on average.
     """
 
-    def __init__(self, text: list[int], options: Options, block_size: int, foresight: Foresight) -> None:
-        self.masks, self._foresight = Masks(block_size, foresight), foresight
+    def __init__(self, text: list[int], options: Options, limits: Limits, foresight: Foresight) -> None:
+        self.masks, self._foresight = Masks(limits.block_size, limits.reach, foresight), foresight
         # Each source shares out the probability that those before it have left.
-        self.sources: list[Source] = [Lookup(text), self.masks] if options.lookup else [self.masks]
+        self._recycling = Recycling(text)
+        self.sources: list[Source] = [Lookup(text), self.masks, self._recycling] if options.lookup else [self.masks]
         self.block_hits, self.block_guesses = _Ratio(1.3, 1.5), _Ratio(4.0, 1.5)
+        self.bare_hits = _Ratio(0.5 * bool(limits.reach), 3.0)
         # For each source, its hits over the hits that it has claimed.
         self._trust = [_Ratio(1.0, 4.0) for _ in self.sources]
         self._from_masks = 0
@@ -58,6 +69,8 @@ class Guesser:
     def grow(self, root: Guess, search: Search) -> list[Guess]:
         """Hangs guesses below `root` and returns them, likeliest first."""
         trust = [ratio.value for ratio in self._trust]
+        self.masks.guesses_without_masks = search.without_masks
+        self._recycling.is_on = search.floor < _RECYCLING_FLOOR
         guesses: list[Guess] = []
         level, forced = [root], self._foresight.forced(search.depth)
         for depth in range(search.depth):
@@ -84,7 +97,7 @@ class Guesser:
         """Merges what each source offers after `parent` into one guess for each token that reaches `floor`."""
         shares, left = [], 1.0
         for index, offer in enumerate(offers):
-            shares.append(left * (_DISCOUNT if any(offers[index + 1 :]) else 1))
+            shares.append(left * (_DISCOUNT if index == 0 and any(offers[index + 1 :]) else 1))
             left -= shares[-1] * sum(offer.values())
         children = []
         for token in dict.fromkeys(itertools.chain(*offers)):
@@ -106,6 +119,7 @@ class Guesser:
         is_fresh = self.masks.is_fresh and "forced" not in hits
         self.block_hits.add(is_fresh * hits.count(Masks.name), is_fresh)
         self.block_guesses.add(is_fresh * self._from_masks, is_fresh)
+        self.bare_hits.add(self.masks.is_bare * hits.count(Masks.name), self.masks.is_bare)
         for source, ratio in zip(self.sources, self._trust, strict=True):
             ratio.add(hits.count(source.name), sum(guess.claim for guess, _ in tried if guess.source == source.name))
             source.advance(outcome)

@@ -6,24 +6,34 @@ from .tree import Guess
 
 
 class Masks(Source):
-    """Remembers the block nearest to the end of the last path, and offers the tokens that its unused masks predict."""
+    """Remembers the block nearest to the end of the last path, and offers the tokens that its unused masks predict.
+
+    A previous-token head with a `reach` offers that many more, and so has guesses even without a block.
+    """
 
     name = "mask"
 
-    def __init__(self, block_size: int, foresight: Foresight) -> None:
-        self._block_size, self._foresight = block_size, foresight
+    def __init__(self, block_size: int, reach: int, foresight: Foresight) -> None:
+        self._block_size, self._reach, self._foresight = block_size, reach, foresight
+        self.guesses_without_masks = True
         self._block: Block | None = None
         # The tokens that the block's first masks turned out to be. The last of them is the root.
         self._known: list[int] = []
+        self._masks_left = 0
         self._last_level: list[Guess | None] = []
 
     @property
     def is_fresh(self) -> bool:
         """Whether the block hangs on the token before the root, so that all of its guesses are still ahead."""
-        return self._block is not None and len(self._known) == 1
+        return self._masks_left > 0 and len(self._known) == 1
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether the head is to guess without any mask."""
+        return self._block is not None and not self._masks_left and self.guesses_without_masks
 
     def offer(self, level: list[Guess], depth: int, width: int) -> list[dict[int, float]]:
-        if self._block is None or len(self._known) + depth >= self._block_size:
+        if self._block is None or depth >= self._masks_left + self._reach * self.guesses_without_masks:
             return [{}] * len(level)
         parents = [self._last_level.index(guess.parent) for guess in level] if depth else [0]
         self._last_level, tokens = [*level], [guess.token for guess in level]
@@ -34,7 +44,12 @@ class Masks(Source):
         if anchored := [depth for depth, index in enumerate(outcome.path) if index in anchors]:
             self._block = outcome.output.block(anchors.index(outcome.path[anchored[-1]]))
             self._known = outcome.written[anchored[-1] :]
-        elif self._block is not None:
+            self._masks_left = self._block_size - len(self._known)
+        else:
             self._known += outcome.written
-        if len(self._known) >= self._block_size:
-            self._block = None
+            self._masks_left -= len(outcome.written)
+        if self._masks_left <= 0:
+            self._block = outcome.output.block(None) if self._reach else None
+            self._known, self._masks_left = outcome.written[-1:], 0
+        if self._block is not None and self._reach:
+            self._block.start_from(outcome.output.state(outcome.path[-1]))

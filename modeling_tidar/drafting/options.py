@@ -15,7 +15,7 @@ class Options:
 
     Attributes:
         layout: One of `LAYOUTS`. Users pass it as `drafting`.
-        lookup: Whether n-gram lookup offers guesses.
+        lookup: Whether the sources that need no drafter offer guesses: n-gram lookup and recycling.
         slots: The most slots that a row's tree and blocks may take in a step.
         beta: Below 1, tokens are picked from a mix of the AR logits and a mask's.
     """

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ class Limits:
         pads: Whether the runner fills all rows of a step up to the largest, so that a smaller row saves no time.
         layouts: The layouts that it can run.
         slots: The most slots that one row's tree and blocks may take.
+        reach: How many tokens the previous-token head guesses without a mask.
         grain: Its products work on this many slots at once, so fewer cost nearly as much.
     """
 
@@ -32,6 +34,7 @@ class Limits:
     pads: bool
     layouts: tuple[str, ...] = LAYOUTS
     slots: int = MAX_SLOTS
+    reach: int = 0
     grain: int = 1
 
 
@@ -95,12 +98,14 @@ class RowOutput:
 
     Attributes:
         token_logits: (tokens, vocabulary) The AR logits of the tree, from the root on.
-        block: Returns the block at an index of the tree's anchors.
+        block: Returns the block at an index of the tree's anchors. For None it returns one without masks.
+        state: Returns the hidden state of the token at an index of the tree, as the runner's blocks take it.
         is_finite: False if any slot of the row overflowed or is NaN. Attention may have spread that to the others.
     """
 
     token_logits: Tensor
-    block: Callable[[int], Block]
+    block: Callable[[int | None], Block]
+    state: Callable[[int], Any]
     is_finite: bool
 
     def logits(self, token: int) -> Tensor:
@@ -110,3 +115,9 @@ class RowOutput:
     def top_tokens(self) -> list[int]:
         """Returns the likeliest next token after each token of the tree."""
         return likeliest(self.token_logits).tolist()
+
+    def likely_tokens(self, count: int) -> list[list[tuple[int, float]]]:
+        """Returns the `count` likeliest next tokens after each token of the tree, with their shares among them."""
+        logits, tokens = self.token_logits.topk(min(count, self.token_logits.shape[1]))
+        lines = zip(tokens.tolist(), logits.float().softmax(-1).tolist(), strict=True)
+        return [list(zip(*line, strict=True)) for line in lines]

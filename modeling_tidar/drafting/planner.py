@@ -37,6 +37,7 @@ class RowState:
         has_fresh_block: Whether the last step left it a block on the token before its root.
         block_hits: The right guesses to expect from a fresh block.
         block_guesses: The guesses that it takes to get those.
+        bare_hits: The right guesses to expect from the previous-token head alone.
     """
 
     options: Options
@@ -47,6 +48,7 @@ class RowState:
     has_fresh_block: bool = False
     block_hits: float = 0.0
     block_guesses: float = 0.0
+    bare_hits: float = 0.0
 
     def pace(self, bare: float) -> float:
         """Returns its tokens a second, given the seconds of a step without guesses."""
@@ -123,14 +125,20 @@ def search_for(state: RowState, prices: Prices) -> Search:
     """Returns how far a row's guesses are worth growing."""
     options, in_a_block = state.options, min(state.depth, prices.limits.block_size - 1)
     if options.layout == "quadratic":
-        return Search(in_a_block)
+        return Search(in_a_block, without_masks=False)
     if options.layout == "linear":
-        return Search(in_a_block if state.has_fresh_block else 0)
+        return Search(in_a_block if state.has_fresh_block else 0, without_masks=False)
     if options.layout == "off" and not options.lookup:
-        return Search(0)
+        return Search(0, without_masks=False)
     budget = prices.budget(options)
     floor = max(_LEAST_CHANCE, prices.slot / prices.worth(state) if options.layout == "auto" else 0.0)
-    return Search(min(state.depth, budget - 1), max(4, budget // 6), floor)
+    without_masks = options.layout != "off"
+    if options.layout == "auto" and prices.costs:
+        # Each level without a mask reads the whole output layer.
+        without_masks = (
+            prices.worth(state) - 2 * prices.slot
+        ) * state.bare_hits > prices.second * prices.costs.guessing / 2
+    return Search(min(state.depth, budget - 1), max(4, budget // 6), floor, without_masks)
 
 
 def plan_trees(rows: Sequence[Candidates], prices: Prices) -> tuple[list[Tree], float]:
@@ -217,10 +225,11 @@ class _Team:
                 yield bid
 
     def _block_gain(self, state: RowState, worth: float) -> float:
-        """Returns the tokens that a fresh block gives, less the price of checking its guesses."""
+        """Returns the tokens that a fresh block adds, less the price of checking its guesses."""
+        hits = state.block_hits - state.bare_hits
         if self.is_priced:
-            return max(0.0, worth * state.block_hits - self.prices.slot * state.block_guesses)
-        return max(0.5, state.block_hits)
+            return max(0.0, worth * hits - self.prices.slot * state.block_guesses * hits / max(state.block_hits, 1e-9))
+        return max(0.5, hits)
 
     def trees(self, taken: list[_Bid]) -> dict[int, Tree]:
         """Returns the members' trees, with as many guesses and blocks as were `taken`."""

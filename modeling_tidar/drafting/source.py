@@ -38,7 +38,7 @@ class Foresight:
 
 
 class Source(ABC):
-    """Offers guesses for one row. `name` marks its accepted guesses in `draft_stats.sources`."""
+    """Offers guesses for one row. `name` marks them."""
 
     name: str
 

@@ -36,7 +36,7 @@ class _Stopwatch:
         output.logits(0)[0].item()  # Waits for an accelerator.
         end = time.perf_counter()
         if blocks:
-            guesser = Guesser([0], NO_GUESSES, block_size, Foresight())
+            guesser = Guesser([0], NO_GUESSES, self.runner.limits, Foresight())
             guesser.advance(Outcome(tree, output, [0], [0]))
             guesser.grow(Guess(0), Search(min(block_size - 1, 4), 4))
             self.guessing = min(self.guessing, time.perf_counter() - end)

@@ -22,7 +22,8 @@ class PlainRunner(Runner):
 
     def __init__(self, model: ModelParts) -> None:
         self.model, self.device = model, model.backbone.device
-        self.limits = Limits(model.drafter.block_size, model.backbone.vocabulary, model.backbone.positions, pads=True)
+        backbone, drafter = model.backbone, model.drafter
+        self.limits = Limits(drafter.block_size, backbone.vocabulary, backbone.positions, True, reach=drafter.reach)
         self.stock_layers = StockLayers(model)
         self.corrector: Corrector | None = None
         if model.drafter.head is not None:
@@ -56,7 +57,10 @@ class PlainRunner(Runner):
             functools.partial(TensorBlock, *masks, self.corrector, self.limits.block_size)
             for masks in zip(states[1::2], logits[1::2], strict=True)
         ]
-        return [RowOutput(logits[2 * place], blocks[place], math.isfinite(sums[place])) for place in places]
+        return [
+            RowOutput(logits[2 * place], blocks[place], states[2 * place].__getitem__, math.isfinite(sums[place]))
+            for place in places
+        ]
 
     def keep(self, paths: list[list[int]]) -> None:
         kept: list[list[int]] = [[] for _ in paths]

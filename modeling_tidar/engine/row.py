@@ -49,7 +49,7 @@ class Row:
         self.index, self.runner = index, runner
         # Beside embeddings, ids can be placeholders, which lookup must not offer.
         text = [token for token in prompt.text if 0 <= token < runner.limits.vocabulary]
-        self.guesser = Guesser(text, options, runner.limits.block_size, foresight)
+        self.guesser = Guesser(text, options, runner.limits, foresight)
         self.unread = [0] * len(prompt.unread) if isinstance(prompt.unread, Tensor) else prompt.unread
         self._embeds = prompt.unread if isinstance(prompt.unread, Tensor) else None
         self._tokens, self._seconds = 0, 0.0
@@ -72,6 +72,7 @@ class Row:
             has_fresh_block=guesser.masks.is_fresh,
             block_hits=guesser.block_hits.value,
             block_guesses=guesser.block_guesses.value,
+            bare_hits=guesser.bare_hits.value,
         )
 
     def add_to(self, plan: Plan, count: int, tree: Tree) -> None:

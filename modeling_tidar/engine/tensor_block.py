@@ -52,35 +52,50 @@ def _top(logits: Tensor, width: int, noise: Noise | None, ids: Tensor | None = N
 
 
 class TensorBlock(Block):
-    """The block at `index` among a row's masks, whose hidden `states` and `logits` are given."""
+    """The block at `index` among a row's masks, whose hidden `states` and `logits` are given. None is no masks."""
 
-    def __init__(self, states: Tensor, logits: Tensor, corrector: Corrector | None, size: int, index: int) -> None:
-        self._states, self._logits = (own[index * size : (index + 1) * size] for own in (states, logits))
-        self._corrector = corrector
+    def __init__(
+        self, states: Tensor, logits: Tensor, corrector: Corrector | None, size: int, index: int | None
+    ) -> None:
+        masks = slice(0) if index is None else slice(index * size, (index + 1) * size)
+        self._states, self._logits, self._corrector = states[masks], logits[masks], corrector
+        self._start: Tensor | None = None
         # The mask that the last offers were for, and the corrected state of each line of guesses there.
         self._mask, self._lines = 0, self._states[:1]
 
     def logits(self) -> Tensor:
         return self._logits
 
+    def start_from(self, state: Tensor) -> None:
+        self._start = state[None]
+
     @torch.inference_mode()  # Each of its many small operators then costs less.
     def offer(
         self, known: list[int], parents: list[int], tokens: list[int], width: int, noise: Noise | None
     ) -> list[dict[int, float]]:
-        if self._corrector is None:
+        if (corrector := self._corrector) is None:
             self._mask = len(known) or self._mask + 1
             return _top(self._logits[self._mask : self._mask + 1], width, noise) * len(tokens)
-        if known:
-            self._ids = _shortlist(self._logits[len(known) :].float())
-            self._output_head = self._corrector.output_head.restricted(self._ids)
+        if known and self._start is not None:
+            self._mask, self._lines = len(known) - 1, self._start
+        elif known:
             self._mask, self._lines = 0, self._states[:1]
             for token in known[:-1]:
-                self._extend(self._corrector, [0], [token])
-        self._extend(self._corrector, parents, tokens)
+                self._extend(corrector, [0], [token])
+        self._extend(corrector, parents, tokens)
+        if self._mask >= len(self._states):
+            return _top(corrector.output_head(self._lines), width, noise)
+        if known:
+            # The masks have not seen the root, and so may not think of what follows it.
+            after_root = [] if self._start is None else [corrector.output_head(self._lines)]
+            self._ids = _shortlist(torch.cat([*after_root, self._logits[len(known) :]]).float())
+            self._output_head = corrector.output_head.restricted(self._ids, torch.float32)
         return _top(self._output_head(self._lines), width, noise, self._ids)
 
     def _extend(self, corrector: Corrector, parents: list[int], tokens: list[int]) -> None:
         self._mask += 1
-        parent, token = torch.tensor([parents, tokens], device=self._states.device)
-        states = self._states[self._mask].expand(len(tokens), -1)
-        self._lines = corrector.correct(states, self._lines[parent], corrector.embed(token))
+        parent, token = torch.tensor([parents, tokens], device=self._lines.device)
+        before = self._lines[parent]
+        has_mask = self._mask < len(self._states)
+        states = self._states[self._mask].expand(len(tokens), -1) if has_mask else torch.zeros_like(before)
+        self._lines = corrector.correct(states, before, corrector.embed(token))

@@ -1,5 +1,6 @@
 """The model cards that go to the Hub with a checkpoint or a drafter."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -35,6 +36,16 @@ def _hub_id(name: str) -> str | None:
     return name if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) and not os.path.exists(name) else None
 
 
+def hide_local_paths(path: Path) -> None:
+    """Takes the folder of a backbone out of a config that is about to be uploaded."""
+    settings = json.loads(path.read_bytes())
+    if not _hub_id((settings.get("backbone_source") or {}).get("name", "")):
+        settings["backbone_source"] = None
+    if not _hub_id(settings["text_config"].get("_name_or_path", "")):
+        settings["text_config"].pop("_name_or_path", None)
+    path.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
 def _is_blank(card: ModelCard) -> bool:
     """Whether `card` is the form that Transformers pushes, with nothing filled in."""
     added = set(card.text.splitlines()) - set(ModelCard.from_template(ModelCardData()).text.splitlines())
@@ -49,7 +60,9 @@ def fill_card(path: Path, config: TiDARConfig, repo_id: str, drafter_alone: bool
     backbone = _hub_id(config.text_config.name_or_path or "")
     training = "Its backbone was frozen, so the text is the backbone's own." if config.freeze_backbone else ""
     kind = "drafter" if drafter_alone else "model"
-    introduction = _INTRODUCTION.format(kind=kind, guesses=config.block_size - 1, training=training).strip()
+    introduction = _INTRODUCTION.format(
+        kind=kind, guesses=config.block_size - 1 + config.head_reach, training=training
+    ).strip()
     usage = (_DRAFTER if drafter_alone else _CHECKPOINT).format(repo_id=repo_id, backbone=backbone or "BACKBONE")
     card.data["pipeline_tag"] = None if drafter_alone else "text-generation"
     card.data["base_model"] = card.data.get("base_model") or backbone

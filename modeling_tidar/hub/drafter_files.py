@@ -1,5 +1,6 @@
 """Saves, pushes and reads a drafter without its backbone's weights."""
 
+import copy
 import json
 import os
 import tempfile
@@ -20,14 +21,23 @@ from transformers.utils.hub import create_and_tag_model_card
 from ..backbone.fingerprint import has_other_weights
 from ..configuration_tidar import TiDARConfig
 from ..drafter.weights import Drafter, first_not_finite
-from ..internals import find_file
-from .card import fill_card
+from .card import fill_card, hide_local_paths
+from .downloads import find_file, naming_refusals
 
 _WEIGHTS_NAME = "drafter.safetensors"
 _SCALE = ".scale"
 # The settings that decide which weights a drafter has.
 _SHAPE = ("block_size", "drafter_rank", "previous_token_head")
-_TRAINING = ("alpha", "freeze_backbone", "distillation", "num_anchors", "slot_weights", "loss_chunk_size")
+_TRAINING = (
+    "alpha",
+    "freeze_backbone",
+    "distillation",
+    "num_anchors",
+    "slot_weights",
+    "loss_chunk_size",
+    "head_reach",
+    "loss_vocabulary",
+)
 _SIZES = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads")
 
 
@@ -47,14 +57,18 @@ class SavedDrafter:
                 raise ValueError(f"The drafter {self.source!r} has {name}={saved[name]}, got {given[name]!r}.")
         return saved | given
 
-    def check_made_for(self, backbone: PreTrainedModel) -> None:
+    def check_made_for(self, backbone: PreTrainedModel, is_strict: bool) -> None:
+        """Raises `ValueError` for a backbone of other sizes and, if `is_strict`, for one with other weights."""
         refusal = f"The drafter {self.source!r} was made for another backbone than {backbone.name_or_path or 'this'}"
         for name in _SIZES:
             made_for, found = getattr(self.config.text_config, name), getattr(backbone.config, name)
             if made_for != found:
                 raise ValueError(f"{refusal}: one with {name}={made_for!r}, not {found!r}.")
-        if has_other_weights(backbone, self.config.backbone_fingerprint or []):
-            raise ValueError(f"{refusal}: one with the same sizes and other weights.")
+        if is_strict and has_other_weights(backbone, self.config.backbone_fingerprint or []):
+            raise ValueError(
+                f"{refusal}: one with the same sizes and other weights. For a fine-tuned or quantized copy of its own, "
+                "pass strict_drafter=False, or --no-strict-drafter to the command."
+            )
 
 
 def write_drafter(config: TiDARConfig, drafter: Drafter, folder: str | os.PathLike[str], int8: bool) -> None:
@@ -70,6 +84,8 @@ def write_drafter(config: TiDARConfig, drafter: Drafter, folder: str | os.PathLi
             scale = weights[name].float().abs().amax(side, keepdim=True).clamp(min=1e-12) / 127
             weights |= {name: (weights[name] / scale).round().to(torch.int8), name + _SCALE: scale}
     Path(folder).mkdir(parents=True, exist_ok=True)
+    config = copy.deepcopy(config)
+    vars(config).pop("auto_map", None)  # It names code, which only a checkpoint has.
     config.to_json_file(Path(folder) / "config.json")
     save_file(weights, Path(folder) / _WEIGHTS_NAME, metadata={"format": "pt"})
 
@@ -80,6 +96,7 @@ def push_drafter(
     api = HfApi(token=token)
     with tempfile.TemporaryDirectory() as folder:
         save(folder)
+        hide_local_paths(Path(folder) / "config.json")
         repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
         if any(api.file_exists(repo_id, name) for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)):
             raise FileExistsError(f"{repo_id} holds a whole model, whose config.json the drafter's would replace.")
@@ -88,16 +105,46 @@ def push_drafter(
         return api.upload_folder(repo_id=repo_id, folder_path=folder, commit_message="Upload drafter").commit_url
 
 
-def read_drafter(source: str | os.PathLike[str], **hub: Any) -> SavedDrafter:
-    """Reads what `write_drafter` wrote, or the drafter inside a whole checkpoint. `hub` goes to each download."""
-    place = str(Path(__file__).parents[1] / "bundled" if source == "bundled" else source)
-    settings, _ = TiDARConfig.get_config_dict(place, **hub)
+def bundled_drafters() -> dict[str, Path]:
+    """Returns the folders of the drafters that come with the package, by the Hub id of their backbone."""
+    folders = [path.parent for path in sorted(Path(__file__).parents[1].glob("bundled/*/config.json"))]
+    return {str(TiDARConfig.from_pretrained(folder).text_config.name_or_path): folder for folder in folders}
+
+
+def _bundled_for(backbone: dict[str, Any]) -> Path:
+    folders = bundled_drafters()
+    for folder in folders.values():
+        made_for = TiDARConfig.from_pretrained(folder).text_config
+        if all(getattr(made_for, name) == backbone.get(name) for name in _SIZES):
+            return folder
+    raise ValueError(
+        f"Each bundled drafter was made for another backbone: {', '.join(folders)}. `tidar train-drafter` makes one."
+    )
+
+
+def is_drafter_alone(place: str | os.PathLike[str], **hub: Any) -> bool:
+    """Whether a folder or a repository holds what `write_drafter` wrote, and no whole model."""
+    has_drafter = find_file(place, _WEIGHTS_NAME, **hub)
+    return bool(has_drafter) and not any(
+        find_file(place, name, **hub) for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)
+    )
+
+
+def read_drafter(source: str | os.PathLike[str], backbone: Callable[[], dict[str, Any]], **hub: Any) -> SavedDrafter:
+    """Reads what `write_drafter` wrote, or the drafter inside a whole checkpoint.
+
+    `backbone` returns the config by which "bundled" picks one. `hub` goes to each download.
+    """
+    place = str(_bundled_for(backbone()) if source == "bundled" else source)
+    with naming_refusals(source):
+        settings, _ = TiDARConfig.get_config_dict(place, **hub)
     if settings.get("model_type") != TiDARConfig.model_type:
         raise ValueError(f"{str(source)!r} holds no drafter: it has no TiDAR config.json.")
     config = TiDARConfig.from_dict(settings)
     if not config.freeze_backbone:
         raise ValueError(f"{str(source)!r} was trained together with its backbone. Load it with from_pretrained.")
-    weights = _read_weights(place, hub)
+    with naming_refusals(source):
+        weights = _read_weights(place, hub)
     if name := first_not_finite(weights):
         raise ValueError(f"The drafter {str(source)!r} is damaged: {name} holds values that are not finite.")
     return SavedDrafter(str(source), config, weights)

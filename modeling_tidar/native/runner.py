@@ -68,29 +68,49 @@ class _Part(NamedTuple):
         return _Part(self.cache, self.start + count, tokens, parents, anchors, self.root - count, embeds)
 
 
+class _Step(NamedTuple):
+    """What a step gave all rows: a line for each token from a root on, and the hidden state of each mask."""
+
+    runner: "NativeRunner"
+    logits: np.ndarray
+    top: list[int]
+    states: np.ndarray
+    mask_states: np.ndarray
+
+
 class _NativeOutput(RowOutput):
     """The lines `tokens` of a step's logits and top tokens. A greedy step never makes a tensor of them."""
 
-    def __init__(
-        self, logits: np.ndarray, tokens: slice, top: list[int], block: Callable[[int], Block], is_finite: bool
-    ) -> None:
-        self._logits, self._tokens, self._top, self.block, self.is_finite = logits, tokens, top, block, is_finite
+    def __init__(self, step: "_Step", tokens: slice, first_block: int, is_finite: bool) -> None:
+        self._step, self._tokens, self.is_finite = step, tokens, is_finite
+        self.block, self.state = functools.partial(_NativeBlock, step, first_block), step.states[tokens].__getitem__
 
     @property
     def token_logits(self) -> Tensor:  # type: ignore[override]
-        return torch.from_numpy(self._logits[self._tokens])
+        return torch.from_numpy(self._step.logits[self._tokens])
 
     def top_tokens(self) -> list[int]:
-        return self._top[self._tokens]
+        return self._step.top[self._tokens]
+
+    def likely_tokens(self, count: int) -> list[list[tuple[int, float]]]:
+        return cpp.likely_tokens(self._step.runner.model.core, self._step.logits[self._tokens], count)
 
 
 class _NativeBlock(Block):
-    """The block at `index` among a row's, whose own start at the block `first` of a step's mask `states`."""
+    """The block at `index` among a row's, whose own start at the block `first` of a step. None is no masks."""
 
-    def __init__(self, runner: "NativeRunner", states: np.ndarray, first: int, index: int) -> None:
-        self._core, self._workspace, size = runner.model.core, runner._workspace, runner.limits.block_size
-        self._states = states[(first + index) * size : (first + index + 1) * size]
+    def __init__(self, step: _Step, first: int, index: int | None) -> None:
+        self._core, self._workspace, size = (
+            step.runner.model.core,
+            step.runner._workspace,
+            step.runner.limits.block_size,
+        )
+        masks = slice(0) if index is None else slice((first + index) * size, (first + index + 1) * size)
+        self._states = step.mask_states[masks]
         self._block = cpp.Block(self._core, self._states)
+
+    def start_from(self, state: np.ndarray) -> None:
+        self._block.start_from(state)
 
     def logits(self) -> Tensor:
         return torch.from_numpy(self._workspace.logits(self._core, self._states, torch.get_num_threads()))
@@ -145,14 +165,16 @@ class NativeRunner(Runner):
         forward = functools.partial(self._workspace.run, core, tables, torch.get_num_threads())
         parts = [self._part(plan, index) for index in range(len(plan.rows))]
         were_finite = self._read_prompts(parts, forward) if len(plan.tokens) > _CHUNK else [True] * len(parts)
-        logits, top, states, are_finite = forward(parts)
+        *results, are_finite = forward(parts)
+        step = _Step(self, *results)
 
         outputs: list[RowOutput] = []
         tokens = slice(0, 0)
         for index, part in enumerate(parts):
             tokens = slice(tokens.stop, tokens.stop + len(part.tokens) - part.root)
-            block = functools.partial(_NativeBlock, self, states, plan.anchor_starts[index])
-            outputs.append(_NativeOutput(logits, tokens, top, block, were_finite[index] and are_finite[index]))
+            outputs.append(
+                _NativeOutput(step, tokens, plan.anchor_starts[index], were_finite[index] and are_finite[index])
+            )
         return outputs
 
     def _read_prompts(self, parts: list[_Part], forward: Callable[[list[_Part]], Any]) -> list[bool]:

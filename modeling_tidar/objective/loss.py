@@ -1,31 +1,19 @@
 """The two losses: next-token prediction on tokens, and prediction in place on masks."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, nll_loss
 from torch.utils.checkpoint import checkpoint
 
 from ..backbone.output_head import OutputHead
-from ..drafter.weights import PreviousTokenHead
 from .blocks import IGNORE, Targets
 from .settings import LossSettings
 
 
 def joint_loss(ar_loss: Tensor, diffusion_loss: Tensor, alpha: float) -> Tensor:
     return (alpha * ar_loss + diffusion_loss) / (1 + alpha)
-
-
-def correct_slots(head: PreviousTokenHead, masks: Tensor, embeds: Tensor, targets: Targets) -> Tensor:
-    """Passes `masks`, (rows, blocks, block_size, width), through the head, which is told the true previous tokens.
-
-    Every fourth block stays as it is: generation shortlists guesses from the slots alone, so those have to learn too.
-    """
-    tokens = embeds[torch.arange(len(masks), device=masks.device)[:, None, None], targets.covered]
-    slots = [masks[:, :, 0]]
-    for slot in range(1, masks.shape[2]):
-        slots.append(head(masks[:, :, slot], slots[-1], tokens[:, :, slot - 1]))
-    stays = torch.arange(masks.shape[1], device=masks.device) % 4 == 3
-    return torch.where(stays[:, None, None], masks, torch.stack(slots, dim=2))
 
 
 def label_losses(
@@ -36,11 +24,13 @@ def label_losses(
     logits: Tensor | None,
     config: LossSettings,
     with_metrics: bool,
+    vocabulary: int | None,
 ) -> Tensor:
     """Returns (2, labels): the AR loss and the diffusion loss of each label.
 
     `tokens` and `masks` are hidden states. `logits` are those of `tokens`, where they have been computed already.
-    `with_metrics` adds two rows: the AR side's entropy, and whether its likeliest token is the label.
+    `with_metrics` adds two rows: the AR side's entropy, and whether its likeliest token is the label. Masks are scored
+    against the `vocabulary` tokens that the AR side finds likeliest in a chunk, or against all.
     """
     labelled = targets.labels != IGNORE
     row = labelled.nonzero()[:, 0]
@@ -52,26 +42,34 @@ def label_losses(
 
     def chunk_losses(start: int, stop: int) -> Tensor:
         at = row[start:stop], predictor[start:stop]
-        ar_logits = (head(tokens[at]) if logits is None else logits[at]).float()
-        ar_losses = cross_entropy(ar_logits, labels[start:stop], reduction="none")
+        ar_scores = (head(tokens[at]) if logits is None else logits[at]).log_softmax(-1, dtype=torch.float32)
+        ar_losses = nll_loss(ar_scores, labels[start:stop], reduction="none")
         inside = (start <= label_index) & (label_index < stop)
-        index = label_index[inside]
-        target = labels[index]
+        index, target, teacher = label_index[inside] - start, labels[start:stop], ar_scores.detach()
+        mask_head: Callable[[Tensor], Tensor] = head
+        if vocabulary and len(target):
+            ids = _likely_tokens(teacher, target, vocabulary)
+            mask_head, target, teacher = head.restricted(ids), torch.searchsorted(ids, target), teacher[:, ids]
         if config.distillation:
-            mixed = ar_logits.detach().softmax(-1).mul_(config.distillation)
-            mixed[torch.arange(len(mixed), device=mixed.device), labels[start:stop]] += 1 - config.distillation
-            target = mixed[index - start]
-        mask_losses = cross_entropy(head(masks[inside]).float(), target, reduction="none")
-        columns = [ar_losses, torch.zeros_like(ar_losses).index_add(0, index - start, mask_losses * weights[inside])]
+            mixed = teacher.softmax(-1).mul_(config.distillation)
+            mixed[torch.arange(len(mixed), device=mixed.device), target] += 1 - config.distillation
+            target = mixed
+        mask_losses = cross_entropy(mask_head(masks[inside]).float(), target[index], reduction="none")
+        columns = [ar_losses, torch.zeros_like(ar_losses).index_add(0, index, mask_losses * weights[inside])]
         if with_metrics:
-            entropy = torch.special.entr(ar_logits.detach().softmax(-1)).sum(-1)
-            columns += [entropy, (ar_logits.argmax(-1) == labels[start:stop]).float()]
+            entropy = torch.special.entr(ar_scores.detach().exp()).sum(-1)
+            columns += [entropy, (ar_scores.argmax(-1) == labels[start:stop]).float()]
         return torch.stack(columns)
 
     size = config.loss_chunk_size
     if size is None or (longest := _most_labels(labels, head)) <= size:
         return chunk_losses(0, len(labels))
     return torch.cat([checkpoint(chunk_losses, i, i + size, use_reentrant=False) for i in range(0, longest, size)], 1)
+
+
+def _likely_tokens(scores: Tensor, labels: Tensor, count: int) -> Tensor:
+    """Returns, sorted, the labels and the `count` tokens that come nearest to winning in any line of `scores`."""
+    return torch.cat([labels, scores.amax(0).topk(min(count, scores.shape[1])).indices]).unique()
 
 
 def _most_labels(labels: Tensor, head: OutputHead) -> int:

@@ -12,7 +12,8 @@ from ..drafter.masked_decoder import MaskedDecoder
 from ..drafter.parts import ModelParts
 from ..layout import Layout
 from .blocks import IGNORE, hang_blocks
-from .loss import correct_slots, label_losses
+from .lines import correct_slots, follow_lines
+from .loss import label_losses
 from .settings import LossSettings
 
 
@@ -54,11 +55,15 @@ def score(
         raise ValueError("shift_labels mean that a row is split over processes, and TiDAR's loss needs whole rows.")
     layout, targets = hang_blocks(config, labels.to(embeds.device), attention_mask, position_ids, training)
     tokens, masks, output = run_rows(model, embeds, layout, **kwargs)
-    if model.drafter.head is not None:
-        masks = correct_slots(model.drafter.head, masks, embeds, targets)
+    if (corrector := model.drafter.head) is not None and corrector.reach:
+        masks, targets = follow_lines(corrector, tokens, masks, embeds, targets)
+    elif corrector is not None:
+        masks = correct_slots(corrector, masks, embeds, targets)
     head = model.backbone.head()
     logits = None if training and config.loss_chunk_size else head(tokens)
-    losses = label_losses(head, tokens, masks, targets, logits, config, with_metrics)
+    losses = label_losses(
+        head, tokens, masks, targets, logits, config, with_metrics, config.loss_vocabulary if training else None
+    )
     routed = output.get("router_logits")
     balance = model.backbone.router_loss(routed, tokens, attention_mask) if routed else None
     return Scores(targets.labels != IGNORE, losses, logits, balance, output)

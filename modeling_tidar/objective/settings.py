@@ -15,3 +15,4 @@ class LossSettings(Protocol):
     num_anchors: int | None
     slot_weights: list[float] | None
     loss_chunk_size: int | None
+    loss_vocabulary: int | None

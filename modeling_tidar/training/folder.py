@@ -60,15 +60,22 @@ def is_finished(folder: Path) -> bool:
     return read_json(folder / RESULTS) is not None
 
 
+def identity_of(source: str) -> str:
+    """Returns what tells one source of data from another. A file is known by its content, so that it may move."""
+    if (path := Path(source)).is_file():
+        with path.open("rb") as file:
+            return f"a file whose SHA-256 starts with {hashlib.file_digest(file, 'sha256').hexdigest()[:12]}"
+    return path.name if path.is_dir() else source
+
+
+def is_unused(folder: Path) -> bool:
+    return not folder.exists() or all(path.name == _UNFINISHED for path in folder.iterdir())
+
+
 def _record(recipe: Recipe) -> dict[str, Any]:
     """Returns the settings that a run cannot change when it resumes."""
     data = {key: value for key, value in dataclasses.asdict(recipe.data).items() if key != "answer_batch_size"}
-    if (source := Path(data["source"])).is_file():
-        # By its content, so that a run can move to another machine.
-        with source.open("rb") as file:
-            data["source"] = f"a file whose SHA-256 starts with {hashlib.file_digest(file, 'sha256').hexdigest()[:12]}"
-    elif source.is_dir():
-        data["source"] = source.name
+    data["source"] = identity_of(data["source"])
     sections = {"model": recipe.model, "data": data}
     return {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
 
@@ -83,7 +90,7 @@ def check_folder(folder: Path, recipe: Recipe) -> None:
     if is_finished(folder):
         raise FileExistsError(f"{folder} holds a finished run. {advice}")
     if not (folder / _RECORD).exists():
-        if folder.exists() and any(path.name != _UNFINISHED for path in folder.iterdir()):
+        if not is_unused(folder):
             raise FileExistsError(f"{folder} holds files that are not from `tidar train`. {advice}")
         return
     if (saved := read_json(folder / _RECORD)) is None:

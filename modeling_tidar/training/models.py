@@ -13,8 +13,9 @@ def load_tokenizer(settings: dict[str, Any]) -> PreTrainedTokenizerBase:
     if not (name := settings.get("tokenizer", settings.get("backbone"))):
         raise ValueError("The recipe needs model.backbone or, to train from scratch, model.tokenizer.")
     if "backbone" in settings:
-        check_has_config(settings["backbone"])
-    tokenizer = AutoTokenizer.from_pretrained(name)
+        check_has_config(settings["backbone"], settings.get("subfolder"))
+    place = {key: settings[key] for key in ("revision", "subfolder") if key in settings}
+    tokenizer = AutoTokenizer.from_pretrained(name, **place)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return tokenizer
 
@@ -22,7 +23,8 @@ def load_tokenizer(settings: dict[str, Any]) -> PreTrainedTokenizerBase:
 def build_model(settings: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> TiDARForCausalLM:
     settings = {name: value for name, value in settings.items() if name != "tokenizer"}
     if backbone := settings.pop("backbone", None):
-        model = TiDARForCausalLM.from_backbone(backbone, **{"dtype": "float32"} | settings)
+        settings.setdefault("dtype", "float32")
+        model = TiDARForCausalLM.from_backbone(backbone, **settings)
     else:
         defaults = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
         defaults |= {} if "d_output" in settings else {"vocab_size": len(tokenizer)}

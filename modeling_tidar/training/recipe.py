@@ -15,7 +15,8 @@ from transformers import TrainingArguments
 from ..checks import check_choice, check_number
 from ..configuration_tidar import SETTING_NAMES, SIZE_NAMES
 
-_MODEL_KEYS = ("backbone", "tokenizer", "drafter", "dtype", "attn_implementation", *SETTING_NAMES, *SIZE_NAMES)
+_MODEL_KEYS = ("backbone", "tokenizer", "dtype", "attn_implementation", *SETTING_NAMES, *SIZE_NAMES)
+_MODEL_KEYS += ("drafter", "drafter_revision", "drafter_subfolder", "strict_drafter")
 _PATHS = [
     ("training", "output_dir"),
     ("data", "source"),

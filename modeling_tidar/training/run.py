@@ -4,6 +4,7 @@ import copy
 import functools
 import sys
 from pathlib import Path
+from typing import Any
 
 from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerBase, Trainer, TrainingArguments, set_seed
 
@@ -16,6 +17,7 @@ from .divergence import DivergedError, StopWhenNotFinite
 from .folder import RESULTS, check_folder, write_json, write_record, writing_into
 from .logs import BothLosses
 from .models import build_model, load_tokenizer
+from .muon import Muon
 from .recipe import Recipe
 from .resuming import NoStepPastTheLast, OrderByEpoch, last_checkpoint
 from .rows import TrainingRows
@@ -26,7 +28,7 @@ _TRY_OWN = (
 )
 
 
-def _say(args: TrainingArguments, line: str) -> None:
+def say(args: TrainingArguments, line: str) -> None:
     if args.process_index == 0:
         print(line, file=sys.stderr)
 
@@ -50,9 +52,9 @@ def _tokenize(
     batch = args.train_batch_size * args.world_size if args.dataloader_drop_last else 1
     count = sum(1 for _ in dataset.take(data.eval_rows + batch)) if data.streaming else len(dataset)
     if rows.has_logged_answers and model.config.freeze_backbone:
-        _say(args, _TRY_OWN)
+        say(args, _TRY_OWN)
     if not data.streaming or count < data.eval_rows + batch:
-        rows.report(functools.partial(_say, args))
+        rows.report(functools.partial(say, args))
     rows.left_out.clear()  # A stream is counted again as it is trained on.
     if count < data.eval_rows + batch:
         causes = f", and data.eval_rows holds out {data.eval_rows}" * bool(data.eval_rows)
@@ -61,47 +63,65 @@ def _tokenize(
     return dataset
 
 
-def _fit(trainer: Trainer, model: TiDARForCausalLM, folder: Path) -> dict[str, float]:
+def training_arguments(recipe: Recipe) -> TrainingArguments:
+    """Returns the `training` section. Its `optim` may also be "muon", which `new_trainer` sees to."""
+    try:
+        return TrainingArguments(
+            **{key: own for key, own in recipe.training.items() if (key, own) != ("optim", "muon")}
+        )
+    except TypeError as error:
+        raise ValueError(f"A value in the training section has the wrong type: {error}") from error
+
+
+def new_trainer(
+    recipe: Recipe, args: TrainingArguments, model: TiDARForCausalLM, tokenizer: PreTrainedTokenizerBase
+) -> Trainer:
+    """Returns a trainer that has yet to get its rows."""
+    collator, held_out = DataCollatorForSeq2Seq(tokenizer), list[Any]() if recipe.data.eval_rows else None
+    trainer = Trainer(model, args, data_collator=collator, eval_dataset=held_out, processing_class=tokenizer)
+    if recipe.training.get("optim") == "muon":
+        if args.fsdp or args.deepspeed:
+            raise ValueError("training.optim=muon needs whole matrices, so it cannot go with FSDP or DeepSpeed.")
+        trainer.optimizer = Muon(model, args)
+    return trainer
+
+
+def fit(trainer: Trainer, model: TiDARForCausalLM) -> dict[str, float]:
     """Trains from the last whole checkpoint on, and returns the metrics."""
-    args = trainer.args
+    args, generation_config = trainer.args, copy.deepcopy(model.generation_config)
     # First in line, so that the callbacks that print and report see what it adds.
     trainer.callback_handler.callbacks.insert(0, BothLosses(model))
     for callback in (OrderByEpoch(), NoStepPastTheLast(), StopWhenNotFinite(model)):
         trainer.add_callback(callback)
-    say = functools.partial(_say, args)
-    checkpoint = last_checkpoint(folder, not args.save_only_model, say) or args.resume_from_checkpoint
+    folder, tell = Path(str(args.output_dir)), functools.partial(say, args)
+    checkpoint = last_checkpoint(folder, not args.save_only_model, tell) or args.resume_from_checkpoint
     with args.main_process_first(local=args.save_on_each_node):
         if isinstance(checkpoint, str) and args.should_save:
-            say(f"Resuming from {checkpoint}, with the learning rate that was saved there.")
+            tell(f"Resuming from {checkpoint}, with the learning rate that was saved there.")
             upgrade_checkpoint(Path(checkpoint), model.drafter)
     try:
         metrics = trainer.train(resume_from_checkpoint=checkpoint).metrics
-        return metrics | (trainer.evaluate() if trainer.eval_dataset is not None else {})
+        metrics |= trainer.evaluate() if trainer.eval_dataset is not None else {}
     except DivergedError as error:
         good = last_checkpoint(folder, not args.save_only_model, lambda _: None)
         kept = f"The last good checkpoint is {good}" if good else "No checkpoint was saved"
-        advice = "Try a lower training.learning_rate, or bfloat16 in place of float16, in another training.output_dir"
+        advice = "Try a lower training.learning_rate, or bfloat16 in place of float16, in another folder"
         raise DivergedError(f"{error}, so the run has stopped. {kept}. {advice}.") from None
+    if model.config.freeze_backbone:
+        model.generation_config = generation_config  # Trainer has added the tokenizer's end-of-text token to it.
+    return metrics
 
 
 def train(recipe: Recipe) -> Path:
     """Trains, or resumes, and returns the folder that holds the model and its tokenizer."""
     data, folder = recipe.data, Path(recipe.training["output_dir"])
     check_folder(folder, recipe)
-    rows = TrainingRows(data)
-    try:
-        args = TrainingArguments(**recipe.training)
-    except TypeError as error:
-        raise ValueError(f"A value in the training section has the wrong type: {error}") from error
+    rows, args = TrainingRows(data), training_arguments(recipe)
     set_seed(args.seed)
     tokenizer = load_tokenizer(recipe.model)
     model = build_model(recipe.model, tokenizer)
     dataset = _tokenize(rows, recipe, model, tokenizer, args)
-
-    # Built before the answers are written, since it refuses some settings.
-    collator = DataCollatorForSeq2Seq(tokenizer)
-    held_out = dataset if data.eval_rows else None
-    trainer = Trainer(model, args, data_collator=collator, eval_dataset=held_out, processing_class=tokenizer)
+    trainer = new_trainer(recipe, args, model, tokenizer)  # Before the answers, since it refuses some settings.
     with args.main_process_first(local=False):
         if args.should_save:
             write_record(folder, recipe)
@@ -110,11 +130,8 @@ def train(recipe: Recipe) -> Path:
 
     trainer.train_dataset = dataset.skip(data.eval_rows)
     trainer.eval_dataset = dataset.take(data.eval_rows) if data.eval_rows else None
-    generation_config = copy.deepcopy(model.generation_config)
-    metrics = _fit(trainer, model, folder)
-    rows.report(functools.partial(_say, args))
-    if model.config.freeze_backbone:
-        model.generation_config = generation_config  # Trainer has added the tokenizer's end-of-text token to it.
+    metrics = fit(trainer, model)
+    rows.report(functools.partial(say, args))
     with writing_into(folder, args.should_save) as place:
         trainer.save_model(str(place))
         if args.should_save:

@@ -58,8 +58,8 @@ def test_a_drafter_trains_on_the_backbones_own_answers(guesser, folder, capsys):
 
 def test_interrupted_answers_and_training_resume_to_the_same_weights(folder, monkeypatch, capsys):
     assert train_drafter("training.output_dir=whole") == 0
-    calls = {"_answer": 0, "training_step": 0}
-    for owner, name, fatal in ((answers, "_answer", 2), (Trainer, "training_step", 4)):
+    calls = {"answer": 0, "training_step": 0}
+    for owner, name, fatal in ((answers, "answer", 2), (Trainer, "training_step", 4)):
 
         def interrupting(*args, name=name, fatal=fatal, original=getattr(owner, name), **kwargs):  # noqa: B008
             calls[name] += 1
@@ -81,7 +81,7 @@ def test_interrupted_answers_and_training_resume_to_the_same_weights(folder, mon
     assert "data.source" in capsys.readouterr().err
     (folder / "prompts.jsonl").rename(folder / "moved.jsonl")
     assert train_drafter("data.source=moved.jsonl") == 0
-    assert calls == {"_answer": 3 + 1, "training_step": 4 + 2}
+    assert calls == {"answer": 3 + 1, "training_step": 4 + 2}
     torch.testing.assert_close(*(AutoModel.from_pretrained(name).state_dict() for name in ("run", "whole")))
 
 

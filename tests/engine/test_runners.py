@@ -185,6 +185,28 @@ def test_a_block_offers_what_the_previous_token_head_gives(model, runner, weight
     assert len(block.offer([], [0], [1], 3, given)[0]) == 3
 
 
+def test_a_head_with_a_reach_goes_from_the_ar_state_to_beyond_the_masks(model, runner):
+    text = noise(1, 5)[0]
+    (output,) = runner.run(Plan().add(runner.open(), Tree([Guess(int(text[-1]))], [-1], [0]), text[:-1].tolist()))
+    masks = [*block_states(model, text), *torch.zeros(3, 64)]
+    for block, known, states in ((output.block(0), [3, 7], masks[2:]), (output.block(None), [7], masks[4:])):
+        block.start_from(output.state(0))
+        state = model.backbone.model(text[None])[0][0, -1]
+        for level, (mask, token) in enumerate(zip(states, [7, 2, 9, 4], strict=False)):
+            state = model.drafter.head(mask, state, model.get_input_embeddings().weight[token])
+            (offer,) = block.offer([] if level else known, [0], [token], VOCAB, None)
+            expected = dict(enumerate(model.backbone.lm_head(state).softmax(0).tolist()))
+            assert offer == pytest.approx(expected, rel=0.03 if runner.name == "native" else 1e-4)
+
+
+def test_the_likely_tokens_are_those_of_the_logits(runner):
+    (output,) = runner.run(Plan().add(runner.open(), Tree([Guess(3), Guess(8)], [-1, 0], [0]), [4, 5]))
+    for line, logits in zip(output.likely_tokens(5), output.token_logits, strict=True):
+        tokens, shares = zip(*line, strict=True)
+        assert list(tokens) == logits.topk(5).indices.tolist()
+        assert shares == pytest.approx(logits.topk(5).values.softmax(0).tolist(), rel=1e-4)
+
+
 def test_generate_says_which_runner_ran(prepared):
     (model, name), prompt, options = prepared, noise(1, 5), {"max_new_tokens": 9, "return_dict_in_generate": True}
     expected = model.backbone.generate(prompt, max_new_tokens=9)

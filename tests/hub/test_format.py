@@ -29,14 +29,25 @@ def untrained():
 
 @pytest.mark.parametrize("original_format", [False, True])
 @pytest.mark.parametrize("name", ["llama", "opt"])
-def test_a_checkpoint_loads_whole_and_saves_as_format_2(tmp_path, name, original_format):
+def test_a_checkpoint_loads_whole_and_saves_in_the_present_format(tmp_path, name, original_format):
     model, info = AutoModel.from_pretrained(HERE / name, output_loading_info=True)
     assert not any(info.values())
     assert loss_of(model) == LOSSES[name]
     model.save_pretrained(tmp_path, save_original_format=original_format)
-    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 2
+    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 3
     assert "drafter.updates.0.down" not in load_file(tmp_path / "model.safetensors")
     assert loss_of(AutoModel.from_pretrained(tmp_path)) == LOSSES[name]
+
+
+def test_format_2_loads_as_it_was(tmp_path):
+    model = AutoModel.from_pretrained(HERE / "llama")
+    model.save_pretrained(tmp_path)
+    settings = json.loads((tmp_path / "config.json").read_text()) | {"format_version": 2}
+    older = {
+        key: own for key, own in settings.items() if key not in ("head_reach", "loss_vocabulary", "backbone_source")
+    }
+    (tmp_path / "config.json").write_text(json.dumps(older))
+    assert loss_of(AutoModel.from_pretrained(tmp_path)) == LOSSES["llama"]
 
 
 def test_a_checkpoint_loads_with_its_drafter_offloaded(tmp_path):

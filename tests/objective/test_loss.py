@@ -14,7 +14,7 @@ from modeling_tidar.drafting.tree import Guess, Tree
 from modeling_tidar.engine.plain import PlainRunner
 from modeling_tidar.internals import CACHE
 from modeling_tidar.objective.blocks import hang_blocks
-from modeling_tidar.objective.scoring import run_rows
+from modeling_tidar.objective.scoring import run_rows, score
 
 
 def small(**settings):
@@ -51,6 +51,47 @@ def test_both_losses_equal_the_reference(family, settings, length):
     found, alpha = model(ids, labels=labels), model.config.alpha
     torch.testing.assert_close((found.ar_loss, found.diffusion_loss), (ar_loss / count, diffusion_loss / count))
     torch.testing.assert_close(found.loss, (alpha * ar_loss + diffusion_loss) / (1 + alpha) / count)
+
+
+@pytest.mark.parametrize("length", [3, 4, 5, 22])
+@pytest.mark.parametrize("reach", [1, 3])
+def test_the_loss_of_a_head_with_a_reach_equals_the_reference(reach, length):
+    model, ids = convert(freeze_backbone=True, head_reach=reach, distillation=0), noise(1, length)
+    expected = reference.line_loss(model, ids[0])
+    for left in (0, 3):
+        padded = torch.nn.functional.pad(ids, (left, 3 - left))
+        torch.testing.assert_close(model(padded, attention_mask=padded != 0, labels=padded).diffusion_loss, expected)
+
+
+def test_no_line_of_the_head_leaves_its_document():
+    model, ids = convert(freeze_backbone=True, head_reach=3), noise(1, 20)
+    positions, other = torch.cat([torch.arange(9), torch.arange(11)])[None], torch.cat([noise(1, 9), ids[:, 9:]], 1)
+    scores = [
+        score(model._parts, model.config, model._embed(own, None), None, positions, own, False) for own in (ids, other)
+    ]
+    torch.testing.assert_close(scores[0].by_label[:, 8:], scores[1].by_label[:, 8:])
+    assert model.train()(ids, labels=torch.full_like(ids, -100)).loss == 0
+
+
+@pytest.mark.parametrize("count", [3, VOCAB])
+def test_masks_may_be_scored_against_likely_tokens_alone(count):
+    model = convert(freeze_backbone=True, previous_token_head=False, distillation=0, loss_vocabulary=count).train()
+    ids = noise(1, 4)
+    likely = model.backbone(ids).logits[0, :-1].log_softmax(-1).amax(0).topk(count).indices
+    logits = reference.block_logits(model, ids[0, :0])[1:]
+    expected = logits[:, torch.cat([likely, ids[0, 1:]]).unique()].logsumexp(1) - logits[range(3), ids[0, 1:]]
+    torch.testing.assert_close(model(ids, labels=ids).diffusion_loss, expected.mean())
+    torch.testing.assert_close(
+        model.eval()(ids, labels=ids).diffusion_loss, reference.losses(model, *ids[[0, 0]])[1] / 3
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_attention_of_training_gives_the_gradients_of_sdpa(family):
+    model, ids = convert(family, freeze_backbone=True, head_reach=2), noise(2, 13)
+    expected = gradients(model, input_ids=ids, labels=ids)
+    model.backbone.train()
+    torch.testing.assert_close(gradients(model, input_ids=ids, labels=ids), expected)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral"])

@@ -91,9 +91,8 @@ std::vector<bool> Step::run(Team& team, float* logits, float* mask_states) {
     advance(slot, finished, model_.norm, state);
     is_finite[slot] = std::all_of(state, state + width_, [](float value) { return std::isfinite(value); });
   });
-  const std::vector<int>& wanted = slots_.wanted();
-  const auto state_of = [&](int line, float*) { return hidden_ + wanted[line] * width_; };
-  compute_logits(model_, team, workspace_.projector, wanted.size(), state_of, logits);
+  const auto state_of = [&](int line, float*) { return state(line); };
+  compute_logits(model_, team, workspace_.projector, slots_.wanted().size(), state_of, logits);
 
   std::vector<bool> by_part(parts_.size(), true);
   for (int slot = 0; slot < slots_.size(); ++slot)

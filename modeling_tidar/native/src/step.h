@@ -33,6 +33,9 @@ class Step {
   // Returns for each part whether all of its slots stayed finite.
   std::vector<bool> run(Team& team, float* logits, float* mask_states);
 
+  // Returns the final hidden state of a wanted token, after `run`.
+  const float* state(int line) const { return hidden_ + slots_.wanted()[line] * width_; }
+
  private:
   // A run of a part's slots, or of its queries, for one head of keys and values.
   struct Run {

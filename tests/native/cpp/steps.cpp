@@ -182,7 +182,7 @@ TEST(a_block_offers_probabilities_and_survives_anything) {
     block.start(team, workspace, {1});
     EXPECT(is_refused([&] { block.offer(team, workspace, {1}, {1}, 4, {}); }));
     EXPECT(is_refused([&] { block.offer(team, workspace, {0}, {kVocabulary}, 4, {}); }));
-    const Block::Offer offer = block.offer(team, workspace, {0}, {1}, 100, {})[0];
+    const Offer offer = block.offer(team, workspace, {0}, {1}, 100, {})[0];
     float sum = 0;
     for (auto [token, chance] : offer) sum += chance;
     EXPECT(offer.size() == kVocabulary && std::abs(sum - 1) < 1e-5 && offer[0].second > offer[1].second);
@@ -190,6 +190,15 @@ TEST(a_block_offers_probabilities_and_survives_anything) {
     uniforms[11] = 1e-30;
     EXPECT(block.offer(team, workspace, {0, 0}, {2, 3}, 1, {uniforms, 1})[1][0].first == 11);
     EXPECT(is_refused([&] { block.offer(team, workspace, {0}, {1}, 4, {}); }));
+    Block bare(model, {});
+    EXPECT(is_refused([&] { bare.start(team, workspace, {1}); }));
+    EXPECT(is_refused([&] { bare.start_from(random_numbers(kWidth - 1)); }));
+    for (Block* own : {&bare, &block}) {
+      own->start_from(random_numbers(kWidth));
+      own->start(team, workspace, {1});
+      for (int level = 0; level < 4; ++level) EXPECT(own->offer(team, workspace, {0, 0}, {2, 3}, 4, {})[1].size() == 4);
+    }
+    EXPECT(likely_tokens(*model, Numbers(kVocabulary, NAN).data(), 4).empty());
     spoiled.start(team, workspace, {1, 2});
     EXPECT(!(spoiled.offer(team, workspace, {0}, {2}, 4, {})[0][0].second > 0));
   });

@@ -45,16 +45,17 @@ auto run(Workspace& workspace, const Model& model, const std::vector<FloatArray<
   Step step(model, parts, angles, workspace);
   const size_t wanted = step.slots().wanted().size(), masks = step.slots().masks();
   const size_t vocabulary = model.vocabulary(), width = model.width();
-  Result logits(wanted * vocabulary), states(masks * width);
+  Result logits(wanted * vocabulary), states(wanted * width), mask_states(masks * width);
   std::vector<bool> are_finite;
   Ints top(wanted);
   compute(threads, [&](Team& team) {
-    are_finite = step.run(team, logits.data(), states.data());
+    are_finite = step.run(team, logits.data(), mask_states.data());
     team.each(wanted, [&](int line, int) {
       top[line] = model.kernels->likeliest(logits.data() + line * vocabulary, vocabulary);
+      std::copy_n(step.state(line), width, states.data() + line * width);
     });
   });
-  return std::tuple(logits.as_array({wanted, vocabulary}), top, states.as_array({masks, width}), are_finite);
+  return std::tuple(logits.as_array({wanted, vocabulary}), top, states.as_array({wanted, width}), mask_states.as_array({masks, width}), are_finite);
 }
 
 NewArray logits_of(Workspace& workspace, const Model& model, const FloatArray<2>& states, int threads) {
@@ -65,6 +66,14 @@ NewArray logits_of(Workspace& workspace, const Model& model, const FloatArray<2>
   compute(threads,
           [&](Team& team) { compute_logits(model, team, workspace.projector, count, state_of, logits.data()); });
   return logits.as_array({count, vocabulary});
+}
+
+auto likely(const Model& model, const FloatArray<2>& logits, int count) {
+  require(logits.shape(1) == size_t(model.vocabulary()) && count > 0, "The logits do not fit the model.");
+  std::vector<Offer> offers;
+  for (size_t line = 0; line < logits.shape(0); ++line)
+    offers.push_back(likely_tokens(model, logits.data() + line * logits.shape(1), count));
+  return offers;
 }
 
 // One projection by itself. Its update applies where `is_mask` says so.
@@ -109,7 +118,7 @@ void keep(Cache& cache, int start, const Ints& indices, int threads) {
 // A tree's first level passes the `known` tokens, and so starts the block again.
 auto offer(Block& block, Workspace& workspace, const Ints& known, const Ints& parents, const Ints& tokens, int width,
            const Array<double, 1>& uniforms, float weight, int threads) {
-  std::vector<Block::Offer> offers;
+  std::vector<Offer> offers;
   compute(threads, [&](Team& team) {
     if (!known.empty()) block.start(team, workspace, known);
     offers = block.offer(team, workspace, parents, tokens, width, {span_of(uniforms), weight});
@@ -143,8 +152,10 @@ void bind_running(nb::module_& module) {
             new (self) Block(std::move(model), span_of(states));
           },
           "model"_a, "states"_a)
+      .def("start_from", [](Block& block, const FloatArray<1>& state) { block.start_from(span_of(state)); })
       .def("offer", &offer, "workspace"_a, "known"_a, "parents"_a, "tokens"_a, "width"_a, "uniforms"_a.none(),
            "weight"_a, "threads"_a);
+  module.def("likely_tokens", &likely);
   module.def("read_weights", &read_weights);
   module.def("seconds_inside", [] { return seconds_inside; });
 }

@@ -1,0 +1,111 @@
+"""The settings of `tidar train-drafter`, and the file in which a job keeps what it has decided."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from ..configuration_tidar import TiDARConfig
+from .folder import is_unused, read_json, write_json
+from .hardware import fast_dtype
+
+_PLAN = "plan.json"
+_REACH = 2
+
+
+def model_settings(device: torch.device, earlier: TiDARConfig | None) -> dict[str, Any]:
+    """Returns the `model` section. The `earlier` drafter, if the job goes on from one, keeps its shape."""
+    settings: dict[str, Any] = {"dtype": str(fast_dtype(device)).removeprefix("torch."), "freeze_backbone": True}
+    settings |= {"num_anchors": 48, "loss_chunk_size": 2048, "loss_vocabulary": 2048}
+    if earlier is None:
+        return settings | {
+            "block_size": 4 if device.type == "cpu" else 8,
+            "head_reach": _REACH,
+        }  # A GPU has free slots.
+    return settings | {"head_reach": earlier.head_reach or _REACH * earlier.previous_token_head}
+
+
+def batch_size_for(rows_in_all: float, device: torch.device) -> int:
+    """Returns the rows of a step on one device. A short job gains more from steps than from less noise in each."""
+    return 2 if rows_in_all < 400 else 4 if rows_in_all < 10_000 and device.type == "cpu" else 8
+
+
+def training_settings(steps: int, batch_size: int, step_seconds: float) -> dict[str, Any]:
+    """Returns the `training` section. It saves every five minutes, or more often in a short job."""
+    return {
+        "max_steps": steps,
+        "per_device_train_batch_size": batch_size,
+        "train_sampling_strategy": "group_by_length",
+        "optim": "muon",
+        "learning_rate": 2.5e-3 * min(1, 100 / steps) ** 0.2,
+        "adam_beta2": 0.95,
+        "warmup_steps": min(steps // 10, 50),
+        "lr_scheduler_type": "linear",
+        "logging_steps": math.ceil(steps / 20),
+        "save_steps": math.ceil(min(300 / step_seconds, steps / 4)),
+        "save_total_limit": 2,
+        "dataloader_pin_memory": False,
+    }
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the user has asked for.
+
+    Attributes:
+        chosen: The part of a recipe's `model` section that names the backbone, and a drafter to go on from.
+        prompts: The user's data, if any.
+        folder: Where the drafter goes. The job's own files are in its folder `run`.
+        int8: Whether to store the drafter in 8 bits.
+        asked: What a resumed job may not change, besides the prompts.
+        start: The `time.monotonic()` at which the job began or was resumed.
+        seconds: Its time in all.
+    """
+
+    chosen: dict[str, Any]
+    prompts: str | None
+    folder: Path
+    int8: bool
+    asked: dict[str, Any]
+    start: float
+    seconds: float
+
+
+@dataclass
+class DrafterPlan:
+    """What a job was asked for, and how far it has got.
+
+    Attributes:
+        asked: What a resumed job may not change.
+        model: The `model` section, which was chosen for the machine that the job began on.
+        seconds: The time that has gone into writing rows.
+        training: The `training` section. It is made once, when the rows are written.
+    """
+
+    asked: dict[str, Any]
+    model: dict[str, Any]
+    seconds: float = 0.0
+    training: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, folder: Path, asked: dict[str, Any]) -> Self | None:
+        """Returns the plan of the unfinished job in `folder`, if any. Refuses a folder that holds anything else."""
+        advice = "Choose another folder with --output."
+        if (saved := read_json(folder / "run" / _PLAN)) is None:
+            if is_unused(folder) or ([path.name for path in folder.iterdir()] == ["run"] and is_unused(folder / "run")):
+                return None
+            raise FileExistsError(f"{folder} holds files that are not from `tidar train-drafter`. {advice}")
+        if (folder / "config.json").exists():
+            raise FileExistsError(f"{folder} holds a finished drafter. {advice} --drafter {folder} goes on from it.")
+        for key, value in asked.items():
+            if saved["asked"].get(key) != value:
+                raise ValueError(
+                    f"{folder} holds a job with {key} {saved['asked'].get(key)!r}, not {value!r}. {advice}"
+                )
+        return cls(**saved)
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / "run" / _PLAN, dataclasses.asdict(self))

@@ -1,0 +1,85 @@
+"""The rows of `tidar train-drafter`: the user's prompts and then the backbone's own, with its answers."""
+
+import itertools
+import random
+from collections.abc import Callable
+from pathlib import Path
+
+from accelerate.utils import gather_object
+from transformers import PreTrainedTokenizerBase, TrainingArguments
+
+from ..data.batches import stops_of
+from ..data.prompts import encode_prompt
+from ..modeling_tidar import TiDARForCausalLM
+from .answers import add_answers, answer, read_answers
+from .hardware import batch_size_on
+from .own_prompts import PromptWriter
+from .recipe import DataSettings
+from .rows import Row, TrainingRows, answered
+
+HELD_OUT = 16
+
+
+def given_prompts(
+    rows: TrainingRows, model: TiDARForCausalLM, tokenizer: PreTrainedTokenizerBase, say: Callable[[str], None]
+) -> list[list[int]]:
+    """Returns the different prompts of a user's file, in a random order that is always the same."""
+    prompts = list(dict.fromkeys(tuple(row["input_ids"]) for row in rows.tokenized(tokenizer, stops_of(model))))
+    rows.report(say)
+    if not prompts:
+        raise ValueError(f"{rows.data.source} gives no prompts.")
+    random.Random(0).shuffle(prompts)
+    return list(map(list, prompts))
+
+
+class DrafterRows:
+    """Writes rows in rounds, in all processes at once, and keeps them in the file at `path`.
+
+    Attributes:
+        held_out: Prompts that get no row. They are the user's, if there are enough to spare.
+        answers: The answer to each prompt so far.
+    """
+
+    def __init__(
+        self,
+        model: TiDARForCausalLM,
+        tokenizer: PreTrainedTokenizerBase,
+        given: list[list[int]],
+        data: DataSettings,
+        args: TrainingArguments,
+        path: Path,
+    ) -> None:
+        self.model, self.tokenizer, self.data, self.args, self.path = model, tokenizer, data, args, path
+        self.room = data.max_length - data.max_new_tokens
+        self.writer = PromptWriter(model, tokenizer, self.room)
+        count = min(HELD_OUT, len(given) // 5)
+        self.held_out, self.given = given[:count], given[count:]
+        with args.main_process_first(local=False):
+            self.answers = read_answers(path)
+        self._seeds = itertools.count(len(self.answers) * args.world_size + args.process_index + 1, args.world_size)
+
+    def _own_prompts(self, count: int, seed: int) -> list[list[int]]:
+        prompts = (encode_prompt(self.tokenizer, text) for text in self.writer.write(count, seed))
+        return [prompt for prompt in prompts if 0 < len(prompt) <= self.room]
+
+    def unseen_prompts(self) -> list[list[int]]:
+        """Returns prompts that were not trained on."""
+        return self.held_out or [own for own in self._own_prompts(HELD_OUT, 0) if tuple(own) not in self.answers]
+
+    def write(self, count: int) -> int:
+        """Has each process write up to `count` rows. Returns how many are new."""
+        args, before = self.args, len(self.answers)
+        waiting = [prompt for prompt in self.given if tuple(prompt) not in self.answers]
+        prompts = waiting[args.process_index :: args.world_size][:count]
+        if len(prompts) < count:
+            prompts += self._own_prompts(count - len(prompts), next(self._seeds))
+        written = answer(self.model, prompts, self.data.max_new_tokens, batch_size_on(self.model.device))
+        pairs = gather_object(list(zip(map(tuple, prompts), written, strict=True)))
+        new = {prompt: own for prompt, own in pairs if prompt not in self.answers and list(prompt) not in self.held_out}
+        self.answers |= new
+        if args.should_save:
+            add_answers(self.path, new, new.values())
+        return len(self.answers) - before
+
+    def rows(self) -> list[Row]:
+        return [answered(list(prompt), own) for prompt, own in self.answers.items()]
