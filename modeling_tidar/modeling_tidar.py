@@ -215,6 +215,7 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
             with torch.no_grad():
                 ids = torch.arange(min(1024, config.vocab_size), device=stock.device)
                 model.drafter.mask_embeddings.weight += stock.get_input_embeddings()(ids).mean(0)
+            model.drafter.mark_untrained()
         del saved  # The probe brings the backbone's weights into memory, which sets the peak.
         check_backbone(model._parts)
         return model.eval()

@@ -145,6 +145,19 @@ class Drafter(nn.Module):
         self.head = PreviousTokenHead(width, embedding_width, reach) if previous_token_head else None
         self.reach = reach
         self.register_load_state_dict_pre_hook(_rename_before_loading)
+        self._first_sample: list[float] | None = None
+
+    def _sampled(self) -> list[float] | None:
+        weight = self.mask_embeddings.weight
+        return None if weight.is_meta or hasattr(weight, "device_mesh") else weight[-1, :16].bfloat16().tolist()
+
+    def mark_untrained(self) -> None:
+        self._first_sample = self._sampled()
+
+    @property
+    def is_untrained(self) -> bool:
+        """Whether it is known to have the weights that it was made with."""
+        return self._first_sample is not None and self._first_sample == self._sampled()
 
     def append_masks(self, tokens: Tensor, blocks: int) -> Tensor:
         """Returns the embeddings `tokens`, (rows, tokens, width), followed by those of `blocks` blocks."""

@@ -14,21 +14,21 @@ from .tree import Guess
 
 # The first source's probabilities are multiplied by this where a later source has an offer too.
 _DISCOUNT = 0.6
-# Where a guess needs a higher chance than this to get a slot, recycling does not earn its time.
-_RECYCLING_FLOOR = 0.2
 
 
 @dataclass(frozen=True)
 class Search:
     """How far to grow guesses: `depth` levels, each of the `width` likeliest with a chance of `floor` or more.
 
-    `without_masks` is whether the previous-token head is worth its time where it has no mask to go by.
+    `without_masks` is whether the previous-token head is worth its time where it has no mask to go by, and
+    `recycles` whether recycling is.
     """
 
     depth: int
     width: int = 1
     floor: float = 0.0
     without_masks: bool = True
+    recycles: bool = True
 
 
 class _Ratio:
@@ -70,7 +70,7 @@ class Guesser:
         """Hangs guesses below `root` and returns them, likeliest first."""
         trust = [ratio.value for ratio in self._trust]
         self.masks.guesses_without_masks = search.without_masks
-        self._recycling.is_on = search.floor < _RECYCLING_FLOOR
+        self._recycling.is_on, self._recycling.floor = search.recycles, search.floor
         guesses: list[Guess] = []
         level, forced = [root], self._foresight.forced(search.depth)
         for depth in range(search.depth):

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from ..backbone.positions import Positions
+from ..drafter.parts import ModelParts
 from .block import Block
 from .options import LAYOUTS, MAX_SLOTS
 from .tree import Tree
@@ -25,6 +26,7 @@ class Limits:
         layouts: The layouts that it can run.
         slots: The most slots that one row's tree and blocks may take.
         reach: How many tokens the previous-token head guesses without a mask.
+        is_untrained: Whether the drafter is known to be so. Then `auto` spends no slots on it.
         grain: Its products work on this many slots at once, so fewer cost nearly as much.
     """
 
@@ -35,7 +37,14 @@ class Limits:
     layouts: tuple[str, ...] = LAYOUTS
     slots: int = MAX_SLOTS
     reach: int = 0
+    is_untrained: bool = False
     grain: int = 1
+
+    @classmethod
+    def of(cls, model: ModelParts, pads: bool, grain: int = 1) -> Self:
+        backbone, drafter = model.backbone, model.drafter
+        sizes = drafter.block_size, backbone.vocabulary, backbone.positions
+        return cls(*sizes, pads, reach=drafter.reach, is_untrained=drafter.is_untrained, grain=grain)
 
 
 @dataclass

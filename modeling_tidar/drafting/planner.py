@@ -22,6 +22,8 @@ _SMALL_TREE = 6
 _FAIRNESS = 8
 # A row's pace starts from this many steps without guesses, so that its first few do not decide it.
 _HEAD_START = 16
+# The tokens that recycling adds to a step, alone and beside blocks with at least so many hits, and the time it takes.
+_RECYCLED, _RECYCLED_BESIDE_MASKS, _GOOD_BLOCK, _RECYCLING_SECONDS = 0.4, 0.06, 0.7, 0.0006
 
 
 @dataclass(frozen=True)
@@ -132,13 +134,14 @@ def search_for(state: RowState, prices: Prices) -> Search:
         return Search(0, without_masks=False)
     budget = prices.budget(options)
     floor = max(_LEAST_CHANCE, prices.slot / prices.worth(state) if options.layout == "auto" else 0.0)
-    without_masks = options.layout != "off"
+    without_masks, recycles = options.layout != "off", True
     if options.layout == "auto" and prices.costs:
-        # Each level without a mask reads the whole output layer.
-        without_masks = (
-            prices.worth(state) - 2 * prices.slot
-        ) * state.bare_hits > prices.second * prices.costs.guessing / 2
-    return Search(min(state.depth, budget - 1), max(4, budget // 6), floor, without_masks)
+        worth, is_untrained = prices.worth(state), prices.limits.is_untrained
+        # A right guess takes about two slots. The head's two levels take about half the time of a block's guesses.
+        without_masks = (worth - 2 * prices.slot) * state.bare_hits > prices.second * prices.costs.guessing / 2
+        gain = _RECYCLED if is_untrained or state.block_hits < _GOOD_BLOCK else _RECYCLED_BESIDE_MASKS
+        recycles = (worth - 2 * prices.slot) * gain > prices.second * _RECYCLING_SECONDS
+    return Search(min(state.depth, budget - 1), max(4, budget // 6), floor, without_masks, recycles)
 
 
 def plan_trees(rows: Sequence[Candidates], prices: Prices) -> tuple[list[Tree], float]:
@@ -203,7 +206,8 @@ class _Team:
         self.is_priced = state.options.layout == "auto" and prices.costs is not None
         # What a slot for each member adds to the step: slots, and pairs with a cache entry.
         self.rows, self.entries = (prices.rows, prices.entries) if prices.limits.pads else (1, state.context)
-        most = 0 if state.options.layout == "off" else (self.budget - 1) // self.block_size
+        is_useless = self.is_priced and prices.limits.is_untrained
+        most = 0 if state.options.layout == "off" or is_useless else (self.budget - 1) // self.block_size
         self.anchors = [
             rank_anchors(row.root, row.guesses[: self.budget - 1], self.block_size, most if row.state.depth > 1 else 0)
             for row in members.values()

@@ -6,7 +6,7 @@ from collections import defaultdict
 from .source import Outcome, Source
 from .tree import Guess
 
-_KEPT = 8
+_KEPT, _LEAST_SHARE = 8, 0.02
 # How often an expectation comes true in another place: after the same two tokens, and after the same one.
 _AFTER_PAIR, _AFTER_TOKEN = 0.7, 0.5
 # A token's guesses are the mean of what was expected the last few times.
@@ -14,12 +14,15 @@ _RECENT = 4
 
 
 class Recycling(Source):
-    """A table from tokens to the likeliest tokens after them, filled from every token of every step of one row."""
+    """A table from tokens to the likeliest tokens after them, filled from every token of every step of one row.
+
+    For each step it is told whether it `is_on`, and the `floor` that a guess's chance has to reach.
+    """
 
     name = "recycled"
 
     def __init__(self, text: list[int]) -> None:
-        self.is_on = True
+        self.is_on, self.floor = True, 0.0
         self._before_root = text[-2] if len(text) > 1 else -1
         self._after_pair: dict[tuple[int, int], list[tuple[int, float]]] = {}
         self._after_token: defaultdict[int, list[list[tuple[int, float]]]] = defaultdict(list)
@@ -31,7 +34,12 @@ class Recycling(Source):
     def offer(self, level: list[Guess], depth: int, width: int) -> list[dict[int, float]]:
         if not self.is_on:
             return [{}] * len(level)
-        return [self._after(guess.parent.token if guess.parent else self._before_root, guess.token) for guess in level]
+        offers = []
+        for guess in level:
+            offer = self._after(guess.parent.token if guess.parent else self._before_root, guess.token)
+            least = self.floor / guess.chance / 2
+            offers.append({token: chance for token, chance in offer.items() if chance > least})
+        return offers
 
     def _after(self, before: int, token: int) -> dict[int, float]:
         if not (lines := self._after_token.get(token)):
@@ -50,7 +58,8 @@ class Recycling(Source):
 
     def advance(self, outcome: Outcome) -> None:
         tree = outcome.tree
-        for guess, line in zip(tree.guesses, outcome.output.likely_tokens(_KEPT) if self.is_on else (), strict=False):
+        for guess, likely in zip(tree.guesses, outcome.output.likely_tokens(_KEPT) if self.is_on else (), strict=False):
+            line = [pair for pair in likely if pair[1] > _LEAST_SHARE]
             self._after_pair[guess.parent.token if guess.parent else self._before_root, guess.token] = line
             lines = self._after_token[guess.token]
             lines[:] = line, *lines[: _RECENT - 1]

@@ -22,8 +22,7 @@ class PlainRunner(Runner):
 
     def __init__(self, model: ModelParts) -> None:
         self.model, self.device = model, model.backbone.device
-        backbone, drafter = model.backbone, model.drafter
-        self.limits = Limits(drafter.block_size, backbone.vocabulary, backbone.positions, True, reach=drafter.reach)
+        self.limits = Limits.of(model, pads=True)
         self.stock_layers = StockLayers(model)
         self.corrector: Corrector | None = None
         if model.drafter.head is not None:

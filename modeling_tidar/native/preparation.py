@@ -79,14 +79,7 @@ def _prepare(model: ModelParts, instructions: str, weights: str | None) -> _Prep
     outcome: NativeModel | str
     try:
         core = describe(model, matrices, weights)
-        limits = Limits(
-            model.drafter.block_size,
-            backbone.vocabulary,
-            backbone.positions,
-            False,
-            reach=model.drafter.reach,
-            grain=core.slot_grain,
-        )
+        limits = Limits.of(model, pads=False, grain=core.slot_grain)
         rotary = RotaryTables(backbone.decoder.get_submodule("rotary_emb"), backbone.positions)
         sizes = backbone.config.num_hidden_layers, backbone.embeddings.embedding_dim
         outcome = NativeModel(core, limits, rotary, *sizes, backbone.embeddings.weight.dtype)

@@ -93,7 +93,9 @@ class _NativeOutput(RowOutput):
         return self._step.top[self._tokens]
 
     def likely_tokens(self, count: int) -> list[list[tuple[int, float]]]:
-        return cpp.likely_tokens(self._step.runner.model.core, self._step.logits[self._tokens], count)
+        return cpp.likely_tokens(
+            self._step.runner.model.core, self._step.logits[self._tokens], count, torch.get_num_threads()
+        )
 
 
 class _NativeBlock(Block):

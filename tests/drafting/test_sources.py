@@ -3,10 +3,14 @@
 import copy
 
 import torch
-from tiny import text
+from tiny import fit, text
 
 from modeling_tidar import TiDARForCausalLM
+from modeling_tidar.drafting.costs import Costs
+from modeling_tidar.drafting.options import Options
+from modeling_tidar.drafting.planner import Candidates, Prices, RowState, plan_trees
 from modeling_tidar.drafting.recycling import Recycling
+from modeling_tidar.drafting.tree import Guess
 
 
 def forwards(model, prompts, **options):
@@ -25,6 +29,21 @@ def test_recycling_saves_forwards_without_a_drafter(guesser, each_runner, monkey
     assert forwards(model, prompts.flip(0), **options) == with_recycling[::-1]
     monkeypatch.setattr(Recycling, "offer", lambda self, level, *_: [{}] * len(level))
     assert sum(with_recycling) < 0.95 * sum(forwards(model, prompts, **options))
+
+
+def test_auto_spends_no_slots_on_a_drafter_until_it_is_trained(guesser):
+    model = TiDARForCausalLM.from_backbone(guesser.backbone, block_size=4)
+
+    def blocks():
+        runner = model._runners.new(model._parts, "plain")
+        state = RowState(Options.checked(4), depth=8, block_hits=1.3, block_guesses=4.0)
+        prices = Prices.of([state], runner.limits, Costs([1, 64], [1.0, 1.1]))
+        return len(plan_trees([Candidates(state, Guess(3), [])], prices)[0][0].anchors)
+
+    assert blocks() == 0
+    assert model.bfloat16().float().drafter.is_untrained
+    fit(model, lambda: text(2, 8), 1)
+    assert blocks() == 1
 
 
 def test_without_lookup_only_the_masks_guess(guesser):

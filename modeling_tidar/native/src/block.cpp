@@ -21,7 +21,8 @@ float comparable(float value) { return std::isnan(value) ? -INFINITY : value; }
 // Adds about the `count` likeliest tokens to `ids`. The threshold comes from the best of each group of tokens, which is
 // quicker than ranking the whole vocabulary.
 void add_likely(const Model& model, const float* logits, int count, std::vector<int>& ids) {
-  const int vocabulary = model.vocabulary(), groups = std::min(vocabulary, 8 * kShortlist), kept = std::min(groups, count);
+  const int vocabulary = model.vocabulary(), groups = std::min(vocabulary, 8 * kShortlist),
+            kept = std::min(groups, count);
   const size_t most = ids.size() + 2 * kShortlist;
   std::vector<float> maxima(groups);
   std::vector<int> order(groups);
@@ -62,7 +63,8 @@ Offer likely_tokens(const Model& model, const float* logits, int count) {
 
 Block::Block(std::shared_ptr<const Model> model, std::span<const float> states)
     : model_(std::move(model)), states_(states.begin(), states.end()) {
-  require(states.empty() || states.size() == size_t(model_->block_size()) * model_->width(), "A block has a state for each mask.");
+  require(states.empty() || states.size() == size_t(model_->block_size()) * model_->width(),
+          "A block has a state for each mask.");
 }
 
 void Block::start_from(std::span<const float> state) {
@@ -82,12 +84,13 @@ void Block::start(Team& team, Workspace& workspace, const std::vector<int>& know
 }
 
 std::vector<Offer> Block::offer(Team& team, Workspace& workspace, const std::vector<int>& parents,
-                                       const std::vector<int>& tokens, int width, const Noise& noise) {
+                                const std::vector<int>& tokens, int width, const Noise& noise) {
   const size_t numbers = noise.uniforms.size();
   require(width > 0 && (!numbers || numbers == size_t(model_->vocabulary())), "An offer has the wrong sizes.");
   extend(team, workspace, parents, tokens);
   // The masks have not seen the root, and so may not think of what follows it. Past them, only the lines know.
-  if (std::exchange(is_first_level_, false) || mask_ >= masks()) shorten_vocabulary(team, workspace, tokens.size(), mask_);
+  if (std::exchange(is_first_level_, false) || mask_ >= masks())
+    shorten_vocabulary(team, workspace, tokens.size(), mask_);
   float* logits = workspace.wide.reserve(tokens.size() * ids_.size());
   const auto state_of = [&](int line, float*) { return lines_.data() + size_t(line) * model_->width(); };
   workspace.projector.project(team, head_, tokens.size(), 0, state_of, logits);

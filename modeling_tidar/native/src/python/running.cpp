@@ -55,7 +55,8 @@ auto run(Workspace& workspace, const Model& model, const std::vector<FloatArray<
       std::copy_n(step.state(line), width, states.data() + line * width);
     });
   });
-  return std::tuple(logits.as_array({wanted, vocabulary}), top, states.as_array({wanted, width}), mask_states.as_array({masks, width}), are_finite);
+  return std::tuple(logits.as_array({wanted, vocabulary}), top, states.as_array({wanted, width}),
+                    mask_states.as_array({masks, width}), are_finite);
 }
 
 NewArray logits_of(Workspace& workspace, const Model& model, const FloatArray<2>& states, int threads) {
@@ -68,11 +69,14 @@ NewArray logits_of(Workspace& workspace, const Model& model, const FloatArray<2>
   return logits.as_array({count, vocabulary});
 }
 
-auto likely(const Model& model, const FloatArray<2>& logits, int count) {
+auto likely(const Model& model, const FloatArray<2>& logits, int count, int threads) {
   require(logits.shape(1) == size_t(model.vocabulary()) && count > 0, "The logits do not fit the model.");
-  std::vector<Offer> offers;
-  for (size_t line = 0; line < logits.shape(0); ++line)
-    offers.push_back(likely_tokens(model, logits.data() + line * logits.shape(1), count));
+  std::vector<Offer> offers(logits.shape(0));
+  compute(threads, [&](Team& team) {
+    team.each(checked_size(offers.size()), [&](int line, int) {
+      offers[line] = likely_tokens(model, logits.data() + line * logits.shape(1), count);
+    });
+  });
   return offers;
 }
 
