@@ -1,5 +1,4 @@
-# The second half of the bundled drafter: more training for what smollm2-drafter made, on mostly chat prompts.
-# modeling_tidar/bundled/README.md has all of the commands.
+# More training for the bundled drafter of SmolLM2-135M-Instruct, or for another one, on your prompts.
 #   tidar train smollm2-bundled model.drafter=FOLDER data.source=prompts.jsonl
 model:
   backbone: HuggingFaceTB/SmolLM2-135M-Instruct

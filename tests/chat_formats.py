@@ -31,8 +31,9 @@ TEMPLATES = {
     "{% else %}{{ ' ' + m.content }}</s>{% endif %}{% endfor %}",
     # The generation prompt is always there.
     "cohere": "<s>{% for m in messages %}<turn>{{ m.role }}<body>{{ m.content }}<eot>{% endfor %}<turn>assistant<body>",
-    # The generation prompt opens a thought, which no finished chat shows. A call's arguments must be a text.
-    "r1": "<s>{% for m in messages %}{% if m.role != 'assistant' %}<turn>{{ m.content }}{% elif not m.content %}"
+    # The generation prompt opens a thought, which no finished chat shows. A call has None as content, and text as
+    # arguments.
+    "r1": "<s>{% for m in messages %}{% if m.role != 'assistant' %}<turn>{{ m.content }}{% elif m.content is none %}"
     "<body><call>{{ m.tool_calls[0].function.name + m.tool_calls[0].function.arguments }}</s>"
     "{% else %}<body>{{ m.content.split('</think>')[-1] }}</s>{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}<body><think>\n{% endif %}",

@@ -85,27 +85,35 @@ def generation_options(args: argparse.Namespace) -> tuple[dict[str, Any], dict[s
     return sampling, drafting
 
 
-def read_config(name: str) -> PreTrainedConfig:
+def place_of(args: argparse.Namespace) -> dict[str, Any]:
+    """Returns the `revision` and `subfolder` of `--model`. Without `--drafter`, the drafter's are its own."""
+    place = {key: getattr(args, f"drafter_{key}", None) for key in ("revision", "subfolder")}
+    return {key: value for key, value in place.items() if value and not args.drafter}
+
+
+def read_config(name: str, **place: Any) -> PreTrainedConfig:
     path = Path(name)
     if not path.is_dir() and (name.startswith(("/", ".", "~")) or len(path.parts) > 2):
         raise FileNotFoundError(f"No such folder: {name}")
     try:
-        check_saved_config(name)
+        check_saved_config(name, **place)
     except OSError as error:
         if isinstance(error, PermissionError) or path.is_dir() or len(path.parts) == 1 or not path.parent.is_dir():
             raise
         raise FileNotFoundError(f"No such folder: {name}. The Hub has no such model at hand either.") from error
-    return AutoConfig.from_pretrained(name)
+    return AutoConfig.from_pretrained(name, **place)
 
 
-def backbone_of(name: str) -> tuple[str, dict[str, str]]:
-    """Returns where the tokenizer and the stock weights of `name` are. For a drafter, that is its backbone."""
-    config = read_config(name)
-    return find_backbone(name, config) if isinstance(config, TiDARConfig) and is_drafter_alone(name) else (name, {})
+def backbone_of(args: argparse.Namespace) -> tuple[str, dict[str, str]]:
+    """Returns where the tokenizer and the stock weights of `--model` are. For a drafter, that is its backbone."""
+    name, place = args.model, place_of(args)
+    if isinstance(config := read_config(name, **place), TiDARConfig):
+        return find_backbone(name, config) if is_drafter_alone(name, **place) else (name, place)
+    return name, {}
 
 
 def load_tokenizer(args: argparse.Namespace) -> PreTrainedTokenizerBase:
-    name, place = backbone_of(args.model)
+    name, place = backbone_of(args)
     tokenizer = AutoTokenizer.from_pretrained(name, **place)
     if not tokenizer("a", add_special_tokens=False)["input_ids"]:
         raise FileNotFoundError(f"{name} holds no tokenizer.")
@@ -122,11 +130,11 @@ def _device(args: argparse.Namespace) -> str:
 def load_model(args: argparse.Namespace, dtype: str | None = None) -> TiDARForCausalLM:
     """Returns the model with its original weights. `dtype` takes the place of `--dtype`."""
     device, dtype = _device(args), dtype or args.dtype
-    if isinstance(read_config(args.model), TiDARConfig):
-        if args.drafter or args.drafter_revision or args.drafter_subfolder:
+    if isinstance(read_config(args.model, **(place := place_of(args))), TiDARConfig):
+        if args.drafter:
             raise ValueError(f"{args.model} has a drafter of its own. --drafter is for a stock model.")
-        strict = {"strict_drafter": args.strict_drafter} if is_drafter_alone(args.model) else {}
-        model = TiDARForCausalLM.from_pretrained(args.model, dtype=dtype, **strict)
+        strict = {"strict_drafter": args.strict_drafter} if is_drafter_alone(args.model, **place) else {}
+        model = TiDARForCausalLM.from_pretrained(args.model, dtype=dtype, **strict, **place)
     else:
         drafter = args.drafter or ("bundled" if args.model in bundled_drafters() else None)
         if drafter is None:
@@ -150,7 +158,7 @@ def load_model(args: argparse.Namespace, dtype: str | None = None) -> TiDARForCa
 
 def load_stock(args: argparse.Namespace) -> PreTrainedModel:
     """Returns the stock model alone. Unless it is part of a TiDAR checkpoint, none of our code touches it."""
-    if isinstance(read_config(args.model), TiDARConfig):
+    if isinstance(read_config(args.model, **place_of(args)), TiDARConfig):
         return load_model(args).backbone
     stock: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype)
     return stock.to(_device(args))

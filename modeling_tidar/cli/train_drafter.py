@@ -16,7 +16,7 @@ from ..configuration_tidar import TiDARConfig
 from ..modeling_tidar import TiDARForCausalLM
 from ..training.drafter_job import train_drafter
 from ..training.drafter_plan import Job
-from .models import Commands, add_drafter_arguments, backbone_of, read_config
+from .models import Commands, add_drafter_arguments, backbone_of, place_of, read_config
 
 
 def add_to(commands: Commands) -> None:
@@ -43,8 +43,8 @@ def add_to(commands: Commands) -> None:
 
 def _chosen(args: argparse.Namespace) -> dict[str, Any]:
     """Returns the part of a recipe's `model` section that the user has named."""
-    backbone, place = backbone_of(args.model)
-    if backbone == args.model and isinstance(read_config(args.model), TiDARConfig):
+    backbone, place = backbone_of(args)
+    if backbone == args.model and isinstance(read_config(args.model, **place_of(args)), TiDARConfig):
         raise ValueError(f"{args.model} is a TiDAR checkpoint. `tidar export` writes its stock model, or its drafter.")
     if backbone != args.model and args.drafter:
         raise ValueError(f"{args.model} is a drafter. --drafter is for a stock model.")

@@ -3,9 +3,11 @@
 import ast
 import contextlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from .names import find_column
 from .tables import cell_of, text_of
 
 Turn: TypeAlias = dict[str, Any]
@@ -74,20 +76,30 @@ def _turn(saved: Turn) -> Turn:
     return turn
 
 
-def _turns(value: object, role: str, column: str) -> list[Turn]:
+def _spelled_chat(value: object) -> object:
+    """Returns the chat that a text spells out, as in a CSV file. Any other value stays, even if it is JSON."""
+    if not (isinstance(value, str) and (turns := _parsed(value)) and _is_chat(turns)):
+        return value
+    roles = {(cell_of(turn, "role") or cell_of(turn, "from")).strip().lower() for turn in turns}
+    are_turns = all(any(find_column(turn, key) for key in ("content", "value", "tool_calls")) for turn in turns)
+    return turns if are_turns and roles <= {*_ROLES, *ASKING, "system", "developer", "assistant"} else value
+
+
+def _turns(value: Any, role: str, column: str) -> list[Turn]:
     """Returns the turns in a cell that holds a chat, or a text of this `role`."""
-    if (parsed := _parsed(value)) and _is_chat(parsed):
-        return list(map(_turn, parsed))
-    text = "" if value == [] else text_of(value, column)
+    if _is_chat(value):
+        return list(map(_turn, value))
+    text = text_of(value, column)
     return [{"role": role, "content": text}] if text.strip() else []
 
 
 def _exchange(cells: dict[str, Any]) -> list[Turn]:
     """Returns the turns of a prompt and its completion, or none if either is empty."""
-    prompt = _turns(cells["prompt"], "user", "prompt")
+    asked, answered = _spelled_chat(cells["prompt"]), cells.get("completion")
+    prompt = _turns(asked, "user", "prompt")
     if prompt and (more := text_of(cells.get("input"), "input")).strip():
         prompt[-1]["content"] += "\n\n" + more
-    completion = _turns(cells.get("completion"), "assistant", "completion")
+    completion = _turns(_spelled_chat(answered) if isinstance(asked, list) else answered, "assistant", "completion")
     if not prompt or ("completion" in cells and not completion):
         return []
     if not completion and prompt[-1]["role"] == "assistant":
@@ -100,7 +112,7 @@ def _exchange(cells: dict[str, Any]) -> list[Turn]:
     return [*map(_turn, earlier), *context, *completion]
 
 
-def chat_of(cells: dict[str, Any]) -> Chat | None:
+def chat_of(cells: dict[str, Any], note: Callable[[str], None]) -> Chat | None:
     """Returns the chat in a row, or None for an empty one. `cells` are keyed by their meaning."""
     if "messages" not in cells:
         turns = _exchange(cells)
@@ -117,5 +129,6 @@ def chat_of(cells: dict[str, Any]) -> Chat | None:
     tools = _parsed(cells.get("tools")) or []
     tools = list(map(_parsed, tools if isinstance(tools, list) else [tools]))
     if not all(isinstance(tool, dict) for tool in tools):
-        raise ValueError(f"tools must be a list of JSON schemas, got {cells['tools']!r:.80}.")
+        note("Cells of the column `tools` that are not JSON schemas are not read.")
+        tools = []
     return Chat(turns, tools or None)

@@ -90,4 +90,11 @@ def json_rows(path: Path) -> Iterator[dict[str, Any]]:
 def _cell(value: object) -> object:
     if isinstance(value, _Typed):
         return value.text
+    if isinstance(value, list):  # Of a chat's numbers, only those in the place of a text become one.
+        return [
+            {key: _cell(own) if key in ("content", "value") else own for key, own in turn.items()}
+            if isinstance(turn, dict)
+            else turn
+            for turn in value
+        ]
     return None if isinstance(value, float) and math.isnan(value) else value  # As pandas writes an empty cell.

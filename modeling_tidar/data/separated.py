@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,6 +25,7 @@ class Separated:
         start: The number of lines above the header.
         is_spaced: Whether a space follows each separator.
         has_quoting: Whether quotes enclose cells. Otherwise they are text.
+        is_padded: Whether to drop the spaces between a closing quote and the separator.
     """
 
     path: Path
@@ -31,13 +33,16 @@ class Separated:
     start: int
     is_spaced: bool
     has_quoting: bool = True
+    is_padded: bool = False
 
     def records(self) -> Iterator[tuple[int, int, list[str]]]:
         """Yields the first line, the last line and the cells of each record. Raises `csv.Error` for a stray quote."""
         csv.field_size_limit(_LONGEST_CELL)
         with open_file(self.path) as file:
+            lines = itertools.islice(file, self.start, None)
+            padding = re.compile(rf'(?<!")("(?:"")*) +(?=[{self.separator}\r\n]|\Z)')
             reader = csv.reader(
-                itertools.islice(file, self.start, None),
+                (padding.sub(r"\1", line) for line in lines) if self.is_padded else lines,
                 delimiter=self.separator,
                 skipinitialspace=self.is_spaced,
                 quoting=csv.QUOTE_MINIMAL if self.has_quoting else csv.QUOTE_NONE,
@@ -109,7 +114,11 @@ def _is_table(file: Separated) -> bool:
 
 def open_separated(path: Path, names: Collection[str]) -> Separated:
     """Settles how to read a file. Spreadsheets put quotes around the cells of a TSV file, and most programs do not."""
-    quoted = _find_header(path, names)
+    return _settled(_find_header(path, names))
+
+
+def _settled(quoted: Separated) -> Separated:
+    path = quoted.path
     is_tsv, literal = quoted.separator == "\t", replace(quoted, has_quoting=False)
     try:
         width = len(next(quoted.records())[2])
@@ -117,6 +126,8 @@ def open_separated(path: Path, names: Collection[str]) -> Separated:
     except csv.Error as error:
         if is_tsv and _is_table(literal):
             return literal
+        if not quoted.is_padded:
+            return _settled(replace(quoted, is_padded=True))
         raise ValueError(f'Cannot read {path}: {error}. Put the cell in quotes, and write its own as "".') from error
     misfits = [record for record in spread if record[2] != width]
     if spread and is_tsv and _is_table(literal):

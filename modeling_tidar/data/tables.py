@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import itertools
 import json
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -56,26 +56,28 @@ def _without_filling(value: Any) -> Any:
     return list(map(_without_filling, value)) if isinstance(value, list) else value
 
 
-def _as_json(readers: Iterable[Callable[[], Iterator[Cells]]], version: object) -> Iterator[Cells]:
-    """`version` only keeps `datasets` from using what it has cached of a file that has since changed."""
-    return ({"json": json.dumps(row)} for reader in readers for row in reader())
+def _rows_in(paths: list[Path], names: Collection[str]) -> Iterator[Cells]:
+    for path in paths:
+        check_text(path)
+        yield from open_separated(path, names).rows() if file_format(path) == "csv" else json_rows(path)
+
+
+def _as_json(paths: list[Path], names: Collection[str], version: object) -> Iterator[Cells]:
+    """`datasets` makes a shard of each path. `version` keeps it from using its cache of a file that has changed."""
+    return ({"json": json.dumps(row)} for row in _rows_in(paths, names))
 
 
 def _read_files(source: str, paths: list[Path], names: Collection[str], streaming: bool) -> Table:
     """Returns the rows of JSON, CSV and TSV files."""
-    for path in paths:
-        check_text(path)
-    readers = tuple(
-        open_separated(path, names).rows if file_format(path) == "csv" else lambda path=path: json_rows(path)
-        for path in paths
-    )
-    rows = itertools.islice((row for reader in readers for row in reader()), _STREAMED_SAMPLE if streaming else None)
+    rows = itertools.islice(_rows_in(paths, names), _STREAMED_SAMPLE if streaming else None)
     if not (columns := list(dict.fromkeys(itertools.chain.from_iterable(rows)))):
         raise ValueError(f"{source} has no rows.")
     kind = datasets.IterableDataset if streaming else datasets.Dataset
     version = tuple((str(path), path.stat().st_size, path.stat().st_ctime_ns) for path in paths)
     features = datasets.Features(json=datasets.Value("large_string"))
-    stored = kind.from_generator(_as_json, features, gen_kwargs={"readers": readers, "version": version})
+    stored = kind.from_generator(
+        _as_json, features, gen_kwargs={"paths": paths, "names": tuple(names), "version": version}
+    )
     return Table(source, stored, columns, is_json=True)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import jinja2
 from transformers import PreTrainedTokenizerBase
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from .chats import ASKING, Chat, Turn
 
@@ -63,6 +64,11 @@ class ChatTokens:
 
     def _render(self, turns: list[Turn], tools: list[Any] | None, opens: bool = False) -> str:
         try:
+            if any(turn["content"] is None for turn in turns):
+                # `apply_chat_template` may take that key out, and R1's template shows a call only beside it.
+                template, special = self.tokenizer.get_chat_template(None, tools), self.tokenizer.special_tokens_map
+                options: dict[str, Any] = {"chat_template": template, "add_generation_prompt": opens, **special}
+                return render_jinja_template([turns], tools, **options)[0][0]
             return str(self.tokenizer.apply_chat_template(turns, tools, add_generation_prompt=opens, tokenize=False))
         except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"the chat template refuses it: {error}") from error
@@ -123,6 +129,7 @@ class ChatTokens:
         before = self._render(chat.turns[:index], chat.tools, True)
         through = self._render(chat.turns[: index + 1], chat.tools)
         text = through[len(before) :] if through.startswith(before) else self._diverging(chat, index)
+        text = self._with_thoughts(before, text, chat.turns[index])
         # Alone, a text may get a space in front. After the prompt, it may merge with the prompt's last token.
         prompt = self._encode(before)
         for lead in (before, "\n", self.tokenizer.eos_token or "", ""):
@@ -139,18 +146,23 @@ class ChatTokens:
         texts = [self._render(earlier + ending, chat.tools, not ending) for ending in endings]
         if not all(_MARK in text for text in texts):
             raise ValueError(f"the chat template does not show the {asking['role']!r} message before an answer.")
-        opening, written, _ = tails = [text.partition(_MARK)[2] for text in texts]
-        shared = _shared_length(tails)
-        opening, written = opening[shared:], written[shared:]
-        if "<think>" not in opening or _THOUGHT_END in written:
+        tails = [text.partition(_MARK)[2] for text in texts]
+        return tails[1][_shared_length(tails) :]
+
+    def _with_thoughts(self, before: str, written: str, answer: Turn) -> str:
+        """Puts back the reasoning that a template drops even from the newest answer, though the model writes it."""
+        if _THOUGHT_END in written or _THOUGHT_END not in str(self.tokenizer.chat_template):
             return written
-        # The model thinks first, and the template drops those thoughts even from the newest answer.
+        if before.rstrip().endswith(_THOUGHT_END):  # Thinking is switched off.
+            return written
+        opening = "" if before.rstrip().endswith("<think>") else "<think>\n"
         thoughts, end, _ = (answer["content"] or "").rpartition(_THOUGHT_END)
         if end:
-            return thoughts.lstrip().removeprefix("<think>").lstrip("\n") + end + written
+            return opening + thoughts.lstrip().removeprefix("<think>").lstrip("\n") + end + written
         if thoughts := answer.get("reasoning_content") or answer.get("thinking") or answer.get("reasoning"):
-            return f"{thoughts}\n{_THOUGHT_END}\n\n{written}"
-        self._note(f"The generation prompt ends in {opening!r}, and answers without reasoning follow it directly.")
+            return f"{opening}{thoughts}\n{_THOUGHT_END}\n\n{written}"
+        if not opening:
+            self._note("The generation prompt ends in <think>, and answers without reasoning follow it directly.")
         return written
 
     def _ended(self, answer: list[int], turn: Turn) -> list[int]:

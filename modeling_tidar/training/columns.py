@@ -8,6 +8,7 @@ from .recipe import ROLES, DataSettings
 _FORMATS = (
     {"messages": ["messages"]},
     {"prompt": ["prompt"], "completion": ["completion"]},
+    {"text": ["text"]},
     {"messages": ["conversations", "conversation"]},
     {
         "prompt": ["instruction"],
@@ -15,7 +16,6 @@ _FORMATS = (
         "completion": ["output", "response", "completion"],
         "history": ["history"],
     },
-    {"text": ["text"]},
 )
 _BESIDE_A_CHAT = {"system": ["system"], "tools": ["tools"]}
 
@@ -44,12 +44,12 @@ def find_formats(table: Table, data: DataSettings) -> list[dict[str, str]]:
         named["prompt"] = table.require(named["prompt"] or "prompt")
     if named:
         is_instruction = find_column([named.get("prompt", "")], "instruction")
-        index = 0 if "messages" in named else 4 if "prompt" not in named else 3 if is_instruction else 1
+        index = 0 if "messages" in named else 2 if "prompt" not in named else 4 if is_instruction else 1
         return [_found(table, _FORMATS[index], named)]
     formats = [found for form in _FORMATS if next(iter(form)) in (found := _found(table, form, {}))]
     if not formats:
         raise ValueError(
             f"{table.source} has no column named messages, conversations, prompt, instruction or text. Its columns "
-            f"are {table.columns}. Name one, as in data.prompt_column=question."
+            f"are {table.columns}. Rename one, or in a recipe name it, as in data.prompt_column=question."
         )
-    return [found for found in formats if "text" not in found] or formats
+    return formats[:1] if "text" in formats[0] else [found for found in formats if "text" not in found]

@@ -15,7 +15,6 @@ from tqdm.auto import tqdm
 from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerBase, TrainingArguments, set_seed
 
 from ..configuration_tidar import TiDARConfig
-from ..data.files import file_format
 from ..hub.conversion import settings_of
 from ..hub.drafter_files import read_drafter
 from ..modeling_tidar import TiDARForCausalLM
@@ -125,9 +124,9 @@ def train_drafter(job: Job) -> HeldOut | None:
     """Trains a drafter and saves it, or resumes doing so. Only the first of several processes gets the result."""
     folder, asked = job.folder, job.asked | {"the prompts": job.prompts and identity_of(job.prompts)}
     plan = DrafterPlan.of(folder, asked)
-    data = DataSettings(job.prompts or "the model's own prompts", answers="own")
-    if file_format(job.prompts or "") == "text":
-        data = dataclasses.replace(data, prompt_column="text")  # It has a prompt on each line.
+    data = DataSettings(job.prompts or "the model's own prompts")
+    is_text = job.prompts and TrainingRows(data).is_text  # Then each line, or each text, is a prompt.
+    data = dataclasses.replace(data, answers="own", prompt_column="text" if is_text else None)
     table = TrainingRows(data) if job.prompts else None
     place: dict[str, Any] = {"output_dir": str(folder / "run"), "use_cpu": not torch.accelerator.is_available()}
     args = TrainingArguments(**place)

@@ -89,3 +89,14 @@ class NoStepPastTheLast(TrainerCallback):
         if self.is_past:
             state.global_step -= 1
             control.should_save = False
+
+
+class EvaluationDrawsNothing(TrainerCallback):
+    """Takes back the random number that an evaluation's loader draws. A run may have been saved just before it."""
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.stream = torch.get_rng_state()
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if hasattr(self, "stream"):
+            torch.set_rng_state(self.stream)

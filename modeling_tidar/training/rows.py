@@ -80,13 +80,16 @@ class TrainingRows:
         """
         if self.is_text:
             return self._map(lambda rows, numbers: self._text_rows(tokenizer, rows, numbers))
+        for found in self.formats if not tokenizer.chat_template else ():
+            for column in filter(None, [found.pop(role, None) for role in ("system", "tools")]):
+                self._note(f"The tokenizer has no chat template, so the column {column!r} is not read.")
         tokens = ChatTokens(tokenizer, stops, self._note)
 
         def convert(rows: list[Cells], numbers: list[int]) -> list[Row]:
             converted = []
             for row, number in zip(rows, numbers, strict=True):
                 with in_row(number):
-                    if chat := chat_of(self._cells(row)):
+                    if chat := chat_of(self._cells(row), self._note):
                         converted += self._chat_rows(tokens, tokens.fitted(chat), can_answer)
                     else:
                         self.left_out["empty"] += 1

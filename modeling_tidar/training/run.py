@@ -19,7 +19,7 @@ from .logs import BothLosses
 from .models import build_model, load_tokenizer
 from .muon import Muon
 from .recipe import Recipe
-from .resuming import NoStepPastTheLast, OrderByEpoch, last_checkpoint
+from .resuming import EvaluationDrawsNothing, NoStepPastTheLast, OrderByEpoch, last_checkpoint
 from .rows import TrainingRows
 from .upgrade import upgrade_checkpoint
 
@@ -91,7 +91,7 @@ def fit(trainer: Trainer, model: TiDARForCausalLM) -> dict[str, float]:
     args, generation_config = trainer.args, copy.deepcopy(model.generation_config)
     # First in line, so that the callbacks that print and report see what it adds.
     trainer.callback_handler.callbacks.insert(0, BothLosses(model))
-    for callback in (OrderByEpoch(), NoStepPastTheLast(), StopWhenNotFinite(model)):
+    for callback in (OrderByEpoch(), EvaluationDrawsNothing(), NoStepPastTheLast(), StopWhenNotFinite(model)):
         trainer.add_callback(callback)
     folder, tell = Path(str(args.output_dir)), functools.partial(say, args)
     checkpoint = last_checkpoint(folder, not args.save_only_model, tell) or args.resume_from_checkpoint

@@ -140,10 +140,10 @@ def test_one_file_may_mix_formats(read):
 @pytest.mark.parametrize("settings", [{}, {"prompt_column": "instruction"}, {"completion_column": "output"}])
 def test_an_instruction_keeps_its_input(read, settings):
     tokenizer = chat_tokenizer("phi3")
-    row = {"instruction": "Add.", "input": "2 2", "output": "4", "history": [["Hi", "Ho"]], "text": "unused"}
+    row = {"instruction": "Add.", "input": "2 2", "output": "4", "history": [["Hi", "Ho"]], "id": 1}
     pairs, said = read([row], tokenizer, **settings)
     assert pairs == in_use("phi3", tokenizer, chat("Hi", "Ho", "Add.\n\n2 2", "4"))
-    assert "and not ['text']" in said
+    assert "and not ['id']" in said
 
 
 def test_answers_share_a_row_only_where_the_template_keeps_the_past(tmp_path):
@@ -196,6 +196,36 @@ def test_no_part_of_an_answer_is_lost(read, family, answer, written):
     tokenizer = chat_tokenizer(family)
     pairs, _ = read([{"messages": [*chat("Sum?"), {"role": "assistant"} | answer]}], tokenizer)
     assert pairs == [(seen(tokenizer, chat("Sum?")), written)]
+
+
+def test_reasoning_is_kept_where_the_model_opens_it_too(read):
+    tokenizer, answer = chat_tokenizer("r1"), "<think>\nHm.\n</think>\n\n4"
+    tokenizer.chat_template = tokenizer.chat_template.replace("<body><think>\n", "<body>")
+    assert read([{"messages": chat("Sum?", answer)}], tokenizer)[0][0][1] == answer + "</s>"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "completion"),
+    [
+        ("Who?", '[{"name": "Ann", "role": "user"}]'),
+        ('[{"from": "Paris", "to": "Rome"}]', "By train."),
+        ("Write a dialogue.", json.dumps(chat("Hi", "Hello"))),
+    ],
+)
+def test_a_text_that_is_json_stays_a_text(read, prompt, completion):
+    tokenizer, row = chat_tokenizer("llama3"), {"prompt": prompt, "completion": completion}
+    assert read([row], tokenizer)[0] == in_use("llama3", tokenizer, chat(prompt, completion))
+
+
+def test_columns_that_cannot_be_used_are_named_and_passed_over(read):
+    row = {"prompt": "a", "completion": "4", "system": "Linux", "tools": "hammer"}
+    pairs, said = read([row], tokenizer := chat_tokenizer(None))
+    assert pairs == [(tokenizer("a")["input_ids"], "4</s>")]
+    assert "the column 'system' is not read" in said
+    assert "not JSON schemas" in read([row], chat_tokenizer("llama3"))[1]
+    pairs, said = read([{"instruction": "a", "conversation": 17, "text": "pear"}], tokenizer)
+    assert pairs == [([0], "pear</s>")]
+    assert "and not ['instruction', 'conversation']" in said
 
 
 def test_an_answer_ends_where_the_model_stops(read):
@@ -265,7 +295,6 @@ def test_each_row_of_text_starts_as_a_text_does_in_use(tmp_path, name):
             "the chat template refuses it: One",
         ),
         ({"messages": [*chat("a"), {"role": "assistant", "tool_calls": ["rain"]}]}, "a tool call needs a name"),
-        ({"messages": chat("a", "b"), "tools": "rain"}, "tools must be a list"),
         ({"messages": chat("a\ud83d", "b")}, ".* surrogates"),
     ],
 )

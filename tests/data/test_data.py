@@ -41,6 +41,7 @@ def read(tmp_path):
         ("a.tsv", "Our data\n\nid\tprompt\tcompletion\t\n1\ta b\tc\t\n2\td\te f\t"),
         ("a.jsonl", '\ufeff{"prompt": "a b", "completion": "c"}\r\n\r\n{"completion": "e f", "prompt": "d"}'),
         ("a.csv", 'Rows, March\n"the\nid";prompt;completion\n1;a b;c\n2;d;e f\n'),
+        ("a.csv", 'prompt,completion\n"a b" ,c\nd,"e f" \n'),
         ("a.csv", "Saved by:,Ann\nprompt,completion\na b,c\nd,e f\n"),
         ("a.csv.GZ", gzip.compress(b"prompt,completion\ra b,c\rd,e f\r")),
         ("a.tsv.bz2", bz2.compress(b'prompt\tcompletion\n"a\nb"\tc\nd\te f\n')),
@@ -86,6 +87,16 @@ def test_cells_stay_as_typed(tmp_path, name, content, prompts, as_folder):
 def test_a_slice_of_a_file_and_a_file_that_has_changed(read):
     assert read("a.csv", "prompt,completion\na b,c\nd,e f\n", split="train[1:]") == (CLEAN[1:], {})
     assert read("a.csv", "prompt,completion\nd,e f\na b,c\n", split="train[1:]") == (CLEAN[:1], {})
+
+
+def test_a_streamed_folder_is_read_shard_by_shard(tmp_path):
+    (folder := tmp_path / "rows").mkdir()
+    (folder / "a.jsonl").write_text('{"messages": [{"role": "user", "content": 1.50}]}\n' * 1000)
+    (folder / "b.jsonl").write_bytes(b"\xff")
+    table = open_table(str(folder), ["messages"], streaming=True)
+    assert (table.stored.num_shards, next(iter(table))["messages"][0]["content"]) == (2, "1.50")
+    with pytest.raises(ValueError, match=r"b\.jsonl is not UTF-8"):
+        list(table)
 
 
 def test_a_timestamp_is_not_taken_for_its_text(read, tmp_path):

@@ -90,8 +90,9 @@ def test_a_drafter_finds_its_backbone_from_anywhere(model, tmp_path, monkeypatch
 def test_the_commands_take_a_drafter_as_the_model(model, capsys):
     assert main(["generate", "a b", "--model", "drafter", "--max-new-tokens", "9"]) == 0
     assert main(["generate", "a b", "--model", "stock", "--max-new-tokens", "9", "--drafting", "off"]) == 0
-    first, second = capsys.readouterr().out.splitlines()
-    assert first == second
+    assert main(["generate", "a b", "--model", ".", "--drafter-subfolder", "drafter", "--max-new-tokens", "9"]) == 0
+    first, second, third = capsys.readouterr().out.splitlines()
+    assert first == second == third
     assert main(["export", "drafter", "exported"]) == 0
 
 

@@ -62,6 +62,12 @@ def test_a_run_resumes_in_any_epoch_to_the_same_weights(folder, step):
     assert json.loads((folder / "run/trainer_state.json").read_text())["global_step"] == 9
 
 
+def test_a_run_resumes_from_just_before_an_evaluation(folder):
+    (folder / "recipe.yaml").write_text(RECIPE.replace("data: {", "data: {eval_rows: 2, ") + "  eval_strategy: epoch")
+    stopped_after(3, folder)
+    assert_resumes()
+
+
 @pytest.mark.parametrize(
     ("name", "is_cut"),
     [("model.safetensors", True), ("optimizer.pt", True), ("trainer_state.json", True), ("scheduler.pt", False)],
