@@ -27,7 +27,7 @@ from .engine.probe import check_backbone
 from .hub.alone import load_alone, names_a_drafter
 from .hub.card import fill_card, hide_local_paths
 from .hub.conversion import HUB_ARGUMENTS, own_backbone, settings_of, source_of, unfrozen
-from .hub.downloads import naming_refusals
+from .hub.downloads import naming_refusals, place_in
 from .hub.drafter_files import push_drafter, read_drafter, write_drafter
 from .hub.generation import TiDARGenerationMixin
 from .hub.options import OPTION_NAMES
@@ -188,7 +188,7 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
             raise ValueError(f"{name}={kwargs[name]!r} was given beside a backbone, which has its own sizes.")
         hub = {name: kwargs.pop(name) for name in HUB_ARGUMENTS if name in kwargs}
         check_choice("strict_drafter", strict_drafter, (True, False))
-        place = {key: own for key, own in (("revision", drafter_revision), ("subfolder", drafter_subfolder)) if own}
+        place = place_in({"revision": drafter_revision, "subfolder": drafter_subfolder})
         if place and drafter in (None, "bundled"):
             raise ValueError(f"drafter_{min(place)} needs a Hub id or a folder as drafter, got {drafter!r}.")
         sizes = functools.partial(settings_of, backbone, kwargs, hub)

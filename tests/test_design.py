@@ -26,7 +26,7 @@ LAYERS = [
     ["drafting", "objective"],
     ["drafter"],
     ["backbone"],
-    ["layout", "checks", "internals"],
+    ["layout", "checks", "internals", "namespace"],
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 

@@ -22,7 +22,8 @@ from ..configuration_tidar import TiDARConfig
 from ..drafting.options import LAYOUTS, Options
 from ..hub.alone import find_backbone
 from ..hub.conversion import check_saved_config
-from ..hub.drafter_files import bundled_drafters, is_drafter_alone
+from ..hub.downloads import place_in
+from ..hub.drafter_files import bundled_backbones, is_drafter_alone
 from ..modeling_tidar import TiDARForCausalLM
 from ..native.pages import ReleasingWeights
 
@@ -87,8 +88,7 @@ def generation_options(args: argparse.Namespace) -> tuple[dict[str, Any], dict[s
 
 def place_of(args: argparse.Namespace) -> dict[str, Any]:
     """Returns the `revision` and `subfolder` of `--model`. Without `--drafter`, the drafter's are its own."""
-    place = {key: getattr(args, f"drafter_{key}", None) for key in ("revision", "subfolder")}
-    return {key: value for key, value in place.items() if value and not args.drafter}
+    return {} if args.drafter else place_in(vars(args), "drafter_")
 
 
 def read_config(name: str, **place: Any) -> PreTrainedConfig:
@@ -136,7 +136,7 @@ def load_model(args: argparse.Namespace, dtype: str | None = None) -> TiDARForCa
         strict = {"strict_drafter": args.strict_drafter} if is_drafter_alone(args.model, **place) else {}
         model = TiDARForCausalLM.from_pretrained(args.model, dtype=dtype, **strict, **place)
     else:
-        drafter = args.drafter or ("bundled" if args.model in bundled_drafters() else None)
+        drafter = args.drafter or ("bundled" if args.model in bundled_backbones() else None)
         if drafter is None:
             print(
                 f"{args.model} has no trained drafter, so it will gain less. See `tidar train-drafter`.",

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from ..namespace import NAMESPACE
 from .layers import StepState
-from .names import NAMESPACE
 
 ATTENTION = f"{NAMESPACE}_step"
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..backbone.view import weight_of
 from ..drafter.weights import LowRank
 from ..internals import onednn_linear, onednn_pack, onednn_takes_bfloat16
-from .names import NAMESPACE
+from ..namespace import NAMESPACE
 
 
 class Projection(nn.Module):

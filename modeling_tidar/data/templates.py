@@ -18,7 +18,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from .chats import ASKING, Chat, Turn
 
 # Stands for a message's content, to find where a template puts it.
-_MARK = "Zq7Mark7qZ"
+MARK = "Zq7Mark7qZ"
 _THOUGHT_END = "</think>"
 
 
@@ -37,7 +37,7 @@ def _without_calls(turn: Turn) -> Turn:
 
 
 def _renamed(call: dict[str, Any]) -> dict[str, Any]:
-    return call | {"function": call["function"] | {"name": _MARK}}
+    return call | {"function": call["function"] | {"name": MARK}}
 
 
 def _shared_length(texts: list[str]) -> int:
@@ -94,7 +94,7 @@ class ChatTokens:
             turns = [_with_calls_as(turn, no_content, as_text) for turn in chat.turns]
             with contextlib.suppress(ValueError):
                 marked = turns[last] | {"tool_calls": [_renamed(call) for call in turns[last]["tool_calls"]]}
-                if _MARK in self._render([*turns[:last], marked], chat.tools):
+                if MARK in self._render([*turns[:last], marked], chat.tools):
                     return turns
         self._render(chat.turns[: last + 1], chat.tools)  # Raises if the template has said why.
         self._note("The chat template does not show tool calls, so the answers that make one are not trained on.")
@@ -110,8 +110,8 @@ class ChatTokens:
                 self._note("The chat template does not show tools, so the model does not see them.")
         for role in {turn["role"] for turn in turns} - self._checked:
             self._checked.add(role)
-            marked = [turn | {"content": _MARK} if turn["role"] == role else turn for turn in turns]
-            if _MARK not in self._render(marked, chat.tools, True):
+            marked = [turn | {"content": MARK} if turn["role"] == role else turn for turn in turns]
+            if MARK not in self._render(marked, chat.tools, True):
                 self._note(f"The chat template does not show {role!r} messages, so the model does not see them.")
             elif role not in (*ASKING, "system", "developer"):
                 self._note(f"The role {role!r} is not known. Its messages are seen by the model, and not trained on.")
@@ -141,12 +141,12 @@ class ChatTokens:
     def _diverging(self, chat: Chat, index: int) -> str:
         """Returns an answer's text where the finished chat does not start with the answer's prompt."""
         *earlier, asking, answer = chat.turns[: index + 1]
-        earlier.append(asking | {"content": _MARK})
-        endings: tuple[list[Turn], ...] = ([], [answer], [{"role": "assistant", "content": _MARK}])
+        earlier.append(asking | {"content": MARK})
+        endings: tuple[list[Turn], ...] = ([], [answer], [{"role": "assistant", "content": MARK}])
         texts = [self._render(earlier + ending, chat.tools, not ending) for ending in endings]
-        if not all(_MARK in text for text in texts):
+        if not all(MARK in text for text in texts):
             raise ValueError(f"the chat template does not show the {asking['role']!r} message before an answer.")
-        tails = [text.partition(_MARK)[2] for text in texts]
+        tails = [text.partition(MARK)[2] for text in texts]
         return tails[1][_shared_length(tails) :]
 
     def _with_thoughts(self, before: str, written: str, answer: Turn) -> str:

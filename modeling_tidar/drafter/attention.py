@@ -1,7 +1,6 @@
 """Attention for training masks on a CPU, where the backward pass of SDPA takes three times as long as this one's."""
 
 import copy
-import zlib
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,9 +8,9 @@ from transformers import AttentionInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from ..internals import attention_of, set_attention
+from ..namespace import NAMESPACE
 
-# The process may also hold copies of this code that came with checkpoints.
-_NAME = f"tidar_{zlib.crc32(__name__.encode()):08x}_products"
+_NAME = f"{NAMESPACE}_products"
 # It keeps its scores for the backward pass, and SDPA does not. So rows with more pairs of slots are left to SDPA.
 _MOST_PAIRS = 2**18
 

@@ -143,9 +143,12 @@ class Drafter(nn.Module):
         self.updates = Updates(backbone, rank)
         width = backbone.output_layer.in_features
         self.head = PreviousTokenHead(width, embedding_width, reach) if previous_token_head else None
-        self.reach = reach
         self.register_load_state_dict_pre_hook(_rename_before_loading)
         self._first_sample: list[float] | None = None
+
+    @property
+    def reach(self) -> int:
+        return 0 if self.head is None else self.head.reach
 
     def _sampled(self) -> list[float] | None:
         weight = self.mask_embeddings.weight

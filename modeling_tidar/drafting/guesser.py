@@ -2,33 +2,17 @@
 
 import itertools
 import operator
-from dataclasses import dataclass
 
 from .lookup import Lookup
 from .masks import Masks
 from .options import Options
 from .plan import Limits
 from .recycling import Recycling
-from .source import Foresight, Outcome, Source
+from .source import Foresight, Outcome, Search, Source
 from .tree import Guess
 
 # The first source's probabilities are multiplied by this where a later source has an offer too.
 _DISCOUNT = 0.6
-
-
-@dataclass(frozen=True)
-class Search:
-    """How far to grow guesses: `depth` levels, each of the `width` likeliest with a chance of `floor` or more.
-
-    `without_masks` is whether the previous-token head is worth its time where it has no mask to go by, and
-    `recycles` whether recycling is.
-    """
-
-    depth: int
-    width: int = 1
-    floor: float = 0.0
-    without_masks: bool = True
-    recycles: bool = True
 
 
 class _Ratio:
@@ -58,8 +42,7 @@ class Guesser:
     def __init__(self, text: list[int], options: Options, limits: Limits, foresight: Foresight) -> None:
         self.masks, self._foresight = Masks(limits.block_size, limits.reach, foresight), foresight
         # Each source shares out the probability that those before it have left.
-        self._recycling = Recycling(text)
-        self.sources: list[Source] = [Lookup(text), self.masks, self._recycling] if options.lookup else [self.masks]
+        self.sources: list[Source] = [Lookup(text), self.masks, Recycling(text)] if options.lookup else [self.masks]
         self.block_hits, self.block_guesses = _Ratio(1.3, 1.5), _Ratio(4.0, 1.5)
         self.bare_hits = _Ratio(0.5 * bool(limits.reach), 3.0)
         # For each source, its hits over the hits that it has claimed.
@@ -69,12 +52,12 @@ class Guesser:
     def grow(self, root: Guess, search: Search) -> list[Guess]:
         """Hangs guesses below `root` and returns them, likeliest first."""
         trust = [ratio.value for ratio in self._trust]
-        self.masks.guesses_without_masks = search.without_masks
-        self._recycling.is_on, self._recycling.floor = search.recycles, search.floor
+        for source in self.sources:
+            source.search = search
         guesses: list[Guess] = []
         level, forced = [root], self._foresight.forced(search.depth)
         for depth in range(search.depth):
-            offers = zip(*(source.offer(level, depth, search.width) for source in self.sources), strict=True)
+            offers = zip(*(source.offer(level, depth) for source in self.sources), strict=True)
             children = [
                 child
                 for parent, own in zip(level, offers, strict=True)
@@ -107,6 +90,12 @@ class Guesser:
             if chance >= floor:
                 children.append(Guess(token, parent, chance, self.sources[claims.index(max(claims))].name, sum(claims)))
         return children
+
+    def origins(self, outcome: Outcome) -> list[str]:
+        """Returns where each token that a step wrote came from, as the user is told."""
+        reported = {source.name: source.reported_as or source.name for source in self.sources}
+        names = [outcome.tree.guesses[index].source for index in outcome.path[1:]]
+        return [*(reported.get(name, name) for name in names), "model"]
 
     def advance(self, outcome: Outcome) -> None:
         """Scores every guess that followed a true token, also those left out of the step, and tells the sources."""

@@ -21,7 +21,7 @@ class Lookup(Source):
         self._endings: dict[Guess | None, tuple[int, ...]] = {}
         self._extend(text)
 
-    def offer(self, level: list[Guess], depth: int, width: int) -> list[dict[int, float]]:
+    def offer(self, level: list[Guess], depth: int) -> list[dict[int, float]]:
         self._endings = {
             guess: (*self._endings[guess.parent], guess.token)[-_LONGEST:] if depth else self._ending for guess in level
         }

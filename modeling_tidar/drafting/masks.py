@@ -15,11 +15,10 @@ class Masks(Source):
 
     def __init__(self, block_size: int, reach: int, foresight: Foresight) -> None:
         self._block_size, self._reach, self._foresight = block_size, reach, foresight
-        self.guesses_without_masks = True
         self._block: Block | None = None
         # The tokens that the block's first masks turned out to be. The last of them is the root.
         self._known: list[int] = []
-        self._masks_left = 0
+        self._masks_left = 0  # Those of the block that predict tokens after the root.
         self._last_level: list[Guess | None] = []
 
     @property
@@ -30,14 +29,15 @@ class Masks(Source):
     @property
     def is_bare(self) -> bool:
         """Whether the head is to guess without any mask."""
-        return self._block is not None and not self._masks_left and self.guesses_without_masks
+        return self._block is not None and not self._masks_left and self.search.without_masks
 
-    def offer(self, level: list[Guess], depth: int, width: int) -> list[dict[int, float]]:
-        if self._block is None or depth >= self._masks_left + self._reach * self.guesses_without_masks:
+    def offer(self, level: list[Guess], depth: int) -> list[dict[int, float]]:
+        if self._block is None or depth >= self._masks_left + self._reach * self.search.without_masks:
             return [{}] * len(level)
         parents = [self._last_level.index(guess.parent) for guess in level] if depth else [0]
         self._last_level, tokens = [*level], [guess.token for guess in level]
-        return self._block.offer([] if depth else self._known, parents, tokens, width, self._foresight.noise(depth))
+        known = [] if depth else self._known
+        return self._block.offer(known, parents, tokens, self.search.width, self._foresight.noise(depth))
 
     def advance(self, outcome: Outcome) -> None:
         anchors = outcome.tree.anchors

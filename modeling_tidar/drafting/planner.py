@@ -10,9 +10,9 @@ from typing import NamedTuple, Self
 
 from .anchors import rank_anchors
 from .costs import Costs
-from .guesser import Search
 from .options import Options
 from .plan import Limits
+from .source import Search
 from .tree import Guess, Tree
 
 _LEAST_CHANCE = 0.015

@@ -25,6 +25,21 @@ class Outcome:
     written: list[int]
 
 
+@dataclass(frozen=True)
+class Search:
+    """How far to grow guesses: `depth` levels, each of the `width` likeliest with a chance of `floor` or more.
+
+    `without_masks` is whether the previous-token head is worth its time where it has no mask to go by, and
+    `recycles` whether recycling is.
+    """
+
+    depth: int
+    width: int = 1
+    floor: float = 0.0
+    without_masks: bool = True
+    recycles: bool = True
+
+
 class Foresight:
     """What is known of a row's next tokens before the model has seen them. Here, nothing."""
 
@@ -38,13 +53,21 @@ class Foresight:
 
 
 class Source(ABC):
-    """Offers guesses for one row. `name` marks them."""
+    """Offers guesses for one row.
+
+    Attributes:
+        name: What marks its guesses.
+        reported_as: Their name in `draft_stats.sources`, if that is another.
+        search: How far guesses are grown in this step.
+    """
 
     name: str
+    reported_as: str | None = None
+    search = Search(0)
 
     @abstractmethod
-    def offer(self, level: list[Guess], depth: int, width: int) -> list[dict[int, float]]:
-        """Returns, for each guess in `level`, up to `width` tokens that may follow it, with their probabilities.
+    def offer(self, level: list[Guess], depth: int) -> list[dict[int, float]]:
+        """Returns, for each guess in `level`, the tokens that may follow it, with their probabilities.
 
         A tree grows by one call for each `depth`. At depth 0 the level is the root. After that it holds children of
         the level before.

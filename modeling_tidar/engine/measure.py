@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ..drafting.costs import Costs
-from ..drafting.guesser import Guesser, Search
+from ..drafting.guesser import Guesser
 from ..drafting.options import NO_GUESSES
 from ..drafting.plan import Limits, Plan
-from ..drafting.source import Foresight, Outcome
+from ..drafting.source import Foresight, Outcome, Search
 from ..drafting.tree import Guess, Tree
 from .runner import Runner
 

@@ -6,10 +6,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..drafting.lookup import Lookup
 from ..drafting.options import NO_GUESSES, Options
 from ..drafting.plan import RowOutput
-from ..drafting.recycling import Recycling
 from ..drafting.tree import Tree
 from .picker import Picker
 from .row import Prompt, Row
@@ -100,8 +98,7 @@ class Request:
         outcomes = walk(self.picker, [row.index for row in counts], trees, outputs, self.options.beta)
         for row, outcome in zip(counts, outcomes, strict=True):
             self._check_room(row, row.position + len(outcome.written))
-            sources = [outcome.tree.guesses[index].source for index in outcome.path[1:]]
-            self._sources[row.index] += [Lookup.name if own == Recycling.name else own for own in sources] + ["model"]
+            self._sources[row.index] += row.guesser.origins(outcome)
             self._accepted[len(outcome.path) - 1] += 1
             row.advance(outcome, seconds)
         return [outcome.path for outcome in outcomes]

@@ -9,7 +9,7 @@ from huggingface_hub.errors import HfHubHTTPError
 from ..configuration_tidar import SETTING_NAMES, TiDARConfig
 from ..internals import attention_of
 from .conversion import HUB_ARGUMENTS, check_saved_config
-from .downloads import naming_refusals
+from .downloads import naming_refusals, place_in
 from .drafter_files import is_drafter_alone
 
 # What the Auto classes add to a call. `trust_remote_code` stops here: it was not given for a model that a file names.
@@ -18,11 +18,7 @@ _FROM_AUTO = ("_from_auto", "_commit_hash", "adapter_kwargs", "name_or_path", "t
 
 def _split(kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the arguments that hold for any download, and those that say where the drafter is."""
-    hub, place = (
-        {name: kwargs[name] for name in names if kwargs.get(name) is not None}
-        for names in (HUB_ARGUMENTS, ("revision", "subfolder"))
-    )
-    return hub, place
+    return {name: kwargs[name] for name in HUB_ARGUMENTS if kwargs.get(name) is not None}, place_in(kwargs)
 
 
 def names_a_drafter(source: object, kwargs: dict[str, Any]) -> bool:
@@ -40,9 +36,8 @@ def find_backbone(source: str | os.PathLike[str], config: TiDARConfig, **hub: An
     advice = f"Name it: from_backbone(BACKBONE, drafter={str(source)!r}), or --model BACKBONE --drafter {source}."
     if not (isinstance(saved, dict) and saved.get("name") and all(isinstance(own, str) for own in saved.values())):
         raise ValueError(f"The drafter {str(source)!r} does not say where its backbone is. {advice}")
-    pinned: dict[str, str] = {key: saved[key] for key in ("revision", "subfolder") if key in saved}
     # A mirror or a cache may lack the commit. The fingerprint tells whether the newest one has the same weights.
-    for place in (pinned, {key: value for key, value in pinned.items() if key != "revision"}):
+    for place in (place_in(saved), place_in(saved | {"revision": None})):
         try:
             if check_saved_config(saved["name"], **hub, **place).get("model_type") not in (None, config.model_type):
                 return saved["name"], place

@@ -39,7 +39,8 @@ def _hub_id(name: str) -> str | None:
 def hide_local_paths(path: Path) -> None:
     """Takes the folder of a backbone out of a config that is about to be uploaded."""
     settings = json.loads(path.read_bytes())
-    if not _hub_id((settings.get("backbone_source") or {}).get("name", "")):
+    source = settings.get("backbone_source") or {}
+    if "revision" not in source and not _hub_id(source.get("name", "")):  # "gpt2" could be either, without its commit.
         settings["backbone_source"] = None
     if not _hub_id(settings["text_config"].get("_name_or_path", "")):
         settings["text_config"].pop("_name_or_path", None)

@@ -2,11 +2,16 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
+
+
+def place_in(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Returns the `revision` and the `subfolder` that `values` give, under these names after `prefix`."""
+    return {name: own for name in ("revision", "subfolder") if (own := values.get(prefix + name))}
 
 
 def _refusal(error: BaseException | None) -> HfHubHTTPError | None:

@@ -105,21 +105,23 @@ def push_drafter(
         return api.upload_folder(repo_id=repo_id, folder_path=folder, commit_message="Upload drafter").commit_url
 
 
-def bundled_drafters() -> dict[str, Path]:
-    """Returns the folders of the drafters that come with the package, by the Hub id of their backbone."""
-    folders = [path.parent for path in sorted(Path(__file__).parents[1].glob("bundled/*/config.json"))]
-    return {str(TiDARConfig.from_pretrained(folder).text_config.name_or_path): folder for folder in folders}
+def _bundled() -> dict[Path, dict[str, Any]]:
+    """Returns the folder of each drafter that comes with the package, with the config of its backbone."""
+    paths = sorted(Path(__file__).parents[1].glob("bundled/*/config.json"))
+    return {path.parent: json.loads(path.read_bytes())["text_config"] for path in paths}
+
+
+def bundled_backbones() -> list[str]:
+    """Returns the Hub ids of the models for which a drafter comes with the package."""
+    return [made_for["_name_or_path"] for made_for in _bundled().values()]
 
 
 def _bundled_for(backbone: dict[str, Any]) -> Path:
-    folders = bundled_drafters()
-    for folder in folders.values():
-        made_for = TiDARConfig.from_pretrained(folder).text_config
-        if all(getattr(made_for, name) == backbone.get(name) for name in _SIZES):
+    for folder, made_for in _bundled().items():
+        if all(made_for[name] == backbone.get(name) for name in _SIZES):
             return folder
-    raise ValueError(
-        f"Each bundled drafter was made for another backbone: {', '.join(folders)}. `tidar train-drafter` makes one."
-    )
+    names = ", ".join(bundled_backbones())
+    raise ValueError(f"Each bundled drafter was made for another backbone: {names}. `tidar train-drafter` makes one.")
 
 
 def is_drafter_alone(place: str | os.PathLike[str], **hub: Any) -> bool:
@@ -130,8 +132,10 @@ def is_drafter_alone(place: str | os.PathLike[str], **hub: Any) -> bool:
     )
 
 
-def read_drafter(source: str | os.PathLike[str], backbone: Callable[[], dict[str, Any]], **hub: Any) -> SavedDrafter:
-    """Reads what `write_drafter` wrote, or the drafter inside a whole checkpoint.
+def find_drafter(
+    source: str | os.PathLike[str], backbone: Callable[[], dict[str, Any]], **hub: Any
+) -> tuple[str, TiDARConfig]:
+    """Returns the folder or Hub id of a drafter, and its config.
 
     `backbone` returns the config by which "bundled" picks one. `hub` goes to each download.
     """
@@ -143,6 +147,12 @@ def read_drafter(source: str | os.PathLike[str], backbone: Callable[[], dict[str
     config = TiDARConfig.from_dict(settings)
     if not config.freeze_backbone:
         raise ValueError(f"{str(source)!r} was trained together with its backbone. Load it with from_pretrained.")
+    return place, config
+
+
+def read_drafter(source: str | os.PathLike[str], backbone: Callable[[], dict[str, Any]], **hub: Any) -> SavedDrafter:
+    """Reads what `write_drafter` wrote, or the drafter inside a whole checkpoint. It takes what `find_drafter` does."""
+    place, config = find_drafter(source, backbone, **hub)
     with naming_refusals(source):
         weights = _read_weights(place, hub)
     if name := first_not_finite(weights):

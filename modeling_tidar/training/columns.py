@@ -5,18 +5,15 @@ from ..data.tables import Table
 from .recipe import ROLES, DataSettings
 
 # For each format, the names of its columns by their meaning. The first one has to be there.
-_FORMATS = (
-    {"messages": ["messages"]},
-    {"prompt": ["prompt"], "completion": ["completion"]},
-    {"text": ["text"]},
-    {"messages": ["conversations", "conversation"]},
-    {
-        "prompt": ["instruction"],
-        "input": ["input", "context"],
-        "completion": ["output", "response", "completion"],
-        "history": ["history"],
-    },
-)
+_CHAT, _TEXT = {"messages": ["messages"]}, {"text": ["text"]}
+_PAIR = {"prompt": ["prompt"], "completion": ["completion"]}
+_ALPACA = {
+    "prompt": ["instruction"],
+    "input": ["input", "context"],
+    "completion": ["output", "response", "completion"],
+    "history": ["history"],
+}
+_FORMATS = (_CHAT, _PAIR, _TEXT, {"messages": ["conversations", "conversation"]}, _ALPACA)
 _BESIDE_A_CHAT = {"system": ["system"], "tools": ["tools"]}
 
 
@@ -43,9 +40,9 @@ def find_formats(table: Table, data: DataSettings) -> list[dict[str, str]]:
         named["prompt"] = find_column(table.columns, "prompt") or find_column(table.columns, "instruction") or ""
         named["prompt"] = table.require(named["prompt"] or "prompt")
     if named:
-        is_instruction = find_column([named.get("prompt", "")], "instruction")
-        index = 0 if "messages" in named else 2 if "prompt" not in named else 4 if is_instruction else 1
-        return [_found(table, _FORMATS[index], named)]
+        pair = _ALPACA if find_column([named.get("prompt", "")], "instruction") else _PAIR
+        form = _CHAT if "messages" in named else pair if "prompt" in named else _TEXT
+        return [_found(table, form, named)]
     formats = [found for form in _FORMATS if next(iter(form)) in (found := _found(table, form, {}))]
     if not formats:
         raise ValueError(

@@ -16,7 +16,8 @@ from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerBase, Traini
 
 from ..configuration_tidar import TiDARConfig
 from ..hub.conversion import settings_of
-from ..hub.drafter_files import read_drafter
+from ..hub.downloads import place_in
+from ..hub.drafter_files import find_drafter
 from ..modeling_tidar import TiDARForCausalLM
 from ..objective.blocks import longest_row
 from .drafter_plan import DrafterPlan, Job, batch_size_for, model_settings, training_settings
@@ -52,8 +53,8 @@ def _earlier(chosen: dict[str, Any]) -> TiDARConfig | None:
     """Returns the config of the drafter that a job goes on from."""
     if "drafter" not in chosen:
         return None
-    place = {key: chosen[f"drafter_{key}"] for key in ("revision", "subfolder") if f"drafter_{key}" in chosen}
-    return read_drafter(chosen["drafter"], lambda: settings_of(chosen["backbone"], chosen, {}), **place).config
+    place = place_in(chosen, "drafter_")
+    return find_drafter(chosen["drafter"], lambda: settings_of(chosen["backbone"], chosen, {}), **place)[1]
 
 
 def _collator(tokenizer: PreTrainedTokenizerBase) -> DataCollatorForSeq2Seq:
@@ -124,10 +125,8 @@ def train_drafter(job: Job) -> HeldOut | None:
     """Trains a drafter and saves it, or resumes doing so. Only the first of several processes gets the result."""
     folder, asked = job.folder, job.asked | {"the prompts": job.prompts and identity_of(job.prompts)}
     plan = DrafterPlan.of(folder, asked)
-    data = DataSettings(job.prompts or "the model's own prompts")
-    is_text = job.prompts and TrainingRows(data).is_text  # Then each line, or each text, is a prompt.
-    data = dataclasses.replace(data, answers="own", prompt_column="text" if is_text else None)
-    table = TrainingRows(data) if job.prompts else None
+    data = DataSettings(job.prompts or "the model's own prompts", answers="own")
+    table = TrainingRows(data, takes_text_as_prompts=True) if job.prompts else None
     place: dict[str, Any] = {"output_dir": str(folder / "run"), "use_cpu": not torch.accelerator.is_available()}
     args = TrainingArguments(**place)
     plan = plan or DrafterPlan(asked, model_settings(args.device, _earlier(job.chosen)))

@@ -21,10 +21,8 @@ def model_settings(device: torch.device, earlier: TiDARConfig | None) -> dict[st
     settings: dict[str, Any] = {"dtype": str(fast_dtype(device)).removeprefix("torch."), "freeze_backbone": True}
     settings |= {"num_anchors": 48, "loss_chunk_size": 2048, "loss_vocabulary": 2048}
     if earlier is None:
-        return settings | {
-            "block_size": 4 if device.type == "cpu" else 8,
-            "head_reach": _REACH,
-        }  # A GPU has free slots.
+        # A GPU has free slots.
+        return settings | {"block_size": 4 if device.type == "cpu" else 8, "head_reach": _REACH}
     return settings | {"head_reach": earlier.head_reach or _REACH * earlier.previous_token_head}
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -53,10 +54,14 @@ class DrafterRows:
         self.room = data.max_length - data.max_new_tokens
         self.writer = PromptWriter(model, tokenizer, self.room)
         count = min(HELD_OUT, len(given) // 5)
-        self.held_out, self.given = given[:count], given[count:]
         with args.main_process_first(local=False):
             self.answers = read_answers(path)
-        self._seeds = itertools.count(len(self.answers) * args.world_size + args.process_index + 1, args.world_size)
+        self.held_out = given[:count]
+        waiting = [prompt for prompt in given[count:] if tuple(prompt) not in self.answers]
+        self._waiting = iter(waiting[args.process_index :: args.world_size])
+        # The seeds follow from the drafter, so that a job that goes on from it writes other rows than the last.
+        first = 1 + zlib.crc32(str(model.drafter.mask_embeddings.weight.tolist()).encode()) // 2
+        self._seeds = itertools.count(first + len(self.answers) * args.world_size + args.process_index, args.world_size)
 
     def _own_prompts(self, count: int, seed: int) -> list[list[int]]:
         prompts = (encode_prompt(self.tokenizer, text) for text in self.writer.write(count, seed))
@@ -69,8 +74,7 @@ class DrafterRows:
     def write(self, count: int) -> int:
         """Has each process write up to `count` rows. Returns how many are new."""
         args, before = self.args, len(self.answers)
-        waiting = [prompt for prompt in self.given if tuple(prompt) not in self.answers]
-        prompts = waiting[args.process_index :: args.world_size][:count]
+        prompts = list(itertools.islice(self._waiting, count))
         if len(prompts) < count:
             prompts += self._own_prompts(count - len(prompts), next(self._seeds))
         written = answer(self.model, prompts, self.data.max_new_tokens, batch_size_on(self.model.device))

@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 from ..checks import check_has_config
 from ..configuration_tidar import TiDARConfig
+from ..hub.downloads import place_in
 from ..modeling_tidar import TiDARForCausalLM
 
 
@@ -14,8 +15,7 @@ def load_tokenizer(settings: dict[str, Any]) -> PreTrainedTokenizerBase:
         raise ValueError("The recipe needs model.backbone or, to train from scratch, model.tokenizer.")
     if "backbone" in settings:
         check_has_config(settings["backbone"], settings.get("subfolder"))
-    place = {key: settings[key] for key in ("revision", "subfolder") if key in settings}
-    tokenizer = AutoTokenizer.from_pretrained(name, **place)
+    tokenizer = AutoTokenizer.from_pretrained(name, **place_in(settings))
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return tokenizer
 

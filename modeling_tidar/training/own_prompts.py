@@ -6,6 +6,7 @@ import re
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedTokenizerBase
 
 from ..data.batches import stops_of
+from ..data.templates import MARK
 from ..modeling_tidar import TiDARForCausalLM
 from .hardware import batch_size_on
 
@@ -25,7 +26,6 @@ _OPENINGS = (
     "|Finish this function:\n\ndef {}_|Finish this function:\n\n```python\ndef get_{}(|What does this code do?\n```"
 )
 _LONGEST = 64
-_MARK = "Zq7Mark7qZ"
 
 
 class PromptWriter:
@@ -39,8 +39,8 @@ class PromptWriter:
         self.words = [text.strip() for text in texts if re.fullmatch(" [a-z]{6,}", text)] or self.words or ["water"]
         self.before, self.stops = "", stops_of(model) | {tokenizer.eos_token_id} - {None}
         if tokenizer.chat_template:
-            turn = str(tokenizer.apply_chat_template([{"role": "user", "content": _MARK}], tokenize=False))
-            self.before, _, after = turn.rpartition(_MARK)
+            turn = str(tokenizer.apply_chat_template([{"role": "user", "content": MARK}], tokenize=False))
+            self.before, _, after = turn.rpartition(MARK)
             closing = tokenizer(after.strip(), add_special_tokens=False)["input_ids"][:1]
             self.stops |= tokenizer.added_tokens_decoder.keys() & closing
 

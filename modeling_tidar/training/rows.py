@@ -50,9 +50,11 @@ class TrainingRows:
         has_logged_answers: Whether any row is trained on an answer from the table.
     """
 
-    def __init__(self, data: DataSettings) -> None:
+    def __init__(self, data: DataSettings, takes_text_as_prompts: bool = False) -> None:
         table = open_table(str(data.source), header_names(data), data.name, data.split, data.streaming)
         self.data, self.formats = data, find_formats(table, data)
+        if takes_text_as_prompts and "text" in self.formats[0]:
+            self.formats = [{"prompt": self.formats[0]["text"]}]
         self.is_text = "text" in self.formats[0]
         has_answers = any(found.keys() & {"messages", "completion", "text"} for found in self.formats)
         self.needs_answers = data.answers == "own" or not has_answers
@@ -110,6 +112,7 @@ class TrainingRows:
         self.left_out.clear()
 
     def _map(self, convert: Callable[[list[Cells], list[int]], list[Row]]) -> Stored:
+        # Datasets hashes the function, so that must not hold the rows.
         cells, stored = dataclasses.replace(self.table, stored=None).cells, self.table.stored
 
         def by_column(batch: dict[str, Any], numbers: list[int]) -> dict[str, list[list[int]]]:

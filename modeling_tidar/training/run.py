@@ -53,9 +53,9 @@ def _tokenize(
     count = sum(1 for _ in dataset.take(data.eval_rows + batch)) if data.streaming else len(dataset)
     if rows.has_logged_answers and model.config.freeze_backbone:
         say(args, _TRY_OWN)
-    if not data.streaming or count < data.eval_rows + batch:
-        rows.report(functools.partial(say, args))
-    rows.left_out.clear()  # A stream is counted again as it is trained on.
+    if data.streaming and count == data.eval_rows + batch:
+        rows.left_out.clear()  # A stream is counted again as it is trained on.
+    rows.report(functools.partial(say, args))
     if count < data.eval_rows + batch:
         causes = f", and data.eval_rows holds out {data.eval_rows}" * bool(data.eval_rows)
         causes += f", and training.dataloader_drop_last asks for {batch}" * (batch > 1)

@@ -123,6 +123,13 @@ def test_a_job_goes_on_from_a_drafter(folder, clock, names):
     assert 0 < (later.drafter.mask_embeddings.weight - earlier.drafter.mask_embeddings.weight).abs().max() < 1
 
 
+def test_a_job_that_goes_on_from_another_gets_new_rows(folder, clock):
+    assert main(["train-drafter", "stock", "--minutes", "1", "--output", "first"]) == 0
+    assert main(["train-drafter", "first", "--minutes", "1", "--output", "second"]) == 0
+    first, second = ({tuple(row["prompt_ids"]) for row in answers_in(folder / name)} for name in ("first", "second"))
+    assert len(first & second) < len(second) / 4
+
+
 def test_two_processes_share_a_job(folder):
     out = run_on_two_processes("-m", "modeling_tidar", "train-drafter", "stock", "--minutes", "0.15", folder=folder)
     assert out.count("Next: tidar generate") == 1

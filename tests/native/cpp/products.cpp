@@ -35,7 +35,7 @@ TEST(products_are_right_and_the_same_alone_as_among_others) {
     int rows, columns, slots;
   };
   for (Format format : kFormats)
-    for (auto [rows, columns, slots] : {Shape{3, 8, 50}, {37, 72, 19}, {64, 64, 9}, {5, 136, 67}, {33, 808, 3}}) {
+    for (auto [rows, columns, slots] : {Shape{3, 8, 50}, {37, 72, 19}, {64, 64, 9}, {5, 136, 67}, {33, 2088, 3}}) {
       const Numbers weights = random_numbers(rows * columns), inputs = random_numbers(slots * columns);
       Numbers scales(columns);
       for (int i = 0; i < columns; ++i) scales[i] = 1 + i % 3 * 0.1f;

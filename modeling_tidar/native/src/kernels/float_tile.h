@@ -29,8 +29,9 @@ struct FloatTile {
   static constexpr int kVectors = kDots ? 1 : 2;
   // The most groups of `kGrain` slots in one pass over the weights.
   static constexpr int kMostGroups = kRegisters == 32 ? 6 : 3;
-  // The most columns in a chunk, whose inputs are to stay in the first cache.
-  static constexpr int kChunk = 768;
+  // The most columns in a chunk, whose inputs are to stay in the first cache. Dots get through a chunk twice as
+  // fast, so adding up its sums weighs more, and on a Zen 4 the second cache keeps up with them.
+  static constexpr int kChunk = kDots ? 2048 : 768;
 
   static size_t group_bytes(int columns) { return size_t(columns) / 8 * kVectors * kVectorBytes; }
   static size_t input_bytes(int slots, int columns) { return parts_of(slots, kGrain) * group_bytes(columns); }

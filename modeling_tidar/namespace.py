@@ -1,4 +1,4 @@
-"""The name under which this copy of the code registers its operators and its attention function."""
+"""The name under which this copy of the code registers its operators and its attention functions."""
 
 import zlib
 
