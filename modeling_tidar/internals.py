@@ -185,6 +185,15 @@ def with_allowed_tokens(processor: Any, wrap: Callable[[Any], _Wrapper]) -> tupl
     return twin, twin._prefix_allowed_tokens_fn
 
 
+def response_template_of(tokenizer: Any, model_type: str) -> dict[str, Any] | None:
+    """Returns how to parse a model's answers: the tokenizer's own way, or the one that `transformers serve` knows."""
+    if own := getattr(tokenizer, "response_template", None):
+        return own
+    from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS as known
+
+    return next((template for kinds, template in known.items() if model_type in kinds), None)
+
+
 def compile_on_any_device(config: CompileConfig) -> CompileConfig:
     """Has stock `generate` compile on a CPU too."""
     vars(config)["_compile_all_devices"] = True

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from served import make_folder, serving
 from tiny import train_guesser
 
 from modeling_tidar.native.preparation import NativeRunners
@@ -41,3 +42,15 @@ def guessers():
 @pytest.fixture
 def guesser(guessers):
     return guessers()
+
+
+@pytest.fixture(scope="session")
+def chat_folder(tmp_path_factory):
+    """A checkpoint with its tokenizer. See `served.py`."""
+    return make_folder(tmp_path_factory.mktemp("chat"))
+
+
+@pytest.fixture(scope="module")
+def served(chat_folder):
+    with serving(chat_folder, "--drafting", "tree") as own:
+        yield own

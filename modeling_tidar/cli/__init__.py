@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from . import bench, export, generate, train, train_drafter, upgrade
+from . import bench, chat, export, generate, serve, train, train_drafter, upgrade
 
 
 def _build_parser() -> argparse.ArgumentParser:
@@ -12,7 +12,7 @@ def _build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--traceback", action="store_true", help="show where an error came from")
     commands = parser.add_subparsers(dest="command", required=True)
-    for command in (generate, train_drafter, train, bench, export, upgrade):
+    for command in (generate, chat, serve, train_drafter, train, bench, export, upgrade):
         command.add_to(commands)
     return parser
 

@@ -30,7 +30,16 @@ from ..bench.speed import time_engines
 from ..bench.step import step_times
 from ..checks import check_number
 from ..data.prompts import encode_prompt, read_prompts
-from .models import Commands, add_model_arguments, generation_options, load_model, load_stock, load_tokenizer, optimize
+from .models import (
+    Commands,
+    add_answer_arguments,
+    add_model_arguments,
+    generation_options,
+    load_model,
+    load_stock,
+    load_tokenizer,
+    optimize,
+)
 
 _EXTRA_ENGINES = [name for name in DESCRIPTIONS if name not in ("stock", "tidar", "llama.cpp")]
 _MEASURES = ["speed", *TITLES]
@@ -86,7 +95,7 @@ def add_to(commands: Commands) -> None:
     add("--tune", action=argparse.BooleanOptionalAction, default=True, help="use the fastest runner, or the plain one")
     add("--json", action="store_true", help="print JSON in place of the tables")
     add("--plot", metavar="FILE", help="draw the speeds into a .png, .svg or .pdf file; needs matplotlib")
-    add_model_arguments(parser, max_new_tokens=160)
+    add_answer_arguments(add_model_arguments(parser), max_new_tokens=160, raw=True)
     parser.set_defaults(run=run)
 
 

@@ -3,16 +3,23 @@
 import argparse
 import sys
 import time
-import warnings
 
 import torch
 from transformers import TextStreamer
 
 from ..checks import check_number
 from ..data.prompts import encode_prompt
-from ..modeling_tidar import TiDARForCausalLM
 from .colours import coloured
-from .models import Commands, add_model_arguments, generation_options, load_model, load_tokenizer, optimize
+from .models import (
+    Commands,
+    add_answer_arguments,
+    add_model_arguments,
+    add_tune_argument,
+    generation_options,
+    load_model,
+    load_tokenizer,
+    prepare,
+)
 
 
 def add_to(commands: Commands) -> None:
@@ -23,29 +30,13 @@ def add_to(commands: Commands) -> None:
         epilog='example: tidar generate "Why is the sky blue?" --show-drafts',
     )
     parser.add_argument("prompt", help="the prompt, or - to read it from standard input")
-    parser.add_argument(
-        "--tune", action="store_true", help="for a model that the native runner does not take: compile the step first"
-    )
+    add_tune_argument(parser)
     parser.add_argument("--seed", type=int, help="makes sampling repeat")
     parser.add_argument(
         "--show-drafts", action="store_true", help="print the finished answer, coloured by where each token came from"
     )
-    add_model_arguments(parser, max_new_tokens=256)
+    add_answer_arguments(add_model_arguments(parser), max_new_tokens=256, raw=True)
     parser.set_defaults(run=run)
-
-
-def _prepare(model: TiDARForCausalLM, args: argparse.Namespace) -> None:
-    """Does what happens once in a process, to keep it out of the speed. On a CPU, says why a runner is not native."""
-    if args.weights:
-        optimize(model, args.weights)
-    with warnings.catch_warnings(action="ignore"):  # Some of the reasons also come as a warning.
-        reason = model._runners.why_not_native(model._parts)
-    if reason and model.device.type == "cpu":
-        print(f"Not using the native runner: {reason}.", file=sys.stderr)
-    if reason and args.tune:
-        optimize(model, None)
-    if not reason or args.drafting in (None, "auto"):
-        model._runners.prepare(model._parts)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -59,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
     tokenizer, model = load_tokenizer(args), load_model(args)
     ids = torch.tensor([encode_prompt(tokenizer, prompt, chat=not args.raw)], device=model.device)
     model._parts.backbone.positions.check(ids.shape[1], "prompt")
-    _prepare(model, args)
+    prepare(model, args)
     if args.seed is not None:
         torch.manual_seed(args.seed)
     start = time.perf_counter()

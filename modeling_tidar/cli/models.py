@@ -1,8 +1,9 @@
-"""The arguments that choose a model and its way of generating, which `generate` and `bench` share."""
+"""The arguments that choose a model and its way of generating, which the commands share."""
 
 import argparse
 import contextlib
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
@@ -24,8 +25,10 @@ from ..hub.alone import find_backbone
 from ..hub.conversion import check_saved_config
 from ..hub.downloads import place_in
 from ..hub.drafter_files import bundled_backbones, is_drafter_alone
+from ..hub.options import option_values
 from ..modeling_tidar import TiDARForCausalLM
 from ..native.pages import ReleasingWeights
+from ..serve.service import Service
 
 BUNDLED_BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -42,7 +45,8 @@ def add_drafter_arguments(add: Callable[..., object], help: str) -> None:
     add("--drafter-subfolder", metavar="FOLDER", help="its folder within the repository")
 
 
-def add_model_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser) -> Callable[..., object]:
+    """Returns what adds an argument to the group "generation"."""
     add = parser.add_argument_group("model").add_argument
     add(
         "--model",
@@ -61,8 +65,6 @@ def add_model_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) ->
     add("--weights", choices=("int8", "int4"), help="generate with quantized weights: faster, and changes the text")
     add("--device", choices=("cpu", "cuda"), help="default: cuda where there is one")
     add = parser.add_argument_group("generation").add_argument
-    add("--max-new-tokens", type=int, default=max_new_tokens, metavar="N", help="default: %(default)s")
-    add("--temperature", type=float, default=0.0, metavar="T", help="sample at T; default: 0, greedy")
     add("--drafting", choices=LAYOUTS, help="the layout of a step; default: auto")
     add(
         "--lookup",
@@ -70,7 +72,21 @@ def add_model_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) ->
         help="guesses from the text so far; default: on for auto and tree",
     )
     add("--beta", type=float, help="below 1, mixes the masks' logits in, which changes the text")
-    add("--raw", action="store_true", help="do not put prompts into the chat template")
+    return add
+
+
+def add_answer_arguments(add: Callable[..., object], max_new_tokens: int, raw: bool = False) -> None:
+    add("--max-new-tokens", type=int, default=max_new_tokens, metavar="N", help="default: %(default)s")
+    add("--temperature", type=float, default=0.0, metavar="T", help="sample at T; default: 0, greedy")
+    if raw:
+        add("--raw", action="store_true", help="do not put prompts into the chat template")
+
+
+def drafting_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Returns TiDAR's own arguments of `generate`, checked."""
+    drafting = {"drafting": args.drafting, "draft_lookup": args.lookup, "beta": args.beta}
+    Options.checked(1, **drafting)
+    return drafting
 
 
 def generation_options(args: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -81,9 +97,7 @@ def generation_options(args: argparse.Namespace) -> tuple[dict[str, Any], dict[s
         {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
     )
     sampling["num_beams"] = 1
-    drafting = {"drafting": args.drafting, "draft_lookup": args.lookup, "beta": args.beta}
-    Options.checked(1, **drafting)
-    return sampling, drafting
+    return sampling, drafting_options(args)
 
 
 def place_of(args: argparse.Namespace) -> dict[str, Any]:
@@ -169,3 +183,34 @@ def optimize(model: TiDARForCausalLM, weights: str | None) -> TiDARForCausalLM:
     if weights is None and model._runners.why_not_native(model._parts):
         print("Compiling the step. The first time, this takes a minute or two.", file=sys.stderr)
     return model.optimize_for_generation(weights=weights)
+
+
+def add_tune_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tune", action="store_true", help="for a model that the native runner does not take: compile the step first"
+    )
+
+
+def prepare(model: TiDARForCausalLM, args: argparse.Namespace) -> None:
+    """Does what happens once in a process, to keep it out of the speed. On a CPU, says why a runner is not native."""
+    if args.weights:
+        optimize(model, args.weights)
+    with warnings.catch_warnings(action="ignore"):  # Some of the reasons also come as a warning.
+        reason = model._runners.why_not_native(model._parts)
+    if reason and model.device.type == "cpu":
+        print(f"Not using the native runner: {reason}.", file=sys.stderr)
+    if reason and args.tune:
+        optimize(model, None)
+    if not reason or args.drafting in (None, "auto"):
+        model._runners.prepare(model._parts)
+
+
+def start_service(args: argparse.Namespace, chats: bool = False, **sizes: Any) -> Service:
+    """Loads a model, and returns its `Service` with these `sizes`. One that `chats` needs a chat template."""
+    tokenizer = load_tokenizer(args)
+    if chats and not tokenizer.chat_template:
+        raise ValueError(f"{args.model} has no chat template. Use `tidar generate`.")
+    model = load_model(args)
+    prepare(model, args)
+    vars(model.generation_config).update(option_values(drafting_options(args), model.generation_config))
+    return Service(model, tokenizer, **sizes)

@@ -4,40 +4,21 @@ A chat template renders a finished chat, which is not what the model saw on the 
 move the system prompt, or leave out what the generation prompt ends with. So each answer is rendered by itself.
 """
 
-import contextlib
 import itertools
 import json
 import re
 from collections.abc import Callable, Collection
-from typing import Any
 
-import jinja2
 from transformers import PreTrainedTokenizerBase
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from .chats import ASKING, Chat, Turn
+from .rendering import MARK, Template
 
-# Stands for a message's content, to find where a template puts it.
-MARK = "Zq7Mark7qZ"
 _THOUGHT_END = "</think>"
-
-
-def _with_calls_as(turn: Turn, no_content: str | None, as_text: bool) -> Turn:
-    if "tool_calls" not in turn:
-        return turn
-    calls = [call | {"function": dict(call["function"])} for call in turn["tool_calls"]]
-    for function in (call["function"] for call in calls):
-        if as_text and not isinstance(function["arguments"], str):
-            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-    return turn | {"content": turn["content"] or no_content, "tool_calls": calls}
 
 
 def _without_calls(turn: Turn) -> Turn:
     return {key: value for key, value in turn.items() if key != "tool_calls"} | {"content": turn["content"] or ""}
-
-
-def _renamed(call: dict[str, Any]) -> dict[str, Any]:
-    return call | {"function": call["function"] | {"name": MARK}}
 
 
 def _shared_length(texts: list[str]) -> int:
@@ -56,22 +37,12 @@ class ChatTokens:
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, stops: Collection[int], note: Callable[[str], None]) -> None:
-        self.tokenizer, self._note = tokenizer, note
+        self.tokenizer, self._note, self._template = tokenizer, note, Template(tokenizer)
+        self._render = self._template.render
         self.end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self._stops = {*stops, *self.end}
         self._markers = {*tokenizer.added_tokens_decoder, *self._stops}
         self._checked = {"user", "assistant"}
-
-    def _render(self, turns: list[Turn], tools: list[Any] | None, opens: bool = False) -> str:
-        try:
-            if any(turn["content"] is None for turn in turns):
-                # `apply_chat_template` may take that key out, and R1's template shows a call only beside it.
-                template, special = self.tokenizer.get_chat_template(None, tools), self.tokenizer.special_tokens_map
-                options: dict[str, Any] = {"chat_template": template, "add_generation_prompt": opens, **special}
-                return render_jinja_template([turns], tools, **options)[0][0]
-            return str(self.tokenizer.apply_chat_template(turns, tools, add_generation_prompt=opens, tokenize=False))
-        except (jinja2.TemplateError, TypeError) as error:
-            raise ValueError(f"the chat template refuses it: {error}") from error
 
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -88,15 +59,8 @@ class ChatTokens:
         return chat
 
     def _showing_calls(self, chat: Chat) -> list[Turn]:
-        """Templates differ on whether a call's message has None as content, and whether its arguments are a text."""
-        last = max(index for index, turn in enumerate(chat.turns) if "tool_calls" in turn)
-        for as_text, no_content in itertools.product((False, True), ("", None)):
-            turns = [_with_calls_as(turn, no_content, as_text) for turn in chat.turns]
-            with contextlib.suppress(ValueError):
-                marked = turns[last] | {"tool_calls": [_renamed(call) for call in turns[last]["tool_calls"]]}
-                if MARK in self._render([*turns[:last], marked], chat.tools):
-                    return turns
-        self._render(chat.turns[: last + 1], chat.tools)  # Raises if the template has said why.
+        if turns := self._template.showing_calls(chat):
+            return turns
         self._note("The chat template does not show tool calls, so the answers that make one are not trained on.")
         return [_without_calls(turn) | {"weight": 0} if "tool_calls" in turn else turn for turn in chat.turns]
 
@@ -106,12 +70,11 @@ class ChatTokens:
         turns = chat.turns[: max(asked, default=1)]
         if chat.tools and "tools" not in self._checked:
             self._checked.add("tools")
-            if self._render(turns, chat.tools, True) == self._render(turns, None, True):
+            if not self._template.shows_tools(turns, chat.tools):
                 self._note("The chat template does not show tools, so the model does not see them.")
         for role in {turn["role"] for turn in turns} - self._checked:
             self._checked.add(role)
-            marked = [turn | {"content": MARK} if turn["role"] == role else turn for turn in turns]
-            if MARK not in self._render(marked, chat.tools, True):
+            if not self._template.shows_role(turns, chat.tools, role):
                 self._note(f"The chat template does not show {role!r} messages, so the model does not see them.")
             elif role not in (*ASKING, "system", "developer"):
                 self._note(f"The role {role!r} is not known. Its messages are seen by the model, and not trained on.")

@@ -18,8 +18,8 @@ from .tree import Guess, Tree
 _LEAST_CHANCE = 0.015
 # A slot is priced at what it costs in a tree of this size. Later ones cost more, once memory is no longer the limit.
 _SMALL_TREE = 6
-# A batch lasts as long as its slowest row. So the worth of a row's token falls with this power of its pace.
-_FAIRNESS = 8
+# A batch lasts as long as its slowest row, so that row's tokens are worth far more than the others'.
+BATCH_FAIRNESS = 8
 # A row's pace starts from this many steps without guesses, so that its first few do not decide it.
 _HEAD_START = 16
 # The tokens that recycling adds to a step, alone and beside blocks with at least so many hits, and the time it takes.
@@ -79,6 +79,7 @@ class Prices:
         slot: The worth of the time that one more slot takes. A guess with a lower chance does not pay.
         bare: The seconds of this step without guesses.
         pace: The tokens a second of a row whose token is worth 1.
+        fairness: The worth of a row's token falls with this power of its pace. It is above 0.
     """
 
     limits: Limits
@@ -89,25 +90,28 @@ class Prices:
     slot: float = 0.0
     bare: float = 0.0
     pace: float = 0.0
+    fairness: float = BATCH_FAIRNESS
 
     @classmethod
-    def of(cls, states: Sequence[RowState], limits: Limits, costs: Costs | None) -> Self:
+    def of(
+        cls, states: Sequence[RowState], limits: Limits, costs: Costs | None, fairness: float = BATCH_FAIRNESS
+    ) -> Self:
         rows, contexts = len(states), [state.context for state in states]
         entries = rows * max(contexts) if limits.pads else sum(contexts)
         if costs is None:
             return cls(limits, None, rows, entries)
         bare, full = (costs(rows * slots, entries, entries * slots) for slots in (1, _SMALL_TREE))
-        pace = (sum(state.pace(bare) ** -_FAIRNESS for state in states) / rows) ** (-1 / _FAIRNESS)
-        worth = cls(limits, costs, rows, entries, bare=bare, pace=pace).worth
+        pace = (sum(state.pace(bare) ** -fairness for state in states) / rows) ** (-1 / fairness)
+        worth = cls(limits, costs, rows, entries, bare=bare, pace=pace, fairness=fairness).worth
         second = sum(worth(state) * state.tokens / (state.seconds + bare) for state in states)
         # Steps without guesses are always to be had, so a second is worth at least what those would give.
         second = max(second, rows / bare)
         slot = second * (full - bare) / ((_SMALL_TREE - 1) * rows)
-        return cls(limits, costs, rows, entries, second, slot, bare, pace)
+        return cls(limits, costs, rows, entries, second, slot, bare, pace, fairness)
 
     def worth(self, state: RowState) -> float:
         """Returns what a token of this row counts for. The mean over the rows is 1."""
-        return (self.pace / state.pace(self.bare)) ** _FAIRNESS if self.costs and self.rows > 1 else 1.0
+        return (self.pace / state.pace(self.bare)) ** self.fairness if self.costs and self.rows > 1 else 1.0
 
     def budget(self, options: Options) -> int:
         """Returns the most slots that a row may take. "auto" stays within the sizes that were measured."""

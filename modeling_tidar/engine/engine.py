@@ -7,7 +7,7 @@ import torch
 from ..drafting.costs import Costs
 from ..drafting.options import NO_GUESSES
 from ..drafting.plan import Plan, RowOutput
-from ..drafting.planner import Candidates, Prices, plan_trees, search_for
+from ..drafting.planner import BATCH_FAIRNESS, Candidates, Prices, plan_trees, search_for
 from ..drafting.tree import Guess, Tree
 from .request import Request
 from .runner import Runner
@@ -22,6 +22,7 @@ class Engine:
         costs: What its steps cost. Without them, requests with the layout "auto" are refused.
         chunk: The most tokens of a prompt that one step reads. Between two chunks, other requests get a step.
         prompt_slots: The most slots of a step that reads several prompts.
+        fairness: How much the planner favours rows that lag behind. See `Prices`.
 
     Attributes:
         requests: Those that have not finished, starting with the one that has waited longest.
@@ -29,9 +30,15 @@ class Engine:
     """
 
     def __init__(
-        self, runner: Runner, costs: Costs | None = None, chunk: int | None = None, prompt_slots: int | None = None
+        self,
+        runner: Runner,
+        costs: Costs | None = None,
+        chunk: int | None = None,
+        prompt_slots: int | None = None,
+        fairness: float = BATCH_FAIRNESS,
     ) -> None:
         self.runner, self.costs, self.chunk, self.prompt_slots = runner, costs, chunk, prompt_slots
+        self.fairness = fairness
         self.requests: list[Request] = []
         self.forwards = 0
 
@@ -69,7 +76,7 @@ class Engine:
             row.state(turn.request.options if turn.may_draft else NO_GUESSES, turn.request.picker.tokens_left)
             for turn, row, _ in rows
         ]
-        prices = Prices.of(states, self.runner.limits, self.costs)
+        prices = Prices.of(states, self.runner.limits, self.costs, self.fairness)
         candidates = []
         for (_, row, count), state in zip(rows, states, strict=True):
             root = Guess(row.unread[count - 1])

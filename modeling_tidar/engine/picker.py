@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,6 +41,7 @@ class Picker:
         scores: If a list, gets the (rows, vocabulary) scores of each token. A finished row's are zero.
         logits: The same for the logits.
         logprobs: If a list, gets the log-probability of each of the first row's tokens, under its scores.
+        forced: Knows which tokens the processors will force. See `Grammar.forced`.
     """
 
     ids: Tensor
@@ -52,6 +54,7 @@ class Picker:
     scores: list[Tensor] | None = None
     logits: list[Tensor] | None = None
     logprobs: list[float] | None = None
+    forced: Callable[[Tensor, int, Collection[int]], list[int]] | None = None
 
     def __post_init__(self) -> None:
         self._open = [True] * len(self.ids)
@@ -65,7 +68,6 @@ class Picker:
         ends = [criterion.eos_token_id for criterion in self.criteria if type(criterion) is EosTokenCriteria]
         self._ends = {token for own in ends for token in own.flatten().tolist()}
         self._max_length = self.criteria.max_length or sys.maxsize
-        self._grammar: Grammar | None = None
         self._noise: NoiseAhead | None = None
 
     def foresight(self, vocabulary: int) -> Foresight:
@@ -77,7 +79,8 @@ class Picker:
         kinds = list(map(type, self.processors))
         if PrefixConstrainedLogitsProcessor in kinds:
             index, self.processors = kinds.index(PrefixConstrainedLogitsProcessor), LogitsProcessorList(self.processors)
-            self.processors[index], self._grammar = with_allowed_tokens(self.processors[index], Grammar)
+            self.processors[index], grammar = with_allowed_tokens(self.processors[index], Grammar)
+            self.forced = grammar.forced
         return _PickersForesight(self, vocabulary)
 
     @property
@@ -147,7 +150,7 @@ class _PickersForesight(Foresight):
 
     def forced(self, most: int) -> list[int]:
         picker = self._picker
-        tokens = picker._grammar.forced(picker.ids[0], most, picker._ends) if picker._grammar else []
+        tokens = picker.forced(picker.ids[0], most, picker._ends) if picker.forced else []
         return tokens if all(0 <= token < self._vocabulary for token in tokens) else []
 
     def noise(self, depth: int) -> Noise | None:

@@ -28,6 +28,7 @@ class PlainRunner(Runner):
         if model.drafter.head is not None:
             self.corrector = Corrector(model.backbone.embeddings, model.drafter.head, self.stock_layers.output_head)
         self.cache = RowCache()
+        self._parked: dict[int, list[Tensor]] = {}
         # Of the last plan: its keys and values, and each row's place and root.
         self._fresh: list[Tensor] = []
         self._placed: list[tuple[int, int]] = []
@@ -37,13 +38,24 @@ class PlainRunner(Runner):
 
     def close(self, row: int) -> None:
         self._fresh = []
-        self.cache.close(row)
+        if self._parked.pop(row, None) is None:
+            self.cache.close(row)
 
     def length(self, row: int) -> int:
         return self.cache.lengths[row]
 
     def entries(self, row: int) -> list[Tensor]:
         return self.cache.entries(row)
+
+    def copy(self, row: int, length: int) -> int:
+        entries = self._parked[row] if row in self._parked else self.entries(row)
+        return self.open([entry[:, :length] for entry in entries])
+
+    def park(self, row: int) -> int:
+        entries = self.entries(row)
+        self.close(row)  # In the store it would be padded to the longest row.
+        self._parked[row] = entries
+        return sum(entry.nbytes for entry in entries)
 
     def run(self, plan: Plan) -> list[RowOutput]:
         places = self.cache.arrange(plan.rows)

@@ -26,10 +26,21 @@ class Request:
         error: What stopped it, if it failed.
         has_overflowed: Whether one of its forwards was not finite. It has made no guesses since.
         entries: With `keeps_cache`, the keys and values of each row that has left.
+        spared: With `spares_rows`, the runner's rows that it has left open, for its client to copy and close.
+        guesses: How many guesses it has had checked.
     """
 
-    def __init__(self, prompts: list[Prompt], picker: Picker, options: Options, keeps_cache: bool = False) -> None:
-        self.picker, self.options, self.keeps_cache = picker, options, keeps_cache
+    def __init__(
+        self,
+        prompts: list[Prompt],
+        picker: Picker,
+        options: Options,
+        keeps_cache: bool = False,
+        spares_rows: bool = False,
+    ) -> None:
+        self.picker, self.options, self.keeps_cache, self.spares_rows = picker, options, keeps_cache, spares_rows
+        self.spared: list[int] = []
+        self.guesses = 0
         self.rows: list[Row] = []
         self.error: Exception | None = None
         self.has_overflowed = False
@@ -72,7 +83,10 @@ class Request:
                 continue
             if self.keeps_cache and not is_cut_off:
                 self.entries[row.index] = runner.entries(row.number)
-            runner.close(row.number)
+            if self.spares_rows and self.error is None:
+                self.spared.append(row.number)
+            else:
+                runner.close(row.number)
         self.rows = staying[::-1]
 
     def advance(
@@ -100,6 +114,7 @@ class Request:
             self._check_room(row, row.position + len(outcome.written))
             self._sources[row.index] += row.guesser.origins(outcome)
             self._accepted[len(outcome.path) - 1] += 1
+            self.guesses += len(outcome.tree.guesses) - 1
             row.advance(outcome, seconds)
         return [outcome.path for outcome in outcomes]
 

@@ -19,13 +19,15 @@ class Prompt:
 
     Attributes:
         text: Its tokens, without padding, as far as they are known. It may have come as embeddings or in a cache.
-        unread: The tokens, or the (length, width) embeddings, that `entries` do not cover. There is at least one.
+        unread: The tokens, or the (length, width) embeddings, that follow its first part. There is at least one.
         entries: The keys and values of its first part, as `Runner.open` takes them.
+        copied: In place of those, a row of the runner and how many of its tokens are the first part.
     """
 
     text: list[int]
     unread: list[int] | Tensor
     entries: list[Tensor] | None = None
+    copied: tuple[int, int] | None = None
 
     def check(self, limits: Limits) -> None:
         """Raises `ValueError` if a runner would fail on this prompt, and so take other requests down with it."""
@@ -33,7 +35,8 @@ class Prompt:
             raise ValueError("The prompt is empty.")
         if isinstance(self.unread, list) and not 0 <= min(self.unread) <= max(self.unread) < limits.vocabulary:
             raise ValueError(f"The prompt holds an id outside the vocabulary of {limits.vocabulary} tokens.")
-        limits.positions.check(len(self.unread) + (self.entries[0].shape[-2] if self.entries else 0), "prompt")
+        known = self.copied[1] if self.copied else self.entries[0].shape[-2] if self.entries else 0
+        limits.positions.check(known + len(self.unread), "prompt")
 
 
 class Row:
@@ -53,7 +56,7 @@ class Row:
         self.unread = [0] * len(prompt.unread) if isinstance(prompt.unread, Tensor) else prompt.unread
         self._embeds = prompt.unread if isinstance(prompt.unread, Tensor) else None
         self._tokens, self._seconds = 0, 0.0
-        self.number = runner.open(prompt.entries)
+        self.number = runner.copy(*prompt.copied) if prompt.copied else runner.open(prompt.entries)
 
     @property
     def position(self) -> int:

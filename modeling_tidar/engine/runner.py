@@ -45,6 +45,10 @@ class Runner(ABC):
     def entries(self, row: int) -> list[Tensor]:
         """Returns a copy of a row's cache: the keys, then the values, of each layer, all (heads, length, width)."""
 
+    @abstractmethod
     def copy(self, row: int, length: int) -> int:
         """Opens a row that starts with the first `length` tokens of another."""
-        return self.open([entry[:, :length] for entry in self.entries(row)])
+
+    @abstractmethod
+    def park(self, row: int) -> int:
+        """Sets aside a row that from now on is only copied or closed. Returns the bytes that it takes."""

@@ -3,9 +3,10 @@
 import copy
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from typing import Any
 
 import torch
 from tqdm.auto import tqdm
@@ -13,6 +14,8 @@ from transformers import (
     ContinuousBatchingConfig,
     EosTokenCriteria,
     GenerationConfig,
+    LogitsProcessor,
+    LogitsProcessorList,
     MaxLengthCriteria,
     StoppingCriteriaList,
 )
@@ -66,14 +69,15 @@ def longest_text(model: ModelParts, prompt: list[int], config: GenerationConfig)
     return len(prompt) + config.max_new_tokens
 
 
-def _request_for(
+def picker_for(
     model: ModelParts,
     prompt: list[int],
     config: GenerationConfig,
-    options: Options,
     generator: torch.Generator | None,
-    with_logprobs: bool,
-) -> Request:
+    first: Sequence[LogitsProcessor] = (),
+    **more: Any,
+) -> Picker:
+    """Returns a picker for one prompt. The processors `first` come before the config's, and `more` goes to `Picker`."""
     ids = torch.tensor([prompt], device=model.backbone.device)
     config = copy.copy(config)
     config.max_length = longest_text(model, prompt, config)
@@ -82,11 +86,8 @@ def _request_for(
     criteria = StoppingCriteriaList([MaxLengthCriteria(config.max_length)])
     if config.eos_token_id is not None:
         criteria.append(EosTokenCriteria(config.eos_token_id))
-    processors = processors_for(model.whole, config, ids)
-    picker = Picker(
-        ids, processors, criteria, bool(config.do_sample), generator, logprobs=[] if with_logprobs else None
-    )
-    return Request([Prompt(prompt, prompt)], picker, options)
+    processors = LogitsProcessorList([*first, *processors_for(model.whole, config, ids)])
+    return Picker(ids, processors, criteria, bool(config.do_sample), generator, **more)
 
 
 def _names(index: int, count: int) -> Iterator[str]:
@@ -120,7 +121,9 @@ def run_batch(
         while waiting or running:
             while waiting and len(running) < (batching.max_requests_per_batch or _MOST_REQUESTS):
                 result, stream = waiting.pop()
-                request = _request_for(model, result.prompt_ids, config, options, stream, batching.return_logprobs)
+                prompt, logprobs = result.prompt_ids, list[float]() if batching.return_logprobs else None
+                picker = picker_for(model, prompt, config, stream, logprobs=logprobs)
+                request = Request([Prompt(prompt, prompt)], picker, options)
                 engine.add(request)
                 running[request], result.lifespan = result, (time.perf_counter(), -1)
             for request in engine.step():

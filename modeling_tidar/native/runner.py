@@ -159,6 +159,14 @@ class NativeRunner(Runner):
         layers = (cache.read(layer, length, threads) for layer in range(self.model.layers if length else 0))
         return [part for layer in layers for part in torch.from_numpy(layer).to(self.model.dtype)]
 
+    def copy(self, row: int, length: int) -> int:
+        twin = next(self._numbers)
+        self._caches[twin], self._lengths[twin] = self._caches[row].prefix(length), length
+        return twin
+
+    def park(self, row: int) -> int:
+        return self._caches[row].bytes()
+
     def run(self, plan: Plan) -> list[RowOutput]:
         core, block_size = self.model.core, self.limits.block_size
         self._ran = list(zip(plan.rows, plan.roots, strict=True))

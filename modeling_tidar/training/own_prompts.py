@@ -6,7 +6,7 @@ import re
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedTokenizerBase
 
 from ..data.batches import stops_of
-from ..data.templates import MARK
+from ..data.rendering import MARK
 from ..modeling_tidar import TiDARForCausalLM
 from .hardware import batch_size_on
 

@@ -50,6 +50,25 @@ void Cache::keep(Team& team, int start, const std::vector<int>& indices) {
   });
 }
 
+Cache Cache::prefix(int length) const {
+  require(length >= 0 && length <= capacity_, "The cache has no such entries.");
+  Cache copy(model_);
+  copy.reserve(length);
+  const int whole = length - length % kCacheGrain;  // The entries of one grain are interleaved.
+  std::vector<float> key(model_->head_width), value(model_->head_width);
+  for (int layer = 0; length && layer < int(layers_.size()); ++layer)
+    for (int head = 0; head < model_->shared_heads; ++head) {
+      const Entries from = entries(layer, head), to = copy.entries(layer, head);
+      std::memcpy(to.keys, from.keys, strip_bytes(whole));
+      std::memcpy(to.values, from.values, strip_bytes(whole));
+      for (int index = whole; index < length; ++index) {
+        model_->kernels->get_entry(from, index, key.data(), value.data());
+        model_->kernels->put_entry(to, index, key.data(), value.data());
+      }
+    }
+  return copy;
+}
+
 void Cache::write(int layer, int length, const float* from) {
   require(layer >= 0 && layer < int(layers_.size()), "There is no such layer.");
   reserve(length);

@@ -15,12 +15,15 @@ class Cache {
 
   const Model& model() const { return *model_; }
   int capacity() const { return capacity_; }
+  size_t bytes() const { return layers_.size() * 2 * model_->shared_heads * strip_bytes(capacity_); }
   Entries entries(int layer, int head) const;
 
   // Makes room for `count` entries, and keeps what it holds.
   void reserve(int count);
   // Moves the entry at `start + indices[i]` to `start + i`. The indices must rise.
   void keep(Team& team, int start, const std::vector<int>& indices);
+  // Returns a cache with the first `length` entries, to the bit, and nothing of the others.
+  Cache prefix(int length) const;
   // Copy a layer's first `length` entries from or to floats of the shape (keys and values, heads, length, width).
   void write(int layer, int length, const float* from);
   void read(Team& team, int layer, int length, float* to) const;

@@ -141,6 +141,8 @@ void bind_running(nb::module_& module) {
   nb::class_<Cache>(module, "Cache")
       .def(nb::init<std::shared_ptr<const Model>>(), "model"_a)
       .def("reserve", &Cache::reserve)
+      .def("bytes", &Cache::bytes)
+      .def("prefix", &Cache::prefix, nb::call_guard<nb::gil_scoped_release>())
       .def("keep", &keep)
       .def("write", &write_layer)
       .def("read", &read_layer);

@@ -1,0 +1,110 @@
+"""`tidar serve`."""
+
+import argparse
+import gc
+import importlib.util
+import ipaddress
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ..checks import check_number
+from .models import Commands, add_model_arguments, add_tune_argument, drafting_options, start_service
+
+if TYPE_CHECKING:
+    from ..serve.server import Server
+
+_NEEDS = ("fastapi", "uvicorn", "openai", "llguidance", "prometheus_client")
+
+
+def add_to(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "serve",
+        help="run an OpenAI-compatible server",
+        description="Serves /v1/chat/completions, /v1/completions, /v1/models, /health and /metrics.",
+        epilog="example: tidar serve --port 8000",
+    )
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="default: %(default)s, which only this machine can reach")
+    add("--port", type=int, default=8000, help="0 picks a free one; default: %(default)s")
+    add("--api-key", metavar="KEY", help="what clients must send; default: the variable TIDAR_API_KEY, or none")
+    add("--name", help="what requests call the model; default: --model")
+    add("--max-length", type=int, metavar="N", help="tokens of a prompt and its answer; default: the model's limit")
+    add("--max-rows", type=int, default=32, metavar="N", help="answers that are written at once; default: %(default)s")
+    add("--max-queue", type=int, default=256, metavar="N", help="answers that may wait; default: %(default)s")
+    add("--cache-mb", type=int, default=1024, metavar="N", help="memory for cached prefixes; default: %(default)s")
+    add_tune_argument(parser)
+    add = add_model_arguments(parser)
+    add("--max-new-tokens", type=int, metavar="N", help="for requests without max_tokens; default: all that fit")
+    add("--temperature", type=float, metavar="T", help="for requests without one; default: the model's, or 1")
+    parser.set_defaults(run=run)
+
+
+def _check(args: argparse.Namespace) -> None:
+    if missing := [name for name in _NEEDS if importlib.util.find_spec(name) is None]:
+        raise ImportError(f"Serving needs {', '.join(missing)}. Install the package with its extra: '.[serve]'.")
+    check_number("--port", args.port, 0, 65535, whole=True)
+    least = {"max_length": 2, "max_rows": 1, "max_queue": 0, "cache_mb": 0, "max_new_tokens": 1, "temperature": 0}
+    for name, low in least.items():
+        if getattr(args, name) is not None:
+            check_number(f"--{name.replace('_', '-')}", getattr(args, name), low, whole=name != "temperature")
+    if (key := _api_key(args)) is not None and not (key.isascii() and key.isprintable() and key.split() == [key]):
+        raise ValueError("An API key must be ASCII text without spaces, and cannot be empty.")
+    drafting_options(args)
+
+
+def _api_key(args: argparse.Namespace) -> str | None:
+    return os.environ.get("TIDAR_API_KEY") if args.api_key is None else args.api_key
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    """Takes the port before the model is loaded, so that a taken one is known at once."""
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family)
+    except OSError as error:
+        raise OSError(f"Cannot listen on {host}, port {port}: {error.strerror}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
+    return listener
+
+
+def make_server(args: argparse.Namespace) -> tuple["Server", str]:
+    """Loads the model. Returns its server, and a description."""
+    from ..serve.intake import Intake
+    from ..serve.server import Server
+
+    service = start_service(args, rows=args.max_rows, cache_bytes=args.cache_mb * 1024**2)
+    config, limit = service.model.generation_config, service.limits.positions.drafting_limit
+    if (args.max_length or limit) > limit:
+        raise ValueError(f"--max-length is {args.max_length}, and the model has {limit} positions.")
+    temperature = (config.do_sample and config.temperature) or 1.0 if args.temperature is None else args.temperature
+    intake = Intake(service, args.name or args.model, args.max_length or limit, args.max_new_tokens, temperature)
+    description = f"{intake.name} ({service.runner_name} runner, up to {intake.max_length:,} tokens)"
+    return Server(service, intake, args.max_queue, _api_key(args)), description
+
+
+def _on_first_signal(stop: Callable[[], None]) -> None:
+    def handle(*_: object) -> None:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+        os.write(2, b"Finishing the open requests. A second signal ends them.\n")
+        stop()
+
+    for number in (numbers := (signal.SIGTERM, signal.SIGINT)):
+        signal.signal(number, handle)
+
+
+def run(args: argparse.Namespace) -> None:
+    _check(args)
+    with _bound(args.host, args.port) as listener:
+        server, description = make_server(args)
+        host, port = listener.getsockname()[:2]
+        if not (ipaddress.ip_address(host).is_loopback or _api_key(args)):
+            print("Anyone who can reach this machine can use the model. Set --api-key.", file=sys.stderr)
+        gc.freeze()  # A full collection would otherwise go through all of torch and Transformers, between two steps.
+        _on_first_signal(server.stop)
+        print(f"Serving {description} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", flush=True)
+        server.run(listener)

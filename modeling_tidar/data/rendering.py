@@ -1,0 +1,82 @@
+"""Renders a chat with a tokenizer's template, and finds out what the template leaves out."""
+
+import contextlib
+import itertools
+import json
+from typing import Any, cast
+
+import jinja2
+from transformers import PreTrainedTokenizerBase
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from .chats import Chat, Turn
+
+# Stands for a message's content, to find where a template puts it.
+MARK = "Zq7Mark7qZ"
+
+
+def _with_calls_as(turn: Turn, no_content: str | None, as_text: bool) -> Turn:
+    if "tool_calls" not in turn:
+        return turn
+    calls = [call | {"function": dict(call["function"])} for call in turn["tool_calls"]]
+    for function in (call["function"] for call in calls):
+        if as_text and not isinstance(function["arguments"], str):
+            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+    return turn | {"content": turn["content"] or no_content, "tool_calls": calls}
+
+
+def _renamed(call: dict[str, Any]) -> dict[str, Any]:
+    return call | {"function": call["function"] | {"name": MARK}}
+
+
+def _lacks_content(turns: list[Turn]) -> bool:
+    """`apply_chat_template` may take such a key out, and R1's template shows a call only beside it."""
+    return any(turn["content"] is None for turn in turns)
+
+
+class Template:
+    """A tokenizer's chat template, with the `variables` that it is given besides the chat."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, **variables: Any) -> None:
+        self.tokenizer, self.variables = tokenizer, variables
+
+    def render(self, turns: list[Turn], tools: list[Any] | None, opens: bool = False) -> str:
+        """Returns the text of a chat. If it `opens`, that ends with the start of an answer."""
+        tokenizer, options = self.tokenizer, self.variables | {"add_generation_prompt": opens}
+        try:
+            if _lacks_content(turns):
+                options |= {"chat_template": tokenizer.get_chat_template(None, tools), **tokenizer.special_tokens_map}
+                return render_jinja_template([turns], tools, **options)[0][0]
+            return str(tokenizer.apply_chat_template(turns, tools, tokenize=False, **options))
+        except (jinja2.TemplateError, TypeError) as error:
+            raise ValueError(f"the chat template refuses it: {error}") from error
+
+    def prompt(self, turns: list[Turn], tools: list[Any] | None) -> list[int]:
+        """Returns the tokens that ask for the next answer."""
+        text = self.render(turns, tools, True)
+        if getattr(self.tokenizer, "sanitize_control_tokens", False):  # Only this call keeps them as text.
+            options = self.variables | {"add_generation_prompt": True, "return_dict": False}
+            return cast(list[int], self.tokenizer.apply_chat_template(turns, tools, **options))
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def showing_calls(self, chat: Chat) -> list[Turn] | None:
+        """Returns the turns with their tool calls in a form that the template shows, if there is one.
+
+        Templates differ on whether a call's message has None as content, and whether its arguments are a text.
+        """
+        last = max(index for index, turn in enumerate(chat.turns) if "tool_calls" in turn)
+        for as_text, no_content in itertools.product((False, True), ("", None)):
+            turns = [_with_calls_as(turn, no_content, as_text) for turn in chat.turns]
+            with contextlib.suppress(ValueError):
+                marked = turns[last] | {"tool_calls": [_renamed(call) for call in turns[last]["tool_calls"]]}
+                if MARK in self.render([*turns[:last], marked], chat.tools):
+                    return turns
+        self.render(chat.turns[: last + 1], chat.tools)  # Raises if the template has said why.
+        return None
+
+    def shows_tools(self, turns: list[Turn], tools: list[Any]) -> bool:
+        return self.render(turns, tools, True) != self.render(turns, None, True)
+
+    def shows_role(self, turns: list[Turn], tools: list[Any] | None, role: str) -> bool:
+        marked = [turn | {"content": MARK} if turn["role"] == role else turn for turn in turns]
+        return MARK in self.render(marked, tools, True)

@@ -1,0 +1,187 @@
+"""What the server refuses, and how."""
+
+import json
+import shutil
+import socket
+import typing
+
+import pytest
+from served import SKY, serving, user
+from tiny import convert, make_tokenizer
+
+from modeling_tidar.cli import main
+
+openai = pytest.importorskip("openai")
+pytest.importorskip("llguidance")
+CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
+CALL = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "sky", "arguments": "{}"}}]}
+
+
+def refusal(response, status=400):
+    assert response.status_code == status, response.text
+    assert set(response.json()["error"]) == {"message", "type", "param", "code"}
+    return openai.types.ErrorObject.model_validate(response.json()["error"])
+
+
+def schema(own):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": own}}}
+
+
+def test_each_of_openais_fields_is_taken_or_known_to_change_nothing_or_refused():
+    from modeling_tidar.serve.fields import ChatBody, CompletionBody
+
+    for body, theirs in ((ChatBody, openai.types.chat), (CompletionBody, openai.types)):
+        names = set(typing.get_type_hints(theirs.completion_create_params.CompletionCreateParamsStreaming))
+        ours = {*body.model_fields, *body.ignored, *body.refused}
+        assert ours - names == {"top_k", "min_p", "repetition_penalty"}
+        for name in names - ours:  # One that is newer than the server.
+            with pytest.raises(Exception, match=f"cannot honour the field '{name}'"):
+                body.parse(
+                    json.dumps({"messages": user("a"), name: 1} if body is ChatBody else {"prompt": "a", name: 1})
+                )
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"messages": []}, "messages"),
+        ({"messages": None}, "messages"),
+        ({"messages": ["a"]}, "messages[0]"),
+        ({"messages": [{"role": "robot", "content": "a"}]}, "messages[0].role"),
+        ({"messages": [{"role": "user"}]}, "messages[0]"),
+        ({"messages": user([{"type": "image_url", "image_url": {"url": "a.png"}}])}, "messages[0].content"),
+        ({"messages": user("a " * 3000)}, "messages"),
+        ({"max_tokens": 2048}, "messages"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": "5"}, "max_tokens"),
+        ({"n": 33}, "n"),
+        ({"n": True}, "n"),
+        ({"temperature": 2.5}, "temperature"),
+        ({"seed": 2**64}, "seed"),
+        ({"stop": [""]}, "stop[0]"),
+        ({"logit_bias": {"9999": 1}}, "logit_bias"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"modalities": ["audio"]}, "modalities"),
+        ({"web_search_options": {}}, "web_search_options"),
+        ({"functions": [SKY["function"]]}, "functions"),
+        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"chat_template": "a"}, "chat_template"),
+        ({"chat_template_kwargs": {"chat_template": "a"}}, "chat_template_kwargs"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [SKY], "tool_choice": {"type": "function", "function": {"name": "b"}}}, "tool_choice"),
+        ({"tools": [SKY], "tool_choice": ["sky"]}, "tool_choice"),
+        ({"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "tools[0].type"),
+        ({"tools": [{"type": "function", "function": {"name": "a", "strict": True}}]}, "tools"),
+        ({"tools": [SKY], "response_format": {"type": "json_object"}}, "response_format"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        (schema({"type": "pear"}), "response_format"),
+        (schema({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}), "response_format"),
+        (schema({"enum": ["a" * 70_000]}), "response_format"),
+        ({"prompt": ""}, "prompt"),
+        ({"prompt": [[1], []]}, "prompt"),
+        ({"prompt": [1, "a"]}, "prompt"),
+        ({"prompt": [-1]}, "prompt"),
+        ({"prompt": [10**30]}, "prompt"),
+        ({"prompt": ["a"] * 17, "n": 2}, "prompt"),
+        ({"prompt": "a", "suffix": "b"}, "suffix"),
+        ({"prompt": "a", "best_of": 2}, "best_of"),
+        ({"prompt": "a", "echo": True, "logprobs": 1}, "echo"),
+    ],
+)
+def test_a_bad_field_gets_a_400_that_names_it(served, fields, param):
+    path, body = (COMPLETE, fields) if "prompt" in fields else (CHAT, {"messages": user("a")} | fields)
+    for stream in (False, True):
+        error = refusal(served.http.post(path, json=body | {"stream": stream}))
+        assert (error.param, error.type) == (param, "invalid_request_error")
+
+
+@pytest.mark.parametrize(
+    "raw", [b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b'{"prompt": "a", "top_p": NaN}', b"[" * 100_000]
+)
+def test_a_body_that_is_no_json_object_gets_a_400(served, raw):
+    assert "JSON" in refusal(served.http.post(COMPLETE, content=raw)).message
+
+
+def test_a_request_can_name_no_file_and_no_other_model(served, chat_folder, tmp_path):
+    (path := tmp_path / "schema.json").write_text('{"type": "boolean"}')
+    assert refusal(served.http.post(CHAT, json={"messages": user("a")} | schema({"$ref": path.as_uri()})))
+    with pytest.raises(openai.NotFoundError, match="This server has 'tiny'") as caught:
+        served.chat("a", model=str(chat_folder))
+    assert caught.value.code == "model_not_found"
+    assert refusal(served.http.get("/v1/models/other"), 404).param == "model"
+    assert refusal(served.http.get("/docs"), 404) and refusal(served.http.get(CHAT), 405)
+
+
+def test_a_large_body_is_refused_before_it_has_come(served):
+    with socket.create_connection(("127.0.0.1", served.port), timeout=60) as connection:
+        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 99999999999\r\n\r\n")
+        assert connection.recv(12) == b"HTTP/1.1 413"
+    assert "limit" in refusal(served.http.post(COMPLETE, content=iter([b" " * 2**20] * 3)), 413).message
+
+
+def test_all_but_health_needs_the_api_key(chat_folder, monkeypatch):
+    monkeypatch.setenv("TIDAR_API_KEY", "sesame")
+    with serving(chat_folder) as served:
+        for key in (
+            {},
+            {"Authorization": "Bearer other"},
+            {"Authorization": "sesame"},
+            {"Authorization": b"Bearer \xe9"},
+        ):
+            for method, path in (("POST", CHAT), ("POST", COMPLETE), ("GET", "/v1/models"), ("GET", "/metrics")):
+                assert refusal(served.http.request(method, path, headers=key), 401).code == "invalid_api_key"
+        assert served.http.get("/health").json() == {"status": "ok"}
+        served.client.api_key = "sesame"
+        assert served.complete("a", max_tokens=1).usage.completion_tokens == 1
+
+
+def test_what_a_template_would_drop_is_refused(chat_folder, tmp_path):
+    shutil.copytree(chat_folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text(
+        "{% for m in messages if m.role != 'system' %}{% if m.content == 'no' %}{{ raise_exception('Not that.') }}"
+        "{% endif %}<turn>{{ m.role }}:{{ m.content }}<end>{% endfor %}<turn>assistant:"
+    )
+    with serving(tmp_path) as served:
+        for messages, fields, message in [
+            ("a", {"tools": [SKY]}, "does not show tools"),
+            ([*user("a"), CALL, *user("b")], {}, "does not show tool calls"),
+            ([{"role": "developer", "content": "a"}, *user("b")], {}, "does not show 'system' messages"),
+            ("no", {}, "Not that"),
+        ]:
+            with pytest.raises(openai.BadRequestError, match=message):
+                served.chat(messages, **fields)
+
+
+def test_calls_that_could_not_be_read_are_refused(chat_folder, tmp_path):
+    shutil.copytree(chat_folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<end>"}')
+    with serving(tmp_path) as served, pytest.raises(openai.BadRequestError, match="no response template"):
+        served.chat("a", tools=[SKY])
+
+
+def test_a_model_without_a_template_or_a_byte_vocabulary_still_completes(tmp_path):
+    convert("gpt2").save_pretrained(tmp_path)
+    (tokenizer := make_tokenizer()).chat_template = None
+    tokenizer.save_pretrained(tmp_path)
+    with serving(tmp_path) as served:
+        answer = served.complete("a b", logit_bias={"6": 100}, max_tokens=158, logprobs=1).choices[0]
+        assert (answer.text, answer.logprobs.tokens) == (" c" * 158, ["c"] * 158)
+        with pytest.raises(openai.BadRequestError, match="no chat template"):
+            served.chat("a")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--port", "70000"], "--port must be"),
+        (["--max-rows", "0"], "--max-rows must be"),
+        (["--api-key", ""], "cannot be empty"),
+        (["--port", "0", "--max-length", "5000"], "the model has 2048 positions"),
+        (["--port", "TAKEN"], "Cannot listen on 127.0.0.1"),
+    ],
+)
+def test_bad_flags_get_a_message(chat_folder, capsys, flags, message):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        flags = [flag.replace("TAKEN", str(taken.getsockname()[1])) for flag in flags]
+        assert main(["serve", "--model", str(chat_folder), *flags]) == 1
+    assert message in capsys.readouterr().err
