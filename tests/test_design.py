@@ -15,7 +15,7 @@ MODULES = {path.relative_to(ROOT).with_suffix("").parts: ast.parse(path.read_tex
 LAYERS = [
     ["__main__"],
     ["cli"],
-    ["bench", "serve", "training"],
+    ["bench", "serve", "training", "vllm_plugin"],
     ["data", "__init__"],
     ["native"],
     ["modeling_tidar"],

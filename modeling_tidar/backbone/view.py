@@ -4,6 +4,7 @@ The backbone itself is never patched. So it stays the stock model, and each trai
 of its view, which keeps threads apart and survives the second pass of gradient checkpointing.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
@@ -71,24 +72,33 @@ class _Member(nn.Module):
         return self.shared.forward(hidden, self.index)
 
 
+def twins_of(model: nn.Module) -> Callable[[str], nn.Module]:
+    """Returns what copies the module with a name, once, into a copy of `model`. That copy has the empty name."""
+    twins = {"": shallow_copy(model)}
+
+    def twin(name: str) -> nn.Module:
+        parent = ""
+        for path in itertools.accumulate(name.split(".") if name else (), "{}.{}".format):
+            if path not in twins:
+                twins[path] = shallow_copy(model.get_submodule(path))
+                children_of(twins[parent])[path.rpartition(".")[2]] = twins[path]
+            parent = path
+        return twins[name]
+
+    return twin
+
+
 def view_of(
     decoder: nn.Module, groups: list[tuple[str, ...]], projections: Sequence[Callable[[Tensor], Sequence[Tensor]]]
 ) -> nn.Module:
     """Returns a view in which each of `projections` gives the outputs of the layers in one of `groups`."""
-    twins = {"": shallow_copy(decoder)}
-
-    def twin(name: str) -> nn.Module:
-        if name not in twins:
-            parent, _, last = name.rpartition(".")
-            twins[name] = children_of(twin(parent))[last] = shallow_copy(decoder.get_submodule(name))
-        return twins[name]
-
+    twin = twins_of(decoder)
     for group, projection in zip(groups, projections, strict=True):
         shared = _Shared(projection)
         for index, name in enumerate(group):
             parent, _, last = name.rpartition(".")
             children_of(twin(parent))[last] = _Member(shared, index)
-    return twins[""]
+    return twin("")
 
 
 def shallow_tree(module: nn.Module) -> nn.Module:

@@ -1,9 +1,11 @@
 """`tidar export`."""
 
 import argparse
+import shlex
 from pathlib import Path
 
 from ..configuration_tidar import TiDARConfig
+from ..hub.drafter_files import DRAFTER_SUBFOLDER
 from ..modeling_tidar import TiDARForCausalLM
 from .models import Commands, load_tokenizer, read_config
 
@@ -17,8 +19,10 @@ def add_to(commands: Commands) -> None:
     )
     parser.add_argument("model", help="a folder or Hub id that holds a TiDAR checkpoint")
     parser.add_argument("folder", help="a new or empty folder")
-    parser.add_argument("--drafter", action="store_true", help="write the drafter of a frozen backbone instead")
-    parser.add_argument("--int8", action="store_true", help="with --drafter: store it in 8 bits")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--drafter", action="store_true", help="write the drafter of a frozen backbone instead")
+    add("--vllm", action="store_true", help=f"also write its drafter, in the subfolder {DRAFTER_SUBFOLDER}")
+    parser.add_argument("--int8", action="store_true", help="with --drafter or --vllm: store the drafter in 8 bits")
     parser.set_defaults(run=run)
 
 
@@ -26,14 +30,21 @@ def run(args: argparse.Namespace) -> None:
     folder = Path(args.folder)
     if folder.exists() and any(folder.iterdir()):
         raise FileExistsError(f"{folder} is not empty.")
-    if args.int8 and not args.drafter:
-        raise ValueError("--int8 goes with --drafter.")
+    if args.int8 and not (args.drafter or args.vllm):
+        raise ValueError("--int8 goes with --drafter or --vllm.")
     if not isinstance(read_config(args.model), TiDARConfig):
         raise ValueError(f"{args.model} is not a TiDAR checkpoint.")
     model = TiDARForCausalLM.from_pretrained(args.model)
+    if args.vllm and model.config.d_input:
+        raise ValueError("vLLM cannot run a model with d_input.")
     if args.drafter:
         model.save_drafter(folder, int8=args.int8)
     else:
         load_tokenizer(args).save_pretrained(folder)
         model.to_backbone().save_pretrained(folder)
     print(f"Saved the {'drafter' if args.drafter else 'stock model and its tokenizer'} in {folder}")
+    if args.vllm:
+        # From here on it is the drafter of a fixed model: the one that was just written.
+        model.config.freeze_backbone, model.config.backbone_source = True, {"name": str(folder.resolve())}
+        model.save_drafter(folder / DRAFTER_SUBFOLDER, int8=args.int8)
+        print(shlex.join(["vllm", "serve", str(folder), "--speculative-config", '{"method": "tidar"}']))

@@ -44,6 +44,12 @@ def _names_of(group: Sequence[str]) -> tuple[str, str]:
     return f"{layers}-down", f"{layers}-up"
 
 
+def layers_of(name: str) -> list[str]:
+    """Returns the group of layers that one of `_names_of` stands for."""
+    first, *siblings = name.rpartition("-")[0].replace("-", ".").split(",")
+    return [first, *(first.removesuffix(first.rpartition(".")[2]) + own for own in siblings)]
+
+
 class Updates(nn.Module):
     """The low-rank updates of all groups of layers. Each starts at zero.
 

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,16 +15,18 @@ from huggingface_hub import HfApi
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 from transformers.utils.hub import create_and_tag_model_card
 
+from ..backbone.adapter import Backbone
 from ..backbone.fingerprint import has_other_weights
 from ..configuration_tidar import TiDARConfig
-from ..drafter.weights import Drafter, first_not_finite
+from ..drafter.weights import Drafter, Updates, first_not_finite
 from .card import fill_card, hide_local_paths
 from .downloads import find_file, naming_refusals
 
+DRAFTER_SUBFOLDER = "drafter"  # Where a stock model keeps its drafter, for vLLM.
 _WEIGHTS_NAME = "drafter.safetensors"
 _SCALE = ".scale"
 # The settings that decide which weights a drafter has.
@@ -59,16 +62,33 @@ class SavedDrafter:
 
     def check_made_for(self, backbone: PreTrainedModel, is_strict: bool) -> None:
         """Raises `ValueError` for a backbone of other sizes and, if `is_strict`, for one with other weights."""
-        refusal = f"The drafter {self.source!r} was made for another backbone than {backbone.name_or_path or 'this'}"
-        for name in _SIZES:
-            made_for, found = getattr(self.config.text_config, name), getattr(backbone.config, name)
-            if made_for != found:
-                raise ValueError(f"{refusal}: one with {name}={made_for!r}, not {found!r}.")
+        check_sizes(self.source, self.config, backbone.config)
         if is_strict and has_other_weights(backbone, self.config.backbone_fingerprint or []):
             raise ValueError(
-                f"{refusal}: one with the same sizes and other weights. For a fine-tuned or quantized copy of its own, "
-                "pass strict_drafter=False, or --no-strict-drafter to the command."
+                f"{_refusal(self.source, backbone.config)}: one with the same sizes and other weights. For a fine-tuned "
+                "or quantized copy of its own, pass strict_drafter=False, or --no-strict-drafter to the command."
             )
+
+    def named_weights(self) -> dict[str, Tensor]:
+        """Returns the weights under today's names, for a reader that has no backbone."""
+        if not any(re.match(r"updates\.\d+\.", name) for name in self.weights):
+            return self.weights
+        with torch.device("meta"):
+            updates = Updates(Backbone(AutoModelForCausalLM.from_config(self.config.text_config)), rank=1)
+        renames = updates.match_names({name.removeprefix("updates.") for name in self.weights})
+        renames = {f"updates.{old}": f"updates.{new}" for old, new in renames.items()}
+        return {renames.get(name, name): weight for name, weight in self.weights.items()}
+
+
+def _refusal(source: str, backbone: PreTrainedConfig) -> str:
+    return f"The drafter {source!r} was made for another backbone than {backbone.name_or_path or 'this'}"
+
+
+def check_sizes(source: str, drafter: TiDARConfig, backbone: PreTrainedConfig) -> None:
+    for name in _SIZES:
+        made_for, found = getattr(drafter.text_config, name), getattr(backbone, name)
+        if made_for != found:
+            raise ValueError(f"{_refusal(source, backbone)}: one with {name}={made_for!r}, not {found!r}.")
 
 
 def write_drafter(config: TiDARConfig, drafter: Drafter, folder: str | os.PathLike[str], int8: bool) -> None:
