@@ -215,6 +215,8 @@ def shallow_copy(module: nn.Module) -> nn.Module:
         vars(twin)["forward"] = functools.partial(vars(module)["forward"].func, twin)
     elif vars(module).get("forward") == types.MethodType(type(module).forward, module):
         del vars(twin)["forward"]  # So does what it leaves behind when it takes its hook off.
+    elif getattr(vars(module).get("forward"), "__self__", None) is module:
+        vars(twin)["forward"] = types.MethodType(vars(module)["forward"].__func__, twin)  # As vLLM fuses a layer.
     return twin
 
 

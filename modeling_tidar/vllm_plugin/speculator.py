@@ -20,11 +20,13 @@ from ..drafter.weights import PreviousTokenHead
 from ..hub.drafter_files import read_drafter
 from .method import check_setup, logger, with_drafter
 from .slots import Slots
-from .view import updated_view
+from .view import check_updates_ran, updated_view
 
 
 class TiDARSpeculator(DraftModelSpeculator):
     """Its `model` is a view of the target, and shares the target's layers of attention and their cache."""
+
+    _has_run = False
 
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         check_setup(vllm_config)
@@ -139,6 +141,9 @@ class TiDARSpeculator(DraftModelSpeculator):
             skip_compiled=True,  # The compiled code has no updates.
         ):
             states = self.model(input_ids=None, positions=slots.positions[:requests].flatten(), inputs_embeds=embeds)
+        if not self._has_run:
+            check_updates_ran(self.model)
+            self._has_run = True
         self._guess(*states.unflatten(0, (requests, -1)).unbind(1))
 
     def _guess(self, root: Tensor, *masks: Tensor) -> None:

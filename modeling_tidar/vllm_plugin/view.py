@@ -17,13 +17,17 @@ _JOINED_ALIKE = ("gpt2", "phi3")
 class _UpdatedProduct:
     """Stands in for a layer's `quant_method`, and so adds the update before the ranks add up their parts."""
 
+    has_run = False
+
     def __init__(self, layer: LinearBase, down: Tensor, up: Tensor, is_mask: Tensor) -> None:
         self._layer, self._is_mask = layer, is_mask
         self._down, self._up = (own.to(is_mask, copy=True).contiguous() for own in (down, up))
 
     def apply(self, _: LinearBase, hidden: Tensor, bias: Tensor | None = None) -> Tensor:
-        narrow = linear(hidden, self._down).unflatten(0, (-1, len(self._is_mask))) * self._is_mask
-        return self._layer.quant_method.apply(self._layer, hidden, bias=bias) + linear(narrow.flatten(0, 1), self._up)
+        self.has_run = True
+        output = self._layer.quant_method.apply(self._layer, hidden, bias=bias)
+        narrow = linear(hidden, self._down).view(-1, len(self._is_mask), len(self._down)) * self._is_mask
+        return output + linear(narrow, self._up).view(output.shape)
 
 
 def _share(layer: LinearBase, down: Tensor, up: Tensor, places: list[int]) -> tuple[Tensor, Tensor]:
@@ -70,3 +74,10 @@ def updated_view(model: nn.Module, weights: dict[str, Tensor], is_mask: Tensor) 
             product = _UpdatedProduct(layers[name], *update, is_mask)
             vars(twin(name)).update(quant_method=product, requires_unquantized_input=True)
     return twin("")
+
+
+def check_updates_ran(view: nn.Module) -> None:
+    """Raises if a forward has passed by one of the view's layers. The guesses would be poor."""
+    for name, layer in view.named_modules():
+        if isinstance(product := getattr(layer, "quant_method", None), _UpdatedProduct) and not product.has_run:
+            raise ValueError(f"The method 'tidar' cannot update {name}, which vLLM's model does not call as a layer.")

@@ -1,0 +1,31 @@
+"""PyTorch in place of vLLM's compiled CPU operators. `.ci/vllm` copies this over vLLM's extension modules."""
+
+import torch
+
+
+def write_entries(key, value, keys, values, places, *_):
+    kept = (places >= 0).nonzero()[:, 0]
+    block, offset = places[kept] // keys.shape[2], places[kept] % keys.shape[2]
+    assert block.all(), "Block 0 belongs to no request."
+    keys[block, :, offset], values[block, :, offset] = key[kept], value[kept]
+
+
+def attend(query, keys, values, output, starts, lengths, scale, is_causal, slopes, window, tables, softcap, *_):
+    assert is_causal and slopes is None and not softcap
+    for start, end, length, table in zip(starts.tolist(), starts[1:].tolist(), lengths.tolist(), tables, strict=False):
+        blocks = table[: -(-length // keys.shape[2])]
+        key, value = (own[blocks].transpose(0, 1).flatten(1, 2)[:, :length] for own in (keys, values))
+        behind = torch.arange(length - (end - start), length)[:, None] - torch.arange(length)
+        seen = (behind >= 0) & (behind < (window if window > 0 else length))
+        own = query[start:end].transpose(0, 1)
+        own = torch.nn.functional.scaled_dot_product_attention(own, key, value, seen, scale=scale, enable_gqa=True)
+        output[start:end] = own.transpose(0, 1)
+
+
+vars(torch.ops._C).update(
+    init_cpu_memory_env=lambda *_: None,
+    get_scheduler_metadata=lambda *_: torch.empty(0),
+    cpu_attn_has_isa=lambda name: name == "vec",
+    cpu_attn_reshape_and_cache=write_entries,
+    cpu_attention_with_kv_cache=attend,
+)
