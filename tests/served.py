@@ -47,7 +47,8 @@ _TEXTS = [
 
 def make_folder(folder):
     backend = Tokenizer(models.BPE())
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    steps = [pre_tokenizers.Split(":", "isolated"), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
     special, alphabet = ["<end>", "<turn>", "<call>", "</call>"], pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(special_tokens=special, initial_alphabet=alphabet, show_progress=False)
     backend.train_from_iterator([text.encode("ascii", "ignore").decode() for text in _TEXTS], trainer)
@@ -59,7 +60,10 @@ def make_folder(folder):
     stock = stock_model(vocab_size=len(tokenizer) + 3, eos_token_id=0, max_position_embeddings=2048)
     # Where two chats part, the one that is there twice wins.
     ids = tokenizer([*_TEXTS, _TEXTS[1], _TEXTS[3]], padding=True, return_tensors="pt")["input_ids"]
-    fit(TiDARForCausalLM.from_backbone(stock, block_size=4, num_anchors=8), lambda: ids, 120).save_pretrained(folder)
+    model = TiDARForCausalLM.from_backbone(stock, block_size=4, num_anchors=8)
+    for steps, rate in ((160, 3e-3), (40, 3e-4)):
+        fit(model, lambda: ids, steps, rate)
+    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 

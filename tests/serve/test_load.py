@@ -141,12 +141,12 @@ def test_a_request_that_fails_takes_no_other_with_it(served, gate, monkeypatch, 
 
     def failing_run(runner, plan):
         outputs = run(runner, plan)
-        if any(runner.length(row) > 250 for row in plan.rows):
+        if any(runner.length(row) > 600 for row in plan.rows):
             raise MemoryError("Out of memory.")
         return outputs
 
     def failing_call(offsets, ids, scores):
-        if ids.shape[1] > 250:
+        if ids.shape[1] > 600:
             raise MemoryError("Out of memory.")
         return call(offsets, ids, scores)
 
@@ -154,8 +154,8 @@ def test_a_request_that_fails_takes_no_other_with_it(served, gate, monkeypatch, 
     monkeypatch.setattr(*patch)
     gate.is_open = False
     with ThreadPoolExecutor(8) as clients:
-        whole = clients.submit(served.complete, [9] * 249, **ENDLESS | {"max_tokens": 50})
-        streamed = clients.submit(lambda: list(served.complete([8] * 249, stream=True, **ENDLESS | {"max_tokens": 50})))
+        whole = clients.submit(served.complete, [9] * 599, **ENDLESS | {"max_tokens": 50})
+        streamed = clients.submit(lambda: list(served.complete([8] * 599, stream=True, **ENDLESS | {"max_tokens": 50})))
         answers = [clients.submit(answer_of, served.http, body) for body in bodies]
         count = 2 + sum(body.get("n", 1) for body in bodies)
         wait_until(lambda: served.metric("tidar_running_choices") + served.metric("tidar_waiting_choices") == count)

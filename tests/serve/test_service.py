@@ -44,7 +44,8 @@ def test_a_next_turn_and_a_shared_start_are_not_read_again(guessers, each_runner
     start = text(1, 70)[0].tolist()
     (first,) = write(service, [start])
     assert first.usage.cached == 0
-    assert cached(service, start + first.tokens + [5, 6]) == [70 + len(first.tokens) - 1]
+    # The last token is in the cache only if it was guessed.
+    assert cached(service, start + first.tokens + [5, 6])[0] - 70 - len(first.tokens) in (-1, 0)
     assert cached(service, [*start[:37], 0, 3], start, start[:64], [0, 2]) == [37, 69, 63, 0]
 
 

@@ -40,7 +40,8 @@ def main(path):
         llm.collective_rpc(use_graphs)
     answers = []
     for prompts, sampling in job["calls"]:
-        outputs = llm.generate([{"prompt_token_ids": own} for own in prompts], SamplingParams(**sampling))
+        prompts = [{"prompt_token_ids": own} for own in prompts]
+        outputs = llm.generate(prompts, SamplingParams(ignore_eos=True, **sampling))
         counts = {own.name.removeprefix("vllm:"): getattr(own, "value", None) for own in llm.get_metrics()}
         answers.append(counts | {"tokens": [list(one.token_ids) for own in outputs for one in own.outputs]})
     path.write_text(json.dumps(answers))
