@@ -29,7 +29,7 @@ def export(folder, family, sizes=(), **settings):
     torch.manual_seed(0)
     model = TiDARForCausalLM.from_backbone(stock_model(family, **dict(sizes)), block_size=4, drafter_rank=8, **settings)
     rows = text(256, 32)
-    fit(model, lambda: rows[torch.randint(256, (8,))], 80).save_pretrained(folder / "tuned")
+    fit(model, lambda: rows[torch.randint(256, (8,))], 30).save_pretrained(folder / "tuned")
     make_tokenizer().save_pretrained(folder / "tuned")
     assert main(["export", str(folder / "tuned"), str(folder / "stock"), "--vllm"]) == 0
     return model

@@ -1,0 +1,150 @@
+"""Times `tidar serve` beside other OpenAI-compatible servers, and beside `generate`. Run nothing else meanwhile.
+
+    python scripts/server_benchmark.py --peer "transformers=transformers serve MODEL --port {port}"
+
+The servers take turns on each round of prompts, and those that wait are stopped. No prompt is asked twice.
+"""
+
+import argparse
+import contextlib
+import functools
+import http.client
+import itertools
+import json
+import os
+import shlex
+import signal
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from transformers import AutoTokenizer
+
+from modeling_tidar import TiDARForCausalLM
+from modeling_tidar.bench.engines import Stopwatch
+from modeling_tidar.bench.machine import describe_machine
+from modeling_tidar.bench.prompts import PROMPTS
+from modeling_tidar.bench.public import public_prompts
+from modeling_tidar.data.prompts import read_prompts
+
+# For each number of clients, the rounds. In a round each client asks two prompts.
+ROUNDS = {1: 6, 4: 3, 16: 1}
+
+
+class Answer(NamedTuple):
+    tokens: int
+    wait: float
+
+
+class Server:
+    def __init__(self, command: str, model: str, max_tokens: int, stack: contextlib.ExitStack) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self._port = free.getsockname()[1]
+        self._fields = {"model": model, "max_tokens": max_tokens, "temperature": 0, "stream": True}
+        self._fields["stream_options"] = {"include_usage": True}
+        words = shlex.split(command.replace("{port}", str(self._port)))
+        self._process = subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, process_group=0)
+        stack.callback(os.killpg, self._process.pid, signal.SIGKILL)
+        while not self._is_up():
+            if self._process.poll() is not None:
+                sys.exit(f"This has ended with status {self._process.returncode}: {shlex.join(words)}")
+            time.sleep(0.5)
+        with self.running():
+            self.ask("Count to forty.")
+
+    def _connection(self) -> contextlib.closing[http.client.HTTPConnection]:
+        return contextlib.closing(http.client.HTTPConnection("127.0.0.1", self._port))
+
+    def _is_up(self) -> bool:
+        with contextlib.suppress(ConnectionError), self._connection() as connection:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+        return False
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        os.killpg(self._process.pid, signal.SIGCONT)
+        yield
+        os.killpg(self._process.pid, signal.SIGSTOP)
+
+    def ask(self, prompt: str) -> Answer:
+        body = json.dumps(self._fields | {"messages": [{"role": "user", "content": prompt}]})
+        start, wait, tokens = time.perf_counter(), 0.0, 0
+        with self._connection() as connection:
+            connection.request("POST", "/v1/chat/completions", body, {"Content-Type": "application/json"})
+            for line in connection.getresponse():
+                # The client shares the cores, so it parses only the chunks that it needs.
+                if line.startswith(b"data: {") and (not wait or b"completion_tokens" in line):
+                    chunk = json.loads(line[6:])
+                    if not wait and any(own["delta"].get("content") for own in chunk["choices"]):
+                        wait = time.perf_counter() - start
+                    tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
+        if not tokens:
+            sys.exit(f"{shlex.join(self._process.args)} gave no answer.")  # type: ignore[arg-type]
+        return Answer(tokens, wait)
+
+
+def generate(model: Any, tokenizer: Any, max_tokens: int, prompt: str) -> Answer:
+    start, watch = time.perf_counter(), Stopwatch(time.perf_counter)
+    chat = [{"role": "user", "content": prompt}]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    ids = model.generate(**inputs, max_new_tokens=max_tokens, do_sample=False, streamer=watch)
+    return Answer(ids.shape[1] - inputs["input_ids"].shape[1], watch.readings[0] - start)
+
+
+def prompts_of(name: str | None) -> Iterator[str]:
+    """Yields from each category in turn. When all are used, it goes through them again with a number in front."""
+    rows = public_prompts() if name == "public" else read_prompts(name, "prompt") if name else PROMPTS
+    groups = [[prompt for category, prompt in rows if category == own] for own in sorted({row[0] for row in rows})]
+    mixed = list(filter(None, itertools.chain(*itertools.zip_longest(*groups))))
+    return (f"{lap}. " * bool(lap) + prompt for lap in itertools.count() for prompt in mixed)
+
+
+def run_round(ask: Callable[[str], Answer], prompts: list[str], clients: int) -> tuple[float, list[Answer]]:
+    with ThreadPoolExecutor(clients) as pool:
+        start = time.perf_counter()
+        answers = list((pool.map if clients > 1 else map)(ask, prompts))
+        return time.perf_counter() - start, answers
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--drafter", default="bundled")
+    parser.add_argument("--prompts", help='a file, or "public"; default: our own')
+    parser.add_argument("--max-tokens", type=int, default=160)
+    parser.add_argument("--clients", type=int, nargs="+", choices=ROUNDS, default=list(ROUNDS))
+    parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND", help="it listens on {port}")
+    args = parser.parse_args()
+    ours = [sys.executable, "-m", "modeling_tidar", "serve", "--model", args.model, "--drafter", args.drafter]
+    commands = {"tidar serve": shlex.join(ours) + " --port {port}"} | dict(own.split("=", 1) for own in args.peer)
+    model, prompts = TiDARForCausalLM.from_backbone(args.model, drafter=args.drafter), prompts_of(args.prompts)
+    alone = functools.partial(generate, model, AutoTokenizer.from_pretrained(args.model), args.max_tokens)
+    alone("Count to forty.")
+    print(describe_machine(), "\n\n| clients | | tokens a second | ours over it | median first token, ms |")
+    print("| --- " * 5 + "|")
+    with contextlib.ExitStack() as stack:
+        servers = {name: Server(command, args.model, args.max_tokens, stack) for name, command in commands.items()}
+        for clients in args.clients:
+            names = [*servers, *["generate"] * (clients == 1)]
+            rounds: dict[str, list[tuple[float, list[Answer]]]] = {name: [] for name in names}
+            for turn in range(ROUNDS[clients]):
+                own = list(itertools.islice(prompts, 2 * clients))
+                for name in names[turn % len(names) :] + names[: turn % len(names)]:
+                    with servers[name].running() if name in servers else contextlib.nullcontext():
+                        rounds[name].append(run_round(servers[name].ask if name in servers else alone, own, clients))
+            speeds = {}
+            for name, parts in rounds.items():
+                answers = [answer for _, part in parts for answer in part]
+                speeds[name] = speed = sum(one.tokens for one in answers) / sum(seconds for seconds, _ in parts)
+                wait = 1000 * statistics.median(one.wait for one in answers)
+                print(f"| {clients} | {name} | {speed:.0f} | {speeds[names[0]] / speed:.2f} | {wait:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
