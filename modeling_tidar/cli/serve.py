@@ -27,7 +27,7 @@ def add_to(commands: Commands) -> None:
         description="Serves /v1/chat/completions, /v1/completions, /v1/models, /health and /metrics.",
         epilog="example: tidar serve --port 8000",
     )
-    add = parser.add_argument
+    add: Callable[..., object] = parser.add_argument
     add("--host", default="127.0.0.1", help="default: %(default)s, which only this machine can reach")
     add("--port", type=int, default=8000, help="0 picks a free one; default: %(default)s")
     add("--api-key", metavar="KEY", help="what clients must send; default: the variable TIDAR_API_KEY, or none")

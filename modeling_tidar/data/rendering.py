@@ -42,7 +42,8 @@ class Template:
 
     def render(self, turns: list[Turn], tools: list[Any] | None, opens: bool = False) -> str:
         """Returns the text of a chat. If it `opens`, that ends with the start of an answer."""
-        tokenizer, options = self.tokenizer, self.variables | {"add_generation_prompt": opens}
+        tokenizer = self.tokenizer
+        options: dict[str, Any] = self.variables | {"add_generation_prompt": opens}
         try:
             if _lacks_content(turns):
                 options |= {"chat_template": tokenizer.get_chat_template(None, tools), **tokenizer.special_tokens_map}
@@ -55,7 +56,7 @@ class Template:
         """Returns the tokens that ask for the next answer."""
         text = self.render(turns, tools, True)
         if getattr(self.tokenizer, "sanitize_control_tokens", False):  # Only this call keeps them as text.
-            options = self.variables | {"add_generation_prompt": True, "return_dict": False}
+            options: dict[str, Any] = self.variables | {"add_generation_prompt": True, "return_dict": False}
             return cast(list[int], self.tokenizer.apply_chat_template(turns, tools, **options))
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 

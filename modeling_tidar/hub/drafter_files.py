@@ -65,8 +65,9 @@ class SavedDrafter:
         check_sizes(self.source, self.config, backbone.config)
         if is_strict and has_other_weights(backbone, self.config.backbone_fingerprint or []):
             raise ValueError(
-                f"{_refusal(self.source, backbone.config)}: one with the same sizes and other weights. For a fine-tuned "
-                "or quantized copy of its own, pass strict_drafter=False, or --no-strict-drafter to the command."
+                f"{_refusal(self.source, backbone.config)}: one with the same sizes and other weights. For a "
+                "fine-tuned or quantized copy of its own, pass strict_drafter=False, or --no-strict-drafter to the "
+                "command."
             )
 
     def named_weights(self) -> dict[str, Tensor]:
