@@ -1,12 +1,13 @@
 """Each private name of another library that we rely on. A test here fails when that library moves it."""
 
 import inspect
+import types
 
 import pytest
 import torch
 from accelerate import cpu_offload
 from processes import run_python
-from tiny import convert, noise, stock_model
+from tiny import convert, make_tokenizer, noise, stock_model
 from torch import nn
 from transformers import (
     AttentionInterface,
@@ -198,3 +199,17 @@ def test_peft_loads_adapters_through_the_function_that_we_wrap(tmp_path, monkeyp
     monkeypatch.setattr(TiDARForCausalLM, "_renames", lambda _, names: calls.append(1) or {})
     model.load_adapter(tmp_path, "default")
     assert calls == [1]
+
+
+def test_a_model_without_a_response_template_gets_the_one_that_transformers_knows():
+    tokenizer = make_tokenizer()
+    assert "tool_calls" in internals.response_template_of(tokenizer, "qwen3")["fields"]
+    assert internals.response_template_of(tokenizer, "gpt2") is None
+
+
+def test_a_shallow_copy_runs_a_forward_that_was_bound_to_the_original_on_its_own_children():
+    module = nn.Sequential(nn.Identity())
+    module.forward = types.MethodType(lambda self, x: self[0](x) + 1, module)
+    twin = internals.shallow_copy(module)
+    internals.children_of(twin)["0"] = nn.ReLU()
+    assert (module(torch.tensor(-3)), twin(torch.tensor(-3))) == (-2, 1)

@@ -215,6 +215,12 @@ def test_export_writes_the_stock_model(guesser):
     assert AutoTokenizer.from_pretrained("exported").chat_template
 
 
+def test_export_for_vllm_splits_a_fine_tuned_checkpoint_into_a_stock_model_and_its_drafter(guesser):
+    assert main(["export", "tidar", "exported", "--vllm"]) == 0
+    assert type(AutoModelForCausalLM.from_pretrained("exported")) is type(guesser.backbone)
+    torch.testing.assert_close(AutoModel.from_pretrained("exported/drafter").state_dict(), guesser.state_dict())
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [

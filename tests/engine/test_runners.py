@@ -147,6 +147,15 @@ def test_a_copy_of_a_row_goes_on_from_a_prefix_and_leaves_the_original(model, ru
     assert_right(model, runner.run(Plan().add(row, tree))[0], text, tree)
 
 
+def test_a_parked_row_can_be_copied_while_others_run(model, runner):
+    text = noise(1, 9)[0].tolist()
+    parked, other = read(runner, text), read(runner, text[::-1])
+    assert runner.park(parked) >= 9 * 2 * 2 * 32 * 4
+    outputs = runner.run(Plan().add(other, root(3)).add(runner.copy(parked, 6), root(3)))
+    assert_right(model, outputs[0], text[::-1], root(3))
+    assert_right(model, outputs[1], text[:6], root(3))
+
+
 def test_a_row_that_is_not_finite_says_so_and_spoils_no_other_then_or_later(model, runner):
     text = noise(1, 12)[0].tolist()
     good, bad = read(runner, text), runner.open()
