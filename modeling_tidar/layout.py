@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 
 @dataclass(frozen=True)
@@ -33,34 +34,71 @@ class Layout:
         """(rows, slots)"""
         return torch.cat([self.positions, self.mask_positions.flatten(1)], dim=1)
 
+    def slots(self) -> "Slots":
+        (rows, tokens), (_, blocks, block_size) = self.positions.shape, self.mask_positions.shape
+        token = torch.arange(tokens, device=self.positions.device).expand(rows, -1)
+        block = torch.arange(blocks * block_size, device=token.device) // block_size
+        viewpoint = torch.cat([token, self.anchors[:, block]], dim=1)
+        reach, block = pad(self.reach, (0, len(block))), pad(block, (tokens, 0), value=-1).expand(rows, -1)
+        return Slots(viewpoint, reach, block, self.positions.gather(1, viewpoint.clamp(min=0)), self.full_context)
+
+
+@dataclass(frozen=True)
+class Slots:
+    """A layout slot by slot, in which tokens and masks may take any share. Each tensor is (rows, slots).
+
+    Attributes:
+        viewpoint: A token looks from its own index, and a mask from that of the token that its block hangs on.
+        reach: The index just past a token's last descendant. 0 for a mask.
+        block: A number for each block, which rises along the row. -1 for a token.
+        depth: The position of the viewpoint.
+        full_context: As in `Layout`.
+    """
+
+    viewpoint: Tensor
+    reach: Tensor
+    block: Tensor
+    depth: Tensor
+    full_context: bool = False
+
+    def sees(self, row: Tensor, slot: Tensor, key: Tensor, window: int | None = None) -> Tensor:
+        """The rule, for indices that broadcast: whether a `slot` attends to the slot `key`."""
+        viewpoint, own, other = self.viewpoint[row, slot], self.block[row, slot], self.block[row, key]
+        sees_token = (key <= viewpoint) & (viewpoint < self.reach[row, key])
+        if window is not None:
+            sees_token = sees_token & (self.depth[row, key] > self.depth[row, slot] - window)
+        sees_mask = (own >= other) & (viewpoint == self.viewpoint[row, key]) if self.full_context else own == other
+        return sees_token | (sees_mask & (other >= 0))
+
+    def table(self, cached: Tensor | None = None, window: int | None = None) -> tuple[Tensor, Tensor]:
+        """Returns what each slot sees of the cache, (rows, slots, entries), and of the slots, (rows, slots, slots).
+
+        `cached` is (rows, entries), true where the cache is filled. Entry `i` stands at position `i`.
+        """
+        (rows, slots), device = self.reach.shape, self.reach.device
+        slot = torch.arange(slots, device=device)
+        of_slots = self.sees(torch.arange(rows, device=device)[:, None, None], slot[:, None], slot, window)
+        of_cache = of_slots[..., :0] if cached is None else cached[:, None].expand(-1, slots, -1)
+        if window is not None:
+            of_cache = of_cache & (torch.arange(of_cache.shape[2], device=device) > self.depth[..., None] - window)
+        return of_cache, of_slots
+
 
 def sees(layout: Layout, cached: Tensor | None = None, window: int | None = None) -> Tensor:
-    """Returns (rows, slots, entries + slots), true where a slot attends to a cache entry or another slot.
+    """Returns (rows, slots, entries + slots), true where a slot attends to a cache entry or another slot."""
+    return torch.cat(layout.slots().table(cached, window), dim=2)
 
-    `cached` is (rows, entries), true where the cache is filled. Entry `i` stands at position `i`.
-    """
-    rows, tokens = layout.positions.shape
-    _, blocks, block_size = layout.mask_positions.shape
-    device = layout.positions.device
-    token = torch.arange(tokens, device=device)
-    block = torch.arange(blocks, device=device).repeat_interleave(block_size)
-    anchor = layout.anchors[:, block]
 
-    # A token looks from where it stands, and a mask from the token that its block hangs on.
-    viewpoint = torch.cat([token.expand(rows, -1), anchor], dim=1)[:, :, None]
-    is_ancestor_or_self = (token <= viewpoint) & (viewpoint < layout.reach[:, None, :])
-    cached = torch.zeros(rows, 0, dtype=torch.bool, device=device) if cached is None else cached
-    sees_text = torch.cat([cached[:, None].expand(-1, viewpoint.shape[1], -1), is_ancestor_or_self], dim=2)
-    if window is not None:
-        position = torch.cat([torch.arange(cached.shape[1], device=device).expand(rows, -1), layout.positions], dim=1)
-        own_position = layout.positions.gather(1, viewpoint[:, :, 0].clamp(min=0))
-        sees_text &= position[:, None, :] > own_position[:, :, None] - window
-
-    sees_mask = (block[:, None] == block).expand(rows, -1, -1)
-    if layout.full_context:
-        sees_mask = (block[:, None] >= block) & (anchor[:, :, None] == anchor[:, None, :])
-    no_token_sees_a_mask = (0, 0, tokens, 0)
-    return torch.cat([sees_text, torch.nn.functional.pad(sees_mask, no_token_sees_a_mask)], dim=2)
+def walk_tree(parents: list[int], start: int) -> tuple[list[int], list[int]]:
+    """Returns the position and the reach of each token of a tree that is listed depth first."""
+    positions: list[int] = []
+    for parent in parents:
+        positions.append(start if parent < 0 else positions[parent] + 1)
+    reach = list(range(1, len(parents) + 1))
+    for token in range(len(parents) - 1, 0, -1):
+        if (parent := parents[token]) >= 0 and reach[token] > reach[parent]:
+            reach[parent] = reach[token]
+    return positions, reach
 
 
 def tree_layout(
@@ -73,13 +111,7 @@ def tree_layout(
     """
     rows = []
     for parents, anchors, start in trees:
-        positions: list[int] = []
-        for parent in parents:
-            positions.append(start if parent < 0 else positions[parent] + 1)
-        reach = list(range(1, len(parents) + 1))
-        for token, parent in reversed(list(enumerate(parents))):
-            if parent >= 0:
-                reach[parent] = max(reach[parent], reach[token])
+        positions, reach = walk_tree(parents, start)
         masks = [min(positions[anchor] + 1 + slot, limit - 1) for anchor in anchors for slot in range(block_size)]
         rows.append(positions + reach + anchors + masks)
     tokens, blocks = len(trees[0][0]), len(trees[0][1])

@@ -1,6 +1,7 @@
+import importlib.util
+
 import pytest
 import torch
-from served import make_folder, serving
 from tiny import train_guesser
 
 from modeling_tidar.native.preparation import NativeRunners
@@ -13,7 +14,8 @@ def seeded():
 
 @pytest.fixture(autouse=True)
 def datasets_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
+    if importlib.util.find_spec("datasets"):
+        monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
 
 
 @pytest.fixture
@@ -47,10 +49,14 @@ def guesser(guessers):
 @pytest.fixture(scope="session")
 def chat_folder(tmp_path_factory):
     """A checkpoint with its tokenizer. See `served.py`."""
+    from served import make_folder  # The command needs `datasets`, which the GPU's tests go without.
+
     return make_folder(tmp_path_factory.mktemp("chat"))
 
 
 @pytest.fixture(scope="module")
 def served(chat_folder):
+    from served import serving
+
     with serving(chat_folder, "--drafting", "tree") as own:
         yield own

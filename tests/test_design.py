@@ -21,6 +21,7 @@ LAYERS = [
     ["modeling_tidar"],
     ["hub"],
     ["configuration_tidar"],
+    ["graphed"],
     ["compiled"],
     ["engine"],
     ["drafting", "objective"],

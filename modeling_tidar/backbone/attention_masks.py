@@ -1,7 +1,7 @@
 """Turns a layout into the attention masks that a backbone takes."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from ..internals import attention_of
 from ..layout import Layout, sees
 
 AttentionMasks = Tensor | dict[str, Tensor]
-_Changed = TypeVar("_Changed")
+_Mask = TypeVar("_Mask")
 
 
 def check_attention(implementation: str | None) -> None:
@@ -32,24 +32,33 @@ def attention_masks(
 ) -> AttentionMasks:
     """Returns the additive (rows, 1, slots, entries + slots) attention mask, or one for each kind of layer."""
     check_attention(attention_of(config))
+    return for_each_window(config, lambda window: additive(sees(layout, cached, window)[:, None], dtype))
+
+
+def additive(seen: Tensor, dtype: torch.dtype) -> Tensor:
     # Scores can be as large as float16's `min`, and would outweigh it. No slot is blind, so an infinity is safe.
     hidden = -torch.inf if dtype == torch.float16 else torch.finfo(dtype).min
-    masks = {}
-    for kind in set(getattr(config, "layer_types", None) or ["sliding_attention"]):
-        seen = sees(layout, cached, window_of(config, kind))[:, None]
-        masks[kind] = torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, hidden)
-    return masks if len(masks) > 1 else masks.popitem()[1]
+    return torch.full_like(seen, hidden, dtype=dtype).masked_fill_(seen, 0)
 
 
-def map_masks(change: Callable[[Tensor], _Changed], masks: AttentionMasks) -> _Changed | dict[str, _Changed]:
+def for_each_window(config: PreTrainedConfig, make: Callable[[int | None], _Mask]) -> _Mask | dict[str, _Mask]:
+    """Returns the mask that `make` gives for a sliding window, or one for each kind of layer."""
+    kinds = sorted(set(getattr(config, "layer_types", None) or ["sliding_attention"]))
+    masks = {kind: make(window_of(config, kind)) for kind in kinds}
+    return masks if len(masks) > 1 else masks[kinds[0]]
+
+
+def map_masks(change: Callable[[Tensor], _Mask], masks: AttentionMasks) -> _Mask | dict[str, _Mask]:
     """Applies `change` to the one attention mask, or to that of each layer type."""
     return {kind: change(mask) for kind, mask in masks.items()} if isinstance(masks, dict) else change(masks)
 
 
-def for_attention(config: PreTrainedConfig, masks: AttentionMasks) -> AttentionMasks | BlockMask | dict[str, BlockMask]:
+def for_attention(config: PreTrainedConfig, masks: Any) -> Any:
     """Returns `masks` as the backbone's attention takes them best. Flex attention then skips the empty tiles."""
 
-    def as_block_mask(mask: Tensor) -> BlockMask:
+    def as_block_mask(mask: Tensor | BlockMask) -> BlockMask:
+        if isinstance(mask, BlockMask):
+            return mask
         seen, (rows, _, slots, keys) = mask[:, 0] == 0, mask.shape
         return create_block_mask(lambda row, _, slot, key: seen[row, slot, key], rows, None, slots, keys, mask.device)
 

@@ -1,5 +1,6 @@
 """From hidden states to logits."""
 
+import copy
 from collections.abc import Callable
 
 import torch
@@ -20,6 +21,11 @@ class OutputHead:
 
     def __call__(self, hidden: Tensor) -> Tensor:
         return self._finish(self.product(hidden))
+
+    def with_product(self, product: Callable[[Tensor], Tensor]) -> "OutputHead":
+        twin = copy.copy(self)
+        twin.product = product
+        return twin
 
     def restricted(self, ids: Tensor, dtype: torch.dtype | None = None) -> Callable[[Tensor], Tensor]:
         """Returns a head for the tokens `ids` alone, which reads only their rows of the weights, as `dtype`."""

@@ -37,16 +37,19 @@ def portable_attention(
 portable_attention.register_fake(lambda query, *_: query.new_empty(query.shape[1], query.shape[0], query.shape[2]))
 
 
+def scale_of(query: Tensor, kwargs: dict[str, Any]) -> float:
+    """Returns the scale of the scores. Raises `NotImplementedError` if a layer asks for more than that."""
+    for name in ("softcap", "s_aux", "position_bias"):
+        if kwargs.get(name) is not None:
+            raise NotImplementedError(f"its attention has a {name}")
+    return kwargs.get("scaling") or query.shape[-1] ** -0.5
+
+
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **kwargs: Any
 ) -> tuple[Tensor, None]:
     state: StepState = module.tidar_state  # type: ignore[assignment]
-    width = query.shape[-1]
-    for name in ("softcap", "s_aux", "position_bias"):
-        if kwargs.get(name) is not None:
-            raise NotImplementedError(f"its attention has a {name}")
-    operators = getattr(torch.ops, NAMESPACE)
-    scale = kwargs.get("scaling") or width**-0.5
+    operators, scale = getattr(torch.ops, NAMESPACE), scale_of(query, kwargs)
     output = operators.attention(query[0], key[0], value[0], state.store, attention_mask, len(state.fresh) // 2, scale)
     state.fresh += [key[0], value[0]]
     return output[None], None

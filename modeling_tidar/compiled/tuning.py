@@ -5,6 +5,7 @@ import itertools
 import types
 import weakref
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,21 +19,27 @@ from .attention import ATTENTION
 from .layers import StepState, decode, packed_view
 from .projections import Projection, as_layer, best_projection
 
-
-def _structure(weights: dict[str, Tensor]) -> list[object]:
-    return [(name, id(weight), weight.shape, weight.dtype, weight.device) for name, weight in weights.items()]
+_Lent = TypeVar("_Lent")
 
 
-def _contents(weights: dict[str, Tensor]) -> tuple[list[int], list[float]]:
-    """Returns a value that changes when the weights do. The samples catch what the counts of edits miss."""
-    samples = torch.cat(sample_weights(weights.values(), 16))
-    return list(map(edits_of, weights.values())), samples.nan_to_num().tolist()
+def _structure(model: nn.Module) -> list[object]:
+    return [(name, id(own), own.shape, own.dtype, own.device) for name, own in model.named_parameters()]
+
+
+def lend(idle: list[_Lent], make: Callable[[], _Lent], borrower: object) -> _Lent:
+    """Takes a thing from `idle`, or makes one. It goes back when `borrower` is freed."""
+    try:
+        lent = idle.pop()
+    except IndexError:
+        lent = make()
+    weakref.finalize(borrower, idle.append, lent).atexit = False
+    return lent
 
 
 class Tuning:
     """The packed weights of one model, and its compiled step. Raises `NotImplementedError` where there can be none.
 
-    `kind` is the form of projection with native products, where there is one.
+    `kind` is the form of projection to prefer, such as that with native products.
 
     Attributes:
         is_native: Whether it uses that.
@@ -40,10 +47,13 @@ class Tuning:
         groups: The names of its linear layers, by the input that they share.
         projections: One for each of `groups`.
         head_projections: One for the output layer, then those for the two products of the previous-token head.
-        fixed_shapes: Whether steps are rounded up to a few shapes, which CUDA graphs replay.
-        decode: The function `decode`, which `compile` replaces by its compiled form.
-        empty_store: A cache without rows or entries. Its other sizes are zero too until the first step has run.
+        decode: The function `eager_decode`, which `compile` replaces by its compiled form.
+        empty_store: A cache without rows or entries. `compile_checked` sets it.
     """
+
+    attention: str = ATTENTION
+    eager_decode: Any = staticmethod(decode)
+    empty_store: Tensor
 
     def __init__(self, model: ModelParts, kind: type[Projection] | None) -> None:
         backbone, drafter = model.backbone, model.drafter
@@ -64,15 +74,12 @@ class Tuning:
         self.projections = [kind(group, update) for group, update in zip(layers, updates, strict=True)]
         self.head_projections = [kind([layer], None) for layer in heads]
         config = copy.deepcopy(backbone.config)
-        set_attention(config, ATTENTION)
+        set_attention(config, self.attention)
         config.update(dict.fromkeys(RECORDING_FLAGS, False))
         for module in self.decoder.modules():
             vars(module).update({"config": config} if hasattr(module, "config") else {})
-        self.fixed_shapes = self.device.type == "cuda"
-        self.decode: Callable[..., tuple[Tensor, Tensor]] = decode
-        self.empty_store = torch.empty(0, 0, 0, 0, 0, dtype=self.dtype, device=self.device)
-        weights: dict[str, Tensor] = dict(model.whole.named_parameters())
-        self._structure, self._contents = _structure(weights), _contents(weights)
+        self.decode: Callable[..., Any] = self.eager_decode
+        self._structure, self._contents = _structure(model.whole), self.contents(model.whole)
         self._idle_views: list[tuple[nn.Module, StepState]] = []
 
     def lend_view(self, borrower: object) -> tuple[nn.Module, StepState]:
@@ -80,27 +87,20 @@ class Tuning:
 
         Views are used again, since building one takes as long as several steps.
         """
-        try:
-            lent = self._idle_views.pop()
-        except IndexError:
-            state = StepState()
-            lent = packed_view(self.decoder, self.groups, self.projections, state), state
-        weakref.finalize(borrower, self._idle_views.append, lent)
-        return lent
+        return lend(self._idle_views, self.new_view, borrower)
+
+    def new_view(self) -> tuple[nn.Module, StepState]:
+        return packed_view(self.decoder, self.groups, self.projections, state := StepState()), state
 
     def compile(self) -> None:
         """Has the next step compile `decode`, once for all sizes."""
         # The compiler keeps its results with a function's code. This copy has results of its own, which serve one
         # model whose structure `refresh` has checked, so they need no guards: those cost a millisecond or two a step.
-        own = types.FunctionType(decode.__code__.replace(), decode.__globals__)
-        options: dict = {
-            "guard_filter_fn": lambda guards: [False] * len(guards),
-            "size_asserts": False,
-            "triton.cudagraphs": self.fixed_shapes,
-        }
+        own = types.FunctionType(self.eager_decode.__code__.replace(), self.eager_decode.__globals__)
+        options: dict = {"guard_filter_fn": lambda guards: [False] * len(guards), "size_asserts": False}
         compiled = torch.compile(own, fullgraph=True, options=options)
 
-        def first_step(view: nn.Module, state: StepState, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        def first_step(view: nn.Module, state: StepState, *inputs: Tensor) -> Any:
             _mark_sizes(*inputs)
             self.decode = compiled
             return compiled(view, state, *inputs)
@@ -109,20 +109,31 @@ class Tuning:
 
     def refresh(self, model: nn.Module, always: bool = False) -> bool:
         """Packs the weights again if they have changed. Returns False if the compiled step no longer fits them."""
-        weights: dict[str, Tensor] = dict(model.named_parameters())
-        if _structure(weights) != self._structure:
+        if _structure(model) != self._structure:
             return False
-        if (contents := _contents(weights)) != self._contents or always:
-            for projection in self.projections + self.head_projections:
-                projection.pack()
+        if (contents := self.contents(model)) != self._contents or always:
+            self.pack()
             self._contents = contents
         return True
+
+    def contents(self, model: nn.Module) -> object:
+        """Returns a value that changes when the weights do. The samples catch what the counts of edits miss."""
+        weights = list(model.parameters())
+        return list(map(edits_of, weights)), torch.cat(sample_weights(weights, 16)).nan_to_num().tolist()
+
+    def pack(self) -> None:
+        for projection in self.projections + self.head_projections:
+            projection.pack()
 
 
 def _mark_sizes(embeds: Tensor, positions: Tensor, is_mask: Tensor, seen: AttentionMasks, store: Tensor) -> None:
     """Tells the compiler which sizes vary. Those that it never computes with may also be 1."""
-    for tensor, dim in ((embeds, 1), (positions, 1), (is_mask, 0)):
-        mark_dynamic(tensor, dim)
+    mark_dynamic(embeds, 1)
+    mark_dynamic(positions, 1)
+    if is_mask.is_floating_point():  # As a factor, it is empty in a step without masks.
+        mark_unbacked(is_mask, [0])
+    else:
+        mark_dynamic(is_mask, 0)
     mark_unbacked(store, [1, 3])
     for mask in seen.values() if isinstance(seen, dict) else [seen]:
         mark_unbacked(mask, [0, 2, 3])

@@ -24,6 +24,16 @@ class _Forward:
     tokens: int = 0
     slots: int = 0
     updates: list[LowRank] = field(default_factory=list)
+    moved: dict[int, LowRank] = field(default_factory=dict)
+
+    def update(self, group: int, hidden: Tensor) -> LowRank:
+        """A `device_map` may put an update on another device than its layers. Generation copies it there once."""
+        update = self.updates[group]
+        if update.down.device == hidden.device or torch.is_grad_enabled():
+            return update
+        if group not in self.moved:
+            self.moved[group] = LowRank(update.down.to(hidden), update.up.to(hidden), update.outputs)
+        return self.moved[group]
 
 
 class MaskedDecoder:
@@ -72,7 +82,8 @@ class MaskedDecoder:
 
 
 def _project(layers: list[nn.Module], group: int, running: _Forward, hidden: Tensor) -> list[Tensor]:
-    changes = running.updates[group](hidden.reshape(-1, running.slots, hidden.shape[-1])[:, running.tokens :])
+    masks = hidden.reshape(-1, running.slots, hidden.shape[-1])[:, running.tokens :]
+    changes = running.update(group, hidden)(masks)
     outputs = [layer(hidden) for layer in layers]
     if running.tokens:
         changes = tuple(nn.functional.pad(change, (0, 0, running.tokens, 0)) for change in changes)

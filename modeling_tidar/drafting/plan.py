@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from ..drafter.parts import ModelParts
 from .block import Block
 from .options import LAYOUTS, MAX_SLOTS
 from .tree import Tree
+
+DRAWS_AHEAD = 16
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Limits:
         reach: How many tokens the previous-token head guesses without a mask.
         is_untrained: Whether the drafter is known to be so. Then `auto` spends no slots on it.
         grain: Its products work on this many slots at once, so fewer cost nearly as much.
+        shape: If it runs only a few shapes of step, rounds rows and the slots of each up to one.
+        picks: Whether it can pick tokens itself, by a `Rule`.
     """
 
     block_size: int
@@ -39,12 +43,32 @@ class Limits:
     reach: int = 0
     is_untrained: bool = False
     grain: int = 1
+    shape: Callable[[int, int], tuple[int, int]] | None = None
+    picks: bool = False
 
     @classmethod
     def of(cls, model: ModelParts, pads: bool, grain: int = 1) -> Self:
         backbone, drafter = model.backbone, model.drafter
         sizes = drafter.block_size, backbone.vocabulary, backbone.positions
         return cls(*sizes, pads, reach=drafter.reach, is_untrained=drafter.is_untrained, grain=grain)
+
+
+class Draws(Protocol):
+    """The random numbers of a row's next `DRAWS_AHEAD` tokens."""
+
+    def fill(self, ring: Tensor) -> int:
+        """Brings the (`DRAWS_AHEAD`, vocabulary) `ring` up to date, and returns the line of the next token."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How to pick a token from logits alone. Without `draws` it is the likeliest. 0 for `top_k` keeps all."""
+
+    draws: Draws | None = None
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
 
 
 @dataclass
@@ -61,6 +85,7 @@ class Plan:
         anchors: The tokens that carry a block. Row `i` has those from `anchor_starts[i]` to `anchor_starts[i + 1]`.
         roots: Where each row's tree starts. The tokens before it get no logits.
         embeds: For each row, None or (count, width) embeddings that take the place of its first tokens' own.
+        rules: For each row, None or how a runner that picks is to pick.
     """
 
     rows: list[int] = field(default_factory=list)
@@ -71,8 +96,16 @@ class Plan:
     anchor_starts: list[int] = field(default_factory=lambda: [0])
     roots: list[int] = field(default_factory=list)
     embeds: list[Tensor | None] = field(default_factory=list)
+    rules: list[Rule | None] = field(default_factory=list)
 
-    def add(self, row: int, tree: Tree, before_root: Sequence[int] = (), embeds: Tensor | None = None) -> "Plan":
+    def add(
+        self,
+        row: int,
+        tree: Tree,
+        before_root: Sequence[int] = (),
+        embeds: Tensor | None = None,
+        rule: Rule | None = None,
+    ) -> "Plan":
         """Adds a row, whose `tree` follows the prompt tokens `before_root`. Returns the plan."""
         root = len(before_root)
         self.rows.append(row)
@@ -83,6 +116,7 @@ class Plan:
         self.anchor_starts.append(len(self.anchors))
         self.roots.append(root)
         self.embeds.append(embeds)
+        self.rules.append(rule)
         return self
 
     def part(self, index: int) -> tuple[list[int], list[int], list[int]]:
@@ -110,12 +144,14 @@ class RowOutput:
         block: Returns the block at an index of the tree's anchors. For None it returns one without masks.
         state: Returns the hidden state of the token at an index of the tree, as the runner's blocks take it.
         is_finite: False if any slot of the row overflowed or is NaN. Attention may have spread that to the others.
+        picks: If the runner has followed the row's rule, the token that it picked after each token of the tree.
     """
 
     token_logits: Tensor
     block: Callable[[int | None], Block]
     state: Callable[[int], Any]
     is_finite: bool
+    picks: list[int] | None = None
 
     def logits(self, token: int) -> Tensor:
         """Returns the AR logits after the token at this index of the tree."""

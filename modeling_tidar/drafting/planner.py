@@ -3,6 +3,7 @@
 These are pure functions, from guesses and costs to trees. They know no model and no runner.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -124,6 +125,8 @@ class Prices:
         """Returns the cost of the step, given its slots, its pairs of a slot and an entry, and its rows with blocks."""
         if not (costs := self.costs):
             return 0.0
+        if self.limits.shape:
+            slots = math.prod(self.limits.shape(self.rows, slots // self.rows))
         return costs(slots, self.entries, pairs) + bool(drafters) * costs.masks + drafters * costs.guessing
 
 

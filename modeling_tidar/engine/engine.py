@@ -73,7 +73,7 @@ class Engine:
         """Grows each row's guesses and chooses among them. Returns the plan, its trees, and the seconds it costs."""
         rows = [(turn, row, count) for turn in turns for row, count in turn.counts.items()]
         states = [
-            row.state(turn.request.options if turn.may_draft else NO_GUESSES, turn.request.picker.tokens_left)
+            row.state(turn.request.options if turn.may_draft else NO_GUESSES, turn.request.picker.most_at_once)
             for turn, row, _ in rows
         ]
         prices = Prices.of(states, self.runner.limits, self.costs, self.fairness)
@@ -83,8 +83,8 @@ class Engine:
             candidates.append(Candidates(state, root, row.guesser.grow(root, search_for(state, prices))))
         trees, seconds = plan_trees(candidates, prices)
         plan = Plan()
-        for (_, row, count), tree in zip(rows, trees, strict=True):
-            row.add_to(plan, count, tree)
+        for (turn, row, count), tree in zip(rows, trees, strict=True):
+            row.add_to(plan, count, tree, turn.request.picker.rule)
         return plan, trees, seconds
 
     def _walk(

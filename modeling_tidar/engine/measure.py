@@ -12,7 +12,7 @@ from torch import Tensor
 from ..drafting.costs import Costs
 from ..drafting.guesser import Guesser
 from ..drafting.options import NO_GUESSES
-from ..drafting.plan import Limits, Plan
+from ..drafting.plan import Limits, Plan, Rule
 from ..drafting.source import Foresight, Outcome, Search
 from ..drafting.tree import Guess, Tree
 from .runner import Runner
@@ -26,14 +26,20 @@ class _Stopwatch:
     def __init__(self, runner: Runner, entries: list[Tensor] | None = None) -> None:
         self.runner, self.row = runner, runner.open(entries)
         self.guessing = math.inf  # The least time that growing guesses has taken.
+        self._warm: set[tuple[int, int]] = set()
 
     def __call__(self, tokens: int, blocks: int = 0) -> float:
         """Returns the seconds for a root with `tokens - 1` children. If it has a block, it then grows guesses."""
         block_size = self.runner.limits.block_size
         tree = Tree([Guess(0) for _ in range(tokens)], [-1] + [0] * (tokens - 1), [0] * blocks)
+        plan = Plan().add(self.row, tree, rule=Rule())
+        if self.runner.limits.shape and (tokens, blocks) not in self._warm:
+            self._warm.add((tokens, blocks))
+            self.runner.run(plan)  # It captures the shape.
         start = time.perf_counter()
-        (output,) = self.runner.run(Plan().add(self.row, tree))
-        output.logits(0)[0].item()  # Waits for an accelerator.
+        (output,) = self.runner.run(plan)
+        if output.picks is None:
+            output.logits(0)[0].item()  # Waits for an accelerator.
         end = time.perf_counter()
         if blocks:
             guesser = Guesser([0], NO_GUESSES, self.runner.limits, Foresight())
@@ -45,7 +51,7 @@ class _Stopwatch:
 
 def _sizes(limits: Limits, device: torch.device) -> list[int]:
     """Returns the sizes of step that may be worth timing, after that of one slot."""
-    if device.type != "cpu":
+    if device.type != "cpu" or limits.shape:
         return [16, 64, 256]
     sizes = (8, 16, 32, 64) if limits.pads else (4, 6, 8, 12, 16, 32, 48, 64)
     return [slots for slots in sizes if slots % limits.grain == 0]
@@ -91,6 +97,7 @@ def measure_costs(
     costs = Costs(sizes, _without_bumps(sizes, seconds), grain=limits.grain)
     few, many = (max(0.0, best[long, slots, 0] - best[short, slots, 0]) / context for slots in (1, several))
     per_pair = max(0.0, many - few) / (several - 1)
-    masks = max(0.0, best[short, 4, 1] - costs(4 + limits.block_size))
+    with_block = math.prod(limits.shape(1, 4 + limits.block_size)) if limits.shape else 4 + limits.block_size
+    masks = max(0.0, best[short, 4, 1] - costs(with_block))
     per_entry = max(0.0, few - per_pair)
     return dataclasses.replace(costs, masks=masks, guessing=short.guessing, per_entry=per_entry, per_pair=per_pair)

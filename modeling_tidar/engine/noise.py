@@ -85,3 +85,41 @@ class NoiseAhead:
                 self._is_foreseeable = False
                 self._draws.clear()
             return _uniforms(vocabulary, self._generator)
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    return torch.get_device_module(device).default_generators[device.index]
+
+
+class NoiseRing:
+    """Draws ahead on the generator's own device, for a runner that picks there. None of it waits for the device."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        self._generator, self._copy = generator, torch.Generator(generator.device)
+        self._states: deque[Tensor] = deque()  # The generator's before each line that is drawn, and after the last.
+        self._next, self._address = 0, 0
+
+    def _is_current(self) -> bool:
+        return bool(self._states) and np.array_equal(self._states[0].numpy(), self._generator.get_state().numpy())
+
+    def fill(self, ring: Tensor) -> int:
+        if ring.data_ptr() != self._address or not self._is_current():
+            self._states, self._address = deque([self._generator.get_state()]), ring.data_ptr()
+            self._copy.set_state(self._states[0])
+        for line in range(self._next + len(self._states) - 1, self._next + len(ring)):
+            ring[line % len(ring)].exponential_(generator=self._copy)
+            self._states.append(self._copy.get_state())
+        return self._next % len(ring)
+
+    def take(self, count: int) -> bool:
+        """Moves the generator past `count` tokens. Returns False, and does not, if someone else has moved it."""
+        with _TAKING:
+            if not self._is_current():
+                return False
+            for _ in range(count):
+                self._states.popleft()
+            self._generator.set_state(self._states[0])
+        self._next += count
+        return True

@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,18 +13,38 @@ from transformers import (
     EosTokenCriteria,
     LogitsProcessorList,
     MaxLengthCriteria,
+    MinPLogitsWarper,
     PrefixConstrainedLogitsProcessor,
     StoppingCriteriaList,
     TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
 )
 from transformers.generation.streamers import BaseStreamer
 
 from ..drafting.block import Noise
-from ..drafting.plan import likeliest
+from ..drafting.plan import DRAWS_AHEAD, Rule, likeliest
 from ..drafting.source import Foresight
 from ..internals import with_allowed_tokens
 from .grammar import Grammar
-from .noise import NoiseAhead, can_draw_ahead
+from .noise import NoiseAhead, NoiseRing, can_draw_ahead, default_generator
+
+# The processors that a `Rule` stands for, in the order in which it applies them, with the name of each one's setting.
+_RULED = {
+    TemperatureLogitsWarper: "temperature",
+    TopKLogitsWarper: "top_k",
+    TopPLogitsWarper: "top_p",
+    MinPLogitsWarper: "min_p",
+}
+
+
+def _settings_of(processors: LogitsProcessorList) -> dict[str, Any] | None:
+    """Returns the settings of the `Rule` that does what `processors` do, if there is one."""
+    kinds = list(map(type, processors))
+    ends = {(getattr(own, "min_tokens_to_keep", 1), getattr(own, "filter_value", -math.inf)) for own in processors}
+    if kinds != [kind for kind in _RULED if kind in kinds] or ends - {(1, -math.inf)}:
+        return None
+    return {_RULED[type(own)]: getattr(own, _RULED[type(own)]) for own in processors}
 
 
 @dataclass
@@ -31,7 +52,7 @@ class Picker:
     """Appends one token to each row at a time.
 
     Attributes:
-        ids: (rows, length) The text so far, as processors and criteria see it.
+        ids: (rows, length) The text so far, as processors and criteria see it. It may have left `device`.
         processors: Turn logits into scores.
         criteria: Say when a row has finished.
         samples: Whether to sample from the scores, or take the likeliest token.
@@ -61,20 +82,30 @@ class Picker:
         # Without an end-of-text token there is no padding: stock `generate` lets a finished row write on.
         self.pads = any(hasattr(criterion, "eos_token_id") for criterion in self.criteria)
         records = any(record is not None for record in (self.scores, self.logits, self.logprobs))
-        is_greedy = not (self.samples or self.processors or records)
         others = [type(criterion) for criterion in self.criteria if type(criterion) is not EosTokenCriteria]
-        # Then nothing has to look at a token before the next one is picked.
-        self.takes_runs = is_greedy and others == [MaxLengthCriteria] and len(self.ids) == 1
+        self._needs_each_token = records or others != [MaxLengthCriteria] or len(self.ids) > 1
+        self.takes_runs = not (self._needs_each_token or self.samples or self.processors)
+        self.device = self.ids.device
+        self.rule: Rule | None = None
+        self._draws: NoiseRing | None = None
         ends = [criterion.eos_token_id for criterion in self.criteria if type(criterion) is EosTokenCriteria]
         self._ends = {token for own in ends for token in own.flatten().tolist()}
         self._max_length = self.criteria.max_length or sys.maxsize
         self._noise: NoiseAhead | None = None
 
+    def offer_rule(self) -> None:
+        """Sets `rule`, for a runner to pick by, unless something has to see a token before the next is picked."""
+        if self.takes_runs:
+            self.rule = Rule()
+        elif self.samples and not self._needs_each_token and (settings := _settings_of(self.processors)) is not None:
+            self._draws = NoiseRing(self.generator or default_generator(self.device))
+            self.rule = Rule(self._draws, **settings)
+
     def foresight(self, vocabulary: int) -> Foresight:
         """Returns what a guesser may know of the next tokens. Call it once, before the first token is picked."""
         if len(self.ids) > 1:
             return Foresight()
-        if self.samples and self.ids.is_cpu and can_draw_ahead():
+        if self.samples and self.ids.is_cpu and self.rule is None and can_draw_ahead():
             self._noise = NoiseAhead(self.generator or torch.default_generator)
         kinds = list(map(type, self.processors))
         if PrefixConstrainedLogitsProcessor in kinds:
@@ -88,12 +119,19 @@ class Picker:
         """The most tokens that a row may still get."""
         return self._max_length - self.ids.shape[1]
 
+    @property
+    def most_at_once(self) -> int:
+        """The most tokens that a row may get from one step."""
+        return self.tokens_left if self._draws is None else min(self.tokens_left, DRAWS_AHEAD)
+
     def writes(self, row: int) -> bool:
         """Whether a row needs another token."""
         return self._open[row] if self.pads else any(self._open)
 
     def pick(self, by_row: dict[int, Tensor]) -> list[int]:
         """Takes the (vocabulary,) logits of each row that writes, and returns a token for every row."""
+        if self.ids.device != self.device:
+            self.ids = self.ids.to(self.device)
         if len(self.ids) == 1:
             logits = by_row[0].to(self.ids.device, torch.float32, copy=True)[None]
         else:
@@ -120,14 +158,17 @@ class Picker:
         return tokens.tolist()
 
     def take_run(self, tokens: list[int]) -> int:
-        """Appends at most `tokens_left` tokens, and stops after an end-of-text token. Returns how many it took."""
+        """Appends at most `tokens_left` tokens, and stops after an end-of-text token. Returns how many it took.
+
+        That is none if they were sampled with numbers that someone else has drawn since.
+        """
         count = next((index + 1 for index, token in enumerate(tokens) if token in self._ends), len(tokens))
+        if self._draws is not None and not self._draws.take(count):
+            return 0
+        # The text stays on the host from here on. Even there NumPy is quicker, since a step leaves the caches cold.
         run = np.array([tokens[:count]])
-        if not self.ids.is_cpu or self.ids.dtype != torch.long or run[0, -1] in self._ends or count >= self.tokens_left:
-            self._append(self.ids.new_tensor(run))
-            return count
-        # No criterion can stop here. After a step the CPU's caches are cold, and PyTorch's operators are slow.
-        self.ids = torch.from_numpy(np.concatenate([self.ids.numpy(), run], 1))
+        self.ids = torch.from_numpy(np.concatenate([self.ids.cpu().numpy(), run], 1))
+        self._open = [run[0, -1] not in self._ends and self.tokens_left > 0]
         if self.streamer is not None:
             for column in run.T:
                 self.streamer.put(torch.from_numpy(column))

@@ -77,6 +77,10 @@ class PlainRunner(Runner):
         kept: list[list[int]] = [[] for _ in paths]
         for (place, root), path in zip(self._placed, paths, strict=True):
             kept[place] = [*range(root), *(root + index for index in path)] if path else []
+        self.add_entries(kept)
+
+    def add_entries(self, kept: list[list[int]]) -> None:
+        """Appends these slots of the last step to the rows in the first places."""
         self.cache.add(self._fresh, kept)
         self._fresh = []
 
@@ -84,9 +88,9 @@ class PlainRunner(Runner):
         """Returns the layers that are to run a plan."""
         return self.stock_layers
 
-    def shape_for(self, layers: Layers, rows: int, slots: int, entries: int) -> tuple[int, int]:
-        """Returns the slots and the cache entries to fill each row up to, given the most that a row has."""
-        return slots, entries
+    def slots_for(self, layers: Layers, rows: int, slots: int) -> int:
+        """Returns the slots to fill each row up to, given the most that a row has."""
+        return slots
 
     def forward(self, plan: PaddedPlan, layers: Layers) -> PaddedOutput:
         return self.model.whole(_plan=plan, _layers=layers)
@@ -100,7 +104,7 @@ class PlainRunner(Runner):
         parts, lengths = [plan.part(index) for index in order], [self.length(plan.rows[index]) for index in order]
         block_size, blocks = self.limits.block_size, max(len(anchors) for *_, anchors in parts)
         most = max(len(tokens) for tokens, *_ in parts) + blocks * block_size
-        slots, entries = self.shape_for(layers, len(parts), most, max(lengths))
+        slots, entries = self.slots_for(layers, len(parts), most), max(lengths)
         width = slots - blocks * block_size
         is_causal = layers is self.stock_layers and not entries and not plan.drafts
         ids, trees, wanted, counts = [], [], [], []

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..drafting.guesser import Guesser
 from ..drafting.options import Options
-from ..drafting.plan import Limits, Plan
+from ..drafting.plan import Limits, Plan, Rule
 from ..drafting.planner import RowState
 from ..drafting.source import Foresight, Outcome
 from ..drafting.tree import Tree
@@ -78,9 +78,10 @@ class Row:
             bare_hits=guesser.bare_hits.value,
         )
 
-    def add_to(self, plan: Plan, count: int, tree: Tree) -> None:
+    def add_to(self, plan: Plan, count: int, tree: Tree, rule: Rule | None) -> None:
         """Puts the first `count` unread tokens into a plan. The last of them is the root of `tree`."""
-        plan.add(self.number, tree, self.unread[: count - 1], None if self._embeds is None else self._embeds[:count])
+        embeds = None if self._embeds is None else self._embeds[:count]
+        plan.add(self.number, tree, self.unread[: count - 1], embeds, rule)
 
     def read(self, count: int) -> None:
         """Moves past a chunk of the prompt."""

@@ -15,8 +15,9 @@ def walk(
     picker: Picker, rows: Sequence[int], trees: Sequence[Tree], outputs: Sequence[RowOutput], beta: float
 ) -> list[Outcome]:
     """Walks the trees of a request's open `rows` in step, until one of them lacks the token that was picked."""
-    if picker.takes_runs and beta == 1:
-        return [_walk_greedily(picker, trees[0], outputs[0])]
+    picks = outputs[0].picks or (outputs[0].top_tokens() if picker.takes_runs and beta == 1 else None)
+    if picks and (outcome := _walk_picks(picker, trees[0], outputs[0], picks)):
+        return [outcome]
     outcomes = [Outcome(tree, output, [0], []) for tree, output in zip(trees, outputs, strict=True)]
     walking = dict(zip(rows, outcomes, strict=True))
     while walking:
@@ -32,14 +33,14 @@ def walk(
     return outcomes
 
 
-def _walk_greedily(picker: Picker, tree: Tree, output: RowOutput) -> Outcome:
-    """Accepts guesses while they equal the likeliest token at their parent, and hands them to the picker at once."""
-    top, path = output.top_tokens(), [0]
-    while (child := tree.child(path[-1], top[path[-1]])) is not None:
+def _walk_picks(picker: Picker, tree: Tree, output: RowOutput, picks: list[int]) -> Outcome | None:
+    """Accepts guesses while they equal the pick at their parent, and hands them to the picker at once."""
+    path = [0]
+    while (child := tree.child(path[-1], picks[path[-1]])) is not None:
         path.append(child)
-    written = [top[index] for index in path]
+    written = [picks[index] for index in path]
     count = picker.take_run(written)
-    return Outcome(tree, output, path[:count], written[:count])
+    return Outcome(tree, output, path[:count], written[:count]) if count else None
 
 
 def _logits(outcome: Outcome, beta: float) -> Tensor:

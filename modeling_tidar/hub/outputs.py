@@ -23,7 +23,7 @@ class TiDARGenerateOutput(GenerateDecoderOnlyOutput):
 def sequences_of(pickers: list[Picker]) -> Tensor:
     """Returns the (rows, length) texts of all pickers, padded on the right."""
     length, filler = max(picker.ids.shape[1] for picker in pickers), pickers[0].pad_token or 0
-    return torch.cat([pad(picker.ids, (0, length - picker.ids.shape[1]), value=filler) for picker in pickers])
+    return torch.cat([pad(own.ids.to(own.device), (0, length - own.ids.shape[1]), value=filler) for own in pickers])
 
 
 def _side_by_side(records: list[list[Tensor] | None]) -> tuple[Tensor, ...] | None:

@@ -8,14 +8,16 @@ from typing import ClassVar, Protocol
 import torch
 
 from ..checks import check_choice
+from ..compiled.check import compile_checked
 from ..compiled.projections import Projection
-from ..compiled.runner import CompiledRunner, tune
+from ..compiled.runner import CompiledRunner
 from ..compiled.tuning import Tuning
 from ..drafter.parts import ModelParts
 from ..drafting.costs import Costs
 from ..engine.measure import measure_costs
 from ..engine.plain import PlainRunner
 from ..engine.runner import Runner
+from ..graphed.runner import FixedRunner, FixedTuning
 
 WEIGHTS = ("int8", "int4")
 _NOT_OPTIMIZED = "optimize_for_generation() has not been called"
@@ -42,10 +44,16 @@ class _NoNative:
         return None
 
 
+def _compiled(tuning: Tuning, model: ModelParts) -> Runner:
+    return FixedRunner(model, tuning) if isinstance(tuning, FixedTuning) else CompiledRunner(model, tuning)
+
+
 class Runners:
     """The runners of one model. A copy or a pickle of the model starts afresh, but for its choice of `weights`."""
 
     make_native: ClassVar[Callable[[], Native]] = _NoNative
+    # The kinds of device on which the compiled runner has fixed shapes. Tests add the CPU.
+    fixed_shapes_on: ClassVar[tuple[str, ...]] = ("cuda",)
 
     def __init__(self, weights: str | None = None) -> None:
         self.weights = weights
@@ -113,7 +121,7 @@ class Runners:
                 warnings.warn(f"Using the plain runner: {self._why_not_compiled}.", stacklevel=2)
         if name == "compiled" and self.tuning is None and not (self._why_not_compiled is None and self._compile(model)):
             raise ValueError(f"runner='compiled' cannot run: {self._why_not_compiled}.")
-        return PlainRunner(model) if name == "plain" or self.tuning is None else CompiledRunner(model, self.tuning)
+        return PlainRunner(model) if name == "plain" or self.tuning is None else _compiled(self.tuning, model)
 
     def check_weights(self, other_way: str) -> None:
         """Raises `ValueError` if quantized weights were asked for, which `other_way` of generating would not use."""
@@ -140,9 +148,13 @@ class Runners:
         """Prepares the compiled runner, and returns whether that worked."""
         try:
             with model.in_eval_mode():
-                tuning = tune(model, self._native.projection(model.backbone.device, model.backbone.stock.dtype))
-                new_runner = functools.partial(CompiledRunner, model, tuning)
-                self._costs["compiled",] = measure_costs(new_runner, tuning.device, repeats=12)
+                device, dtype = model.backbone.device, model.backbone.stock.dtype
+                is_fixed = device.type in self.fixed_shapes_on
+                tuning = FixedTuning(model) if is_fixed else Tuning(model, self._native.projection(device, dtype))
+                compile_checked(model, tuning, functools.partial(_compiled, tuning))
+                self._costs["compiled",] = measure_costs(
+                    functools.partial(_compiled, tuning, model), device, repeats=12
+                )
             self.tuning = tuning  # Last, so that an interrupt leaves no tuning without its costs.
         except (OSError, RuntimeError) as error:
             self._why_not_compiled = str(error).strip().splitlines()[0]

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from ..backbone.attention_masks import map_masks
+from ..backbone.training_masks import training_masks
 from ..drafter.masked_decoder import MaskedDecoder
 from ..drafter.parts import ModelParts
 from ..layout import Layout
@@ -75,13 +75,12 @@ def run_rows(
     """Returns the hidden states of the tokens and of the masks, and the decoder's output that holds the tokens."""
     backbone, length = model.backbone, embeds.shape[1]
     slots = model.drafter.append_masks(embeds, layout.anchors.shape[1])
-    seen = backbone.attention_masks(layout, embeds.dtype)
+    seen = training_masks(backbone.config, layout, embeds.dtype)
     decoder = MaskedDecoder(model, **kwargs)
 
     def run(part: Tensor, start: int, cache: DynamicCache | None) -> BaseModelOutputWithPast:
         stop = start + part.shape[1]
-        own = map_masks(lambda mask: mask[:, :, start:stop, :stop], seen)
-        return decoder(part, length - start, layout.slot_positions[:, start:stop], own, cache)
+        return decoder(part, length - start, layout.slot_positions[:, start:stop], seen(start, stop), cache)
 
     tokens_learn = embeds.requires_grad or any(weight.requires_grad for weight in backbone.stock.parameters())
     # Gradient checkpointing drops the cache that the second of two passes would need.

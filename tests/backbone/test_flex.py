@@ -4,7 +4,15 @@ import copy
 
 import pytest
 import torch
-from tiny import DEVICES, left_padded, text
+from recorded import Calls
+from tiny import DEVICES, left_padded, noise, stock_model, text
+from torch.nn.attention.flex_attention import create_mask, flex_attention
+from torch.utils._pytree import tree_leaves
+
+from modeling_tidar import TiDARConfig
+from modeling_tidar.backbone.training_masks import training_masks
+from modeling_tidar.layout import sees
+from modeling_tidar.objective.blocks import hang_blocks
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -28,3 +36,55 @@ def test_losses_gradients_and_tokens_equal_those_under_sdpa(guessers, tmp_path, 
             tokens = model.generate(inputs["input_ids"][:1, :9], max_new_tokens=12, drafting="tree")
         found.append([loss, model.drafter.mask_embeddings.weight.grad, tokens])
     torch.testing.assert_close(*found, atol=1e-3, rtol=1e-3)
+
+
+def packed_layout(length, **settings):
+    config = TiDARConfig(stock_model(max_position_embeddings=2 * length).config, block_size=4, **settings)
+    ids, mask = noise(2, length), torch.ones(2, length, dtype=torch.long)
+    mask[1, :37] = 0
+    positions = torch.stack([torch.arange(length) % (length * 2 // 3), (torch.arange(length) - 37).clamp(min=0)])
+    return hang_blocks(config, ids.masked_fill(mask == 0, -100), mask, positions, training=True)[0]
+
+
+def flex_config(window=None):
+    return stock_model("mistral", "flex_attention", sliding_window=window).config
+
+
+def tiles_of(counts, columns):
+    listed = torch.arange(columns.shape[-1]) < counts[..., None]
+    tiles = torch.zeros_like(listed).scatter(-1, columns.long(), listed)[:, 0]
+    return tiles.repeat_interleave(128, 1).repeat_interleave(128, 2)
+
+
+@pytest.mark.parametrize("window", [None, 300])
+@pytest.mark.parametrize("settings", [{}, {"num_anchors": 50}, {"training_mask": "full_context"}])
+def test_the_tiles_that_a_kernel_reads_give_the_dense_mask(settings, window):
+    layout = packed_layout(700, **settings)
+    dense, slots = sees(layout, window=window), layout.slot_positions.shape[1]
+    for start, stop in ((0, slots), (0, 700), (700, slots)):
+        mask = training_masks(flex_config(window), layout, torch.float32)(start, stop)
+        assert mask.shape == (2, 1, stop - start, stop)
+        rule = create_mask(mask.mask_mod, 2, 1, stop - start, stop, "cpu")[:, 0]
+        some, every = (
+            tiles_of(*own)[:, : stop - start, :stop]
+            for own in ((mask.kv_num_blocks, mask.kv_indices), (mask.full_kv_num_blocks, mask.full_kv_indices))
+        )
+        assert not (some & every).any() and torch.equal(every | (some & rule), dense[:, start:stop, :stop])
+
+
+def test_the_papers_length_builds_nothing_dense_and_skips_most_tiles():
+    layout = packed_layout(4096)
+    with Calls() as calls:
+        mask = training_masks(flex_config(), layout, torch.bfloat16)(0, 8192)
+    assert max(own.numel() for own in tree_leaves([result for *_, result in calls.found])) <= 2 * 8192
+    assert mask.sparsity() > 70 and mask.full_kv_num_blocks.sum() > mask.kv_num_blocks.sum()
+
+
+@torch.no_grad()
+def test_the_compiled_kernel_takes_the_rule():
+    layout = packed_layout(200)
+    query, key, value = torch.randn(3, 2, 2, slots := layout.slot_positions.shape[1], 16)
+    mask = training_masks(flex_config(50), layout, torch.float32)(200, slots)
+    found = torch.compile(flex_attention, fullgraph=True)(query[:, :, 200:].contiguous(), key, value, block_mask=mask)
+    expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, sees(layout, window=50)[:, None])
+    torch.testing.assert_close(found, expected[:, :, 200:], atol=1e-4, rtol=1e-4)

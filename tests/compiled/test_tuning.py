@@ -1,4 +1,4 @@
-"""The compiled runner, against the plain one and the stock model."""
+"""The compiled runner as a CPU has it, against the plain one and the stock model."""
 
 import copy
 import os
@@ -18,9 +18,9 @@ pytestmark = pytest.mark.usefixtures("without_native")
 OPTIONS = {"max_new_tokens": 30, "return_dict_in_generate": True}
 
 
-@pytest.fixture(scope="module", params=DEVICES)
-def tuned(guessers, request):
-    model = copy.deepcopy(guessers()).to(request.param).optimize_for_generation()
+@pytest.fixture(scope="module")
+def tuned(guessers):
+    model = copy.deepcopy(guessers()).optimize_for_generation()
     model._runners.new(model._parts, "compiled")
     return model
 
@@ -120,12 +120,6 @@ def test_without_the_native_products_it_packs_the_weights_itself(guesser, uncomp
     model = copy.deepcopy(guesser).optimize_for_generation()
     assert not model._runners.tuning.is_native
     assert_as_plain(model, {"input_ids": text(1, 9)}, drafting="tree")
-
-
-def test_the_fixed_shapes_of_cuda_graphs_change_nothing(guesser, uncompiled):
-    model = copy.deepcopy(guesser).optimize_for_generation()
-    model._runners.tuning.fixed_shapes = True
-    assert_as_plain(model, left_padded([text(1, 9)[0], text(1, 4)[0]]), drafting="tree", pad_token_id=0)
 
 
 def test_an_interrupt_while_measuring_leaves_the_plain_runner(guesser, uncompiled, monkeypatch):

@@ -1,11 +1,13 @@
 """One suite for every runner, against the stock model and the slow reference."""
 
+import contextlib
 import copy
 import random
 
 import numpy as np
 import pytest
 import torch
+from recorded import fixed_shapes
 from reference import block_logits, block_states
 from tiny import VOCAB, convert, noise
 
@@ -24,10 +26,9 @@ def prepared(request):
     torch.manual_seed(0)
     model = convert(freeze_backbone=True, drafter_rank=4)
     model.backbone.config.max_position_embeddings = 1024
-    with torch.compiler.set_stance("force_eager" if "fixed" in request.param else "default"):
+    with fixed_shapes() if "fixed" in request.param else contextlib.nullcontext():
         if "compiled" in request.param:
-            runner = model.optimize_for_generation()._runners.new(model._parts, "compiled")
-            runner.tuning.fixed_shapes = "fixed" in request.param
+            model.optimize_for_generation()._runners.new(model._parts, "compiled")
         yield model, request.param.split(",")[0]
 
 

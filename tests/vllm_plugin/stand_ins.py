@@ -1,6 +1,7 @@
 """PyTorch in place of vLLM's compiled CPU operators. `.ci/vllm` copies this over vLLM's extension modules."""
 
 import torch
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 
 def write_entries(key, value, keys, values, places, *_):
@@ -22,7 +23,14 @@ def attend(query, keys, values, output, starts, lengths, scale, is_causal, slope
         output[start:end] = own.transpose(0, 1)
 
 
+def store(builder, places, values, mask, *options, stock=InterpreterBuilder.create_masked_store):
+    """Triton's interpreter gives integers for a mask that is combined with a scalar, and then refuses them."""
+    return stock(builder, places, values, TensorHandle(mask.data.astype(bool), mask.dtype), *options)
+
+
+InterpreterBuilder.create_masked_store = store
 vars(torch.ops._C).update(
+    gelu_new=None,  # A layer looks it up, and with no custom operators never calls it.
     init_cpu_memory_env=lambda *_: None,
     get_scheduler_metadata=lambda *_: torch.empty(0),
     cpu_attn_has_isa=lambda name: name == "vec",

@@ -1,0 +1,42 @@
+"""Captures functions as CUDA graphs. This is all of the runner that needs a GPU.
+
+PyTorch's own way, `mode="reduce-overhead"`, keeps its graphs with one thread, and captures only what is compiled.
+"""
+
+import threading
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Step = Callable[[], Tensor]
+_CAPTURING = threading.Lock()  # A process can capture one graph at a time.
+
+
+class Graphs:
+    """Graphs that share their memory. So one's output holds only until another is replayed."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        if device.type == "cuda":
+            self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+
+    def capture(self, step: Step) -> Step:
+        """Runs `step`, and returns what repeats its operators on the same addresses. On a CPU that is `step`."""
+        if self._device.type != "cuda":
+            return step
+        graph = torch.cuda.CUDAGraph()
+        with _CAPTURING, torch.cuda.device(self._device):
+            # Compiling, tuning of kernels and cuBLAS's workspace for this stream must all come before the capture.
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                step()
+            torch.cuda.current_stream().wait_stream(self._stream)
+            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                output = step()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay

@@ -1,0 +1,138 @@
+"""What a step costs the host, how many graphs there are, and what attention reads."""
+
+import copy
+
+import pytest
+import torch
+from recorded import Calls, Graph, Reads, fixed_shapes
+from tiny import VOCAB, convert, text
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from transformers import GenerationConfig
+
+from modeling_tidar.drafting.options import Options
+from modeling_tidar.drafting.plan import DRAWS_AHEAD, Plan, Rule
+from modeling_tidar.drafting.tree import Guess, Tree
+from modeling_tidar.engine.engine import Engine
+from modeling_tidar.engine.request import Request
+from modeling_tidar.engine.row import Prompt
+from modeling_tidar.graphed import picks, step
+from modeling_tidar.graphed.frame import Frame
+from modeling_tidar.graphed.runner import FixedTuning
+from modeling_tidar.graphed.shapes import MOST_SLOTS
+from modeling_tidar.hub.batch import picker_for
+
+pytestmark = pytest.mark.usefixtures("without_native")
+
+
+@pytest.fixture
+def graphs():
+    with fixed_shapes() as own:
+        yield own
+
+
+@pytest.fixture
+def model(guessers, graphs):
+    return copy.deepcopy(guessers("qwen3")).optimize_for_generation()
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("samples", [False, True])
+def test_a_step_sends_one_buffer_and_waits_once(model, graphs, samples, rows):
+    engine = Engine(model._runners.new(model._parts, "compiled"))
+    config, options = GenerationConfig(max_new_tokens=140, do_sample=samples, top_k=5), Options.checked(4, "tree")
+    for prompt in text(rows, 9).tolist():
+        engine.add(Request([Prompt(prompt, prompt)], picker_for(model._parts, prompt, config, torch.Generator()), options))
+    counted = written = 0
+    for number in range(12):
+        known, before = len(graphs), sum(own.picker.ids.shape[1] for own in engine.requests)
+        with Reads() as reads, Calls() as calls:
+            engine.step()
+        if number > 1 and len(graphs) == known:
+            counted += 1
+            # Texts and the states of generators are on the host. All else that is read is the device's.
+            assert [name for name, own in reads.found if own.is_floating_point()] == ["cpu", "numpy"]
+            assert {name for name, _ in reads.found} == {"cpu", "numpy"}
+            launched = [name for name in calls.names if name not in ("select", "detach", "alias", "lift_fresh")]
+            assert sorted(launched) == ["copy_"] + ["exponential_"] * written * samples
+        written = sum(own.picker.ids.shape[1] for own in engine.requests) - before
+    assert counted > 6
+
+
+def test_looking_for_changed_weights_calls_no_operator(model):
+    with Calls() as calls:
+        assert model._runners.tuning.refresh(model)
+    assert not calls.found
+
+
+def test_a_batch_of_64_meets_few_graphs_and_a_second_one_no_new_ones(model, graphs):
+    prompts = [text(1, 3 + index % 9)[0].tolist() for index in range(64)]
+    config, counts = GenerationConfig(max_new_tokens=40, eos_token_id=17), [len(graphs)]
+    for _ in range(2):
+        model.generate_batch(prompts, config, drafting="tree", draft_slots=16)
+        counts.append(len(graphs))
+    assert 0 < counts[1] - counts[0] <= 2 * 8 and counts[2] == counts[1]  # A shape has two graphs.
+
+
+@torch.no_grad()
+def test_attention_reads_no_further_than_the_longest_row_needs(model):
+    runner, tree = model._runners.new(model._parts, "compiled"), Tree([Guess(3)], [-1], [0])
+    row = runner.open()
+    runner.cache.reserve(4096)
+    runner.cache.whole[:, :, :, MOST_SLOTS + 512 :] = torch.nan
+    assert runner.run(Plan().add(row, tree, [1, 2], rule=Rule()))[0].is_finite
+
+
+@torch.no_grad()
+def test_the_costs_leave_capturing_out(guessers, graphs, monkeypatch):
+    monkeypatch.setattr("modeling_tidar.engine.measure.time.perf_counter", lambda: 1000.0 * len(graphs))
+    model = copy.deepcopy(guessers("qwen3")).optimize_for_generation()
+    costs = model._runners.costs(model._parts, "compiled")
+    assert costs.slots == [1, 16, 64, 256] and not any(costs.seconds)
+
+
+def test_the_stand_in_fails_for_a_read_or_a_tensor_that_has_moved():
+    weights = [torch.ones(3)]
+    graph = Graph(lambda: weights[0] * 2)
+    weights[0].add_(1)
+    assert graph().tolist() == [4, 4, 4]
+    weights[0].data = torch.ones(3)
+    with pytest.raises(AssertionError):
+        graph()
+    with pytest.raises(AssertionError):
+        Graph(lambda: weights[0] * weights[0].sum().item())
+
+
+@pytest.mark.parametrize("ranked", [None, 0, VOCAB])
+@pytest.mark.parametrize("settings", [{"freeze_backbone": True, "head_reach": 2}, {"freeze_backbone": True}, {}])
+@torch.no_grad()
+def test_the_whole_step_traces_on_fake_cuda_tensors(settings, ranked):
+    model, frame = convert(**settings).bfloat16(), Frame(4, 16, torch.zeros(1, 64, dtype=torch.bfloat16))
+
+    def on_cuda(tensor):
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda")
+
+    with FakeTensorMode():
+        for module in model.modules():
+            for own in (module._parameters, module._buffers):
+                own.update({name: on_cuda(tensor) for name, tensor in own.items() if tensor is not None})
+        tuning = FixedTuning(model._parts)
+        whole = torch.empty(4, 4, 1, MOST_SLOTS + 512, 32, dtype=torch.bfloat16, device="cuda")
+        rings = torch.empty(4, DRAWS_AHEAD, VOCAB, device="cuda")
+        frame._device, frame.states = on_cuda(frame._device), on_cuda(frame.states)
+        view, state = tuning.new_view()
+
+        def whole_step():
+            step.forward(model._parts, lambda *inputs: tuning.decode(view, state, *inputs), frame, whole, 512, True)
+            return step.conclude(model._parts, frame, rings, ranked, True)
+
+        nodes = make_fx(whole_step)().graph.nodes
+    made = [node.meta["val"] for node in nodes if isinstance(node.meta.get("val"), torch.Tensor)]
+    assert len(made) > 100 and {own.device.type for own in made} == {"cuda"}
+
+
+def test_the_rough_top_of_a_large_vocabulary_has_the_best_token_and_most_of_the_next():
+    scores = torch.randn(50, 20480)
+    values, ids = picks.roughly_top(scores, 8)
+    assert torch.equal(scores.gather(1, ids), values) and torch.equal(ids[:, 0], scores.argmax(1))
+    assert (ids[..., None] == scores.topk(8).indices[:, None]).sum() > 0.98 * ids.numel()

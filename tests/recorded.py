@@ -1,0 +1,105 @@
+"""A stand-in for CUDA graphs, on a CPU. Like them it replays operators on the tensors of the capture, and no Python."""
+
+import contextlib
+import weakref
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from modeling_tidar.graphed.graphs import Graphs
+from modeling_tidar.hub.runners import Runners
+
+READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__"}
+# These wait for the device, or copy to it from memory that a replay would not read again.
+_UNCAPTURABLE = {"_local_scalar_dense", "nonzero", "masked_select", "lift_fresh", "unique", "equal", "multinomial"}
+
+
+class Reads(TorchFunctionMode):
+    """Lists the tensors that Python reads, by the name of the method."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if getattr(function, "__name__", "") in READS:
+            self.found.append((function.__name__, args[0]))
+        return function(*args, **kwargs or {})
+
+
+class Calls(TorchDispatchMode):
+    """Lists the operators that run, with their arguments and results."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        self.found.append((operator, args, kwargs or {}, result))
+        return result
+
+    @property
+    def names(self):
+        return [operator.overloadpacket.__name__ for operator, *_ in self.found]
+
+
+def _tensors(tree):
+    return [own for own in tree_leaves(tree) if isinstance(own, torch.Tensor)]
+
+
+def _place(tensor):
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+class Graph:
+    """It holds its inputs weakly, as a graph holds only addresses, and fails if one has moved, changed shape or gone."""
+
+    def __init__(self, step):
+        step()
+        with Reads() as reads, Calls() as calls:
+            self._output = step()
+        assert not reads.found and not _UNCAPTURABLE & set(calls.names)
+        numbers, self._inputs, self.names = {}, {}, calls.names
+
+        def number(tensor, is_result=False):
+            if id(tensor) not in numbers:
+                numbers[id(tensor)] = _Number(len(numbers))
+                if not is_result:
+                    self._inputs[numbers[id(tensor)]] = weakref.ref(tensor), _place(tensor)
+            return numbers[id(tensor)]
+
+        self._calls = [
+            (operator, tree_map_only(torch.Tensor, number, (args, kwargs)), [number(t, True) for t in _tensors(result)])
+            for operator, args, kwargs, result in calls.found
+        ]
+        self._last = number(self._output)
+
+    @torch.no_grad()
+    def __call__(self):
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            values = {number: held() for number, (held, _) in self._inputs.items()}
+            assert all(own is not None and _place(own) == self._inputs[at][1] for at, own in values.items())
+            for operator, arguments, results in self._calls:
+                args, kwargs = tree_map_only(_Number, values.__getitem__, arguments)
+                values.update(zip(results, _tensors(operator(*args, **kwargs)), strict=True))
+            with torch.inference_mode():
+                return self._output.copy_(values[self._last])
+
+
+class _Number(int):
+    """Stands for a tensor."""
+
+
+@contextlib.contextmanager
+def fixed_shapes(recorded=True):
+    """Gives the compiled runner its GPU form. If `recorded`, nothing is compiled, and this yields the graphs so far."""
+    graphs = []
+    with pytest.MonkeyPatch.context() as patch, torch.compiler.set_stance("force_eager" if recorded else "default"):
+        patch.setattr(Runners, "fixed_shapes_on", ("cpu", "cuda"))
+        if recorded:
+            patch.setattr(Graphs, "capture", lambda _, step: graphs.append(Graph(step)) or graphs[-1])
+        yield graphs
