@@ -5,7 +5,6 @@
 model:
   backbone: Qwen/Qwen2.5-1.5B
   dtype: float32
-  attn_implementation: flex_attention  # It builds no dense mask. It needs a GPU: on a CPU, set sdpa.
   block_size: 16
   alpha: 1.0
   loss_chunk_size: 1024

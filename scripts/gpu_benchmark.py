@@ -54,9 +54,8 @@ def build(shape: str, args: argparse.Namespace) -> Any:
 
 
 def compiled(model: Any) -> Any:
-    """Returns the model, which from now on generates with the compiled runner or fails."""
-    model.eval().optimize_for_generation().generation_config.runner = "compiled"
-    model._runners.new(model._parts, "compiled")
+    """Compiles the model, or fails with the reason."""
+    model.eval().optimize_for_generation()._runners.new(model._parts, "compiled")
     return model
 
 
@@ -68,7 +67,9 @@ def prepare_steps(shape: str, args: argparse.Namespace) -> None:
     runner.run(Plan().add(row, Tree([Guess(1)], [-1], []), [1] * (CACHED - 1)))
     runner.keep([[0]])
     stock = make_engine("compiled", model, {"do_sample": False}, length=CACHED + NEW_TOKENS + 1)
-    jobs: dict[Any, Callable[[], Any]] = {name: partial(stock, [[1] * CACHED], count) for name, count in (("all", 1 + NEW_TOKENS), ("first", 1))}
+    jobs: dict[Any, Callable[[], Any]] = {
+        name: partial(stock, [[1] * CACHED], count) for name, count in (("all", 1 + NEW_TOKENS), ("first", 1))
+    }
     for slots in SLOTS:
         tokens = slots - slots // 2
         tree = Tree([Guess(1)] * tokens, [-1] + [0] * (tokens - 1), [0] * (slots // 2 // BLOCK_SIZE))
@@ -133,10 +134,12 @@ def host_milliseconds(engine: Callable[..., Any], prompts: list[list[int]]) -> f
 
 def time_trained(model: Any, prompts: list[list[int]]) -> tuple[list[str], float]:
     """Returns the lines of its table, and the host's milliseconds in a step of 64 slots."""
-    make = partial(make_engine, model=compiled(model), sampling={"do_sample": False})  # It measures its costs now.
-    vars(model.backbone.generation_config).pop("runner", None)
-    engines = {name: make(name) for name in ("stock", "off", "tidar", "sampled")}
-    engines["tree of 64"] = make("tidar", drafting={"drafting": "tree", "draft_slots": 64})
+    # Not before, since this measures the costs that "auto" goes by.
+    make, ours = partial(make_engine, model=compiled(model), sampling={"do_sample": False}), {"runner": "compiled"}
+    engines = {name: make(name, drafting=ours) for name in ("stock", "off", "tidar", "sampled")}
+    engines["tree of 64"] = make("tidar", drafting=ours | {"drafting": "tree", "draft_slots": 64})
+    for engine in engines.values():
+        engine(prompts[:1], 128)  # It captures its graphs.
     runs = measure(engines, [Batch("", [prompt]) for prompt in prompts], 128, 1)
     lines = [
         f"| {name} | {speed(own):.0f} | {speed(own) / speed(runs['off']):.2f} | {tokens_per_forward(own) or 1:.2f} |"
@@ -172,7 +175,9 @@ def main() -> None:
     parser.add_argument("--tests", action="store_true", help="run the GPU's tests while the models compile")
     args = parser.parse_args()
     if args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("PyTorch finds no GPU. To try it without one: --device cpu --shapes tiny --trained tiny --train-rows 1")
+        parser.error(
+            "PyTorch finds no GPU. To try it without one: --device cpu --shapes tiny --trained tiny --train-rows 1"
+        )
     args.dtype = torch.bfloat16 if args.device == "cuda" else torch.float32
     parts = [*((prepare_steps, shape) for shape in args.shapes), (prepare_trained, args.trained)]
     pools = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in parts]

@@ -12,9 +12,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from modeling_tidar.graphed.graphs import Graphs
 from modeling_tidar.hub.runners import Runners
 
+_CAPTURE = Graphs.capture
 READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__"}
 # These wait for the device, or copy to it from memory that a replay would not read again.
-_UNCAPTURABLE = {"_local_scalar_dense", "nonzero", "masked_select", "lift_fresh", "unique", "equal", "multinomial"}
+UNCAPTURABLE = {"_local_scalar_dense", "nonzero", "masked_select", "lift_fresh", "unique", "equal", "multinomial"}
 
 
 class Reads(TorchFunctionMode):
@@ -56,13 +57,13 @@ def _place(tensor):
 
 
 class Graph:
-    """It holds its inputs weakly, as a graph holds only addresses, and fails if one has moved, changed shape or gone."""
+    """A graph holds only addresses. So this fails if an input has moved, changed its shape or been freed."""
 
     def __init__(self, step):
         step()
         with Reads() as reads, Calls() as calls:
             self._output = step()
-        assert not reads.found and not _UNCAPTURABLE & set(calls.names)
+        assert not reads.found and not UNCAPTURABLE & set(calls.names)
         numbers, self._inputs, self.names = {}, {}, calls.names
 
         def number(tensor, is_result=False):
@@ -90,6 +91,30 @@ class Graph:
                 return self._output.copy_(values[self._last])
 
 
+class FakeCuda(TorchFunctionMode):
+    """Fails for any tensor that is made on the host.
+
+    A CPU build of PyTorch cannot index fake CUDA tensors, for one. In such a call they pass as CPU tensors.
+    """
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        try:
+            result = function(*args, **kwargs or {})
+            assert all(own.is_cuda for own in _tensors(result)), function
+            return result
+        except RuntimeError as error:
+            if "not linked with support" not in str(error):
+                raise
+        tensors = _tensors(args)
+        (device,) = {own.device for own in tensors}
+        for own in tensors:
+            own.fake_device = torch.device("cpu")
+        result = function(*args, **kwargs or {})
+        for own in tensors + _tensors(result):
+            own.fake_device = device
+        return result
+
+
 class _Number(int):
     """Stands for a tensor."""
 
@@ -98,8 +123,12 @@ class _Number(int):
 def fixed_shapes(recorded=True):
     """Gives the compiled runner its GPU form. If `recorded`, nothing is compiled, and this yields the graphs so far."""
     graphs = []
+
+    def capture(_, step):
+        graphs.append(Graph(step))
+        return graphs[-1]
+
     with pytest.MonkeyPatch.context() as patch, torch.compiler.set_stance("force_eager" if recorded else "default"):
         patch.setattr(Runners, "fixed_shapes_on", ("cpu", "cuda"))
-        if recorded:
-            patch.setattr(Graphs, "capture", lambda _, step: graphs.append(Graph(step)) or graphs[-1])
+        patch.setattr(Graphs, "capture", capture if recorded else _CAPTURE)
         yield graphs

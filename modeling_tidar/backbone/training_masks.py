@@ -15,7 +15,7 @@ from ..layout import Layout, Slots
 from .attention_masks import attention_masks, for_each_window, map_masks
 
 _TILE = 128  # Flex attention's kernels are tuned for it.
-_MOST_DENSE_SLOTS = 4096
+MOST_DENSE_SLOTS = 4096
 
 
 def training_masks(config: PreTrainedConfig, layout: Layout, dtype: torch.dtype) -> Callable[[int, int], Any]:
@@ -23,7 +23,7 @@ def training_masks(config: PreTrainedConfig, layout: Layout, dtype: torch.dtype)
     slots = layout.slots()
     if attention_of(config) == "flex_attention":
         return lambda start, stop: for_each_window(config, lambda window: _block_mask(slots, start, stop, window))
-    if slots.reach.shape[1] > _MOST_DENSE_SLOTS and slots.reach.is_cuda:
+    if slots.reach.shape[1] > MOST_DENSE_SLOTS and slots.reach.is_cuda:
         warnings.warn(
             "Rows this long need a large attention mask, most of it empty. Load the model with "
             "attn_implementation='flex_attention', which builds none and skips the empty parts.",

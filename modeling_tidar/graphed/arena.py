@@ -43,8 +43,8 @@ class Arena:
         rings: (count, `DRAWS_AHEAD`, vocabulary) The random numbers of the rows that sample.
     """
 
-    def __init__(self, empty: Tensor, output_weight: Tensor) -> None:
-        self.device, self._output_weight = empty.device, output_weight.detach()
+    def __init__(self, empty: Tensor, output_weight: Tensor, captures: bool) -> None:
+        self.device, self._output_weight, self._captures = empty.device, output_weight.detach(), captures
         own = weakref.proxy(self)  # Without a cycle, the device's memory is freed as soon as the arena is dropped.
         self.cache = FixedCache(empty, lambda: own._forget())
         self.rings = empty.new_empty(0, DRAWS_AHEAD, len(output_weight), dtype=torch.float32)
@@ -52,7 +52,7 @@ class Arena:
         self._forget()
 
     def _forget(self) -> None:
-        self._graphs = Graphs(self.device)
+        self._graphs = Graphs(self.device, self._captures)
         self._forwards: dict[Hashable, Step] = {}
         self._fetched: dict[Hashable, _Fetched] = {}
 

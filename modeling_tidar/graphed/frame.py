@@ -10,7 +10,7 @@ from ..drafting.plan import Limits, Plan, Rule
 from ..layout import walk_tree
 
 _PER_SLOT, _WHOLE, _FRACTIONS = 7, 5, 3
-_MOVES = 16  # For each row. The end of a prompt leaves more, which are moved before the step.
+_MOVES = 16  # For each row. A prompt may leave more, which are then moved before the step.
 
 
 class Inputs(NamedTuple):
@@ -53,7 +53,7 @@ class Frame:
     """The buffers of the steps with so many `rows` and `slots`. `states` gets the hidden states of the last one."""
 
     def __init__(self, rows: int, slots: int, states_like: Tensor) -> None:
-        self.rows, self.slots, self.most_moves = rows, slots, rows * _MOVES
+        self.rows, self.slots, self.most_moves = rows, slots, max(rows, 4) * _MOVES
         self._sizes = [_PER_SLOT * rows * slots, _WHOLE * rows, _FRACTIONS * rows, 3 * self.most_moves]
         with torch.inference_mode(False):
             self._host = torch.zeros(sum(self._sizes), dtype=torch.int32, device="cpu", pin_memory=states_like.is_cuda)

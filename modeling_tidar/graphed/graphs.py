@@ -16,14 +16,14 @@ _CAPTURING = threading.Lock()  # A process can capture one graph at a time.
 class Graphs:
     """Graphs that share their memory. So one's output holds only until another is replayed."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        if device.type == "cuda":
+    def __init__(self, device: torch.device, captures: bool) -> None:
+        self._device, self._captures = device, captures and device.type == "cuda"
+        if self._captures:
             self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
     def capture(self, step: Step) -> Step:
-        """Runs `step`, and returns what repeats its operators on the same addresses. On a CPU that is `step`."""
-        if self._device.type != "cuda":
+        """Runs `step`, and returns what repeats its operators on the same addresses. Without graphs, just `step`."""
+        if not self._captures:
             return step
         graph = torch.cuda.CUDAGraph()
         with _CAPTURING, torch.cuda.device(self._device):

@@ -49,7 +49,8 @@ class FixedTuning(Tuning):
         """Returns an arena and the decoder for its graphs, for `borrower` alone while it lives."""
 
         def make() -> tuple[Arena, Callable[..., Tensor]]:
-            arena = Arena(self.empty_store, model.backbone.output_layer.weight)
+            # Uncompiled, a model's code may copy constants to the device, which a graph cannot.
+            arena = Arena(self.empty_store, model.backbone.output_layer.weight, self.decode is not self.eager_decode)
             return arena, functools.partial(self.decode, *self.new_view())
 
         return lend(self._idle_arenas, make, borrower)

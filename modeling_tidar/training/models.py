@@ -1,12 +1,15 @@
 """Builds the model and the tokenizer of a recipe's `model` section."""
 
+import contextlib
 from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
+from ..backbone.training_masks import MOST_DENSE_SLOTS
 from ..checks import check_has_config
 from ..configuration_tidar import TiDARConfig
 from ..hub.downloads import place_in
+from ..internals import attention_of
 from ..modeling_tidar import TiDARForCausalLM
 
 
@@ -34,3 +37,14 @@ def build_model(settings: dict[str, Any], tokenizer: PreTrainedTokenizerBase) ->
     if model.config.freeze_backbone:
         model.drafter.float()  # In bfloat16, small updates would round to nothing.
     return model
+
+
+def use_flex(model: TiDARForCausalLM, length: int) -> bool:
+    """Switches to flex attention if rows of `length` tokens are long, and the backbone is within its limits."""
+    config = model.backbone.config
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    has_dropout = any(getattr(config, name, 0) for name in ("attention_dropout", "attn_pdrop"))
+    if 2 * length > MOST_DENSE_SLOTS and width >= 16 and not has_dropout:
+        with contextlib.suppress(ValueError):  # Its family has none.
+            model.backbone.set_attn_implementation("flex_attention")
+    return attention_of(config) == "flex_attention"

@@ -16,7 +16,7 @@ from .answers import with_answers
 from .divergence import DivergedError, StopWhenNotFinite
 from .folder import RESULTS, check_folder, write_json, write_record, writing_into
 from .logs import BothLosses
-from .models import build_model, load_tokenizer
+from .models import build_model, load_tokenizer, use_flex
 from .muon import Muon
 from .recipe import Recipe
 from .resuming import EvaluationDrawsNothing, NoStepPastTheLast, OrderByEpoch, last_checkpoint
@@ -130,6 +130,8 @@ def train(recipe: Recipe) -> Path:
 
     trainer.train_dataset = dataset.skip(data.eval_rows)
     trainer.eval_dataset = dataset.take(data.eval_rows) if data.eval_rows else None
+    if args.device.type == "cuda" and "attn_implementation" not in recipe.model and use_flex(model, data.max_length):
+        say(args, "Training with flex attention. model.attn_implementation=sdpa switches that off.")
     metrics = fit(trainer, model)
     rows.report(functools.partial(say, args))
     with writing_into(folder, args.should_save) as place:

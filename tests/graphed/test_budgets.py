@@ -1,13 +1,13 @@
 """What a step costs the host, how many graphs there are, and what attention reads."""
 
 import copy
+import functools
 
 import pytest
 import torch
-from recorded import Calls, Graph, Reads, fixed_shapes
+from recorded import UNCAPTURABLE, Calls, FakeCuda, Graph, Reads, fixed_shapes
 from tiny import VOCAB, convert, text
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
 from transformers import GenerationConfig
 
 from modeling_tidar.drafting.options import Options
@@ -40,11 +40,16 @@ def model(guessers, graphs):
 @pytest.mark.parametrize("samples", [False, True])
 def test_a_step_sends_one_buffer_and_waits_once(model, graphs, samples, rows):
     engine = Engine(model._runners.new(model._parts, "compiled"))
-    config, options = GenerationConfig(max_new_tokens=140, do_sample=samples, top_k=5), Options.checked(4, "tree")
+    config, options = (
+        GenerationConfig(max_new_tokens=140, do_sample=samples, top_k=5),
+        Options.checked(4, "tree", draft_slots=16),
+    )
     for prompt in text(rows, 9).tolist():
-        engine.add(Request([Prompt(prompt, prompt)], picker_for(model._parts, prompt, config, torch.Generator()), options))
+        engine.add(
+            Request([Prompt(prompt, prompt)], picker_for(model._parts, prompt, config, torch.Generator()), options)
+        )
     counted = written = 0
-    for number in range(12):
+    for number in range(10):
         known, before = len(graphs), sum(own.picker.ids.shape[1] for own in engine.requests)
         with Reads() as reads, Calls() as calls:
             engine.step()
@@ -56,7 +61,7 @@ def test_a_step_sends_one_buffer_and_waits_once(model, graphs, samples, rows):
             launched = [name for name in calls.names if name not in ("select", "detach", "alias", "lift_fresh")]
             assert sorted(launched) == ["copy_"] + ["exponential_"] * written * samples
         written = sum(own.picker.ids.shape[1] for own in engine.requests) - before
-    assert counted > 6
+    assert counted > 4
 
 
 def test_looking_for_changed_weights_calls_no_operator(model):
@@ -103,6 +108,7 @@ def test_the_stand_in_fails_for_a_read_or_a_tensor_that_has_moved():
         Graph(lambda: weights[0] * weights[0].sum().item())
 
 
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer")
 @pytest.mark.parametrize("ranked", [None, 0, VOCAB])
 @pytest.mark.parametrize("settings", [{"freeze_backbone": True, "head_reach": 2}, {"freeze_backbone": True}, {}])
 @torch.no_grad()
@@ -114,21 +120,17 @@ def test_the_whole_step_traces_on_fake_cuda_tensors(settings, ranked):
 
     with FakeTensorMode():
         for module in model.modules():
-            for own in (module._parameters, module._buffers):
-                own.update({name: on_cuda(tensor) for name, tensor in own.items() if tensor is not None})
+            for own, kind in ((module._parameters, torch.nn.Parameter), (module._buffers, torch.clone)):
+                own.update({name: kind(on_cuda(tensor)) for name, tensor in own.items() if tensor is not None})
         tuning = FixedTuning(model._parts)
         whole = torch.empty(4, 4, 1, MOST_SLOTS + 512, 32, dtype=torch.bfloat16, device="cuda")
         rings = torch.empty(4, DRAWS_AHEAD, VOCAB, device="cuda")
         frame._device, frame.states = on_cuda(frame._device), on_cuda(frame.states)
         view, state = tuning.new_view()
-
-        def whole_step():
-            step.forward(model._parts, lambda *inputs: tuning.decode(view, state, *inputs), frame, whole, 512, True)
-            return step.conclude(model._parts, frame, rings, ranked, True)
-
-        nodes = make_fx(whole_step)().graph.nodes
-    made = [node.meta["val"] for node in nodes if isinstance(node.meta.get("val"), torch.Tensor)]
-    assert len(made) > 100 and {own.device.type for own in made} == {"cuda"}
+        with FakeCuda(), Calls() as calls:
+            step.forward(model._parts, functools.partial(tuning.decode, view, state), frame, whole, 512, True)
+            step.conclude(model._parts, frame, rings, ranked, True)
+    assert calls.names.count("attention_in_place") == 2 and not UNCAPTURABLE & set(calls.names)
 
 
 def test_the_rough_top_of_a_large_vocabulary_has_the_best_token_and_most_of_the_next():

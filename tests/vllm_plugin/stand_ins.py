@@ -1,6 +1,8 @@
 """PyTorch in place of vLLM's compiled CPU operators. `.ci/vllm` copies this over vLLM's extension modules."""
 
 import torch
+import triton
+from triton.language.extra import libdevice
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 
@@ -29,6 +31,7 @@ def store(builder, places, values, mask, *options, stock=InterpreterBuilder.crea
 
 
 InterpreterBuilder.create_masked_store = store
+libdevice.log1p = lambda values: triton.language.log(1 + values)  # The interpreter has no such library.
 vars(torch.ops._C).update(
     gelu_new=None,  # A layer looks it up, and with no custom operators never calls it.
     init_cpu_memory_env=lambda *_: None,
