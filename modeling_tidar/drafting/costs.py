@@ -16,6 +16,7 @@ class Costs:
         per_entry: What each cache entry adds, for being read.
         per_pair: What each pair of a slot and a cache entry of its row adds.
         grain: Steps of more slots than this cost what its next multiple does.
+        per_guess: What the host spends on each guess. It is counted only where slots are next to free.
     """
 
     slots: list[int]
@@ -25,6 +26,7 @@ class Costs:
     per_pair: float = 0.0
     grain: int = 1
     guessing: float = 0.0
+    per_guess: float = 0.0
 
     def __call__(self, slots: int, entries: int = 0, pairs: int = 0) -> float:
         """Returns the seconds of a step without blocks. All three counts are sums over its rows."""

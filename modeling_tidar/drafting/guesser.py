@@ -1,8 +1,5 @@
 """Grows one row's guesses from all of its sources, and keeps score of how they fare."""
 
-import itertools
-import operator
-
 from .lookup import Lookup
 from .masks import Masks
 from .options import Options
@@ -78,18 +75,30 @@ class Guesser:
         self, parent: Guess, offers: tuple[dict[int, float], ...], trust: list[float], floor: float
     ) -> list[Guess]:
         """Merges what each source offers after `parent` into one guess for each token that reaches `floor`."""
-        shares, left = [], 1.0
+        # For each token: the sum of its claims, that sum weighted by trust, its largest claim, and whose that is.
+        merged: dict[int, tuple[float, float, float, str]] = {}
+        left = 1.0
         for index, offer in enumerate(offers):
-            shares.append(left * (_DISCOUNT if index == 0 and any(offers[index + 1 :]) else 1))
-            left -= shares[-1] * sum(offer.values())
-        children = []
-        for token in dict.fromkeys(itertools.chain(*offers)):
-            claims = [share * offer.get(token, 0.0) for share, offer in zip(shares, offers, strict=True)]
-            chance = parent.chance * min(sum(map(operator.mul, claims, trust)), 0.97)
-            # A NaN from a faulty drafter fails this comparison, and so gives no guess.
-            if chance >= floor:
-                children.append(Guess(token, parent, chance, self.sources[claims.index(max(claims))].name, sum(claims)))
-        return children
+            if not offer:
+                continue
+            share, name = left * (_DISCOUNT if index == 0 and any(offers[1:]) else 1), self.sources[index].name
+            left, weight = left - share * sum(offer.values()), trust[index]
+            for token, chance in offer.items():
+                claim = share * chance
+                if (own := merged.get(token)) is None:
+                    merged[token] = claim, claim * weight, claim, name
+                else:
+                    merged[token] = (
+                        own[0] + claim,
+                        own[1] + claim * weight,
+                        *((claim, name) if claim > own[2] else own[2:]),
+                    )
+        # A NaN from a faulty drafter fails the comparison, and so gives no guess.
+        return [
+            Guess(token, parent, chance, source, claim)
+            for token, (claim, trusted, _, source) in merged.items()
+            if (chance := parent.chance * (0.97 if trusted > 0.97 else trusted)) >= floor
+        ]
 
     def origins(self, outcome: Outcome) -> list[str]:
         """Returns where each token that a step wrote came from, as the user is told."""

@@ -107,7 +107,7 @@ class Prices:
         second = sum(worth(state) * state.tokens / (state.seconds + bare) for state in states)
         # Steps without guesses are always to be had, so a second is worth at least what those would give.
         second = max(second, rows / bare)
-        slot = second * (full - bare) / ((_SMALL_TREE - 1) * rows)
+        slot = second * ((full - bare) / ((_SMALL_TREE - 1) * rows) + costs.per_guess)
         return cls(limits, costs, rows, entries, second, slot, bare, pace, fairness)
 
     def worth(self, state: RowState) -> float:

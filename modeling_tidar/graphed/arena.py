@@ -56,6 +56,10 @@ class Arena:
         self._forwards: dict[Hashable, Step] = {}
         self._fetched: dict[Hashable, _Fetched] = {}
 
+    @property
+    def graphs(self) -> int:
+        return len(self._forwards) + len(self._fetched)
+
     def frame(self, rows: int, slots: int) -> Frame:
         if (rows, slots) not in self._frames:
             self._frames[rows, slots] = Frame(rows, slots, self._output_weight)

@@ -162,8 +162,8 @@ class GrownBlock(Block):
             self._extend(parents, tokens)
         if self._mask >= len(self._grown):
             return [{}] * len(tokens)
-        offered, chances = np.split(self._grown[self._mask, :, 2:], 2, 1)
-        ids, values = offered[:, :width].astype(np.int64).tolist(), chances[:, :width].tolist()
+        offers = self._grown[self._mask, :, 2:].reshape(self._grown.shape[1], 2, -1)
+        ids, values = offers[:, 0, :width].astype(np.int64).tolist(), offers[:, 1, :width].tolist()
         return [{} if line is None else dict(zip(ids[line], values[line], strict=True)) for line in self._lines]
 
     def _extend(self, parents: list[int], tokens: list[int]) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,11 @@ from .operators import ATTENTION, FixedProjection
 from .picks import ranked_for
 from .shapes import MOST_IN_ALL, MOST_SLOTS, rounded_keys, shape_of
 from .step import Results, conclude, forward
+
+_TOO_LARGE = (
+    f"Steps of over {MOST_SLOTS} slots in a row, or {MOST_IN_ALL} in all, fit no CUDA graph and are slower. "
+    "Use drafting='auto', or lower draft_slots."
+)
 
 
 def _decode(
@@ -59,8 +65,9 @@ class FixedTuning(Tuning):
         super().compile()
         self.free()
 
-    def free(self) -> None:
-        self._idle_arenas = []
+    def free(self, spared: int = 0) -> None:
+        """Drops the idle arenas, but for the `spared` ones with the most graphs."""
+        self._idle_arenas = sorted(self._idle_arenas, key=lambda own: -own[0].graphs)[:spared]
 
     def contents(self, model: nn.Module) -> object:
         return [tensor.data_ptr() for tensor in itertools.chain(model.parameters(), model.buffers())]
@@ -109,7 +116,7 @@ class FixedRunner(PlainRunner):
 
     def __init__(self, model: ModelParts, tuning: FixedTuning) -> None:
         super().__init__(model)
-        self.limits = dataclasses.replace(self.limits, shape=shape_of, picks=True)
+        self.limits = dataclasses.replace(self.limits, slots=MOST_SLOTS, shape=shape_of, picks=True)
         self.arena, self._decode = tuning.lend_arena(self, model)
         self.cache = self.arena.cache
         self.cache.clear()
@@ -130,6 +137,8 @@ class FixedRunner(PlainRunner):
         tokens, blocks = np.diff(plan.token_starts), np.diff(plan.anchor_starts)
         rows, slots = shape_of(len(plan.rows), int((tokens + blocks * self.limits.block_size).max()))
         if slots > MOST_SLOTS or rows * slots > MOST_IN_ALL or any(own is not None for own in plan.embeds):
+            if not any(plan.roots) and not any(own is not None for own in plan.embeds):
+                warnings.warn(_TOO_LARGE, stacklevel=1)
             self.arena.cache.settle()
             self._frame = None
             return super().run(plan)

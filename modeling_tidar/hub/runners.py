@@ -155,6 +155,8 @@ class Runners:
                 self._costs["compiled",] = measure_costs(
                     functools.partial(_compiled, tuning, model), device, repeats=12
                 )
+                if isinstance(tuning, FixedTuning):
+                    tuning.free(spared=1)
             self.tuning = tuning  # Last, so that an interrupt leaves no tuning without its costs.
         except (OSError, RuntimeError) as error:
             self._why_not_compiled = str(error).strip().splitlines()[0]

@@ -10,6 +10,9 @@ from tiny import VOCAB, convert, text
 from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers import GenerationConfig
 
+from modeling_tidar.drafter.masked_decoder import _Forward
+from modeling_tidar.drafter.weights import LowRank
+from modeling_tidar.drafting.costs import Costs
 from modeling_tidar.drafting.options import Options
 from modeling_tidar.drafting.plan import DRAWS_AHEAD, Plan, Rule
 from modeling_tidar.drafting.tree import Guess, Tree
@@ -18,7 +21,7 @@ from modeling_tidar.engine.request import Request
 from modeling_tidar.engine.row import Prompt
 from modeling_tidar.graphed import picks, step
 from modeling_tidar.graphed.frame import Frame
-from modeling_tidar.graphed.runner import FixedTuning
+from modeling_tidar.graphed.runner import FixedRunner, FixedTuning
 from modeling_tidar.graphed.shapes import MOST_SLOTS
 from modeling_tidar.hub.batch import picker_for
 
@@ -93,7 +96,32 @@ def test_the_costs_leave_capturing_out(guessers, graphs, monkeypatch):
     monkeypatch.setattr("modeling_tidar.engine.measure.time.perf_counter", lambda: 1000.0 * len(graphs))
     model = copy.deepcopy(guessers("qwen3")).optimize_for_generation()
     costs = model._runners.costs(model._parts, "compiled")
-    assert costs.slots == [1, 16, 64, 256] and not any(costs.seconds)
+    assert costs.slots == [1, 16, 64, 256, 1024] and not any(costs.seconds)
+
+
+def test_auto_fills_a_shape_and_takes_no_slot_of_the_next(model, monkeypatch):
+    steps, run = [], FixedRunner.run
+    monkeypatch.setattr(FixedRunner, "run", lambda runner, plan: steps.append(plan) or run(runner, plan))
+    monkeypatch.setattr(model._runners, "costs", lambda *_: Costs([1, 16, 64], [1.0, 1.05, 3.0]))
+    model.generate(text(1, 1), max_new_tokens=60, do_sample=True, temperature=2.0)
+    assert max(len(plan.tokens) + 4 * len(plan.anchors) for plan in steps) == 16
+
+
+def test_a_step_that_fits_no_graph_says_so(graphs):
+    model, prompt = convert(block_size=17).optimize_for_generation(), text(1, 5)
+    tree = Tree([Guess(1)], [-1], [0] * 16)
+    runner = model._runners.new(model._parts, "compiled")
+    with pytest.warns(UserWarning, match="fit no CUDA graph"), torch.no_grad():
+        runner.run(Plan().add(runner.open(), tree))
+    assert torch.equal(model.generate(prompt, max_new_tokens=9), model.backbone.generate(prompt, max_new_tokens=9))
+
+
+@torch.no_grad()
+def test_updates_on_another_device_than_their_layers_are_copied_once():
+    running = _Forward(updates=[LowRank(torch.ones(2, 3), torch.ones(4, 2), [4])])
+    hidden = torch.empty(5, 3, device="meta")
+    moved = running.update(0, hidden)
+    assert moved.down.is_meta and moved(hidden)[0].shape == (5, 4) and running.update(0, hidden) is moved
 
 
 def test_the_stand_in_fails_for_a_read_or_a_tensor_that_has_moved():

@@ -15,6 +15,8 @@ from transformers import AutoModel
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.cli import main
+from modeling_tidar.drafter.weights import layers_of
+from modeling_tidar.hub.drafter_files import read_drafter
 
 # The diffusion loss that each model had under the release that saved it, and each run after its last step.
 LOSSES = {name: pytest.approx(loss, rel=1e-4) for name, loss in json.loads((HERE / "losses.json").read_text()).items()}
@@ -175,3 +177,12 @@ def test_a_drafter_that_is_not_finite_is_refused(tmp_path, form, value):
         with pytest.warns(UserWarning, match=r"cannot guess: head\.out"):
             loaded, prompt = AutoModel.from_pretrained(tmp_path), noise(1, 4)
         assert torch.equal(*(own.generate(prompt, max_new_tokens=9) for own in (loaded, model.backbone)))
+
+
+def test_a_reader_without_a_backbone_gets_the_present_names():
+    saved, model = read_drafter(HERE / "drafter", dict), untrained()
+    model.drafter.load_state_dict(saved.weights)
+    torch.testing.assert_close(saved.named_weights(), dict(model.drafter.state_dict()))
+    assert [layers_of(name) for name, _ in model.drafter.updates.named_parameters()][::2] == [
+        list(group) for group in model.drafter.updates.groups
+    ]
