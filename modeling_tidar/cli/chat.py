@@ -56,6 +56,8 @@ def _messages() -> Iterator[str]:
         try:
             lines.append(input(("... " if lines else ">>> ") * is_terminal))
         except EOFError:
+            if "".join(lines).strip() and not is_terminal:
+                yield "\n".join(lines)
             return
         if lines[-1].endswith("\\"):
             lines[-1] = lines[-1][:-1]
@@ -112,6 +114,9 @@ def run(args: argparse.Namespace) -> None:
     for message in _messages():
         if message.strip() in ("/exit", "/quit", "/bye"):
             break
+        if message.strip() in ("/help", "/?"):
+            print(_HELP, file=sys.stderr)
+            continue
         if message.strip() == "/clear":
             turns = start
             continue

@@ -1,5 +1,6 @@
 """The routes."""
 
+import asyncio
 import json
 import secrets
 import time
@@ -22,7 +23,7 @@ from .fields import Body, ChatBody, CompletionBody
 from .intake import Intake
 from .replies import ChatReply, CompletionReply, Reply
 
-MOST_BODY_BYTES = 2 * 1024**2
+MOST_BODY_BYTES, MOST_UPLOAD_SECONDS = 2 * 1024**2, 30
 # JSON may hold these as they are, but a client that splits lines as Python does would split an event there.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
@@ -32,10 +33,14 @@ async def _read(request: Request) -> bytes:
     if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
         raise too_large
     body = bytearray()
-    async for part in request.stream():
-        body += part
-        if len(body) > MOST_BODY_BYTES:
-            raise too_large
+    try:
+        async with asyncio.timeout(MOST_UPLOAD_SECONDS):  # A stalled client would otherwise hold up a shutdown.
+            async for part in request.stream():
+                body += part
+                if len(body) > MOST_BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise ApiError(f"The body has not come within {MOST_UPLOAD_SECONDS} seconds.", status=408) from None
     return bytes(body)
 
 

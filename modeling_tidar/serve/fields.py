@@ -150,7 +150,8 @@ class Body(_Object):
         try:
             given = pydantic_core.from_json(raw, allow_inf_nan=False)
         except ValueError as error:
-            raise ApiError(f"The body is not JSON: {error}.") from None
+            hint = " It may hold half of a character, such as \\ud83d alone." * ("escape" in str(error))
+            raise ApiError(f"The body is not JSON: {error}.{hint}") from None
         if not isinstance(given, dict):
             raise ApiError("The body must be a JSON object.")
         try:
@@ -165,7 +166,8 @@ def _explained(fault: Any) -> ApiError:
         return ApiError(f"This server cannot honour the field {param!r}.", param, code="unsupported_parameter")
     if fault["type"] == "missing":
         return ApiError(f"The field {param!r} is missing.", param, code="missing_required_parameter")
-    return ApiError(f"{param}: {fault['msg'].removeprefix('Value error, ')}.", param, code="invalid_value")
+    reason = "must be an object" if fault["type"] == "model_type" else fault["msg"].removeprefix("Value error, ")
+    return ApiError(f"{param}: {reason}.", param, code="invalid_value")
 
 
 def _tool_choice(value: Any) -> Any:
@@ -209,7 +211,7 @@ def _prompts(value: Any) -> Any:
 
 
 class CompletionBody(Body):
-    ignored = ("user",)
+    ignored = ("user", "metadata")
     refused = {"suffix": ("",)}
     prompt: Annotated[list[str | list[int]], Field(min_length=1), pydantic.BeforeValidator(_prompts)]
     best_of: _Count | None = None

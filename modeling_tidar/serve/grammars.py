@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from .readers import call_opening
 
 MOST_SCHEMA_BYTES = 64 * 1024
-# With free white space, a small model may write nothing else. A keyword that llguidance does not know is an error.
+# With free white space, a small model may write nothing else. A keyword that llguidance cannot honour is an error.
 _STYLE = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": False}}
 
 
@@ -45,6 +46,7 @@ class Grammars:
 
     def __init__(self, tokenizer: Any, vocabulary: int, ends: Collection[int]) -> None:
         self._tokenizer = tokenizer
+        self._added = [json.dumps(own.content)[1:-1] for own in tokenizer.added_tokens_decoder.values()]
         self._vocabulary: LLTokenizer | str
         try:
             self._vocabulary = llguidance.hf.from_tokenizer(tokenizer, max(vocabulary, len(tokenizer)), sorted(ends))
@@ -68,9 +70,15 @@ class Grammars:
     def _compiled(self, grammar: str) -> Callable[[int], _Constraint]:
         if isinstance(self._vocabulary, str):
             raise ValueError(self._vocabulary)
+        if any(text in grammar for text in self._added):
+            grammar = (
+                '%llguidance {"no_forcing": true}\n' + grammar
+            )  # Forced, that text would become the special token.
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         if matcher.is_error():
-            raise ValueError(matcher.get_error().strip().partition("\n")[0][:500])
+            reason = re.split(r"\n\s*\d+ \| ", matcher.get_error())[0]  # The grammar's lines follow.
+            reason = re.sub(r"^at \d+\(\d+\): ", "", " ".join(reason.split()))
+            raise ValueError("oneOf cannot be honoured here. Use anyOf." if "coerce_one_of" in reason else reason[:500])
         return functools.partial(_Constraint, matcher)
 
 

@@ -46,7 +46,7 @@ def _parameters(tool: Tool) -> dict[str, Any]:
 
 
 def _check_size(schema: dict[str, Any], param: str) -> None:
-    if (size := len(json.dumps(schema, separators=(",", ":")))) > MOST_SCHEMA_BYTES:
+    if (size := len(json.dumps(schema, ensure_ascii=False, separators=(",", ":")).encode())) > MOST_SCHEMA_BYTES:
         raise ApiError(f"{param} has a schema of {size:,} bytes, over the limit of {MOST_SCHEMA_BYTES:,}.", param)
 
 

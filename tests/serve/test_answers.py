@@ -232,3 +232,9 @@ def test_langchain_chats_streams_and_calls_tools(served):
     schema = SKY["function"]["parameters"] | {"title": "sky"}
     for method in ("json_schema", "function_calling"):
         assert model.with_structured_output(schema, method=method).invoke("count")["city"] in ("Oslo", "Ål")
+
+
+@pytest.mark.parametrize("value", ["<end>", "a <turn> b", {"<call>": "海" * 3}])
+def test_the_text_of_a_special_token_in_a_schema_stays_text(served, value):
+    wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": value, "title": "海" * 12000}}}
+    assert json.loads(served.chat("count", response_format=wanted).choices[0].message.content) == value

@@ -33,7 +33,7 @@ def test_each_of_openais_fields_is_taken_or_known_to_change_nothing_or_refused()
     for body, theirs in ((ChatBody, openai.types.chat), (CompletionBody, openai.types)):
         names = set(typing.get_type_hints(theirs.completion_create_params.CompletionCreateParamsStreaming))
         ours = {*body.model_fields, *body.ignored, *body.refused}
-        assert ours - names == {"top_k", "min_p", "repetition_penalty"}
+        assert ours - names == {"top_k", "min_p", "repetition_penalty"} | {"metadata"} - names
         for name in names - ours:  # One that is newer than the server.
             with pytest.raises(Exception, match=f"cannot honour the field '{name}'"):
                 body.parse(
@@ -185,3 +185,16 @@ def test_bad_flags_get_a_message(chat_folder, capsys, flags, message):
         flags = [flag.replace("TAKEN", str(taken.getsockname()[1])) for flag in flags]
         assert main(["serve", "--model", str(chat_folder), *flags]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_schema_that_cannot_be_honoured_gets_its_reason(served):
+    either = {"oneOf": [{"type": "object", "required": [name]} for name in "ab"]}
+    for own, reason in (({"type": "string", "pattern": "^(?!x).*$"}, "look-around"), (either, "Use anyOf")):
+        assert reason in refusal(served.http.post(CHAT, json={"messages": user("a")} | schema(own))).message
+
+
+def test_a_stalled_upload_gets_a_408(served, monkeypatch):
+    monkeypatch.setattr("modeling_tidar.serve.app.MOST_UPLOAD_SECONDS", 0.05)
+    with socket.create_connection(("127.0.0.1", served.port), timeout=60) as connection:
+        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 50\r\n\r\n{")
+        assert connection.recv(100).startswith(b"HTTP/1.1 408")

@@ -116,3 +116,8 @@ def test_ctrl_c_stops_an_answer_and_the_chat_goes_on(chat_folder, monkeypatch, c
     monkeypatch.setattr(Choice, "add", interrupted)
     out, *_ = chat(chat_folder, monkeypatch, capsys, "count\n/clear\ncount\n")
     assert out == f"one\n{COUNT}\n"
+
+
+def test_a_chat_keeps_its_help_from_the_model_and_answers_an_unfinished_last_line(chat_folder, monkeypatch, capsys):
+    out, _, err = chat(chat_folder, monkeypatch, capsys, "/help\ncount\\\n")
+    assert out == f"{COUNT}\n" and "/clear forgets" in err
