@@ -253,6 +253,11 @@ def frozen_weights(is_on: bool) -> AbstractContextManager[object]:
     return torch._inductor.config.patch(freezing=is_on)
 
 
+def drop_cublas_workspaces() -> None:
+    """Has cuBLAS allocate its workspaces again, when it is next called. Only a build for CUDA has this."""
+    torch._C._cuda_clearCublasWorkspaces()
+
+
 def onednn_takes_bfloat16() -> bool:
     return torch.ops.mkldnn._is_mkldnn_bf16_supported()
 

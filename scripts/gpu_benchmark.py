@@ -6,6 +6,7 @@ and timed end to end. The parts compile side by side, each in a process, and are
 """
 
 import argparse
+import itertools
 import multiprocessing
 import statistics
 import subprocess
@@ -40,13 +41,18 @@ SHAPES = {
     "tiny": ("llama", 256, (2, 128, 256, 4, 2)),
 }
 BLOCK_SIZE, CACHED, NEW_TOKENS, SLOTS = 8, 200, 32, (1, 16, 64, 256)
+LONG = 4000
 _prepared: list[Callable[[], Any]] = []  # In a part's own process.
 
 
 def build(shape: str, args: argparse.Namespace) -> Any:
     Runners.fixed_shapes_on = (args.device,)
     family, vocabulary, sizes = SHAPES[shape]
-    settings = dict(zip(SIZES, sizes, strict=True)) | {"vocab_size": vocabulary, "eos_token_id": None}
+    settings = dict(zip(SIZES, sizes, strict=True)) | {
+        "vocab_size": vocabulary,
+        "eos_token_id": None,
+        "max_position_embeddings": 8192,
+    }
     drafter: Any = {"drafter_rank": 32, "previous_token_head": True, "head_reach": 2} if args.drafter else {}
     torch.manual_seed(0)
     with torch.device(args.device):
@@ -74,6 +80,9 @@ def prepare_steps(shape: str, args: argparse.Namespace) -> None:
         tokens = slots - slots // 2
         tree = Tree([Guess(1)] * tokens, [-1] + [0] * (tokens - 1), [0] * (slots // 2 // BLOCK_SIZE))
         jobs[slots] = partial(runner.run, Plan().add(row, tree, rule=Rule()))
+    late = model._runners.new(model._parts, "compiled")
+    entries = [own[:, :1].expand(-1, LONG, -1) for own in runner.entries(row)]
+    jobs["late"] = partial(late.run, Plan().add(late.open(entries), Tree([Guess(1)], [-1], []), rule=Rule()))
     time_steps(jobs, 3)
     _prepared.append(partial(time_steps, jobs, 15))
 
@@ -138,8 +147,8 @@ def time_trained(model: Any, prompts: list[list[int]]) -> tuple[list[str], float
     make, ours = partial(make_engine, model=compiled(model), sampling={"do_sample": False}), {"runner": "compiled"}
     engines = {name: make(name, drafting=ours) for name in ("stock", "off", "tidar", "sampled")}
     engines["tree of 64"] = make("tidar", drafting=ours | {"drafting": "tree", "draft_slots": 64})
-    for engine in engines.values():
-        engine(prompts[:1], 128)  # It captures its graphs.
+    for name, prompt in itertools.product(("sampled", "off", "tidar", "tree of 64"), prompts):
+        engines[name]([prompt], 128)  # It captures its graphs. The first to sample drops some of the others'.
     runs = measure(engines, [Batch("", [prompt]) for prompt in prompts], 128, 1)
     lines = [
         f"| {name} | {speed(own):.0f} | {speed(own) / speed(runs['off']):.2f} | {tokens_per_forward(own) or 1:.2f} |"
@@ -155,10 +164,17 @@ def time_prepared() -> Any:
 def report(args: argparse.Namespace, steps: dict[str, dict[Any, float]], lines: list[str], host: float) -> None:
     name = torch.cuda.get_device_name() if args.device == "cuda" else "a CPU"
     print(f"\n{name}, {args.dtype}, torch {torch.__version__}, Transformers {transformers.__version__}\n")
-    heads = ["shape", "stock token, ms", *(f"{slots} slots, ms" for slots in SLOTS), "1 over stock", "64 over 1"]
+    heads = [
+        "shape",
+        "stock token, ms",
+        *(f"{slots} slots, ms" for slots in SLOTS),
+        f"1 after {LONG} tokens, ms",
+        "1 over stock",
+        "64 over 1",
+    ]
     print(f"| {' | '.join(heads)} | host's share at 64 |\n" + "| --- " * (len(heads) + 1) + "|")
     for shape, ms in steps.items():
-        figures = [ms["stock"], *(ms[slots] for slots in SLOTS), ms[1] / ms["stock"], ms[64] / ms[1]]
+        figures = [ms["stock"], *(ms[slots] for slots in SLOTS), ms["late"], ms[1] / ms["stock"], ms[64] / ms[1]]
         print(f"| {shape} | {' | '.join(f'{own:.2f}' for own in figures)} | {host / (host + ms[64]):.0%} |")
     print(f"\n| trained for {args.train_seconds:g} s | tokens a second | over off | tokens a forward |")
     print("| --- " * 4 + "|", *lines, f"\nThe host takes {host:.2f} ms of its steps with trees of 64 slots.", sep="\n")

@@ -213,3 +213,8 @@ def test_a_shallow_copy_runs_a_forward_that_was_bound_to_the_original_on_its_own
     twin = internals.shallow_copy(module)
     internals.children_of(twin)["0"] = nn.ReLU()
     assert (module(torch.tensor(-3)), twin(torch.tensor(-3))) == (-2, 1)
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="needs a build for CUDA")
+def test_cublas_can_be_told_to_drop_its_workspaces():
+    assert callable(torch._C._cuda_clearCublasWorkspaces)

@@ -99,10 +99,11 @@ class Tuning:
         own = types.FunctionType(self.eager_decode.__code__.replace(), self.eager_decode.__globals__)
         options: dict = {"guard_filter_fn": lambda guards: [False] * len(guards), "size_asserts": False}
         compiled = torch.compile(own, fullgraph=True, options=options)
+        tuning = weakref.proxy(self)  # A cycle would keep a GPU's memory until the next collection.
 
         def first_step(view: nn.Module, state: StepState, *inputs: Tensor) -> Any:
             _mark_sizes(*inputs)
-            self.decode = compiled
+            tuning.decode = compiled
             return compiled(view, state, *inputs)
 
         self.decode = first_step

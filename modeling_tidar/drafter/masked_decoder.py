@@ -11,7 +11,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from ..backbone.attention_masks import AttentionMasks, for_attention
 from ..backbone.view import RECORDING_FLAGS, view_of
-from ..internals import CACHE, install_recording_hooks
+from ..internals import CACHE, attention_of, install_recording_hooks
 from .attention import attend_by_products
 from .parts import ModelParts
 from .weights import LowRank
@@ -48,6 +48,9 @@ class MaskedDecoder:
         if any(options.get(name) or getattr(decoder.config, name, False) for name in RECORDING_FLAGS):
             # Left to itself, each view would add the recording hooks again to the layers that all views share.
             install_recording_hooks(decoder)
+        if attention_of(decoder.config) == "flex_attention":
+            # Its kernel for few queries does not compile where they number over 128 for one head of keys.
+            self.options = {"kernel_options": {"FORCE_USE_FLEX_ATTENTION": True}} | options
         # The projections hold this and not `self`, so that the view is freed without the garbage collector.
         self._running = _Forward()
 

@@ -31,7 +31,7 @@ class Limits:
         is_untrained: Whether the drafter is known to be so. Then `auto` spends no slots on it.
         grain: Its products work on this many slots at once, so fewer cost nearly as much.
         shape: If it runs only a few shapes of step, rounds rows and the slots of each up to one.
-        picks: Whether it can pick tokens itself, by a `Rule`.
+        picks_on: If it can pick tokens itself, by a `Rule`, the device where it does.
     """
 
     block_size: int
@@ -44,7 +44,7 @@ class Limits:
     is_untrained: bool = False
     grain: int = 1
     shape: Callable[[int, int], tuple[int, int]] | None = None
-    picks: bool = False
+    picks_on: torch.device | None = None
 
     @classmethod
     def of(cls, model: ModelParts, pads: bool, grain: int = 1) -> Self:

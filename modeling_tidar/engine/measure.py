@@ -109,5 +109,5 @@ def measure_costs(
     masks = max(0.0, best[short, 4, 1] - costs(with_block))
     per_entry = max(0.0, few - per_pair)
     # Where the device grows the offers, guessing is all Python. Planning and walking take as long again.
-    costs = dataclasses.replace(costs, per_guess=2 * short.guessing / max(1, short.guesses) if limits.picks else 0.0)
+    costs = dataclasses.replace(costs, per_guess=2 * short.guessing / max(1, short.guesses) if limits.picks_on else 0.0)
     return dataclasses.replace(costs, masks=masks, guessing=short.guessing, per_entry=per_entry, per_pair=per_pair)

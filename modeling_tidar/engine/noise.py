@@ -16,6 +16,8 @@ from torch import Tensor
 
 # Threads that sample from one generator must not both take the same numbers.
 _TAKING = threading.Lock()
+# A process captures one CUDA graph at a time. Meanwhile, PyTorch 2.11 lets no thread draw from the GPU's own generator.
+CAPTURING = threading.Lock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_TAKING.acquire, after_in_parent=_TAKING.release, after_in_child=_TAKING.release)
 

@@ -1,5 +1,6 @@
 """Picks tokens exactly as stock `generate` does, for the rows of one request."""
 
+import contextlib
 import math
 import sys
 from collections.abc import Callable, Collection
@@ -27,7 +28,7 @@ from ..drafting.plan import DRAWS_AHEAD, Rule, likeliest
 from ..drafting.source import Foresight
 from ..internals import with_allowed_tokens
 from .grammar import Grammar
-from .noise import NoiseAhead, NoiseRing, can_draw_ahead, default_generator
+from .noise import CAPTURING, NoiseAhead, NoiseRing, can_draw_ahead, default_generator
 
 # The processors that a `Rule` stands for, in the order in which it applies them, with the name of each one's setting.
 _RULED = {
@@ -93,11 +94,12 @@ class Picker:
         self._max_length = self.criteria.max_length or sys.maxsize
         self._noise: NoiseAhead | None = None
 
-    def offer_rule(self) -> None:
-        """Sets `rule`, for a runner to pick by, unless something has to see a token before the next is picked."""
+    def offer_rule(self, device: torch.device) -> None:
+        """Sets `rule`, for a runner to pick by on `device`, unless something has to see each token before the next."""
+        samples_there = self.samples and self.device == device  # Stock `generate` samples where the prompt is.
         if self.takes_runs:
             self.rule = Rule()
-        elif self.samples and not self._needs_each_token and (settings := _settings_of(self.processors)) is not None:
+        elif samples_there and not self._needs_each_token and (settings := _settings_of(self.processors)) is not None:
             self._draws = NoiseRing(self.generator or default_generator(self.device))
             self.rule = Rule(self._draws, **settings)
 
@@ -142,7 +144,8 @@ class Picker:
         if self._noise is not None:
             tokens = self._noise.sample(scores.softmax(-1))
         elif self.samples:
-            tokens = torch.multinomial(scores.softmax(-1), 1, generator=self.generator)[:, 0]
+            with CAPTURING if scores.is_cuda and self.generator is None else contextlib.nullcontext():
+                tokens = torch.multinomial(scores.softmax(-1), 1, generator=self.generator)[:, 0]
         else:
             tokens = likeliest(scores)
         if self.logprobs is not None:

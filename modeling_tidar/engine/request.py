@@ -69,8 +69,8 @@ class Request:
             raise ValueError(f"The {runner.name} runner cannot take drafting={self.options.layout!r}.")
         for prompt in self._prompts:
             prompt.check(runner.limits)
-        if runner.limits.picks and self.options.beta == 1:
-            self.picker.offer_rule()
+        if runner.limits.picks_on and self.options.beta == 1:
+            self.picker.offer_rule(runner.limits.picks_on)
         foresight = self.picker.foresight(runner.limits.vocabulary)
         self.rows = [Row(index, prompt, self.options, runner, foresight) for index, prompt in enumerate(self._prompts)]
         self._prompts, self._runner_name = [], runner.name

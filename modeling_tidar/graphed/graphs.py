@@ -3,14 +3,34 @@
 PyTorch's own way, `mode="reduce-overhead"`, keeps its graphs with one thread, and captures only what is compiled.
 """
 
-import threading
-from collections.abc import Callable
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
+from ..engine.noise import CAPTURING
+from ..internals import drop_cublas_workspaces
+
 Step = Callable[[], Tensor]
-_CAPTURING = threading.Lock()  # A process can capture one graph at a time.
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Surrounds a capture. A collection within it might destroy another graph, which CUDA does not allow there.
+
+    A cuBLAS workspace from outside the graph's own memory may be freed later, as by `mode="reduce-overhead"`.
+    """
+    collects = gc.isenabled()
+    gc.disable()
+    drop_cublas_workspaces()
+    try:
+        yield
+    finally:
+        drop_cublas_workspaces()
+        if collects:
+            gc.enable()
 
 
 class Graphs:
@@ -26,13 +46,13 @@ class Graphs:
         if not self._captures:
             return step
         graph = torch.cuda.CUDAGraph()
-        with _CAPTURING, torch.cuda.device(self._device):
-            # Compiling, tuning of kernels and cuBLAS's workspace for this stream must all come before the capture.
+        with CAPTURING, torch.cuda.device(self._device):
+            # Compiling, and the tuning of kernels, must come before the capture.
             self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):
                 step()
             torch.cuda.current_stream().wait_stream(self._stream)
-            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            with _undisturbed(), torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
                 output = step()
 
         def replay() -> Tensor:

@@ -27,18 +27,27 @@ def noise_lines(inputs: Inputs, ahead: Tensor) -> Tensor:
     return inputs.ring.clamp(min=0) * DRAWS_AHEAD + (inputs.line + ahead) % DRAWS_AHEAD
 
 
+def _rising(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Returns the `count` largest logits and their ids, rising. Ties go by id, as in Transformers' `top_p`."""
+    if count == logits.shape[2]:
+        return logits.sort(stable=True)
+    ids = logits.topk(count, sorted=False).indices.sort().values
+    scores, order = logits.gather(2, ids).sort(stable=True)
+    return scores, ids.gather(2, order)
+
+
 def pick(logits: Tensor, inputs: Inputs, depth: Tensor, rings: Tensor, ranked: int | None) -> Tensor:
     """Returns (rows, slots) tokens. `depth` counts from the root, and `rings` holds exponential numbers."""
     likeliest = logits.argmax(-1)
     if ranked is None:
         return likeliest
-    scores, ids = logits.topk(ranked) if ranked else (logits, None)
+    scores, ids = _rising(logits, ranked) if ranked else (logits, None)
     scores, lines = scores.float() / inputs.temperature[..., None], noise_lines(inputs, depth)
     if ids is not None:
-        last = (inputs.top_k.where(inputs.top_k > 0, ranked).clamp(max=ranked) - 1)[..., None]
+        last = (ranked - inputs.top_k.where(inputs.top_k > 0, ranked).clamp(max=ranked))[..., None]
         scores = scores.masked_fill(scores < scores.gather(2, last.expand(*depth.shape, 1)), -torch.inf)
-        is_tail = scores.flip(2).softmax(2).cumsum(2).flip(2) <= inputs.dropped[..., None]
-        scores[..., 1:].masked_fill_(is_tail[..., 1:], -torch.inf)
+        is_tail = scores.softmax(2).cumsum(2) <= inputs.dropped[..., None]
+        scores[..., :-1].masked_fill_(is_tail[..., :-1], -torch.inf)
     chances = scores.softmax(2)
     chances = chances.masked_fill(chances < inputs.min_p[..., None] * chances.amax(2, keepdim=True), 0)
     noise = rings.flatten(0, 1)

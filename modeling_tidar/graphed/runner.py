@@ -116,7 +116,7 @@ class FixedRunner(PlainRunner):
 
     def __init__(self, model: ModelParts, tuning: FixedTuning) -> None:
         super().__init__(model)
-        self.limits = dataclasses.replace(self.limits, slots=MOST_SLOTS, shape=shape_of, picks=True)
+        self.limits = dataclasses.replace(self.limits, slots=MOST_SLOTS, shape=shape_of, picks_on=self.device)
         self.arena, self._decode = tuning.lend_arena(self, model)
         self.cache = self.arena.cache
         self.cache.clear()

@@ -8,7 +8,7 @@ import torch
 from recorded import UNCAPTURABLE, Calls, FakeCuda, Graph, Reads, fixed_shapes
 from tiny import VOCAB, convert, text
 from torch._subclasses.fake_tensor import FakeTensorMode
-from transformers import GenerationConfig
+from transformers import GenerationConfig, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from modeling_tidar.drafter.masked_decoder import _Forward
 from modeling_tidar.drafter.weights import LowRank
@@ -166,3 +166,19 @@ def test_the_rough_top_of_a_large_vocabulary_has_the_best_token_and_most_of_the_
     values, ids = picks.roughly_top(scores, 8)
     assert torch.equal(scores.gather(1, ids), values) and torch.equal(ids[:, 0], scores.argmax(1))
     assert (ids[..., None] == scores.topk(8).indices[:, None]).sum() > 0.98 * ids.numel()
+
+
+@pytest.mark.parametrize("settings", [{"top_k": 40, "top_p": 0.6}, {"top_p": 0.5, "min_p": 0.3}, {"top_k": 100}, {}])
+def test_picks_from_a_large_vocabulary_with_ties_are_those_of_the_stock_warpers(settings):
+    logits, rings = torch.randn(1, 16, 3000).mul(8).round().div(4), torch.empty(1, DRAWS_AHEAD, 3000).exponential_()
+    rule, frame = Rule(draws=True, temperature=2.0, **settings), Frame(1, 16, logits)
+    frame.clear()
+    frame.set_sampling(0, rule, 0, 0)
+    frame.send([])
+    found = picks.pick(logits, frame.inputs(), torch.arange(16)[None], rings, picks.ranked_for([rule], 3000))
+    scores, sort = logits[0] / 2, torch.sort
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "sort", functools.partial(sort, stable=True))  # As it is on a GPU.
+        for name, warper in (("top_k", TopKLogitsWarper), ("top_p", TopPLogitsWarper), ("min_p", MinPLogitsWarper)):
+            scores = warper(settings[name])(None, scores) if name in settings else scores
+    assert torch.equal(found[0], (scores.softmax(1) / rings[0]).argmax(1))

@@ -191,8 +191,10 @@ def test_tool_choice_forces_a_call_or_forbids_it(served):
         (call,) = choice.message.tool_calls
         assert (choice.finish_reason, choice.message.content, call.function.name) == ("tool_calls", None, name)
         assert json.loads(call.function.arguments) in arguments
-    answer = served.chat("count", tools=[SKY, clock], tool_choice="required", temperature=2, n=32, seed=0)
-    assert {choice.message.tool_calls[0].function.name for choice in answer.choices} == {"sky", "clock"}
+    for name in ("sky", "clock"):
+        bias = {str(served.service.tokenizer.convert_tokens_to_ids(name[0])): 100}
+        answer = served.chat("count", tools=[SKY, clock], tool_choice="required", logit_bias=bias)
+        assert answer.choices[0].message.tool_calls[0].function.name == name
     assert served.chat("count", tools=[SKY], tool_choice="none").choices[0].message.content == COUNT
 
 
