@@ -137,7 +137,7 @@ class TiDARConfig(PreTrainedConfig):
         if not isinstance(text_config, PreTrainedConfig) or text_config.model_type == self.model_type:
             raise ValueError(f"text_config must be the config of a stock causal LM, got {type(text_config).__name__}.")
         if "text_config" in text_config.sub_configs:
-            raise ValueError(f"{text_config.model_type} reads more than text. Use its text model as the backbone.")
+            raise ValueError(f"{text_config.model_type} reads more than text. from_backbone takes its language model.")
         # A copy, since setting the attention implementation would otherwise change the caller's live model.
         self.text_config = copy.deepcopy(text_config)
         self.block_size = block_size

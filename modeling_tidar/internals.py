@@ -101,6 +101,7 @@ class GenerationOverrides(GenerationMixin):
 
     def _prepare_generation_config(self: Any, generation_config: Any, **kwargs: Any) -> Any:
         # Stock `generate` rejects our options as arguments, and prefers the saved ones to those of a given config.
+        self._check_inputs(kwargs)
         given = {name: kwargs.pop(name) for name in self._option_names if name in kwargs}
         config, inputs = super()._prepare_generation_config(generation_config, **kwargs)  # type: ignore[misc]
         vars(config).update(self._option_values(given, generation_config))

@@ -8,6 +8,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 
+class Chunk(int):
+    """As a window, it does not slide: positions are cut into chunks of this size, and a slot sees only its own."""
+
+
+def first_seen(position: Tensor, window: int) -> Tensor:
+    """Returns the first position that a slot sees from `position`."""
+    return position - position % int(window) if isinstance(window, Chunk) else position - window + 1
+
+
 @dataclass(frozen=True)
 class Layout:
     """The slots of one forward: first the tokens, then the blocks of masks.
@@ -66,7 +75,7 @@ class Slots:
         viewpoint, own, other = self.viewpoint[row, slot], self.block[row, slot], self.block[row, key]
         sees_token = (key <= viewpoint) & (viewpoint < self.reach[row, key])
         if window is not None:
-            sees_token = sees_token & (self.depth[row, key] > self.depth[row, slot] - window)
+            sees_token = sees_token & (self.depth[row, key] >= first_seen(self.depth[row, slot], window))
         sees_mask = (own >= other) & (viewpoint == self.viewpoint[row, key]) if self.full_context else own == other
         return sees_token | (sees_mask & (other >= 0))
 
@@ -80,7 +89,9 @@ class Slots:
         of_slots = self.sees(torch.arange(rows, device=device)[:, None, None], slot[:, None], slot, window)
         of_cache = of_slots[..., :0] if cached is None else cached[:, None].expand(-1, slots, -1)
         if window is not None:
-            of_cache = of_cache & (torch.arange(of_cache.shape[2], device=device) > self.depth[..., None] - window)
+            of_cache = of_cache & (
+                torch.arange(of_cache.shape[2], device=device) >= first_seen(self.depth, window)[..., None]
+            )
         return of_cache, of_slots
 
 

@@ -33,6 +33,7 @@ from .hub.generation import TiDARGenerationMixin
 from .hub.options import OPTION_NAMES
 from .hub.remote_code import write_code
 from .hub.sft import LABELS_TAKEN, SFTOutput, meet_trainer, sft_output
+from .hub.wrappers import check_text_only
 from .internals import CACHE, ModelOverrides, attention_of, keep_own_entries, mark_initialized
 from .objective.loss import joint_loss
 from .objective.scoring import Scores, score
@@ -102,7 +103,10 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
 
     def _renames(self, saved: Collection[str]) -> dict[str, str]:
         """Prepares to load tensors with the `saved` names, and returns the present name of each that has another."""
-        return self.drafter.renames(saved)
+        # An adapter of the stock model knows nothing of the level that holds the backbone.
+        stock = tuple(f"base_model.model.{name}." for name, _ in self.backbone.named_children())
+        adapted = {name: name.replace(".model.", ".model.backbone.", 1) for name in saved if name.startswith(stock)}
+        return self.drafter.renames(saved) | adapted
 
     def _freeze(self) -> None:
         if self.config.freeze_backbone:
@@ -173,7 +177,8 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         """Converts a stock causal LM, and returns the result in eval mode.
 
         Args:
-            backbone: A Hub id, a folder, or a model, which is copied.
+            backbone: A Hub id, a folder, or a model, which is copied. Of a multimodal model it takes the language
+                model, and a PEFT adapter is merged into its base model.
             drafter: A folder or Hub id that holds a drafter trained for this backbone, or "bundled".
             drafter_revision: The branch, tag or commit of the drafter's repository.
             drafter_subfolder: The drafter's folder within that.
@@ -214,7 +219,7 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         else:
             with torch.no_grad():
                 ids = torch.arange(min(1024, config.vocab_size), device=stock.device)
-                model.drafter.mask_embeddings.weight += stock.get_input_embeddings()(ids).mean(0)
+                model.drafter.mask_embeddings.weight += Backbone(stock).embed(ids).mean(0)
             model.drafter.mark_untrained()
         del saved  # The probe brings the backbone's weights into memory, which sets the peak.
         check_backbone(model._parts)
@@ -255,7 +260,7 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
     @property
     def base_model(self) -> nn.Module:
         """The decoder without its output layer, as in any causal LM."""
-        return self.backbone.base_model if hasattr(self, "backbone") else self
+        return Backbone(self.backbone).decoder if hasattr(self, "backbone") else self
 
     def get_input_embeddings(self) -> nn.Module:
         return self.backbone.get_input_embeddings()
@@ -276,7 +281,7 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         if not given.numel():
             raise ValueError(f"The input is empty: it has the shape {tuple(given.shape)}.")
         if inputs_embeds is None:
-            return self.get_input_embeddings()(input_ids)
+            return Backbone(self.backbone).embed(given)
         width = self.config.d_input or self.drafter.mask_embeddings.embedding_dim
         if inputs_embeds.shape[-1] != width:
             raise ValueError(f"inputs_embeds must be {width} wide, got {inputs_embeds.shape[-1]}. See d_input.")
@@ -303,20 +308,24 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         if "_plan" in kwargs:
             # A runner's steps come through here, so that hooks on this module see each of them.
             return run_plan(self._parts, kwargs["_plan"], kwargs["_layers"])
+        check_text_only(kwargs)
         cache = past_key_values if cache is None else cache
         embeds = self._embed(input_ids, inputs_embeds)
         if labels is not None:
             if cache is not None:
                 raise ValueError("labels cannot go with a cache: the loss needs whole rows.")
             count, for_sft = kwargs.pop("num_items_in_batch", None), kwargs.pop("_for_sft", False)
-            scores = score(self._parts, self.config, embeds, attention_mask, position_ids, labels, for_sft, **kwargs)
+            scores = score(
+                self._parts, self.config, embeds, attention_mask, position_ids, labels, for_sft, input_ids, **kwargs
+            )
             return sft_output(scores, self.config.alpha) if for_sft else self._summed(scores, count)
         if "num_items_in_batch" in kwargs and self.training:
             raise ValueError(LABELS_TAKEN)
         if position_ids is None:
             self._parts.backbone.positions.check(embeds.shape[1], "row")
+        by_id = input_ids is not None and self._parts.backbone.reads_ids
         output = self.backbone(
-            inputs_embeds=embeds,
+            **({"input_ids": input_ids} if by_id else {"inputs_embeds": embeds}),
             attention_mask=attention_mask,
             position_ids=position_ids,
             use_cache=use_cache,

@@ -25,7 +25,7 @@ from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.backbone.adapter import other_layer_types
 from modeling_tidar.drafting.plan import Plan
 from modeling_tidar.drafting.tree import Guess, Tree
-from modeling_tidar.engine.plain import PlainRunner
+from modeling_tidar.engine.chain import plain_runner
 from modeling_tidar.engine.probe import differ
 from modeling_tidar.objective.blocks import hang_blocks
 from modeling_tidar.objective.scoring import run_rows
@@ -40,7 +40,8 @@ SIZES = {
     "shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp expert_ffn_hidden_size",
     16: "head_dim global_head_dim v_head_dim kv_lora_rank q_lora_rank kv_channels hidden_size_per_layer_input",
     20: "sliding_window attention_chunk_size window_size index_topk keep_window_size floor_scale",
-    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
+    8: "mamba_d_state ssm_state_size state_size mamba_chunk_size chunk_size linear_key_head_dim linear_value_head_dim "
+    "linear_head_dim qk_rope_head_dim qk_nope_head_dim rotary_dim",
     4: "num_hidden_layers n_layer n_layers num_layers decoder_layers num_attention_heads n_head n_heads "
     "decoder_attention_heads num_key_value_heads num_experts num_local_experts n_routed_experts moe_num_experts",
     2: "num_experts_per_tok moe_k moe_topk",
@@ -57,7 +58,7 @@ PARTICULAR: dict[str, dict[str, Any]] = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
-    "mamba2": {"num_heads": 8},
+    "mamba2": {"num_heads": 8, "n_groups": 2},
     "mimo_v2_flash": {"num_key_value_heads": 2},
     "reformer": {"axial_pos_embds": False},
     "xmod": {"default_language": "en_XX"},
@@ -110,13 +111,14 @@ def faults(model: Any, stock: Any, ids: torch.Tensor, expected: Any) -> list[str
         model.save_pretrained(folder)
         loaded = TiDARForCausalLM.from_pretrained(folder)
         pairs["reloaded loss"] = loaded(input_ids=ids, labels=ids).loss, output.loss
-        for name, drafting, rows in (("tree", "tree", 1), ("batch", "quadratic", 2), ("causal", "off", 1)):
+        tree = "linear" if model._parts.backbone.is_recurrent else "tree"
+        for name, drafting, rows in (("tree", tree, 1), ("batch", "quadratic", 2), ("causal", "off", 1)):
             found = loaded.generate(ids.expand(rows, -1), drafting=drafting, **OPTIONS).logits
             pairs[name] = torch.stack(found)[:, :1], torch.stack(expected.logits)
         layout, _ = hang_blocks(model.config, ids, None, None, training=False)
-        block = model._parts.backbone.head()(run_rows(model._parts, model._embed(ids, None), layout)[1][0, -1])
+        block = model._parts.backbone.head()(run_rows(model._parts, model._embed(ids, None), layout, ids)[1][0, -1])
         *before, root = ids[0, : int(layout.anchors[0, -1]) + 1].tolist()
-        runner = PlainRunner(model._parts)
+        runner = plain_runner(model._parts)
         (step,) = runner.run(Plan().add(runner.open(), Tree([Guess(root)], [-1], [0]), before))
         pairs["block"] = step.block(0).logits(), block
     return [name for name, pair in pairs.items() if differ(*pair) or not pair[0].isfinite().all()]

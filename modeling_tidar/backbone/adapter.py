@@ -1,6 +1,7 @@
 """`Backbone`: a stock causal LM, as the rest of the package sees it."""
 
 import contextlib
+import inspect
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,15 +11,16 @@ from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from ..layout import Layout
-from .attention_masks import AttentionMasks, attention_masks
+from .attention_masks import ATTENTION_IN, RECURRENT, AttentionMasks, attention_masks, layer_kinds
+from .mixers import obstacle_in_mixers
 from .output_head import OutputHead
 from .positions import Positions
 from .view import projection_groups
 
 
 def other_layer_types(config: PreTrainedConfig) -> list[str]:
-    """Returns the kinds of layer in a config that we make no attention mask for, such as chunked attention."""
-    return sorted(set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"})
+    """Returns the kinds of layer in a config that we make no attention mask for, such as indexed attention."""
+    return sorted(layer_kinds(config) - ATTENTION_IN.keys())
 
 
 class Backbone:
@@ -32,11 +34,56 @@ class Backbone:
     @property
     def decoder(self) -> PreTrainedModel:
         """The layers between the embeddings and the output layer."""
-        return self.stock.base_model  # type: ignore[return-value]
+        decoder: Any = self.stock.base_model
+        return self.stock.get_decoder() if decoder is self.stock else decoder  # Llama 4 names another as its base.
 
     @property
     def embeddings(self) -> nn.Embedding:
         return self.stock.get_input_embeddings()  # type: ignore[return-value]
+
+    def embed(self, ids: Tensor) -> Tensor:
+        """Returns the `inputs_embeds` that stand for `ids`."""
+        embeds = self.embeddings(ids)
+        return embeds * self.config.embedding_multiplier if self.config.model_type == "falcon_h1" else embeds
+
+    @property
+    def reads_ids(self) -> bool:
+        """Whether each layer has an embedding of its own for a token, as in Gemma 4."""
+        return bool(getattr(self.config, "hidden_size_per_layer_input", 0))
+
+    def inputs_by_id(self, ids: Tensor | None, slots: int) -> dict[str, Tensor]:
+        """Returns what the decoder needs besides embeddings, for tokens with these `ids` and then masks."""
+        if not self.reads_ids:
+            return {}
+        if ids is None:
+            raise ValueError(f"{self.config.model_type} has embeddings in each layer, so it needs input_ids.")
+        look_up: Any = self.decoder.get_per_layer_inputs
+        found = look_up(ids, None) if "inputs_embeds" in inspect.signature(look_up).parameters else look_up(ids)
+        return {"per_layer_inputs": nn.functional.pad(found, (0, 0, 0, 0, 0, slots - ids.shape[1]))}
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether it has recurrent or convolutional layers."""
+        return bool(layer_kinds(self.config) & RECURRENT)
+
+    @property
+    def heated(self) -> list[str]:
+        """The layers of attention that scale a query by the index of its slot, as some of Llama 4's do."""
+        if not getattr(self.config, "attn_temperature_tuning", False):
+            return []
+        return [name for name, own in self.decoder.named_modules() if not getattr(own, "use_rope", True)]
+
+    def query_scale(self, positions: Tensor) -> Tensor:
+        """Returns what those layers are to scale by, at these positions."""
+        return torch.log1p(torch.floor((positions + 1.0) / self.config.floor_scale)) * self.config.attn_scale + 1
+
+    def why_only_plain(self) -> str | None:
+        """Returns what needs the plain runner's view of the decoder, if anything does."""
+        if self.is_recurrent:
+            return "it has recurrent or convolutional layers"
+        if self.reads_ids or self.heated:
+            return "its layers read the ids of tokens" if self.reads_ids else "it scales queries by their positions"
+        return None
 
     @property
     def output_layer(self) -> nn.Linear:
@@ -84,8 +131,9 @@ class Backbone:
         """Returns why this model cannot be a backbone, where its config tells. The probe finds the other reasons."""
         if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             return "AutoModelForCausalLM does not know its config, so a checkpoint would not load"
-        kinds = other_layer_types(self.config)
-        return f"its {kinds[0]} layers cannot follow a tree-shaped attention mask" if kinds else None
+        if kinds := other_layer_types(self.config):
+            return f"its {kinds[0]} layers cannot follow a tree-shaped attention mask"
+        return obstacle_in_mixers(self.decoder) if self.is_recurrent else None
 
     @property
     def local_window(self) -> int:

@@ -9,10 +9,19 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from transformers import PreTrainedConfig
 
 from ..internals import attention_of
-from ..layout import Layout, sees
+from ..layout import Chunk, Layout, sees
 
 AttentionMasks = Tensor | dict[str, Tensor]
 _Mask = TypeVar("_Mask")
+# The kinds of layer that we can run, by their names in a config, with the attention that each has.
+ATTENTION_IN = {kind: kind for kind in ("full_attention", "sliding_attention", "chunked_attention")}
+ATTENTION_IN |= {"hybrid": "full_attention", "hybrid_sliding": "sliding_attention"}
+ATTENTION_IN |= dict.fromkeys(("linear_attention", "conv", "mlp", "moe"), "")
+RECURRENT = {"hybrid", "hybrid_sliding", "linear_attention", "conv"}
+
+
+def layer_kinds(config: PreTrainedConfig) -> set[str]:
+    return set(getattr(config, "layer_types", None) or ())
 
 
 def check_attention(implementation: str | None) -> None:
@@ -22,6 +31,8 @@ def check_attention(implementation: str | None) -> None:
 
 def window_of(config: PreTrainedConfig, kind: str | None) -> int | None:
     """Returns the sliding window of a kind of layer, if it has one. None is the kind where a config lists none."""
+    if kind == "chunked_attention":
+        return Chunk(config.attention_chunk_size)
     # A config can carry a window that its architecture has no use for.
     is_sliding = kind in ("sliding_attention", None) and hasattr(type(config), "sliding_window")
     return config.sliding_window if is_sliding else None
@@ -43,7 +54,7 @@ def additive(seen: Tensor, dtype: torch.dtype) -> Tensor:
 
 def for_each_window(config: PreTrainedConfig, make: Callable[[int | None], _Mask]) -> _Mask | dict[str, _Mask]:
     """Returns the mask that `make` gives for a sliding window, or one for each kind of layer."""
-    kinds = sorted(set(getattr(config, "layer_types", None) or ["sliding_attention"]))
+    kinds = sorted({ATTENTION_IN[kind] for kind in layer_kinds(config)} - {""}) or ["sliding_attention"]
     masks = {kind: make(window_of(config, kind)) for kind in kinds}
     return masks if len(masks) > 1 else masks[kinds[0]]
 
@@ -62,4 +73,7 @@ def for_attention(config: PreTrainedConfig, masks: Any) -> Any:
         seen, (rows, _, slots, keys) = mask[:, 0] == 0, mask.shape
         return create_block_mask(lambda row, _, slot, key: seen[row, slot, key], rows, None, slots, keys, mask.device)
 
-    return map_masks(as_block_mask, masks) if attention_of(config) == "flex_attention" else masks
+    masks = map_masks(as_block_mask, masks) if attention_of(config) == "flex_attention" else masks
+    if isinstance(masks, dict) and (kinds := layer_kinds(config)) & RECURRENT:
+        return masks | {kind: masks.get(ATTENTION_IN[kind]) for kind in {*kinds, "linear_attention"}}
+    return masks

@@ -14,8 +14,9 @@ def sample_weights(weights: Iterable[Tensor], per_tensor: int) -> list[Tensor]:
 
 
 def _sample_matrices(matrices: Sequence[Tensor]) -> list[float]:
-    # Reading a sharded weight would wait for the other processes, which need not be saving.
-    whole = [weight for weight in matrices[:: max(1, len(matrices) // 8)][:8] if not hasattr(weight, "device_mesh")]
+    # Reading a sharded weight would wait for the other processes, which need not be saving. A quantized one is packed.
+    chosen = matrices[:: max(1, len(matrices) // 8)][:8]
+    whole = [own for own in chosen if own.is_floating_point() and not hasattr(own, "__tensor_flatten__")]
     return [value for sample in sample_weights(whole, 8) for value in sample.tolist()]
 
 
@@ -29,7 +30,7 @@ def fingerprint(backbone: PreTrainedModel) -> list[float]:
 
 
 def has_other_weights(backbone: PreTrainedModel, saved: list[float]) -> bool:
-    """Whether a `saved` fingerprint is of another model. Where weights are offloaded, there is no telling."""
+    """Whether a `saved` fingerprint is of another model. Where weights are offloaded or packed, there is no telling."""
     as_in_format_1 = _sample_matrices([own for own in backbone.base_model.parameters() if own.ndim > 1][1:])
     expected = torch.tensor(saved)
     found = [torch.tensor(own) for own in (fingerprint(backbone), as_in_format_1) if len(own) == len(saved)]

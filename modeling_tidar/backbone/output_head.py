@@ -17,6 +17,7 @@ class OutputHead:
         self.layer = layer
         self.product = product or layer
         self.scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        self.scale *= getattr(config, "lm_head_multiplier", 1)
         self.cap = getattr(config, "final_logit_softcapping", None)
 
     def __call__(self, hidden: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import BlockMask
 from transformers import PreTrainedConfig
 
 from ..internals import attention_of
-from ..layout import Layout, Slots
+from ..layout import Layout, Slots, first_seen
 from .attention_masks import attention_masks, for_each_window, map_masks
 
 _TILE = 128  # Flex attention's kernels are tuned for it.
@@ -57,8 +57,8 @@ def _block_mask(slots: Slots, start: int, stop: int, window: int | None) -> Bloc
     some = (key_low <= view_high) & (view_low < reach_high)
     every = (key_high <= view_low) & (view_high < reach_low)
     if window is not None:
-        some &= key_depth_high > depth_low - window
-        every &= key_depth_low > depth_high - window
+        some &= key_depth_high >= first_seen(depth_low, window)
+        every &= key_depth_low >= first_seen(depth_high, window)
     some |= (own_high >= block_low.clamp(min=0)) & (block_high >= (0 if slots.full_context else own_low.clamp(min=0)))
     # A tile that sticks out past the end is left to the kernel's own checks.
     every[:, (stop - start) // _TILE :] = False

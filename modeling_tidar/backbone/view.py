@@ -6,6 +6,7 @@ of its view, which keeps threads apart and survives the second pass of gradient 
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -33,13 +34,35 @@ def projection_groups(decoder: nn.Module) -> list[tuple[str, ...]]:
 
 def is_plain_linear(layer: nn.Module) -> bool:
     """Whether a layer is just its weight and bias, and so not quantized and without an adapter."""
-    return type(layer) in (nn.Linear, Conv1D)
+    return type(layer) in (nn.Linear, Conv1D) and not hasattr(layer.weight, "__tensor_flatten__")
+
+
+def shape_of(layer: nn.Module) -> tuple[int, int]:
+    """Returns a linear layer's outputs and inputs. A quantized weight may have another shape."""
+    own: Any = layer
+    return (own.nf, own.nx) if isinstance(layer, Conv1D) else (own.out_features, own.in_features)
 
 
 def weight_of(layer: nn.Module) -> Tensor:
     """Returns the (outputs, inputs) weight of a linear layer."""
     weight = layer.get_parameter("weight")
     return weight.T if isinstance(layer, Conv1D) else weight
+
+
+class Call(nn.Module):
+    """Puts a function in the place of a module."""
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+        return self.function(hidden_states)
+
+
+def put(twin: Callable[[str], nn.Module], name: str, module: nn.Module) -> None:
+    parent, _, last = name.rpartition(".")
+    children_of(twin(parent))[last] = module
 
 
 class _Shared(nn.Module):
@@ -89,15 +112,15 @@ def twins_of(model: nn.Module) -> Callable[[str], nn.Module]:
 
 
 def view_of(
-    decoder: nn.Module, groups: list[tuple[str, ...]], projections: Sequence[Callable[[Tensor], Sequence[Tensor]]]
+    twin: Callable[[str], nn.Module],
+    groups: list[tuple[str, ...]],
+    projections: Sequence[Callable[[Tensor], Sequence[Tensor]]],
 ) -> nn.Module:
-    """Returns a view in which each of `projections` gives the outputs of the layers in one of `groups`."""
-    twin = twins_of(decoder)
+    """Returns the view of `twins_of` a decoder, in which each of `projections` computes one of `groups`."""
     for group, projection in zip(groups, projections, strict=True):
         shared = _Shared(projection)
         for index, name in enumerate(group):
-            parent, _, last = name.rpartition(".")
-            children_of(twin(parent))[last] = _Member(shared, index)
+            put(twin, name, _Member(shared, index))
     return twin("")
 
 

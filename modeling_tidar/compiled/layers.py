@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backbone.attention_masks import AttentionMasks
-from ..backbone.view import shallow_tree, view_of
+from ..backbone.view import shallow_tree, twins_of, view_of
 from .projections import Projection
 
 
@@ -44,7 +44,7 @@ def packed_view(
     own = shallow_tree(decoder)
     for module in own.modules():
         vars(module)["tidar_state"] = state
-    return view_of(own, groups, [_Bound(projection, state) for projection in projections])
+    return view_of(twins_of(own), groups, [_Bound(projection, state) for projection in projections])
 
 
 def decode(

@@ -57,6 +57,8 @@ class Tuning:
 
     def __init__(self, model: ModelParts, kind: type[Projection] | None) -> None:
         backbone, drafter = model.backbone, model.drafter
+        if reason := backbone.why_only_plain():
+            raise NotImplementedError(reason)
         self.decoder = shallow_tree(backbone.decoder).eval()
         found = backbone.projection_groups()
         self.groups = drafter.updates.groups or found

@@ -10,7 +10,9 @@ from transformers import Cache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from ..backbone.attention_masks import AttentionMasks, for_attention
-from ..backbone.view import RECORDING_FLAGS, view_of
+from ..backbone.chains import Chains
+from ..backbone.mixers import mix, mixers_of
+from ..backbone.view import RECORDING_FLAGS, Call, put, twins_of, view_of
 from ..internals import CACHE, attention_of, install_recording_hooks
 from .attention import attend_by_products
 from .parts import ModelParts
@@ -24,6 +26,8 @@ class _Forward:
     tokens: int = 0
     slots: int = 0
     updates: list[LowRank] = field(default_factory=list)
+    chains: Chains | None = None
+    query_scale: Tensor | None = None
     moved: dict[int, LowRank] = field(default_factory=dict)
 
     def update(self, group: int, hidden: Tensor) -> LowRank:
@@ -52,27 +56,43 @@ class MaskedDecoder:
             # Its kernel for few queries does not compile where they number over 128 for one head of keys.
             self.options = {"kernel_options": {"FORCE_USE_FLEX_ATTENTION": True}} | options
         # The projections hold this and not `self`, so that the view is freed without the garbage collector.
-        self._running = _Forward()
+        self._running, self._heated = _Forward(), model.backbone.heated
 
     @functools.cached_property
     def _view(self) -> nn.Module:
+        decoder, running, twin = self.decoder, self._running, twins_of(self.decoder)
         projections = [
-            functools.partial(_project, [self.decoder.get_submodule(name) for name in group], index, self._running)
+            functools.partial(_project, [decoder.get_submodule(name) for name in group], index, running)
             for index, group in enumerate(self.updates.groups)
         ]
-        view = view_of(self.decoder, self.updates.groups, projections)
-        if self.decoder.training and torch.is_grad_enabled() and self.backbone.device.type == "cpu":
-            attend_by_products(view, self.decoder)
+        view = view_of(twin, self.updates.groups, projections)
+        if decoder.training and torch.is_grad_enabled() and self.backbone.device.type == "cpu":
+            attend_by_products(view, decoder)
+        for name in self._heated:
+            vars(twin(name))["attn_temperature_tuning"] = False
+            put(twin, f"{name}.q_proj", Call(functools.partial(_scale, twin(name).get_submodule("q_proj"), running)))
+        for name in mixers_of(decoder) if self.backbone.is_recurrent else ():
+            put(twin, name, Call(functools.partial(_mix, name, decoder.get_submodule(name), twin(name), running)))
         return view
 
     def __call__(
-        self, embeds: Tensor, tokens: int, positions: Tensor, seen: AttentionMasks | None, cache: Cache | None
+        self,
+        embeds: Tensor,
+        tokens: int,
+        positions: Tensor,
+        seen: AttentionMasks | None,
+        cache: Cache | None,
+        ids: Tensor | None = None,
+        chains: Chains | None = None,
     ) -> BaseModelOutputWithPast:
-        """`embeds` is (rows, slots, width), and its first `tokens` slots are tokens. Without `seen` it is causal."""
-        decoder: nn.Module = self.decoder
-        if tokens < embeds.shape[1] and self.updates.groups:
-            self._running.tokens, self._running.slots, self._running.updates = tokens, embeds.shape[1], self.updates()
-            decoder = self._view
+        """`embeds` is (rows, slots, width), and its first `tokens` slots are tokens. Without `seen` it is causal.
+
+        Some backbones need the (rows, tokens) `ids` too, and those with recurrent layers need `chains`.
+        """
+        running, has_updates = self._running, tokens < embeds.shape[1] and bool(self.updates.groups)
+        running.tokens, running.slots, running.updates = tokens, embeds.shape[1], self.updates() if has_updates else []
+        running.chains, running.query_scale = chains, self.backbone.query_scale(positions) if self._heated else None
+        decoder = self._view if has_updates or chains or self._heated else self.decoder
         return decoder(
             inputs_embeds=embeds,
             position_ids=positions,
@@ -80,11 +100,32 @@ class MaskedDecoder:
             use_cache=cache is not None,
             return_dict=True,
             **{CACHE: cache},
+            **self.backbone.inputs_by_id(ids, embeds.shape[1]),
             **self.options,
         )
 
 
+def _scale(projection: nn.Module, running: _Forward, hidden: Tensor) -> Tensor:
+    assert running.query_scale is not None
+    queries = projection(hidden)
+    return (queries * running.query_scale[..., None].to(queries.device)).to(queries.dtype)
+
+
+def _mix(name: str, stock: nn.Module, updated: nn.Module, running: _Forward, hidden: Tensor) -> Tensor:
+    def for_masks(blocks: Tensor, **options: Any) -> Tensor:
+        sizes, running.tokens, running.slots = (running.tokens, running.slots), 0, blocks.shape[1]
+        try:
+            return updated(blocks, **options)
+        finally:
+            running.tokens, running.slots = sizes
+
+    assert running.chains is not None
+    return mix(name, stock, for_masks, running.chains, hidden)
+
+
 def _project(layers: list[nn.Module], group: int, running: _Forward, hidden: Tensor) -> list[Tensor]:
+    if not running.updates:
+        return [layer(hidden) for layer in layers]
     masks = hidden.reshape(-1, running.slots, hidden.shape[-1])[:, running.tokens :]
     changes = running.update(group, hidden)(masks)
     outputs = [layer(hidden) for layer in layers]

@@ -12,7 +12,7 @@ from torch.nn.functional import linear, rms_norm, silu
 from transformers import initialization
 
 from ..backbone.adapter import Backbone
-from ..backbone.view import weight_of
+from ..backbone.view import shape_of
 
 # The name of an update's tensor in any file: first what leads to the `Updates`, then its name there.
 _UPDATE_NAME = r"((?:(?:.*\.)?drafter\.(?:original_module\.|modules_to_save\.[^.]+\.)?)?updates\.)(.+)"
@@ -62,7 +62,7 @@ class Updates(nn.Module):
         self.groups = backbone.projection_groups() if rank else []
         self.outputs: dict[str, int] = {}
         for group in self.groups:
-            shapes = [weight_of(backbone.decoder.get_submodule(name)).shape for name in group]
+            shapes = [shape_of(backbone.decoder.get_submodule(name)) for name in group]
             self.outputs |= {name: shape[0] for name, shape in zip(group, shapes, strict=True)}
             down, up = _names_of(group)
             self.register_parameter(down, nn.Parameter(torch.empty(rank, shapes[0][1])))

@@ -30,6 +30,7 @@ class Limits:
         reach: How many tokens the previous-token head guesses without a mask.
         is_untrained: Whether the drafter is known to be so. Then `auto` spends no slots on it.
         grain: Its products work on this many slots at once, so fewer cost nearly as much.
+        is_recurrent: Whether rows have a state that cannot branch or go back. Their guesses must form a chain.
         shape: If it runs only a few shapes of step, rounds rows and the slots of each up to one.
         picks_on: If it can pick tokens itself, by a `Rule`, the device where it does.
     """
@@ -43,6 +44,7 @@ class Limits:
     reach: int = 0
     is_untrained: bool = False
     grain: int = 1
+    is_recurrent: bool = False
     shape: Callable[[int, int], tuple[int, int]] | None = None
     picks_on: torch.device | None = None
 

@@ -148,7 +148,8 @@ def search_for(state: RowState, prices: Prices) -> Search:
         without_masks = (worth - 2 * prices.slot) * state.bare_hits > prices.second * prices.costs.guessing / 2
         gain = _RECYCLED if is_untrained or state.block_hits < _GOOD_BLOCK else _RECYCLED_BESIDE_MASKS
         recycles = (worth - 2 * prices.slot) * gain > prices.second * _RECYCLING_SECONDS
-    return Search(min(state.depth, budget - 1), max(4, budget // 6), floor, without_masks, recycles)
+    width = 1 if prices.limits.is_recurrent else max(4, budget // 6)
+    return Search(min(state.depth, budget - 1), width, floor, without_masks, recycles)
 
 
 def plan_trees(rows: Sequence[Candidates], prices: Prices) -> tuple[list[Tree], float]:

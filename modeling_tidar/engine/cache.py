@@ -76,6 +76,8 @@ class RowCache:
         for place, (row, slots) in enumerate(zip(self._rows, kept, strict=False)):
             moves += [(place, slot, entry) for entry, slot in enumerate(slots, self.lengths[row])]
             self.lengths[row] += len(slots)
+        if not fresh:  # The backbone has no attention.
+            return
         self._make_room(fresh)
         indices = torch.tensor(moves, dtype=torch.long).view(-1, 3).T.to(fresh[0].device)
         for store, new in zip(self.stores if len(fresh) == len(self.stores) else self.layers(), fresh, strict=True):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..backbone.attention_masks import AttentionMasks
+from ..backbone.chains import Chains
 from ..backbone.output_head import OutputHead
 from ..backbone.stock_cache import RecordingCache
 from ..drafter.masked_decoder import MaskedDecoder
@@ -27,6 +28,7 @@ class PaddedPlan:
         stores: The stores of a `RowCache`, whose first places hold the rows.
         cached: (rows, entries) True where a row has a cache entry.
         wanted: The indices, among the slots of all rows, of those that get logits.
+        chains: What recurrent layers are to read, if there are any.
     """
 
     ids: Tensor
@@ -37,6 +39,7 @@ class PaddedPlan:
     stores: list[Tensor]
     cached: Tensor
     wanted: Tensor
+    chains: Chains | None = None
 
 
 @dataclass(frozen=True)
@@ -76,12 +79,13 @@ class StockLayers:
         rows, entries = plan.cached.shape
         past = [store[..., :rows, :, :entries, :] for store in plan.stores] if entries else []
         cache = RecordingCache(list(past[0]) if len(past) == 1 else past)
-        return self.decoder(embeds, plan.ids.shape[1], plan.layout.slot_positions, seen, cache)[0], cache.fresh
+        output = self.decoder(embeds, plan.ids.shape[1], plan.layout.slot_positions, seen, cache, plan.ids, plan.chains)
+        return output[0], cache.fresh
 
 
 def run_plan(model: ModelParts, plan: PaddedPlan, layers: Layers) -> PaddedOutput:
     """Embeds the tokens, adds the masks, decodes, and computes logits. `TiDARForCausalLM.forward` calls this."""
-    embeds = model.backbone.embeddings(plan.ids)
+    embeds = model.backbone.embed(plan.ids)
     for row, given in enumerate(plan.embeds):
         if given is not None:
             embeds[row, : len(given)], embeds[row, plan.sizes[row] :] = given, given[0]

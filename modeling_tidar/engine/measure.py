@@ -30,9 +30,10 @@ class _Stopwatch:
         self._warm: set[tuple[int, int]] = set()
 
     def __call__(self, tokens: int, blocks: int = 0) -> float:
-        """Returns the seconds for a root with `tokens - 1` children. If it has a block, it then grows guesses."""
+        """Returns the seconds for a root with `tokens - 1` guesses. If it has a block, it then grows guesses."""
         block_size = self.runner.limits.block_size
-        tree = Tree([Guess(0) for _ in range(tokens)], [-1] + [0] * (tokens - 1), [0] * blocks)
+        parents = list(range(tokens - 1)) if self.runner.limits.is_recurrent else [0] * (tokens - 1)
+        tree = Tree([Guess(0) for _ in range(tokens)], [-1, *parents], [0] * blocks)
         plan = Plan()
         for row in self.rows:
             plan.add(row, tree, rule=Rule())
@@ -54,6 +55,8 @@ class _Stopwatch:
 
 def _sizes(limits: Limits, device: torch.device) -> list[int]:
     """Returns the sizes of step that may be worth timing, after that of one slot."""
+    if limits.is_recurrent:
+        return [4, 8, 16, 32]
     if device.type != "cpu" or limits.shape:
         return [16, 64, 256]
     sizes = (8, 16, 32, 64) if limits.pads else (4, 6, 8, 12, 16, 32, 48, 64)

@@ -106,7 +106,7 @@ class PlainRunner(Runner):
         most = max(len(tokens) for tokens, *_ in parts) + blocks * block_size
         slots, entries = self.slots_for(layers, len(parts), most), max(lengths)
         width = slots - blocks * block_size
-        is_causal = layers is self.stock_layers and not entries and not plan.drafts
+        is_causal = layers is self.stock_layers and not (entries or plan.drafts or self.limits.is_recurrent)
         ids, trees, wanted, counts = [], [], [], []
         for place, (index, (tokens, parents, anchors)) in enumerate(zip(order, parts, strict=True)):
             # A spare token repeats the row's first, so that it cannot overflow where no real token does.

@@ -66,7 +66,11 @@ class Request:
         if not self._prompts:
             raise ValueError("A request needs a prompt, and can be added only once.")
         if self.options.layout not in runner.limits.layouts:
-            raise ValueError(f"The {runner.name} runner cannot take drafting={self.options.layout!r}.")
+            why = (
+                ": recurrent and convolutional layers read one chain of guesses. Use 'auto'"
+                * runner.limits.is_recurrent
+            )
+            raise ValueError(f"The {runner.name} runner cannot take drafting={self.options.layout!r}{why}.")
         for prompt in self._prompts:
             prompt.check(runner.limits)
         if runner.limits.picks_on and self.options.beta == 1:

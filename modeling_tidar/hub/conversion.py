@@ -1,16 +1,21 @@
 """Gets the stock model that `from_backbone` converts."""
 
+import contextlib
 import copy
 import os
 from typing import Any
 
 import torch
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from safetensors import safe_open
 from torch import nn
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
-from transformers.utils import CONFIG_NAME, extract_commit_hash
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, CONFIG_NAME, extract_commit_hash
 
 from ..checks import check_has_config, check_layers
 from .downloads import find_file, naming_refusals
+from .wrappers import base_of_adapter, is_peft_model, language_model_of, merged, say_left_out, with_adapter
 
 HUB_ARGUMENTS = ("token", "cache_dir", "local_files_only", "force_download")
 
@@ -21,8 +26,19 @@ def unfrozen(stock: PreTrainedModel) -> PreTrainedModel:
     return stock
 
 
+def _base_of(name: str | os.PathLike[str], hub: dict[str, Any]) -> tuple[str, dict[str, str]] | None:
+    with contextlib.suppress(HfHubHTTPError, HFValidationError):  # Loading it is going to say so.
+        return base_of_adapter(name, **hub)
+    return None
+
+
 def check_saved_config(name: str | os.PathLike[str], **hub: Any) -> dict[str, Any]:
-    """Returns a saved config. Refuses a folder without one, and too many layers, before anything is built."""
+    """Returns a saved config, or that of an adapter's base model.
+
+    Refuses a folder without one, and too many layers, before anything is built.
+    """
+    if base := _base_of(name, hub):
+        return check_saved_config(base[0], **{key: hub[key] for key in HUB_ARGUMENTS if key in hub}, **base[1])
     check_has_config(name, hub.get("subfolder"))
     with naming_refusals(name):
         settings = PreTrainedConfig.get_config_dict(name, **hub)[0]
@@ -40,6 +56,8 @@ def settings_of(
     """Returns the config of the model that `own_backbone` would load."""
     if isinstance(config := getattr(backbone, "config", kwargs.get("config")), PreTrainedConfig):
         return config.to_dict()
+    if not isinstance(backbone, nn.Module) and _base_of(backbone, _place(kwargs) | hub):
+        return check_saved_config(backbone, **_place(kwargs), **hub)
     gguf = {"gguf_file": kwargs["gguf_file"]} if "gguf_file" in kwargs else {}
     return (
         {}
@@ -53,14 +71,42 @@ def source_of(
 ) -> dict[str, str] | None:
     """Returns where to find a backbone again: its folder, or its Hub id and the commit that was just loaded."""
     is_loaded = isinstance(backbone, nn.Module)
-    if not (name := str(getattr(backbone, "name_or_path", "") if is_loaded else backbone)):
+    if is_peft_model(backbone) or not (name := str(getattr(backbone, "name_or_path", "") if is_loaded else backbone)):
         return None
     source = {"name": os.path.abspath(name) if os.path.isdir(name) else name, "subfolder": kwargs.get("subfolder")}
     if not (is_loaded or os.path.exists(name)):
         fetching = {key: value for key, value in (_place(kwargs) | hub).items() if key != "force_download"}
-        path = find_file(name, CONFIG_NAME, **fetching)
+        path = find_file(name, CONFIG_NAME, **fetching) or find_file(name, ADAPTER_CONFIG_NAME, **fetching)
         source["revision"] = extract_commit_hash(path, None) or kwargs.get("revision")
     return {key: value for key, value in source.items() if value}
+
+
+def _load(name: str | os.PathLike[str], kwargs: dict[str, Any], hub: dict[str, Any], whole: bool = False) -> Any:
+    """Loads a stock model. Unless it is to be `whole`, Transformers may leave out what does not read text."""
+    place = _place(kwargs)
+    if not kwargs.keys() & {"config", "gguf_file"} and (base := _base_of(name, place | hub)):
+        rest = {key: value for key, value in kwargs.items() if key not in ("revision", "subfolder")}
+        # An adapter's tensors are named after the model that it was trained on.
+        stock = _load(base[0], rest | base[1], hub, whole=_is_for_whole(name, place | hub))
+        return merged(with_adapter(stock, name, **place, **hub), copies=False)
+    saved = {} if kwargs.keys() & {"config", "gguf_file"} else check_saved_config(name, **place, **hub)
+    is_causal = saved.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    auto: Any = (
+        AutoModelForImageTextToText if "text_config" in saved and (whole or not is_causal) else AutoModelForCausalLM
+    )
+    with naming_refusals(name):
+        stock = auto.from_pretrained(name, **kwargs, **hub)
+    if "text_config" in saved and "text_config" not in stock.config.sub_configs:
+        parts = [key for key in saved if key.endswith("_config") and key not in ("text_config", "quantization_config")]
+        say_left_out(saved["model_type"], [f"{key.removesuffix('_config')} model" for key in parts if saved[key]])
+    return stock
+
+
+def _is_for_whole(adapter: str | os.PathLike[str], hub: dict[str, Any]) -> bool:
+    if (path := find_file(adapter, ADAPTER_SAFE_WEIGHTS_NAME, **hub)) is None:
+        return False
+    with safe_open(path, "pt") as file:
+        return any(".language_model." in name for name in list(file.keys()))
 
 
 def own_backbone(
@@ -68,15 +114,13 @@ def own_backbone(
 ) -> PreTrainedModel:
     """Loads or copies a stock model, so that nobody else holds it. `kwargs` and `hub` are for `from_pretrained`."""
     if not isinstance(backbone, nn.Module):
-        if not kwargs.keys() & {"config", "gguf_file"}:
-            check_saved_config(backbone, **_place(kwargs), **hub)
-        with naming_refusals(backbone):
-            return AutoModelForCausalLM.from_pretrained(backbone, **kwargs, **hub)
-    if not isinstance(backbone, PreTrainedModel) or backbone.get_output_embeddings() is None:
-        raise ValueError(f"The backbone must be a causal LM with its output layer, got {type(backbone).__name__}.")
+        return language_model_of(_load(backbone, kwargs, hub))
+    inner = backbone.get_base_model() if is_peft_model(backbone) else backbone  # type: ignore[operator]
+    if not isinstance(inner, PreTrainedModel) or inner.get_output_embeddings() is None:
+        raise ValueError(f"The backbone must be a causal LM with its output layer, got {type(inner).__name__}.")
     for name in kwargs.keys() - {"dtype", "attn_implementation"}:
         raise ValueError(f"{name}={kwargs[name]!r} is no setting of TiDARConfig, and the backbone is already loaded.")
-    stock = copy.deepcopy(backbone)
+    stock = language_model_of(merged(backbone, copies=True) if is_peft_model(backbone) else copy.deepcopy(backbone))
     if (dtype := kwargs.get("dtype")) not in (None, "auto"):
         stock.config.dtype = dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
         # Buffers keep their dtype, as they do in `from_pretrained`: rotary frequencies need float32.

@@ -32,6 +32,7 @@ from .options import OPTION_NAMES, decline, option_values, read_options
 from .outputs import output_of, sequences_of, with_stats
 from .requests import make_requests, obstacle_in, paddings_of, prompts_of
 from .runners import Runners
+from .wrappers import check_text_only
 
 
 class TiDARGenerationMixin(GenerationOverrides):
@@ -77,6 +78,9 @@ class TiDARGenerationMixin(GenerationOverrides):
 
     def _read_options(self, config: GenerationConfig) -> tuple[Options, str]:
         return read_options(config, self._parts.drafter.block_size)
+
+    def _check_inputs(self, inputs: dict[str, Any]) -> None:
+        check_text_only(inputs)
 
     def _check_prompts(self, prompts: Tensor, mask: Tensor | None) -> None:
         if not prompts.numel():
@@ -124,7 +128,8 @@ class TiDARGenerationMixin(GenerationOverrides):
         )
         is_given = is_users_cache(inputs[CACHE])
         prompts = prompts_of(input_ids, None if embeds is None else self._embed(None, embeds), inputs)
-        requests = make_requests(whole, prompts, options, keeps_cache=bool(is_given or as_dict))
+        keeps_cache = bool(is_given or as_dict) and not self._parts.backbone.is_recurrent
+        requests = make_requests(whole, prompts, options, keeps_cache)
         runner = self._runners.new(self._parts, runner_name)
         engine = Engine(runner, self._costs(runner, requests[0].options), config.prefill_chunk_size)
         for request in requests:
@@ -137,8 +142,8 @@ class TiDARGenerationMixin(GenerationOverrides):
             streamer.end()
 
         # The cache that `generate` makes has sliding layers, which forget what a later turn's drafting needs.
-        cache = inputs[CACHE] if is_given else DynamicCache()
-        if is_given or as_dict:
+        cache = inputs[CACHE] if is_given else DynamicCache() if keeps_cache else None
+        if cache is not None:
             entries = [own for request in requests for own in request.entries]
             extend_cache(cache, entries, paddings_of(inputs, len(input_ids)))
         pickers = [request.picker for request in requests]
@@ -155,6 +160,10 @@ class TiDARGenerationMixin(GenerationOverrides):
             return "a replaced prepare_inputs_for_generation, as in prompt tuning"
         if positions.rope_type == "longrope" and positions.rescales_at(config.max_length + width - ids.shape[1]):
             return "a text that may outgrow LongRoPE's original length"
+        if self._parts.backbone.is_recurrent and inputs.get(CACHE) is not None and is_users_cache(inputs[CACHE]):
+            return "a given cache with recurrent layers"
+        if self._parts.backbone.reads_ids and inputs.get("inputs_embeds") is not None:
+            return "inputs_embeds for a model whose layers read the ids of tokens"
         return obstacle_in(config, inputs, width, synced_gpus)
 
     @torch.no_grad()

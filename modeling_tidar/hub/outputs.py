@@ -35,7 +35,7 @@ def _side_by_side(records: list[list[Tensor] | None]) -> tuple[Tensor, ...] | No
     return tuple(torch.cat([blank if part is None else part for part in parts]) for parts in by_token)
 
 
-def output_of(pickers: list[Picker], cache: DynamicCache, stats: DraftStats) -> TiDARGenerateOutput:
+def output_of(pickers: list[Picker], cache: DynamicCache | None, stats: DraftStats) -> TiDARGenerateOutput:
     fields: dict[str, Any] = {"sequences": sequences_of(pickers), CACHE: cache, "draft_stats": stats}
     fields["scores"] = _side_by_side([picker.scores for picker in pickers])
     fields["logits"] = _side_by_side([picker.logits for picker in pickers])

@@ -37,7 +37,7 @@ def obstacle_in(config: GenerationConfig, inputs: dict[str, Any], width: int, sy
         return f"a cache of type {config.cache_implementation or type(cache).__name__}"
     if is_users_cache(cache) and any(type(layer) is not DynamicLayer for layer in cache.layers):
         return "a given cache with sliding layers"
-    if not 0 < _whole_width(inputs, width) - cache.get_seq_length() <= width:
+    if not 0 < _whole_width(inputs, width) - int(cache.get_seq_length()) <= width:
         return "a given cache that does not end within the prompt"
     if mask is not None and ((mask.long().diff() < 0).any() or not mask[:, -1].all()):
         return "padding that is not on the left"
@@ -65,7 +65,7 @@ def prompts_of(ids: Tensor, embeds: Tensor | None, inputs: dict[str, Any]) -> li
     cache, given = inputs[CACHE], ids if embeds is None else embeds
     width, prompts = _whole_width(inputs, given.shape[1]), []
     for row, padding in enumerate(paddings_of(inputs, len(ids))):
-        unread = given[row, max(padding, cache.get_seq_length()) - width :]
+        unread = given[row, max(padding, int(cache.get_seq_length())) - width :]
         text = ids[row, padding - width :].tolist()
         prompts.append(Prompt(text, unread.tolist() if embeds is None else unread, entries_of(cache, row, padding)))
     return prompts

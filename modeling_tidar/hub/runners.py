@@ -14,8 +14,8 @@ from ..compiled.runner import CompiledRunner
 from ..compiled.tuning import Tuning
 from ..drafter.parts import ModelParts
 from ..drafting.costs import Costs
+from ..engine.chain import plain_runner
 from ..engine.measure import measure_costs
-from ..engine.plain import PlainRunner
 from ..engine.runner import Runner
 from ..graphed.runner import FixedRunner, FixedTuning
 
@@ -121,7 +121,7 @@ class Runners:
                 warnings.warn(f"Using the plain runner: {self._why_not_compiled}.", stacklevel=2)
         if name == "compiled" and self.tuning is None and not (self._why_not_compiled is None and self._compile(model)):
             raise ValueError(f"runner='compiled' cannot run: {self._why_not_compiled}.")
-        return PlainRunner(model) if name == "plain" or self.tuning is None else _compiled(self.tuning, model)
+        return plain_runner(model) if name == "plain" or self.tuning is None else _compiled(self.tuning, model)
 
     def check_weights(self, other_way: str) -> None:
         """Raises `ValueError` if quantized weights were asked for, which `other_way` of generating would not use."""

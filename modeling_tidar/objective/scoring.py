@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from ..backbone.chains import Chains
 from ..backbone.training_masks import training_masks
 from ..drafter.masked_decoder import MaskedDecoder
 from ..drafter.parts import ModelParts
@@ -44,6 +45,7 @@ def score(
     position_ids: Tensor | None,
     labels: Tensor,
     with_metrics: bool,
+    ids: Tensor | None,
     **kwargs: Any,
 ) -> Scores:
     """Returns the losses of a batch. `with_metrics` adds what TRL logs, and `kwargs` go to the decoder."""
@@ -54,7 +56,7 @@ def score(
     if kwargs.get("shift_labels") is not None:
         raise ValueError("shift_labels mean that a row is split over processes, and TiDAR's loss needs whole rows.")
     layout, targets = hang_blocks(config, labels.to(embeds.device), attention_mask, position_ids, training)
-    tokens, masks, output = run_rows(model, embeds, layout, **kwargs)
+    tokens, masks, output = run_rows(model, embeds, layout, ids, **kwargs)
     if (corrector := model.drafter.head) is not None and corrector.reach:
         masks, targets = follow_lines(corrector, tokens, masks, embeds, targets)
     elif corrector is not None:
@@ -70,21 +72,22 @@ def score(
 
 
 def run_rows(
-    model: ModelParts, embeds: Tensor, layout: Layout, **kwargs: Any
+    model: ModelParts, embeds: Tensor, layout: Layout, ids: Tensor | None = None, **kwargs: Any
 ) -> tuple[Tensor, Tensor, BaseModelOutputWithPast]:
     """Returns the hidden states of the tokens and of the masks, and the decoder's output that holds the tokens."""
     backbone, length = model.backbone, embeds.shape[1]
     slots = model.drafter.append_masks(embeds, layout.anchors.shape[1])
     seen = training_masks(backbone.config, layout, embeds.dtype)
-    decoder = MaskedDecoder(model, **kwargs)
+    decoder, chains = MaskedDecoder(model, **kwargs), Chains.of_documents(layout) if backbone.is_recurrent else None
 
     def run(part: Tensor, start: int, cache: DynamicCache | None) -> BaseModelOutputWithPast:
         stop = start + part.shape[1]
-        return decoder(part, length - start, layout.slot_positions[:, start:stop], seen(start, stop), cache)
+        positions, own = layout.slot_positions[:, start:stop], None if ids is None else ids[:, start:]
+        return decoder(part, length - start, positions, seen(start, stop), cache, own, chains)
 
     tokens_learn = embeds.requires_grad or any(weight.requires_grad for weight in backbone.stock.parameters())
     # Gradient checkpointing drops the cache that the second of two passes would need.
-    if tokens_learn or backbone.checkpoints_gradients:
+    if tokens_learn or backbone.checkpoints_gradients or chains:
         output = run(slots, 0, None)
         tokens, masks = output[0][:, :length], output[0][:, length:]
     else:

@@ -27,11 +27,16 @@ class Prefixes:
         self._rows: dict[int, _Kept] = {}
         self.size = 0
 
+    def usable(self, shared: int, held: int) -> int:
+        """Returns how much can be copied of a row that holds so many tokens, given how many a prompt shares."""
+        return 0 if self._runner.limits.is_recurrent and shared < held else min(shared, held)
+
     def find(self, tokens: np.ndarray) -> tuple[int, int]:
         """Returns the most of `tokens` that a row starts with, and that row, which then counts as used."""
-        length, row = max(
-            ((shared_length(tokens, kept.tokens), row) for row, kept in self._rows.items()), default=(0, 0)
+        usable = (
+            (self.usable(shared_length(tokens, own.tokens), len(own.tokens)), row) for row, own in self._rows.items()
         )
+        length, row = max(usable, default=(0, 0))
         if length:
             self._rows[row] = self._rows.pop(row)
         return length, row

@@ -145,7 +145,8 @@ class Service:
         best, coming = self.prefixes.find(tokens), 0
         for request, job in self._running.items():
             shared, row = shared_length(tokens, job.text), request.rows[0].number
-            best, coming = max(best, (min(shared, self._engine.runner.length(row)), row)), max(coming, shared)
+            best = max(best, (self.prefixes.usable(shared, self._engine.runner.length(row)), row))
+            coming = max(coming, 0 if self.limits.is_recurrent else shared)
         return best, coming
 
     def _run(self) -> list[Choice]:

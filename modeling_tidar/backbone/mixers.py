@@ -1,0 +1,135 @@
+"""Runs a stock recurrent or convolutional layer, a mixer, on chains of tokens and on blocks."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from transformers import Cache
+
+from .chains import Chains, Point, State
+
+_PIECE = 128  # The most tokens whose states are all held at once.
+
+
+def mixers_of(decoder: nn.Module) -> list[str]:
+    """Returns their names. Each of them starts with a convolution along the text."""
+    return [name for name, module in decoder.named_modules() if nn.Conv1d in map(type, module.children())]
+
+
+def obstacle_in_mixers(decoder: nn.Module) -> str | None:
+    if not hasattr(Cache, "get_recurrent_states_to_keep") or not hasattr(Cache, "get_conv_state"):
+        return "its recurrent or convolutional layers need Transformers 5.27 or newer, which can roll them back"
+    if not (names := mixers_of(decoder)):
+        return "its recurrent layers keep their state in a way of their own"
+    if hasattr(decoder.get_submodule(names[0]), "dt_proj"):
+        return "Transformers' scan for the first Mamba cannot read several tokens from a given state"
+    return None
+
+
+class _Memory:
+    """Stands in for the cache in one call of a mixer. It changes no tensor in place, so gradients can pass.
+
+    Attributes:
+        before: The states that the call starts from, with a dimension for its rows.
+        after: For a convolution, all of its inputs. Otherwise the last recurrent states, one more than `recorded` or all.
+    """
+
+    def __init__(self, before: State, recorded: int = 0) -> None:
+        self.before, self._recorded = before, recorded
+        self.after: dict[tuple[str, int], Any] = {}
+
+    def is_recording_past(self, layer_idx: int) -> bool:
+        return True
+
+    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
+        return self._recorded
+
+    def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        return self.before.get(("conv", state_idx))
+
+    def update_conv_state(self, inputs: Tensor, layer_idx: int, state_idx: int = 0, *, conv_kernel_size: int) -> Tensor:
+        past = self.get_conv_state(layer_idx, state_idx)
+        whole = pad(inputs, (conv_kernel_size, 0)) if past is None else torch.cat([past, inputs], -1)
+        self.after["conv", state_idx] = whole
+        return whole
+
+    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        state = self.before.get(("recurrent", state_idx))
+        return None if state is None else state.clone()  # Mamba 2 writes to it.
+
+    def update_recurrent_state(self, states: Tensor | list[Tensor], layer_idx: int, state_idx: int = 0) -> None:
+        self.after["recurrent", state_idx] = [states] if isinstance(states, Tensor) else states
+
+    def state(self, row: int | slice, offset: int, length: int, kinds: Iterable[str] = ("conv", "recurrent")) -> State:
+        """Returns the state of a row after `offset` of the call's `length` tokens."""
+        left = length - offset
+        return {
+            key: own[row, :, offset : own.shape[-1] - left] if key[0] == "conv" else own[-1 - left][row]
+            for key, own in self.after.items()
+            if key[0] in kinds
+        }
+
+
+def _stacked(states: list[State]) -> State:
+    """A text that has no state yet starts from zeros."""
+    like = {key: own for state in states for key, own in state.items()}
+    return {
+        key: torch.stack([state[key] if key in state else own * 0 for state in states]) for key, own in like.items()
+    }
+
+
+def _recording(
+    mixer: nn.Module, hidden: Tensor, state: State, points: list[tuple[int, int]]
+) -> tuple[Tensor, list[State]]:
+    """Returns the mixer's output, and its state at each (row, offset) of `points`. Offsets start at 1."""
+    first, total = min(offset for _, offset in points), hidden.shape[1]
+    outputs, found = [], {}
+    for start, stop in itertools.pairwise([0, *range(first + _PIECE, total, _PIECE), total]):
+        inside = [point for point in points if start < point[1] <= stop]
+        recorded = stop - min((offset for _, offset in inside), default=stop)
+        # Recorded tokens are read one by one, as stock `generate` reads all but the prompt's.
+        recorded += recorded == stop - start - 1 and bool(state)
+        outputs.append(mixer(hidden[:, start:stop], cache=(memory := _Memory(state, recorded))))
+        found |= {(row, offset): memory.state(row, offset - start, stop - start) for row, offset in inside}
+        state = memory.state(slice(None), stop - start, stop - start)
+    return torch.cat(outputs, 1), [found[point] for point in points]
+
+
+def _training(mixer: nn.Module, hidden: Tensor, points: list[tuple[int, int]]) -> tuple[Tensor, list[State]]:
+    """The same from an empty state. Recording has no backward pass, so no gradient passes a recurrent state."""
+    output = mixer(hidden, cache=(memory := _Memory({})))
+    states = [memory.state(*point, hidden.shape[1], ["conv"]) for point in points]
+    if points and any(kind == "recurrent" for kind, _ in memory.after):
+        with torch.no_grad():
+            recorded = _recording(mixer, hidden[:, : max(offset for _, offset in points)], {}, points)[1]
+        states = [own | convolved for own, convolved in zip(recorded, states, strict=True)]
+    return output, states
+
+
+def mix(name: str, mixer: nn.Module, for_masks: Callable[..., Tensor], chains: Chains, hidden: Tensor) -> Tensor:
+    """Returns what `mixer` gives the tokens of (rows, slots, width) `hidden`, and `for_masks` the blocks."""
+    flat, parts, states = hidden.flatten(0, 1), [], dict[Point, State]()
+    wanted = {*chains.kept, *(point for _, point in chains.blocks if point.offset)}
+    for members, (slots, places, targets) in chains.groups:
+        rows = {chain: row for row, chain in enumerate(members)}
+        own = [point for point in wanted if point.chain in rows]
+        points = [(rows[point.chain], point.offset) for point in own]
+        if chains.past is None:
+            output, found = _training(mixer, flat[slots], points)
+        else:
+            past = _stacked([chains.past[chain].get(name, {}) for chain in members])
+            output, found = _recording(mixer, flat[slots], past, points)
+        states.update(zip(own, found, strict=True))
+        parts.append((output, places, targets))
+    if chains.masks is not None:
+        slots, places, targets = chains.masks
+        memory = _Memory(_stacked([states.get(point, {}) for _, point in chains.blocks]))
+        parts.append((for_masks(flat[slots], cache=memory), places, targets))
+    chains.states[name] = {point: states[point] for point in chains.kept}
+    result = parts[0][0].new_zeros(len(flat), parts[0][0].shape[-1])
+    for output, places, targets in parts:
+        result[targets] = output.flatten(0, 1)[places]
+    return result.unflatten(0, hidden.shape[:2])

@@ -1,0 +1,107 @@
+"""Takes the stock causal LM out of a multimodal model, or out from under a PEFT adapter."""
+
+import copy
+import importlib
+import json
+import os
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
+
+from ..engine.probe import differ
+from .downloads import find_file
+
+_NOT_TEXT = ("pixel_values", "input_features", "image_", "video_", "audio_")
+
+
+def check_text_only(inputs: dict[str, Any]) -> None:
+    for name, value in inputs.items():
+        if name.startswith(_NOT_TEXT) and value is not None:
+            raise ValueError(f"A TiDAR model reads only text, and was given {name}. Use the stock model for that.")
+
+
+def say_left_out(model_type: str, parts: Iterable[str]) -> None:
+    if parts := sorted(parts):
+        message = (
+            f"Using only the language model of this {model_type}, without its {', '.join(parts)}. It reads only text."
+        )
+        warnings.warn(message, stacklevel=4)
+
+
+@torch.no_grad()
+def language_model_of(whole: Any) -> PreTrainedModel:
+    """Returns the causal LM within a multimodal model, with the same weights. Any other model is returned as it is."""
+    if "text_config" not in whole.config.sub_configs:
+        return whole
+    config, decoder, kind = whole.config.text_config, whole.get_decoder(), whole.config.model_type
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ValueError(
+            f"{kind} cannot be a TiDAR backbone: Transformers has no causal LM for its {config.model_type}."
+        )
+    ids, modes = torch.arange(1, 5, device=whole.device)[None], whole.training
+    expected = whole.eval()(input_ids=ids, use_cache=False).logits
+    if decoder.get_output_embeddings() is not None:
+        stock, decoder = decoder, decoder.get_decoder()
+    else:
+        config.tie_word_embeddings = whole.get_output_embeddings().weight is decoder.get_input_embeddings().weight
+        with torch.device("meta"):
+            stock = AutoModelForCausalLM.from_config(config)
+        stock.set_decoder(decoder)
+        stock.set_output_embeddings(whole.get_output_embeddings())
+        stock.config = decoder.config
+    if any(own.is_meta for own in stock.parameters()) != any(own.is_meta for own in decoder.parameters()) or differ(
+        stock.eval()(input_ids=ids, use_cache=False).logits, expected
+    ):
+        raise ValueError(f"{kind} cannot be a TiDAR backbone: its language model alone gives other logits.")
+    stock.generation_config, stock.name_or_path = whole.generation_config, whole.name_or_path
+    stock.config.name_or_path, stock.config.dtype = whole.name_or_path, decoder.dtype
+    for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        if getattr(stock.config, name, None) is None:
+            setattr(stock.config, name, getattr(whole.config, name, None))
+    used = set(stock.parameters())
+    others = {name: set(part.parameters()) for name, part in whole.base_model.named_children()}
+    say_left_out(kind, [name for name, weights in others.items() if weights and weights.isdisjoint(used)])
+    return stock.train(modes)
+
+
+def base_of_adapter(name: str | os.PathLike[str], **hub: Any) -> tuple[str, dict[str, str]] | None:
+    """If a folder or repository holds a PEFT adapter and no model, returns its base model and that one's `revision`."""
+    if find_file(name, CONFIG_NAME, **hub) or not (path := find_file(name, ADAPTER_CONFIG_NAME, **hub)):
+        return None
+    settings = json.loads(Path(path).read_bytes())
+    if not (base := settings.get("base_model_name_or_path")) or str(base) == str(name):
+        raise ValueError(f"The adapter {str(name)!r} does not name its base model. Pass a PeftModel in its place.")
+    return base, {"revision": settings["revision"]} if settings.get("revision") else {}
+
+
+def with_adapter(base: nn.Module, name: str | os.PathLike[str], **hub: Any) -> nn.Module:
+    """Returns the `PeftModel`. A tensor of the adapter that finds no place is an error."""
+    try:
+        peft = importlib.import_module("peft")  # The code in a checkpoint must load without it.
+    except ImportError:
+        raise ImportError(f"{str(name)!r} is an adapter, which needs the package peft.") from None
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Found missing adapter keys")
+        try:
+            return peft.PeftModel.from_pretrained(base, str(name), **hub)
+        except UserWarning as error:
+            raise ValueError(f"The adapter {str(name)!r} does not fit its base model: {error!s:.300}") from None
+
+
+def is_peft_model(model: object) -> bool:
+    return any(kind.__name__ == "PeftModel" for kind in type(model).__mro__)
+
+
+def merged(model: Any, copies: bool) -> PreTrainedModel:
+    """Returns the stock model with the adapter in its weights."""
+    if model.active_peft_config.is_prompt_learning:
+        raise ValueError("An adapter that learns a prompt cannot be merged into a backbone.")
+    stock = (copy.deepcopy(model) if copies else model).merge_and_unload()
+    vars(stock).pop("peft_config", None)
+    return stock
