@@ -221,6 +221,23 @@ def shallow_copy(module: nn.Module) -> nn.Module:
     return twin
 
 
+def callable_alone(layer: nn.Module) -> Callable[[Tensor], Tensor]:
+    """Lets a layer be called again in a forward, though FSDP has sharded it in one group with others.
+
+    Before torch 2.13 such a call waits for the rest of the group, and the next forward finds no weights.
+    """
+    own: Any = layer
+    if not hasattr(layer, "unshard") or torch.__version__ >= "2.13":
+        return layer
+
+    def call(hidden: Tensor) -> Tensor:
+        waiting = own._get_fsdp_state()._modules_to_run_forward
+        with layer.register_forward_pre_hook(lambda *_: waiting.intersection_update({layer})):
+            return layer(hidden)
+
+    return call
+
+
 def is_hooked(module: nn.Module) -> bool:
     """Whether calling a module does more than its class's `forward`. The hooks that record outputs do not count."""
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]

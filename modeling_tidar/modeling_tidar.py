@@ -101,6 +101,11 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
             initialization.normal_(module.weight, std=0.02)
         return isinstance(module, Updates | PreviousTokenHead | nn.Embedding)
 
+    def initialize_weights(self) -> None:
+        """As part of custom code, the backbone would skip buffers that a parent module fills, as in Falcon-H1."""
+        self.backbone.initialize_weights()
+        super().initialize_weights()
+
     def _renames(self, saved: Collection[str]) -> dict[str, str]:
         """Prepares to load tensors with the `saved` names, and returns the present name of each that has another."""
         # An adapter of the stock model knows nothing of the level that holds the backbone.
@@ -343,12 +348,13 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         loss = joint_loss(ar_loss, diffusion_loss, self.config.alpha)
         if scores.router_loss is not None:
             loss = loss + self._parts.backbone.router_loss_weight * scores.router_loss
-        output, width = scores.output, scores.labelled.shape[1]
+        width = scores.labelled.shape[1]
+        states, attentions = (scores.output.get(name) for name in ("hidden_states", "attentions"))
         return TiDAROutput(
             loss=loss,
             logits=scores.logits,
-            hidden_states=output.hidden_states and tuple(layer[:, :width] for layer in output.hidden_states),
-            attentions=output.attentions and tuple(layer[..., :width, :width] for layer in output.attentions),
+            hidden_states=states and tuple(layer[:, :width] for layer in states),
+            attentions=attentions and tuple(layer[..., :width, :width] for layer in attentions),
             ar_loss=ar_loss,
             diffusion_loss=diffusion_loss,
         )

@@ -1,13 +1,15 @@
 """Tries every causal LM that Transformers ships as a backbone, tiny and with random weights. Prints a table.
 
 A backbone works if its logits, its AR loss and the logits of each generated token are the stock model's, also after
-saving and loading, and a training step gives a block the logits that generation gives it. The exit status is 1 if any
-backbone is accepted and then wrong.
+saving and loading, and a training step gives a block the logits that generation gives it. In bfloat16 it must get the
+same verdict, and logits close to the stock model's. The exit status is 1 if any backbone is accepted and then wrong.
 """
 
 import argparse
 import contextlib
 import multiprocessing
+import os
+import re
 import signal
 import sys
 import tempfile
@@ -22,7 +24,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from modeling_tidar import TiDARForCausalLM
-from modeling_tidar.backbone.adapter import other_layer_types
+from modeling_tidar.backbone.adapter import UNKNOWN_LAYERS, other_layer_types
+from modeling_tidar.compiled.check import compile_checked
+from modeling_tidar.compiled.runner import CompiledRunner
+from modeling_tidar.compiled.tuning import Tuning
 from modeling_tidar.drafting.plan import Plan
 from modeling_tidar.drafting.tree import Guess, Tree
 from modeling_tidar.engine.chain import plain_runner
@@ -44,8 +49,8 @@ SIZES = {
     "linear_head_dim qk_rope_head_dim qk_nope_head_dim rotary_dim",
     4: "num_hidden_layers n_layer n_layers num_layers decoder_layers num_attention_heads n_head n_heads "
     "decoder_attention_heads num_key_value_heads num_experts num_local_experts n_routed_experts moe_num_experts",
-    2: "num_experts_per_tok moe_k moe_topk",
-    1: "n_group topk_group first_k_dense_replace",
+    2: "num_experts_per_tok num_experts_per_token moe_k moe_topk",
+    1: "n_group num_expert_group topk_group first_k_dense_replace",
 }
 # What some models need besides, to run at this size or to have the layers of their released checkpoints.
 PARTICULAR: dict[str, dict[str, Any]] = {
@@ -124,6 +129,36 @@ def faults(model: Any, stock: Any, ids: torch.Tensor, expected: Any) -> list[str
     return [name for name, pair in pairs.items() if differ(*pair) or not pair[0].isfinite().all()]
 
 
+@torch.no_grad()
+def fault_in_bfloat16(stock: Any, ids: torch.Tensor, is_refused: bool) -> str | None:
+    try:
+        model: Any = TiDARForCausalLM.from_backbone(stock, block_size=4, dtype="bfloat16")
+    except ValueError as error:
+        return None if is_refused else f"refused in bfloat16 alone: {error}"
+    if is_refused:
+        return "accepted in bfloat16 alone"
+    # Near-ties flip, so the stock model reads our text. In a mixture of experts they flip the routing too.
+    found = model.generate(ids, drafting="quadratic", **OPTIONS)
+    expected = model.backbone(input_ids=found.sequences[:, :-1], use_cache=False).logits[0, ids.shape[1] - 1 :]
+    far = [differ(*pair, 0.1) for pair in zip(torch.cat(found.logits), expected, strict=True)]
+    return "logits in bfloat16" if sum(far) > len(far) / 2 else None
+
+
+def runners_of(model: Any) -> str:
+    """The compiled runner is checked without the compiler, which would take hours."""
+    with contextlib.suppress(RuntimeError), torch.compiler.set_stance("force_eager"):
+        compile_checked(model._parts, tuning := Tuning(model._parts, None), lambda own: CompiledRunner(own, tuning))
+        return "compiled, plain" if model._runners.why_not_native(model._parts) else "native, compiled, plain"
+    if model._parts.backbone.is_recurrent:
+        return "plain, with chains"
+    return "plain" if model._runners.why_not_native(model._parts) else "native, plain"
+
+
+def reason_in(refusal: str) -> str:
+    reason = refusal.partition("backbone: ")[2] or refusal
+    return re.sub(r"its \w+ layers", "its indexed or compressed layers", re.split(r" \(|\. |\.$", reason)[0])
+
+
 def try_backbone(kind: str) -> tuple[str, str]:
     """Returns a verdict and its cause."""
     signal.signal(signal.SIGALRM, lambda *_: sys.exit("it takes over a minute"))
@@ -140,15 +175,20 @@ def try_backbone(kind: str) -> tuple[str, str]:
             try:
                 model = TiDARForCausalLM.from_backbone(stock, block_size=4, **settings)
             except ValueError as error:
-                return "works, but refuses a low-rank update" if settings else "refused", str(error)
+                if settings:
+                    return "works with `drafter_rank=0`: plain", str(error)
+                fault = fault_in_bfloat16(stock, ids, is_refused=True)
+                return ("wrong", fault) if fault else (f"refused: {reason_in(str(error))}", str(error))
             if wrong := faults(model, stock, ids, expected):
                 return "wrong", ", ".join(wrong)
+        if fault := fault_in_bfloat16(stock, ids, is_refused=False):
+            return "wrong", fault
+        return f"works: {runners_of(model)}", ""
     except (Exception, SystemExit) as error:
         with contextlib.suppress(Exception):
             if verdict != "fails" and (kinds := other_layer_types(AutoConfig.for_model(kind).get_text_config())):
-                return "refused", f"its config has {kinds} layers"
+                return f"refused: {reason_in(UNKNOWN_LAYERS.format(kinds[0]))}", f"its config has {kinds} layers"
         return verdict, repr(error)
-    return "works", ""
 
 
 def main() -> None:
@@ -160,7 +200,7 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
     found = defaultdict(list)
-    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=16) as pool:
+    with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0)), maxtasksperchild=16) as pool:
         for kind, (verdict, cause) in zip(kinds, pool.imap(try_backbone, kinds), strict=True):
             print(f"{kind}: {verdict}. {textwrap.shorten(cause, 260)}", file=sys.stderr)
             found[verdict].append(kind)

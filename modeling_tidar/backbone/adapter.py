@@ -17,6 +17,8 @@ from .output_head import OutputHead
 from .positions import Positions
 from .view import projection_groups
 
+UNKNOWN_LAYERS = "its {} layers cannot follow a tree-shaped attention mask"
+
 
 def other_layer_types(config: PreTrainedConfig) -> list[str]:
     """Returns the kinds of layer in a config that we make no attention mask for, such as indexed attention."""
@@ -35,7 +37,7 @@ class Backbone:
     def decoder(self) -> PreTrainedModel:
         """The layers between the embeddings and the output layer."""
         decoder: Any = self.stock.base_model
-        return self.stock.get_decoder() if decoder is self.stock else decoder  # Llama 4 names another as its base.
+        return getattr(decoder, "model", decoder) if decoder is self.stock else decoder  # Llama 4 names no base.
 
     @property
     def embeddings(self) -> nn.Embedding:
@@ -132,7 +134,7 @@ class Backbone:
         if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             return "AutoModelForCausalLM does not know its config, so a checkpoint would not load"
         if kinds := other_layer_types(self.config):
-            return f"its {kinds[0]} layers cannot follow a tree-shaped attention mask"
+            return UNKNOWN_LAYERS.format(kinds[0])
         return obstacle_in_mixers(self.decoder) if self.is_recurrent else None
 
     @property

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from ..internals import callable_alone
+from .view import is_plain_linear
+
 
 class OutputHead:
     """Turns hidden states into logits as the backbone does. `product`, if given, does the work of its `layer`."""
@@ -15,7 +18,7 @@ class OutputHead:
         self, config: PreTrainedConfig, layer: nn.Linear, product: Callable[[Tensor], Tensor] | None = None
     ) -> None:
         self.layer = layer
-        self.product = product or layer
+        self.product = product or callable_alone(layer)
         self.scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self.scale *= getattr(config, "lm_head_multiplier", 1)
         self.cap = getattr(config, "final_logit_softcapping", None)
@@ -30,7 +33,7 @@ class OutputHead:
 
     def restricted(self, ids: Tensor, dtype: torch.dtype | None = None) -> Callable[[Tensor], Tensor]:
         """Returns a head for the tokens `ids` alone, which reads only their rows of the weights, as `dtype`."""
-        if type(self.layer) is not nn.Linear or self.layer.weight.is_meta:
+        if not is_plain_linear(self.layer) or self.layer.weight.is_meta:
             return lambda hidden: self(hidden)[..., ids]
         weight = self.layer.weight.index_select(0, ids).to(dtype or self.layer.weight.dtype)
         bias = None if self.layer.bias is None else self.layer.bias[ids].to(weight)

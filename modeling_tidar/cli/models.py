@@ -11,7 +11,6 @@ from typing import Any, Protocol
 import torch
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
     AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
@@ -22,10 +21,11 @@ from ..checks import check_number
 from ..configuration_tidar import TiDARConfig
 from ..drafting.options import LAYOUTS, Options
 from ..hub.alone import find_backbone
-from ..hub.conversion import check_saved_config
+from ..hub.conversion import check_saved_config, own_backbone
 from ..hub.downloads import place_in
 from ..hub.drafter_files import bundled_backbones, is_drafter_alone
 from ..hub.options import option_values
+from ..hub.wrappers import base_of_adapter, with_tokenizer
 from ..modeling_tidar import TiDARForCausalLM
 from ..native.pages import ReleasingWeights
 from ..serve.service import Service
@@ -115,6 +115,7 @@ def read_config(name: str, **place: Any) -> PreTrainedConfig:
         if isinstance(error, PermissionError) or path.is_dir() or len(path.parts) == 1 or not path.parent.is_dir():
             raise
         raise FileNotFoundError(f"No such folder: {name}. The Hub has no such model at hand either.") from error
+    name, place = base_of_adapter(name, **place) or (name, place)
     return AutoConfig.from_pretrained(name, **place)
 
 
@@ -127,7 +128,7 @@ def backbone_of(args: argparse.Namespace) -> tuple[str, dict[str, str]]:
 
 
 def load_tokenizer(args: argparse.Namespace) -> PreTrainedTokenizerBase:
-    name, place = backbone_of(args)
+    name, place = with_tokenizer(*backbone_of(args))
     tokenizer = AutoTokenizer.from_pretrained(name, **place)
     if not tokenizer("a", add_special_tokens=False)["input_ids"]:
         raise FileNotFoundError(f"{name} holds no tokenizer.")
@@ -174,7 +175,7 @@ def load_stock(args: argparse.Namespace) -> PreTrainedModel:
     """Returns the stock model alone. Unless it is part of a TiDAR checkpoint, none of our code touches it."""
     if isinstance(read_config(args.model, **place_of(args)), TiDARConfig):
         return load_model(args).backbone
-    stock: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype)
+    stock: Any = own_backbone(args.model, {"dtype": args.dtype}, {})
     return stock.to(_device(args))
 
 

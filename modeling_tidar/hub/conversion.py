@@ -1,12 +1,10 @@
 """Gets the stock model that `from_backbone` converts."""
 
-import contextlib
 import copy
 import os
 from typing import Any
 
 import torch
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from safetensors import safe_open
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
@@ -26,18 +24,12 @@ def unfrozen(stock: PreTrainedModel) -> PreTrainedModel:
     return stock
 
 
-def _base_of(name: str | os.PathLike[str], hub: dict[str, Any]) -> tuple[str, dict[str, str]] | None:
-    with contextlib.suppress(HfHubHTTPError, HFValidationError):  # Loading it is going to say so.
-        return base_of_adapter(name, **hub)
-    return None
-
-
 def check_saved_config(name: str | os.PathLike[str], **hub: Any) -> dict[str, Any]:
     """Returns a saved config, or that of an adapter's base model.
 
     Refuses a folder without one, and too many layers, before anything is built.
     """
-    if base := _base_of(name, hub):
+    if base := base_of_adapter(name, **hub):
         return check_saved_config(base[0], **{key: hub[key] for key in HUB_ARGUMENTS if key in hub}, **base[1])
     check_has_config(name, hub.get("subfolder"))
     with naming_refusals(name):
@@ -56,7 +48,7 @@ def settings_of(
     """Returns the config of the model that `own_backbone` would load."""
     if isinstance(config := getattr(backbone, "config", kwargs.get("config")), PreTrainedConfig):
         return config.to_dict()
-    if not isinstance(backbone, nn.Module) and _base_of(backbone, _place(kwargs) | hub):
+    if not isinstance(backbone, nn.Module) and base_of_adapter(backbone, **_place(kwargs), **hub):
         return check_saved_config(backbone, **_place(kwargs), **hub)
     gguf = {"gguf_file": kwargs["gguf_file"]} if "gguf_file" in kwargs else {}
     return (
@@ -84,7 +76,7 @@ def source_of(
 def _load(name: str | os.PathLike[str], kwargs: dict[str, Any], hub: dict[str, Any], whole: bool = False) -> Any:
     """Loads a stock model. Unless it is to be `whole`, Transformers may leave out what does not read text."""
     place = _place(kwargs)
-    if not kwargs.keys() & {"config", "gguf_file"} and (base := _base_of(name, place | hub)):
+    if not kwargs.keys() & {"config", "gguf_file"} and (base := base_of_adapter(name, **place, **hub)):
         rest = {key: value for key, value in kwargs.items() if key not in ("revision", "subfolder")}
         # An adapter's tensors are named after the model that it was trained on.
         stock = _load(base[0], rest | base[1], hub, whole=_is_for_whole(name, place | hub))

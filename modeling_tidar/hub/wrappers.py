@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
+from ..backbone.adapter import Backbone
 from ..engine.probe import differ
 from .downloads import find_file
 
@@ -47,12 +49,12 @@ def language_model_of(whole: Any) -> PreTrainedModel:
     ids, modes = torch.arange(1, 5, device=whole.device)[None], whole.training
     expected = whole.eval()(input_ids=ids, use_cache=False).logits
     if decoder.get_output_embeddings() is not None:
-        stock, decoder = decoder, decoder.get_decoder()
+        stock, decoder = decoder, Backbone(decoder).decoder
     else:
         config.tie_word_embeddings = whole.get_output_embeddings().weight is decoder.get_input_embeddings().weight
         with torch.device("meta"):
             stock = AutoModelForCausalLM.from_config(config)
-        stock.set_decoder(decoder)
+        setattr(stock, next(name for name, own in stock.named_children() if own is Backbone(stock).decoder), decoder)
         stock.set_output_embeddings(whole.get_output_embeddings())
         stock.config = decoder.config
     if any(own.is_meta for own in stock.parameters()) != any(own.is_meta for own in decoder.parameters()) or differ(
@@ -72,12 +74,21 @@ def language_model_of(whole: Any) -> PreTrainedModel:
 
 def base_of_adapter(name: str | os.PathLike[str], **hub: Any) -> tuple[str, dict[str, str]] | None:
     """If a folder or repository holds a PEFT adapter and no model, returns its base model and that one's `revision`."""
-    if find_file(name, CONFIG_NAME, **hub) or not (path := find_file(name, ADAPTER_CONFIG_NAME, **hub)):
+    try:
+        if find_file(name, CONFIG_NAME, **hub) or not (path := find_file(name, ADAPTER_CONFIG_NAME, **hub)):
+            return None
+    except (HfHubHTTPError, HFValidationError):  # Loading it is going to say so.
         return None
     settings = json.loads(Path(path).read_bytes())
     if not (base := settings.get("base_model_name_or_path")) or str(base) == str(name):
         raise ValueError(f"The adapter {str(name)!r} does not name its base model. Pass a PeftModel in its place.")
     return base, {"revision": settings["revision"]} if settings.get("revision") else {}
+
+
+def with_tokenizer(name: str, place: dict[str, str]) -> tuple[str, dict[str, str]]:
+    """Returns where a model's tokenizer is. An adapter that has none uses its base model's."""
+    base = base_of_adapter(name, **place)
+    return base if base and not find_file(name, "tokenizer_config.json", **place) else (name, place)
 
 
 def with_adapter(base: nn.Module, name: str | os.PathLike[str], **hub: Any) -> nn.Module:

@@ -9,6 +9,7 @@ from ..backbone.training_masks import MOST_DENSE_SLOTS
 from ..checks import check_has_config
 from ..configuration_tidar import TiDARConfig
 from ..hub.downloads import place_in
+from ..hub.wrappers import base_of_adapter, with_tokenizer
 from ..internals import attention_of
 from ..modeling_tidar import TiDARForCausalLM
 
@@ -17,8 +18,10 @@ def load_tokenizer(settings: dict[str, Any]) -> PreTrainedTokenizerBase:
     if not (name := settings.get("tokenizer", settings.get("backbone"))):
         raise ValueError("The recipe needs model.backbone or, to train from scratch, model.tokenizer.")
     if "backbone" in settings:
-        check_has_config(settings["backbone"], settings.get("subfolder"))
-    tokenizer = AutoTokenizer.from_pretrained(name, **place_in(settings))
+        if not base_of_adapter(settings["backbone"], **place_in(settings)):
+            check_has_config(settings["backbone"], settings.get("subfolder"))
+    name, place = with_tokenizer(name, place_in(settings))
+    tokenizer = AutoTokenizer.from_pretrained(name, **place)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return tokenizer
 
