@@ -68,7 +68,7 @@ class ModelOverrides(PreTrainedModel):
         return loaded
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if type(value).__module__.startswith("peft."):
+        if type(value).__module__.startswith("peft.") or (name == "peft_config" and "peft.peft_model" in sys.modules):
             _rename_in_adapters()
         super().__setattr__(name, value)
 

@@ -34,7 +34,7 @@ class _Memory:
 
     Attributes:
         before: The states that the call starts from, with a dimension for its rows.
-        after: For a convolution, all of its inputs. Otherwise the last recurrent states, one more than `recorded` or all.
+        after: For a convolution, all of its inputs. Otherwise the recurrent states after the last tokens.
     """
 
     def __init__(self, before: State, recorded: int = 0) -> None:

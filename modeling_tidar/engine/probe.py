@@ -80,7 +80,9 @@ def _steps_differ(model: ModelParts, tokens: list[int]) -> bool:
     (first,) = runner.run(Plan().add(row, Tree(guesses, parents, [0])))
     runner.keep([path])
     (second,) = runner.run(Plan().add(row, Tree([guesses[1]], [-1], [0])))
-    return differ(torch.stack([*map(first.logits, path), second.logits(0)]), expected)
+    # A quantized layer may round its inputs too, and by what else is in the forward.
+    tolerance = 0.1 if getattr(backbone.config, "quantization_config", None) else None
+    return differ(torch.stack([*map(first.logits, path), second.logits(0)]), expected, tolerance)
 
 
 @torch.no_grad()

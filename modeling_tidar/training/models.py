@@ -17,9 +17,8 @@ from ..modeling_tidar import TiDARForCausalLM
 def load_tokenizer(settings: dict[str, Any]) -> PreTrainedTokenizerBase:
     if not (name := settings.get("tokenizer", settings.get("backbone"))):
         raise ValueError("The recipe needs model.backbone or, to train from scratch, model.tokenizer.")
-    if "backbone" in settings:
-        if not base_of_adapter(settings["backbone"], **place_in(settings)):
-            check_has_config(settings["backbone"], settings.get("subfolder"))
+    if "backbone" in settings and not base_of_adapter(settings["backbone"], **place_in(settings)):
+        check_has_config(settings["backbone"], settings.get("subfolder"))
     name, place = with_tokenizer(name, place_in(settings))
     tokenizer = AutoTokenizer.from_pretrained(name, **place)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token

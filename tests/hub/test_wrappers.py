@@ -36,7 +36,7 @@ def multimodal(kind):
     family, vision, more = WRAPPERS[kind]
     if kind not in CONFIG_MAPPING or (kind == "qwen3_5" and not ROLLS_BACK):
         pytest.skip("needs a newer Transformers")
-    settings = stock_model(family, **SETTINGS.get(family, {})).config.to_dict()
+    settings = stock_model(family, pad_token_id=0, **SETTINGS.get(family, {})).config.to_dict()
     whole = AutoModelForImageTextToText.from_config(
         CONFIG_MAPPING[kind](text_config=settings, vision_config=vision, **more)
     )
@@ -86,6 +86,8 @@ def adapted(stock, folder, **settings):
 def test_an_adapter_of_the_stock_model_applies_to_a_tidar_model(guesser, tmp_path, settings):
     lora, ids = adapted(guesser.to_backbone(), tmp_path, task_type="CAUSAL_LM", **settings), text(1, 9)
     model = pytest.importorskip("peft").PeftModel.from_pretrained(copy.deepcopy(guesser), tmp_path / "adapter")
+    (loading := copy.deepcopy(guesser)).load_adapter(str(tmp_path / "adapter"))
+    torch.testing.assert_close(loading(ids).logits, lora(ids).logits)
     assert not torch.allclose(lora(ids).logits, guesser(ids).logits, atol=0.01)
     torch.testing.assert_close(model(ids).logits, lora(ids).logits)
     assert_drafts_as(model, lora)
