@@ -121,7 +121,7 @@ def test_converting_leaves_the_callers_model_alone_and_carries_the_generation_co
         ("mpt", {"max_seq_len": 160}),
         ("bloom", {}),
         ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "window_size": 16}),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+        ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2}),
         ("llama4_text", {"num_local_experts": 2, "intermediate_size_mlp": 32}),
     ],
 )

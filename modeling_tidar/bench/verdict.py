@@ -17,9 +17,11 @@ def verdict(model: TiDARForCausalLM, prompts: list[list[int]], max_new_tokens: i
     deadline, greedy = time.perf_counter() + patience, {"do_sample": False, "num_beams": 1}
     generate_answers(model, greedy, prompts[:1], 4)  # The first call prepares the runner.
     tokens, forwards, seconds = (dict.fromkeys(_WAYS, 0.0) for _ in range(3))
-    count = 0
+    count, ways, shape = 0, _WAYS, "trees of 16 slots"
+    if model._parts.backbone.is_recurrent:
+        ways, shape = _WAYS | {"masks": {"drafting": "quadratic"}}, "chains"
     while count < len(prompts) and (not count or time.perf_counter() < deadline):
-        for name, options in _WAYS.items():
+        for name, options in ways.items():
             own, length = (
                 (model.backbone, min(_STOCK_TOKENS, max_new_tokens)) if name == "stock" else (model, max_new_tokens)
             )
@@ -34,7 +36,7 @@ def verdict(model: TiDARForCausalLM, prompts: list[list[int]], max_new_tokens: i
     in_all, from_masks = (tokens[name] / forwards[name] for name in ("tidar", "masks"))
     return (
         f"On {count} held-out prompt{'s' * (count > 1)}: {in_all:.2f} tokens a forward, and {from_masks:.2f} from the "
-        "drafter alone in trees of 16 slots.\n"
+        f"drafter alone in {shape}.\n"
         f"{speed['tidar']:.1f} tokens a second after the first: {speed['tidar'] / speed['off']:.2f}x the speed without "
         f"guesses, and {speed['tidar'] / speed['stock']:.2f}x that of stock generate."
     )
