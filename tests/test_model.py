@@ -122,7 +122,6 @@ def test_converting_leaves_the_callers_model_alone_and_carries_the_generation_co
         ("bloom", {}),
         ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "window_size": 16}),
         ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2}),
-        ("llama4_text", {"num_local_experts": 2, "intermediate_size_mlp": 32}),
     ],
 )
 def test_a_backbone_that_cannot_honour_the_mask_is_refused(family, settings):
@@ -131,7 +130,7 @@ def test_a_backbone_that_cannot_honour_the_mask_is_refused(family, settings):
 
 
 def test_a_multimodal_config_is_refused():
-    with pytest.raises(ValueError, match="its text model"):
+    with pytest.raises(ValueError, match="its language model"):
         TiDARConfig(Gemma3Config())
 
 

@@ -86,7 +86,7 @@ def _recording(
 ) -> tuple[Tensor, list[State]]:
     """Returns the mixer's output, and its state at each (row, offset) of `points`. Offsets start at 1."""
     first, total = min(offset for _, offset in points), hidden.shape[1]
-    outputs, found = [], {}
+    outputs, found = [], dict[tuple[int, int], State]()
     for start, stop in itertools.pairwise([0, *range(first + _PIECE, total, _PIECE), total]):
         inside = [point for point in points if start < point[1] <= stop]
         recorded = stop - min((offset for _, offset in inside), default=stop)
