@@ -156,7 +156,7 @@ def runners_of(model: Any) -> str:
 
 def reason_in(refusal: str) -> str:
     reason = refusal.partition("backbone: ")[2] or refusal
-    return re.sub(r"its \w+ layers", "its indexed or compressed layers", re.split(r" \(|\. |\.$", reason)[0])
+    return re.sub(r"its \w+_attention layers", "its indexed or compressed layers", re.split(r" \(|\. |\.$", reason)[0])
 
 
 def try_backbone(kind: str) -> tuple[str, str]:

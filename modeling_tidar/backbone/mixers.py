@@ -24,7 +24,7 @@ def obstacle_in_mixers(decoder: nn.Module) -> str | None:
         return "its recurrent or convolutional layers need Transformers 5.27 or newer, which can roll them back"
     if not (names := mixers_of(decoder)):
         return "its recurrent layers keep their state in a way of their own"
-    if hasattr(decoder.get_submodule(names[0]), "dt_proj"):
+    if any(hasattr(decoder.get_submodule(names[0]), name) for name in ("dt_proj", "dt_proj_weight")):
         return "Transformers' scan for the first Mamba cannot read several tokens from a given state"
     return None
 

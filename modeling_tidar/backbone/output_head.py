@@ -21,10 +21,11 @@ class OutputHead:
         self.product = product or callable_alone(layer)
         self.scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self.scale *= getattr(config, "lm_head_multiplier", 1)
+        self._narrows = getattr(config, "residual_in_fp32", False)
         self.cap = getattr(config, "final_logit_softcapping", None)
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        return self._finish(self.product(hidden))
+        return self._finish(self.product(hidden.to(self.layer.weight.dtype) if self._narrows else hidden))
 
     def with_product(self, product: Callable[[Tensor], Tensor]) -> "OutputHead":
         twin = copy.copy(self)

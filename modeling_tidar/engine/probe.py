@@ -80,8 +80,9 @@ def _steps_differ(model: ModelParts, tokens: list[int]) -> bool:
     (first,) = runner.run(Plan().add(row, Tree(guesses, parents, [0])))
     runner.keep([path])
     (second,) = runner.run(Plan().add(row, Tree([guesses[1]], [-1], [0])))
-    # A quantized layer may round its inputs too, and by what else is in the forward.
-    tolerance = 0.1 if getattr(backbone.config, "quantization_config", None) else None
+    # Logits may be wider than the weights. A quantized layer may round its inputs, by what else is in the forward.
+    is_rough = backbone.stock.dtype.itemsize < 4 or getattr(backbone.config, "quantization_config", None)
+    tolerance = 0.1 if is_rough else None
     return differ(torch.stack([*map(first.logits, path), second.logits(0)]), expected, tolerance)
 
 

@@ -115,8 +115,9 @@ def own_backbone(
     stock = language_model_of(merged(backbone, copies=True) if is_peft_model(backbone) else copy.deepcopy(backbone))
     if (dtype := kwargs.get("dtype")) not in (None, "auto"):
         stock.config.dtype = dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
-        # Buffers keep their dtype, as they do in `from_pretrained`: rotary frequencies need float32.
-        for weight in stock.parameters():
+        # As in `from_pretrained`, rotary frequencies stay in float32. Tables of positions do not.
+        tables = [own for own in stock.buffers() if own.ndim > 1 and own.is_floating_point()]
+        for weight in (*stock.parameters(), *tables):
             weight.data = weight.data.to(dtype)
     if attention := kwargs.get("attn_implementation"):
         stock.set_attn_implementation(attention)

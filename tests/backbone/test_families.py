@@ -129,6 +129,14 @@ def test_a_frozen_drafter_trains_saves_and_loads(model, tmp_path, checkpointing)
         torch.testing.assert_close(loaded(ids).logits, stock(ids).logits)
 
 
+def test_bfloat16_passes_the_probe_trains_and_drafts(model):
+    half, ids = TiDARForCausalLM.from_backbone(model.to_backbone(), dtype="bfloat16", freeze_backbone=True), text(2, 12)
+    output = half(ids, labels=ids)
+    output.loss.backward()
+    assert (output.logits.float() - model(ids).logits).norm() < 0.1 * output.logits.float().norm()
+    assert half.generate(ids, max_new_tokens=4, drafting="quadratic").shape == (2, 16)
+
+
 @needs_rollback
 def test_a_hybrid_refuses_a_tree_and_says_why_it_is_not_compiled():
     model = trained("lfm2")
