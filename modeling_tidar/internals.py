@@ -153,6 +153,11 @@ def mark_initialized(model: nn.Module) -> None:
         vars(module)["_is_hf_initialized"] = True
 
 
+def forget_adapter(model: PreTrainedModel) -> None:
+    """Has a model, whose adapter was merged, save its weights again and not the adapter's."""
+    vars(model)["_hf_peft_config_loaded"] = False
+
+
 def install_recording_hooks(decoder: PreTrainedModel) -> None:
     """Adds the hooks behind `output_hidden_states` now, which Transformers would add in the first forward."""
     maybe_install_capturing_hooks(decoder)

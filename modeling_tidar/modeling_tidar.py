@@ -33,7 +33,7 @@ from .hub.generation import TiDARGenerationMixin
 from .hub.options import OPTION_NAMES
 from .hub.remote_code import write_code
 from .hub.sft import LABELS_TAKEN, SFTOutput, meet_trainer, sft_output
-from .hub.wrappers import check_text_only
+from .hub.wrappers import check_text_only, renames_of_stock_adapter
 from .internals import CACHE, ModelOverrides, attention_of, keep_own_entries, mark_initialized
 from .objective.loss import joint_loss
 from .objective.scoring import Scores, score
@@ -108,10 +108,7 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
 
     def _renames(self, saved: Collection[str]) -> dict[str, str]:
         """Prepares to load tensors with the `saved` names, and returns the present name of each that has another."""
-        # An adapter of the stock model knows nothing of the level that holds the backbone.
-        stock = tuple(f"base_model.model.{name}." for name, _ in self.backbone.named_children())
-        adapted = {name: name.replace(".model.", ".model.backbone.", 1) for name in saved if name.startswith(stock)}
-        return self.drafter.renames(saved) | adapted
+        return self.drafter.renames(saved) | renames_of_stock_adapter(self.backbone, saved)
 
     def _freeze(self) -> None:
         if self.config.freeze_backbone:

@@ -117,12 +117,14 @@ class Backbone:
     def checkpoints_gradients(self) -> bool:
         return any(getattr(module, "gradient_checkpointing", False) for module in self.stock.modules())
 
-    def router_loss(self, router_logits: Sequence[Tensor], tokens: Tensor, attention_mask: Tensor | None) -> Tensor:
-        """Returns the balancing loss of a mixture of experts, over the (rows, length, width) `tokens` alone."""
+    def router_loss(
+        self, router_logits: Sequence[Tensor], tokens: Tensor, attention_mask: Tensor | None
+    ) -> Tensor | None:
+        """Returns the balancing loss of a mixture of experts, if it has one, over the `tokens` alone."""
         rows, length, _ = tokens.shape
         logits = tuple(layer.view(rows, -1, layer.shape[-1])[:, :length].flatten(0, 1) for layer in router_logits)
-        balance = sys.modules[type(self.stock).__module__].load_balancing_loss_func
-        return balance(logits, self.stock.num_experts, self.stock.num_experts_per_tok, attention_mask)
+        balance = getattr(sys.modules[type(self.stock).__module__], "load_balancing_loss_func", None)
+        return balance and balance(logits, self.stock.num_experts, self.stock.num_experts_per_tok, attention_mask)
 
     @property
     def router_loss_weight(self) -> float:

@@ -56,6 +56,7 @@ class MaskedDecoder:
             # Its kernel for few queries does not compile where they number over 128 for one head of keys.
             self.options = {"kernel_options": {"FORCE_USE_FLEX_ATTENTION": True}} | options
         # The projections hold this and not `self`, so that the view is freed without the garbage collector.
+        self._block_size = model.drafter.block_size
         self._running, self._heated = _Forward(), model.backbone.heated
 
     @functools.cached_property
@@ -72,6 +73,9 @@ class MaskedDecoder:
             vars(twin(name))["attn_temperature_tuning"] = False
             put(twin, f"{name}.q_proj", Call(functools.partial(_scale, twin(name).get_submodule("q_proj"), running)))
         for name in mixers_of(decoder) if self.backbone.is_recurrent else ():
+            if hasattr(twin(name), "chunk_size"):
+                # Mamba 2 pads each block to a chunk, at a cost that goes with its square. A GPU's kernels need 16.
+                vars(twin(name))["chunk_size"] = max(16, 1 << (self._block_size - 1).bit_length())
             put(twin, name, Call(functools.partial(_mix, name, decoder.get_submodule(name), twin(name), running)))
         return view
 

@@ -5,15 +5,29 @@ import os
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_utils import load_state_dict
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, CONFIG_NAME, extract_commit_hash
+from transformers.utils import (
+    ADAPTER_CONFIG_NAME,
+    ADAPTER_SAFE_WEIGHTS_NAME,
+    ADAPTER_WEIGHTS_NAME,
+    CONFIG_NAME,
+    extract_commit_hash,
+)
 
 from ..checks import check_has_config, check_layers
 from .downloads import find_file, naming_refusals
-from .wrappers import base_of_adapter, is_peft_model, language_model_of, merged, say_left_out, with_adapter
+from .wrappers import (
+    base_of_adapter,
+    is_peft_model,
+    language_model_of,
+    merge_injected,
+    merged,
+    say_left_out,
+    with_adapter,
+)
 
 HUB_ARGUMENTS = ("token", "cache_dir", "local_files_only", "force_download")
 
@@ -80,7 +94,7 @@ def _load(name: str | os.PathLike[str], kwargs: dict[str, Any], hub: dict[str, A
         rest = {key: value for key, value in kwargs.items() if key not in ("revision", "subfolder")}
         # An adapter's tensors are named after the model that it was trained on.
         stock = _load(base[0], rest | base[1], hub, whole=_is_for_whole(name, place | hub))
-        return merged(with_adapter(stock, name, **place, **hub), copies=False)
+        return merged(with_adapter(stock, name, **place, **hub))
     saved = {} if kwargs.keys() & {"config", "gguf_file"} else check_saved_config(name, **place, **hub)
     is_causal = saved.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     auto: Any = (
@@ -95,10 +109,8 @@ def _load(name: str | os.PathLike[str], kwargs: dict[str, Any], hub: dict[str, A
 
 
 def _is_for_whole(adapter: str | os.PathLike[str], hub: dict[str, Any]) -> bool:
-    if (path := find_file(adapter, ADAPTER_SAFE_WEIGHTS_NAME, **hub)) is None:
-        return False
-    with safe_open(path, "pt") as file:
-        return any(".language_model." in name for name in list(file.keys()))
+    path = find_file(adapter, ADAPTER_SAFE_WEIGHTS_NAME, **hub) or find_file(adapter, ADAPTER_WEIGHTS_NAME, **hub)
+    return path is not None and any(".language_model." in name for name in load_state_dict(path, map_location="meta"))
 
 
 def own_backbone(
@@ -106,13 +118,14 @@ def own_backbone(
 ) -> PreTrainedModel:
     """Loads or copies a stock model, so that nobody else holds it. `kwargs` and `hub` are for `from_pretrained`."""
     if not isinstance(backbone, nn.Module):
-        return language_model_of(_load(backbone, kwargs, hub))
+        return language_model_of(merge_injected(_load(backbone, kwargs, hub)))
     inner = backbone.get_base_model() if is_peft_model(backbone) else backbone  # type: ignore[operator]
     if not isinstance(inner, PreTrainedModel) or inner.get_output_embeddings() is None:
         raise ValueError(f"The backbone must be a causal LM with its output layer, got {type(inner).__name__}.")
     for name in kwargs.keys() - {"dtype", "attn_implementation"}:
         raise ValueError(f"{name}={kwargs[name]!r} is no setting of TiDARConfig, and the backbone is already loaded.")
-    stock = language_model_of(merged(backbone, copies=True) if is_peft_model(backbone) else copy.deepcopy(backbone))
+    stock = copy.deepcopy(backbone)
+    stock = language_model_of(merged(stock) if is_peft_model(stock) else merge_injected(stock))
     if (dtype := kwargs.get("dtype")) not in (None, "auto"):
         stock.config.dtype = dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
         # As in `from_pretrained`, rotary frequencies stay in float32. Tables of positions do not.

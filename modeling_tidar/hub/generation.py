@@ -32,7 +32,7 @@ from .options import OPTION_NAMES, decline, option_values, read_options
 from .outputs import output_of, sequences_of, with_stats
 from .requests import make_requests, obstacle_in, paddings_of, prompts_of
 from .runners import Runners
-from .wrappers import check_text_only
+from .wrappers import check_text_only, drop_token_types
 
 
 class TiDARGenerationMixin(GenerationOverrides):
@@ -81,6 +81,7 @@ class TiDARGenerationMixin(GenerationOverrides):
 
     def _check_inputs(self, inputs: dict[str, Any]) -> None:
         check_text_only(inputs)
+        drop_token_types(self.backbone, inputs)
 
     def _check_prompts(self, prompts: Tensor, mask: Tensor | None) -> None:
         if not prompts.numel():

@@ -1,7 +1,7 @@
 """Takes the stock causal LM out of a multimodal model, or out from under a PEFT adapter."""
 
-import copy
 import importlib
+import inspect
 import json
 import os
 import warnings
@@ -17,8 +17,11 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from ..backbone.adapter import Backbone
 from ..engine.probe import differ
+from ..internals import forget_adapter
 from .downloads import find_file
 
+_ADAPTED = "base_model.model."
+_QUANTIZED = ("hf_quantizer", "is_quantized", "quantization_method", "is_loaded_in_4bit", "is_loaded_in_8bit")
 _NOT_TEXT = ("pixel_values", "input_features", "image_", "video_", "audio_")
 
 
@@ -26,6 +29,15 @@ def check_text_only(inputs: dict[str, Any]) -> None:
     for name, value in inputs.items():
         if name.startswith(_NOT_TEXT) and value is not None:
             raise ValueError(f"A TiDAR model reads only text, and was given {name}. Use the stock model for that.")
+
+
+def drop_token_types(backbone: nn.Module, inputs: dict[str, Any]) -> None:
+    """A multimodal model's processor marks each token as text, which the language model has no use for."""
+    for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
+        if name not in inspect.signature(backbone.forward).parameters and (
+            inputs[name] is None or not inputs[name].any()
+        ):
+            del inputs[name]
 
 
 def say_left_out(model_type: str, parts: Iterable[str]) -> None:
@@ -46,7 +58,7 @@ def language_model_of(whole: Any) -> PreTrainedModel:
         raise ValueError(
             f"{kind} cannot be a TiDAR backbone: Transformers has no causal LM for its {config.model_type}."
         )
-    ids, modes = torch.arange(1, 5, device=whole.device)[None], whole.training
+    ids, modes = torch.arange(1, 5, device=Backbone(whole).device)[None], whole.training
     expected = whole.eval()(input_ids=ids, use_cache=False).logits
     if decoder.get_output_embeddings() is not None:
         stock, decoder = decoder, Backbone(decoder).decoder
@@ -66,6 +78,9 @@ def language_model_of(whole: Any) -> PreTrainedModel:
     for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
         if getattr(stock.config, name, None) is None:
             setattr(stock.config, name, getattr(whole.config, name, None))
+    if quantization := getattr(whole.config, "quantization_config", None):
+        stock.config.quantization_config = quantization
+        vars(stock).update({name: vars(whole)[name] for name in _QUANTIZED if name in vars(whole)})
     used = set(stock.parameters())
     others = {name: set(part.parameters()) for name, part in whole.base_model.named_children()}
     say_left_out(kind, [name for name, weights in others.items() if weights and weights.isdisjoint(used)])
@@ -105,14 +120,39 @@ def with_adapter(base: nn.Module, name: str | os.PathLike[str], **hub: Any) -> n
             raise ValueError(f"The adapter {str(name)!r} does not fit its base model: {error!s:.300}") from None
 
 
+def renames_of_stock_adapter(backbone: nn.Module, saved: Iterable[str]) -> dict[str, str]:
+    """Returns the name within a TiDAR model for each tensor of an adapter of the stock model, multimodal or not."""
+    stock = tuple(f"{_ADAPTED}{name}." for name, _ in backbone.named_children())
+    names = {name: name.replace(".language_model.", ".", 1) for name in saved}
+    return {
+        old: new.replace(_ADAPTED, f"{_ADAPTED}backbone.", 1) for old, new in names.items() if new.startswith(stock)
+    }
+
+
+def merge_injected(stock: Any) -> Any:
+    """Merges an adapter that Transformers has loaded into a model. A checkpoint would not hold its layers."""
+    if vars(stock).pop("peft_config", None):
+        for name, layer in reversed(list(stock.named_modules())):
+            if hasattr(layer, "unload_and_optionally_merge_module"):
+                merged_layer = layer.unload_and_optionally_merge_module(
+                    merge=True, safe_merge=False, adapter_names=None
+                )
+                stock.set_submodule(name, merged_layer)
+            elif hasattr(layer, "merge") and hasattr(layer, "get_base_layer"):
+                layer.merge()
+                stock.set_submodule(name, layer.get_base_layer())
+        forget_adapter(stock)
+    return stock
+
+
 def is_peft_model(model: object) -> bool:
     return any(kind.__name__ == "PeftModel" for kind in type(model).__mro__)
 
 
-def merged(model: Any, copies: bool) -> PreTrainedModel:
+def merged(model: Any) -> PreTrainedModel:
     """Returns the stock model with the adapter in its weights."""
     if model.active_peft_config.is_prompt_learning:
         raise ValueError("An adapter that learns a prompt cannot be merged into a backbone.")
-    stock = (copy.deepcopy(model) if copies else model).merge_and_unload()
+    stock = model.merge_and_unload()
     vars(stock).pop("peft_config", None)
     return stock

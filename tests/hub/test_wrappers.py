@@ -66,6 +66,10 @@ def test_a_multimodal_model_gives_its_language_model(tmp_path, kind, is_loaded):
         model.save_drafter(tmp_path / "drafter")
         with pytest.warns(UserWarning, match="only the language model"):
             assert_drafts_as(AutoModel.from_pretrained(tmp_path / "drafter"), whole)
+    ids = text(1, 4)
+    assert torch.equal(
+        model.generate(ids, token_type_ids=ids * 0, max_new_tokens=2), model.generate(ids, max_new_tokens=2)
+    )
     for call in (model, model.generate):
         with pytest.raises(ValueError, match="reads only text, and was given pixel_values"):
             call(text(1, 4), pixel_values=torch.zeros(1, 3, 16, 16))
@@ -94,7 +98,7 @@ def test_an_adapter_of_the_stock_model_applies_to_a_tidar_model(guesser, tmp_pat
 
 
 @pytest.mark.filterwarnings("ignore:Using only the language model")
-@pytest.mark.parametrize("kind", ["llama", "gemma3", "qwen3_5"])
+@pytest.mark.parametrize("kind", ["llama", "gemma3", "qwen3_5", "llama4"])
 def test_from_backbone_merges_an_adapters_folder_or_a_peft_model(tmp_path, kind):
     lora, ids = adapted(stock_model() if kind == "llama" else multimodal(kind), tmp_path), text(1, 9)
     expected = lora(input_ids=ids).logits
@@ -102,6 +106,14 @@ def test_from_backbone_merges_an_adapters_folder_or_a_peft_model(tmp_path, kind)
         model = TiDARForCausalLM.from_backbone(source, freeze_backbone=True)
         torch.testing.assert_close(model(ids).logits, expected, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(lora(input_ids=ids).logits, expected)
+    base = TiDARForCausalLM.from_backbone(tmp_path / "base")
+    applied = pytest.importorskip("peft").PeftModel.from_pretrained(base, tmp_path / "adapter")
+    torch.testing.assert_close(applied(ids).logits, expected)
+    (injected := type(lora.get_base_model()).from_pretrained(tmp_path / "base")).load_adapter(str(tmp_path / "adapter"))
+    TiDARForCausalLM.from_backbone(injected).save_pretrained(tmp_path / "injected")
+    torch.testing.assert_close(
+        AutoModel.from_pretrained(tmp_path / "injected")(ids).logits, expected, atol=1e-4, rtol=1e-4
+    )
     model.save_drafter(tmp_path / "drafter")
     assert_drafts_as(AutoModel.from_pretrained(tmp_path / "drafter"), lora)
     for name in ("adapter", "drafter"):
@@ -135,3 +147,24 @@ def test_a_quantized_backbone_trains_a_drafter_and_drafts(guesser, tmp_path, kin
     assert assert_drafts_as(model, stock).forwards < 10
     assert assert_drafts_as(TiDARForCausalLM.from_backbone(stock, drafter=tmp_path / "drafter"), stock).forwards < 10
     assert_drafts_as(TiDARForCausalLM.from_backbone(tmp_path / "stock", drafter=tmp_path / "drafter"), guesser.backbone)
+
+
+@pytest.mark.filterwarnings("ignore:Using only the language model")
+def test_a_quantized_multimodal_model_stays_known_as_quantized(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    multimodal("gemma3").save_pretrained(tmp_path / "whole")
+    loading = {"quantization_config": BitsAndBytesConfig(load_in_8bit=True), "device_map": "cpu"}
+    model, ids = TiDARForCausalLM.from_backbone(tmp_path / "whole", **loading), text(1, 9)
+    model.to_backbone().save_pretrained(tmp_path / "text")
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "text", device_map="cpu")
+    torch.testing.assert_close(loaded(ids).logits, model(ids).logits)
+
+
+@pytest.mark.filterwarnings("ignore:Using only the language model")
+def test_a_multimodal_model_may_have_its_first_weights_on_disk(tmp_path):
+    (whole := multimodal("gemma3")).save_pretrained(tmp_path)
+    places = {f"model.{name}": "disk" for name in ("vision_tower", "multi_modal_projector")}
+    places |= {"model.language_model": "cpu", "lm_head": "cpu"}
+    assert_drafts_as(
+        TiDARForCausalLM.from_backbone(tmp_path, device_map=places, offload_folder=tmp_path / "disk"), whole
+    )
