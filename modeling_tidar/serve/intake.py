@@ -41,7 +41,7 @@ def _turn(message: Message, knows_developers: bool) -> Turn:
     return turn
 
 
-def _parameters(tool: Tool) -> dict[str, Any]:
+def _schema_of(tool: Tool) -> dict[str, Any]:
     return {"type": "object"} | (tool.function.parameters or {"additionalProperties": False})
 
 
@@ -160,7 +160,7 @@ class Intake:
         tools = [tool for tool in body.tools if body.tool_choice in ("required", [tool.function.name])]
         if not tools:
             raise ApiError("tool_choice asks for a tool that is not among the tools.", "tool_choice")
-        parameters = {tool.function.name: _parameters(tool) for tool in tools}
+        parameters = {tool.function.name: _schema_of(tool) for tool in tools}
         _check_size(parameters, "tools")
         with _blaming("tools"):
             return self.grammars.for_call(parameters)
