@@ -45,7 +45,7 @@ def score(
     position_ids: Tensor | None,
     labels: Tensor,
     with_metrics: bool,
-    ids: Tensor | None,
+    ids: Tensor | None = None,
     **kwargs: Any,
 ) -> Scores:
     """Returns the losses of a batch. `with_metrics` adds what TRL logs, and `kwargs` go to the decoder."""
