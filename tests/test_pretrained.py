@@ -8,14 +8,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from modeling_tidar import TiDARForCausalLM
 
 pytestmark = pytest.mark.download
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def test_the_bundled_drafter_writes_the_stock_text_in_fewer_forwards():
-    stock = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
-    model = TiDARForCausalLM.from_backbone(NAME, drafter="bundled", dtype=torch.float32)
+@pytest.mark.parametrize("size", ["135M", "360M"])
+def test_a_bundled_drafter_writes_the_stock_text_in_fewer_forwards(size):
+    name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+    stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = TiDARForCausalLM.from_backbone(name, drafter="bundled", dtype=torch.float32)
     chat = [{"role": "user", "content": "Write a Python function that checks whether a year is a leap year."}]
-    inputs = AutoTokenizer.from_pretrained(NAME).apply_chat_template(
+    inputs = AutoTokenizer.from_pretrained(name).apply_chat_template(
         chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"
     )
     for options in ({"do_sample": False}, {"do_sample": True, "temperature": 0.7}):
@@ -28,8 +29,8 @@ def test_the_bundled_drafter_writes_the_stock_text_in_fewer_forwards():
         assert found.draft_stats.tokens_per_forward > 1.6
 
 
-def test_the_bundled_drafter_is_refused_by_another_model():
-    with pytest.raises(ValueError, match="another backbone"):
+def test_the_bundled_drafters_are_refused_by_another_model():
+    with pytest.raises(ValueError, match=r"another backbone: .*135M-Instruct, .*360M-Instruct"):
         TiDARForCausalLM.from_backbone("distilbert/distilgpt2", drafter="bundled")
 
 

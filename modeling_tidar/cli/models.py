@@ -66,6 +66,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> Callable[..., object
     add("--device", choices=("cpu", "cuda"), help="default: cuda where there is one")
     add = parser.add_argument_group("generation").add_argument
     add("--drafting", choices=LAYOUTS, help="the layout of a step; default: auto")
+    add("--draft-slots", type=int, metavar="N", help="the most slots that a row takes in a step")
     add(
         "--lookup",
         action=argparse.BooleanOptionalAction,
@@ -84,7 +85,8 @@ def add_answer_arguments(add: Callable[..., object], max_new_tokens: int, raw: b
 
 def drafting_options(args: argparse.Namespace) -> dict[str, Any]:
     """Returns TiDAR's own arguments of `generate`, checked."""
-    drafting = {"drafting": args.drafting, "draft_lookup": args.lookup, "beta": args.beta}
+    drafting = {name: getattr(args, name) for name in ("drafting", "draft_slots", "beta")}
+    drafting["draft_lookup"] = args.lookup
     Options.checked(1, **drafting)
     return drafting
 

@@ -159,6 +159,12 @@ def bench(capsys, *flags):
     return json.loads(capsys.readouterr().out)
 
 
+def test_a_step_of_one_slot_has_no_room_for_guesses(capsys):
+    reports = [bench(capsys, "--no-tune", "--drafting", "tree", "--draft-slots", slots) for slots in ("1", "16")]
+    one, many = (report["engines"]["tidar"]["tokens_per_forward"] for report in reports)
+    assert one == 1 < many
+
+
 @pytest.fixture
 def in_this_process(monkeypatch):
     """Spares the seconds that a fresh process takes to import Transformers. Its arguments still have to be pickled."""
@@ -252,6 +258,7 @@ def test_bad_training_input_gets_a_message_before_any_work(folder, capsys, overr
     ("command", "message"),
     [
         (["generate", "a", "--beta", "2"], r"beta .* got 2\.0"),
+        (["generate", "a", "--draft-slots", "0"], "draft_slots .* got 0"),
         (["generate", " "], "empty"),
         (["generate", "a " * 200], "203 tokens is longer than the model's 160 positions"),
         (["generate", "a", "--model", "./missing"], "No such folder"),
