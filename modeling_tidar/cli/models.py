@@ -85,8 +85,12 @@ def add_answer_arguments(add: Callable[..., object], max_new_tokens: int, raw: b
 
 def drafting_options(args: argparse.Namespace) -> dict[str, Any]:
     """Returns TiDAR's own arguments of `generate`, checked."""
-    drafting = {name: getattr(args, name) for name in ("drafting", "draft_slots", "beta")}
-    drafting["draft_lookup"] = args.lookup
+    drafting = {
+        "drafting": args.drafting,
+        "draft_lookup": args.lookup,
+        "draft_slots": args.draft_slots,
+        "beta": args.beta,
+    }
     Options.checked(1, **drafting)
     return drafting
 
