@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import quote
 
 from matplotlib.figure import Figure
 
@@ -13,7 +14,8 @@ MASKS_ALONE = ["--stock", "0", "--drafting", "tree", "--draft-slots", "16", "--n
 
 
 def tokens_per_forward(model: str, minutes: int, prompts: str, work: Path) -> float:
-    drafter, report = work / f"{minutes}", work / f"{minutes}.json"
+    drafter = work / f"{minutes}-{quote(model, safe='')}"
+    report = drafter / f"report-{quote(prompts, safe='')}.json"
     if not (drafter / "config.json").exists():
         job = ["train-drafter", model, "--minutes", str(minutes), "--int8", "--output", str(drafter)]
         subprocess.run([*TIDAR, *job], check=True)
