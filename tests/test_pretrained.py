@@ -29,6 +29,16 @@ def test_a_bundled_drafter_writes_the_stock_text_in_fewer_forwards(size):
         assert found.draft_stats.tokens_per_forward > 1.6
 
 
+@pytest.mark.parametrize("settings", [{}, {"freeze_backbone": False, "distillation": 0, "slot_weights": [0, 1, 1, 1]}])
+def test_the_smallest_bundled_drafter_keeps_the_shape_that_callers_name_and_trains_on(settings):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    shape = {"block_size": 4, "drafter_rank": 32, "previous_token_head": True}
+    model = TiDARForCausalLM.from_backbone(name, drafter="bundled", dtype=torch.float32, **shape, **settings)
+    ids = AutoTokenizer.from_pretrained(name)("The tide comes in twice a day, and goes out as often.")["input_ids"]
+    model.train()(torch.tensor([ids]), labels=torch.tensor([ids])).loss.backward()
+    assert all(weight.grad.isfinite().all() and weight.grad.any() for weight in model.drafter.parameters())
+
+
 def test_the_bundled_drafters_are_refused_by_another_model():
     with pytest.raises(ValueError, match=r"another backbone: .*135M-Instruct, .*360M-Instruct"):
         TiDARForCausalLM.from_backbone("distilbert/distilgpt2", drafter="bundled")
