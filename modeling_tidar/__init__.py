@@ -3,13 +3,9 @@
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from .configuration_tidar import TiDARConfig
-from .hub.runners import Runners
-from .modeling_tidar import TiDARForCausalLM
-from .native.preparation import NativeRunners
+from .packaged.model import TiDARForCausalLM
 
 __all__ = ["TiDARConfig", "TiDARForCausalLM"]
-
-Runners.make_native = NativeRunners
 
 AutoConfig.register(TiDARConfig.model_type, TiDARConfig, exist_ok=True)
 AutoModel.register(TiDARConfig, TiDARForCausalLM, exist_ok=True)

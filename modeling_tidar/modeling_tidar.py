@@ -18,25 +18,25 @@ from transformers.utils import can_return_tuple
 from .backbone.adapter import Backbone
 from .backbone.attention_masks import check_attention
 from .backbone.fingerprint import fingerprint
+from .checkpoints.alone import load_alone, names_a_drafter
+from .checkpoints.card import fill_card, hide_local_paths
+from .checkpoints.conversion import HUB_ARGUMENTS, own_backbone, settings_of, source_of, unfrozen
+from .checkpoints.downloads import naming_refusals, place_in
+from .checkpoints.drafter_files import push_drafter, read_drafter, write_drafter
+from .checkpoints.remote_code import write_code
+from .checkpoints.wrappers import check_text_only, renames_of_stock_adapter
 from .checks import check_choice
 from .configuration_tidar import SETTING_NAMES, SIZE_NAMES, TiDARConfig
 from .drafter.parts import ModelParts
-from .drafter.weights import Drafter, PreviousTokenHead, Updates, first_not_finite
-from .engine.forward import PaddedOutput, run_plan
-from .engine.probe import check_backbone
-from .hub.alone import load_alone, names_a_drafter
-from .hub.card import fill_card, hide_local_paths
-from .hub.conversion import HUB_ARGUMENTS, own_backbone, settings_of, source_of, unfrozen
-from .hub.downloads import naming_refusals, place_in
-from .hub.drafter_files import push_drafter, read_drafter, write_drafter
-from .hub.generation import TiDARGenerationMixin
-from .hub.options import OPTION_NAMES
-from .hub.remote_code import write_code
-from .hub.sft import LABELS_TAKEN, SFTOutput, meet_trainer, sft_output
-from .hub.wrappers import check_text_only, renames_of_stock_adapter
+from .drafter.weights import Drafter, MaskLoRAs, PreviousTokenHead, first_not_finite
+from .generation.mixin import TiDARGenerationMixin
+from .generation.options import OPTION_NAMES
 from .internals import CACHE, ModelOverrides, attention_of, keep_own_entries, mark_initialized
 from .objective.loss import joint_loss
 from .objective.scoring import Scores, score
+from .objective.sft import LABELS_TAKEN, SFTOutput, meet_trainer, sft_output
+from .runners.forward import PaddedOutput, run_plan
+from .runners.probe import check_backbone
 
 
 @dataclass
@@ -95,11 +95,11 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
 
     def _initialize(self, module: nn.Module) -> bool:
         """Gives a module of the drafter its first weights. Returns False for any other module."""
-        if isinstance(module, Updates | PreviousTokenHead):
+        if isinstance(module, MaskLoRAs | PreviousTokenHead):
             module.reset_parameters()
         elif isinstance(module, nn.Embedding):
             initialization.normal_(module.weight, std=0.02)
-        return isinstance(module, Updates | PreviousTokenHead | nn.Embedding)
+        return isinstance(module, MaskLoRAs | PreviousTokenHead | nn.Embedding)
 
     def initialize_weights(self) -> None:
         """As part of custom code, the backbone would skip buffers that a parent module fills, as in Falcon-H1."""

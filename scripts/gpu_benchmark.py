@@ -27,11 +27,11 @@ from transformers import AutoConfig
 from modeling_tidar import TiDARConfig, TiDARForCausalLM
 from modeling_tidar.bench.engines import make_engine
 from modeling_tidar.bench.measure import Batch, measure, speed, tokens_per_forward
-from modeling_tidar.drafting.plan import Plan, Rule
+from modeling_tidar.drafting.plan import Plan, SamplingParams
 from modeling_tidar.drafting.tree import Guess, Tree
 from modeling_tidar.engine.engine import Engine
-from modeling_tidar.graphed.arena import Arena
-from modeling_tidar.hub.runners import Runners
+from modeling_tidar.runners.compiled.arena import Arena
+from modeling_tidar.runners.compiled.preparation import CompiledRunners
 
 SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 SHAPES = {
@@ -46,7 +46,7 @@ _prepared: list[Callable[[], Any]] = []  # In a part's own process.
 
 
 def build(shape: str, args: argparse.Namespace) -> Any:
-    Runners.fixed_shapes_on = (args.device,)
+    CompiledRunners.fixed_shapes_on = (args.device,)
     family, vocabulary, sizes = SHAPES[shape]
     settings = dict(zip(SIZES, sizes, strict=True)) | {
         "vocab_size": vocabulary,
@@ -79,10 +79,12 @@ def prepare_steps(shape: str, args: argparse.Namespace) -> None:
     for slots in SLOTS:
         tokens = slots - slots // 2
         tree = Tree([Guess(1)] * tokens, [-1] + [0] * (tokens - 1), [0] * (slots // 2 // BLOCK_SIZE))
-        jobs[slots] = partial(runner.run, Plan().add(row, tree, rule=Rule()))
+        jobs[slots] = partial(runner.run, Plan().add(row, tree, params=SamplingParams()))
     late = model._runners.new(model._parts, "compiled")
     entries = [own[:, :1].expand(-1, LONG, -1) for own in runner.entries(row)]
-    jobs["late"] = partial(late.run, Plan().add(late.open(entries), Tree([Guess(1)], [-1], []), rule=Rule()))
+    jobs["late"] = partial(
+        late.run, Plan().add(late.open(entries), Tree([Guess(1)], [-1], []), params=SamplingParams())
+    )
     time_steps(jobs, 3)
     _prepared.append(partial(time_steps, jobs, 15))
 
@@ -198,7 +200,7 @@ def main() -> None:
     parts = [*((prepare_steps, shape) for shape in args.shapes), (prepare_trained, args.trained)]
     pools = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in parts]
     preparing = [pool.submit(*part, args) for pool, part in zip(pools, parts, strict=True)]
-    tests = [sys.executable, "-m", "pytest", "-q", "-k", "cuda", "tests/graphed", "tests/compiled", "tests/backbone"]
+    tests = [sys.executable, "-m", "pytest", "-q", "-k", "cuda", "tests/runners/compiled", "tests/backbone"]
     status = subprocess.run(tests, cwd=Path(__file__).parents[1], check=False).returncode if args.tests else 0
     for future in preparing:
         future.result()

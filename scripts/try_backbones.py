@@ -25,15 +25,15 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.backbone.adapter import UNKNOWN_LAYERS, other_layer_types
-from modeling_tidar.compiled.check import compile_checked
-from modeling_tidar.compiled.runner import CompiledRunner
-from modeling_tidar.compiled.tuning import Tuning
 from modeling_tidar.drafting.plan import Plan
 from modeling_tidar.drafting.tree import Guess, Tree
-from modeling_tidar.engine.chain import plain_runner
-from modeling_tidar.engine.probe import differ
 from modeling_tidar.objective.blocks import hang_blocks
 from modeling_tidar.objective.scoring import run_rows
+from modeling_tidar.runners.chain import plain_runner
+from modeling_tidar.runners.compiled.check import compile_checked
+from modeling_tidar.runners.compiled.cpu_runner import CompiledRunner
+from modeling_tidar.runners.compiled.tuning import Tuning
+from modeling_tidar.runners.probe import differ
 
 VOCABULARY = 64
 # Each size, and the names that it goes by. Windows are shorter than the text and longer than the model's own probe.

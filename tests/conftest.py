@@ -4,7 +4,7 @@ import pytest
 import torch
 from tiny import train_guesser
 
-from modeling_tidar.native.preparation import NativeRunners
+from modeling_tidar.runners.native.preparation import NativeRunners
 
 
 @pytest.fixture(autouse=True)

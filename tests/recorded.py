@@ -9,8 +9,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from modeling_tidar.graphed.graphs import Graphs
-from modeling_tidar.hub.runners import Runners
+from modeling_tidar.runners.compiled.graphs import Graphs
+from modeling_tidar.runners.compiled.preparation import CompiledRunners
 
 _CAPTURE = Graphs.capture
 READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__"}
@@ -129,6 +129,6 @@ def fixed_shapes(recorded=True):
         return graphs[-1]
 
     with pytest.MonkeyPatch.context() as patch, torch.compiler.set_stance("force_eager" if recorded else "default"):
-        patch.setattr(Runners, "fixed_shapes_on", ("cpu", "cuda"))
+        patch.setattr(CompiledRunners, "fixed_shapes_on", ("cpu", "cuda"))
         patch.setattr(Graphs, "capture", capture if recorded else _CAPTURE)
         yield graphs

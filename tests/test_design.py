@@ -17,13 +17,15 @@ LAYERS = [
     ["cli"],
     ["bench", "serve", "training", "vllm_plugin"],
     ["data", "__init__"],
-    ["native"],
+    ["packaged"],
+    ["runners/compiled"],
+    ["runners/native"],
     ["modeling_tidar"],
-    ["hub"],
+    ["generation"],
+    ["checkpoints"],
     ["configuration_tidar"],
-    ["graphed"],
-    ["compiled"],
     ["engine"],
+    ["runners"],
     ["drafting", "objective"],
     ["drafter"],
     ["backbone"],
@@ -32,24 +34,39 @@ LAYERS = [
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 
 
+def part_of(module):
+    return "/".join(module[:2]) if "/".join(module[:2]) in DEPTH else module[0]
+
+
 def imports_of(module):
     for node in ast.walk(MODULES[module]):
         if isinstance(node, ast.ImportFrom) and node.level:
-            names = [node.module] if node.module else [alias.name for alias in node.names]
-            yield from ((*module[: -node.level], *name.split(".")) for name in names)
+            source = (*module[: -node.level], *filter(None, (node.module or "").split(".")))
+            for alias in node.names:
+                yield next(name for name in (source, (*source, alias.name), (*source, "__init__")) if name in MODULES)
         elif isinstance(node, ast.Import | ast.ImportFrom):
             assert "modeling_tidar" not in ast.unparse(node)
 
 
+def reached_from(*modules):
+    """Returns the modules, those that they import, those that these import, and so on."""
+    reached, waiting = set(), list(modules)
+    while waiting:
+        if (module := waiting.pop()) not in reached:
+            reached.add(module)
+            waiting += imports_of(module)
+    return reached
+
+
 @pytest.mark.parametrize("part", DEPTH)
 def test_imports_point_down(part):
-    assert {module[0] for module in MODULES} == set(DEPTH)
-    imported = {target[0] for module in MODULES if module[0] == part for target in imports_of(module)}
-    assert [other for other in imported - {part} if DEPTH[other] <= DEPTH[part]] == []
+    assert set(map(part_of, MODULES)) == set(DEPTH)
+    reached = set(map(part_of, reached_from(*(module for module in MODULES if part_of(module) == part))))
+    assert [other for other in reached - {part} if DEPTH[other] <= DEPTH[part]] == []
 
 
-def test_the_planner_knows_no_model_and_no_runner():
-    assert {target[0] for target in imports_of(("drafting", "planner"))} == {"drafting"}
+def test_no_module_imports_itself_through_others():
+    assert [module for module in MODULES if module in reached_from(*imports_of(module))] == []
 
 
 def private_names(tree):

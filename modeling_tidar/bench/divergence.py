@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from transformers import LogitsProcessorList
 
 from ..data.batches import left_padded
-from ..modeling_tidar import TiDARForCausalLM
+from ..packaged.model import TiDARForCausalLM
 from .engines import make_engine
 from .lineup import Lineup, Workload
 from .measure import Table

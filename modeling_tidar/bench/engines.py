@@ -14,7 +14,7 @@ from transformers.generation.streamers import BaseStreamer
 
 from ..data.batches import answers_of, left_padded
 from ..internals import CACHE, compile_on_any_device, frozen_weights
-from ..modeling_tidar import TiDARForCausalLM
+from ..packaged.model import TiDARForCausalLM
 
 DESCRIPTIONS = {
     "stock": "stock generate",

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..modeling_tidar import TiDARForCausalLM
+from ..packaged.model import TiDARForCausalLM
 from .engines import DESCRIPTIONS, Engine, make_engine
 from .llama import LlamaEngine, LlamaFile, fastest
 

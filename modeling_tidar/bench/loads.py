@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from ..modeling_tidar import TiDARForCausalLM
+from ..packaged.model import TiDARForCausalLM
 from .engines import OVERRIDES, Answers, Engine, make_engine
 from .lineup import Lineup, Workload
 from .measure import Batch, Table, measure, speed, tokens_per_forward

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from ..native import diagnostics
+from ..runners.native import diagnostics
 
 
 def _cpu_name() -> str:

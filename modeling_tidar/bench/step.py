@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from tqdm.auto import tqdm
 
 from ..data.batches import left_padded
-from ..native import diagnostics
+from ..runners.native import diagnostics
 from .engines import OVERRIDES, Stopwatch
 from .lineup import Entry, Lineup, Workload
 from .measure import Table

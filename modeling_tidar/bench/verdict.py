@@ -2,7 +2,7 @@
 
 import time
 
-from ..modeling_tidar import TiDARForCausalLM
+from ..packaged.model import TiDARForCausalLM
 from .engines import OVERRIDES, generate_answers
 
 _WAYS = {"tidar": {}, "off": OVERRIDES["off"], "masks": OVERRIDES["masks-32"] | {"draft_slots": 16}, "stock": {}}

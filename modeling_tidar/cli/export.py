@@ -4,9 +4,9 @@ import argparse
 import shlex
 from pathlib import Path
 
+from ..checkpoints.drafter_files import DRAFTER_SUBFOLDER
 from ..configuration_tidar import TiDARConfig
-from ..hub.drafter_files import DRAFTER_SUBFOLDER
-from ..modeling_tidar import TiDARForCausalLM
+from ..packaged.model import TiDARForCausalLM
 from .models import Commands, load_tokenizer, read_config
 
 

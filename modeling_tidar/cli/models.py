@@ -17,17 +17,17 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from ..checkpoints.alone import find_backbone
+from ..checkpoints.conversion import check_saved_config, own_backbone
+from ..checkpoints.downloads import place_in
+from ..checkpoints.drafter_files import bundled_backbones, is_drafter_alone
+from ..checkpoints.wrappers import base_of_adapter, with_tokenizer
 from ..checks import check_number
 from ..configuration_tidar import TiDARConfig
 from ..drafting.options import LAYOUTS, Options
-from ..hub.alone import find_backbone
-from ..hub.conversion import check_saved_config, own_backbone
-from ..hub.downloads import place_in
-from ..hub.drafter_files import bundled_backbones, is_drafter_alone
-from ..hub.options import option_values
-from ..hub.wrappers import base_of_adapter, with_tokenizer
-from ..modeling_tidar import TiDARForCausalLM
-from ..native.pages import ReleasingWeights
+from ..generation.options import option_values
+from ..packaged.model import TiDARForCausalLM
+from ..runners.native.pages import ReleasingWeights
 from ..serve.service import Service
 
 BUNDLED_BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -13,7 +13,7 @@ import torch
 from ..bench.verdict import verdict
 from ..checks import check_number
 from ..configuration_tidar import TiDARConfig
-from ..modeling_tidar import TiDARForCausalLM
+from ..packaged.model import TiDARForCausalLM
 from ..training.drafter_job import train_drafter
 from ..training.drafter_plan import Job
 from .models import Commands, add_drafter_arguments, backbone_of, place_of, read_config

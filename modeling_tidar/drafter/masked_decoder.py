@@ -16,7 +16,7 @@ from ..backbone.view import RECORDING_FLAGS, Call, put, twins_of, view_of
 from ..internals import CACHE, attention_of, install_recording_hooks
 from .attention import attend_by_products
 from .parts import ModelParts
-from .weights import LowRank
+from .weights import LoRA
 
 
 @dataclass
@@ -25,18 +25,18 @@ class _Forward:
 
     tokens: int = 0
     slots: int = 0
-    updates: list[LowRank] = field(default_factory=list)
+    updates: list[LoRA] = field(default_factory=list)
     chains: Chains | None = None
     query_scale: Tensor | None = None
-    moved: dict[int, LowRank] = field(default_factory=dict)
+    moved: dict[int, LoRA] = field(default_factory=dict)
 
-    def update(self, group: int, hidden: Tensor) -> LowRank:
+    def update(self, group: int, hidden: Tensor) -> LoRA:
         """A `device_map` may put an update on another device than its layers. Generation copies it there once."""
         update = self.updates[group]
         if update.down.device == hidden.device or torch.is_grad_enabled():
             return update
         if group not in self.moved:
-            self.moved[group] = LowRank(update.down.to(hidden), update.up.to(hidden), update.outputs)
+            self.moved[group] = LoRA(update.down.to(hidden), update.up.to(hidden), update.outputs)
         return self.moved[group]
 
 

@@ -14,12 +14,12 @@ from transformers import initialization
 from ..backbone.adapter import Backbone
 from ..backbone.view import shape_of
 
-# The name of an update's tensor in any file: first what leads to the `Updates`, then its name there.
+# The name of an update's tensor in any file: first what leads to the `MaskLoRAs`, then its name there.
 _UPDATE_NAME = r"((?:(?:.*\.)?drafter\.(?:original_module\.|modules_to_save\.[^.]+\.)?)?updates\.)(.+)"
 
 
 @dataclass(frozen=True)
-class LowRank:
+class LoRA:
     """The low-rank update of a group of linear layers that share their input.
 
     Attributes:
@@ -50,7 +50,7 @@ def layers_of(name: str) -> list[str]:
     return [first, *(first.removesuffix(first.rpartition(".")[2]) + own for own in siblings)]
 
 
-class Updates(nn.Module):
+class MaskLoRAs(nn.Module):
     """The low-rank updates of all groups of layers. Each starts at zero.
 
     The tensors are named after their layers. They lie directly in this one module, since PEFT would take a module
@@ -73,12 +73,12 @@ class Updates(nn.Module):
             initialization.normal_(update.down, std=(3 * update.down.shape[1]) ** -0.5)
             initialization.zeros_(update.up)
 
-    def forward(self) -> list[LowRank]:
+    def forward(self) -> list[LoRA]:
         """Returns the update of each of `groups`. Calling the module brings in weights that are offloaded."""
         updates = []
         for group in self.groups:
             down, up = (getattr(self, name) for name in _names_of(group))
-            updates.append(LowRank(down, up, [self.outputs[name] for name in group]))
+            updates.append(LoRA(down, up, [self.outputs[name] for name in group]))
         return updates
 
     def match_names(self, saved: Collection[str]) -> dict[str, str]:
@@ -146,7 +146,7 @@ class Drafter(nn.Module):
         embedding_width = backbone.embeddings.embedding_dim
         self.block_size = block_size
         self.mask_embeddings = nn.Embedding(block_size, embedding_width)
-        self.updates = Updates(backbone, rank)
+        self.updates = MaskLoRAs(backbone, rank)
         width = backbone.output_layer.in_features
         self.head = PreviousTokenHead(width, embedding_width, reach) if previous_token_head else None
         self.register_load_state_dict_pre_hook(_rename_before_loading)

@@ -32,7 +32,7 @@ class Limits:
         grain: Its products work on this many slots at once, so fewer cost nearly as much.
         is_recurrent: Whether rows have a state that cannot branch or go back. Their guesses must form a chain.
         shape: If it runs only a few shapes of step, rounds rows and the slots of each up to one.
-        picks_on: If it can pick tokens itself, by a `Rule`, the device where it does.
+        picks_on: If it can pick tokens itself, by a `SamplingParams`, the device where it does.
     """
 
     block_size: int
@@ -63,7 +63,7 @@ class Draws(Protocol):
 
 
 @dataclass(frozen=True)
-class Rule:
+class SamplingParams:
     """How to pick a token from logits alone. Without `draws` it is the likeliest. 0 for `top_k` keeps all."""
 
     draws: Draws | None = None
@@ -87,7 +87,7 @@ class Plan:
         anchors: The tokens that carry a block. Row `i` has those from `anchor_starts[i]` to `anchor_starts[i + 1]`.
         roots: Where each row's tree starts. The tokens before it get no logits.
         embeds: For each row, None or (count, width) embeddings that take the place of its first tokens' own.
-        rules: For each row, None or how a runner that picks is to pick.
+        params: For each row, None or how a runner that picks is to pick.
     """
 
     rows: list[int] = field(default_factory=list)
@@ -98,7 +98,7 @@ class Plan:
     anchor_starts: list[int] = field(default_factory=lambda: [0])
     roots: list[int] = field(default_factory=list)
     embeds: list[Tensor | None] = field(default_factory=list)
-    rules: list[Rule | None] = field(default_factory=list)
+    params: list[SamplingParams | None] = field(default_factory=list)
 
     def add(
         self,
@@ -106,7 +106,7 @@ class Plan:
         tree: Tree,
         before_root: Sequence[int] = (),
         embeds: Tensor | None = None,
-        rule: Rule | None = None,
+        params: SamplingParams | None = None,
     ) -> "Plan":
         """Adds a row, whose `tree` follows the prompt tokens `before_root`. Returns the plan."""
         root = len(before_root)
@@ -118,7 +118,7 @@ class Plan:
         self.anchor_starts.append(len(self.anchors))
         self.roots.append(root)
         self.embeds.append(embeds)
-        self.rules.append(rule)
+        self.params.append(params)
         return self
 
     def part(self, index: int) -> tuple[list[int], list[int], list[int]]:
@@ -146,7 +146,7 @@ class RowOutput:
         block: Returns the block at an index of the tree's anchors. For None it returns one without masks.
         state: Returns the hidden state of the token at an index of the tree, as the runner's blocks take it.
         is_finite: False if any slot of the row overflowed or is NaN. Attention may have spread that to the others.
-        picks: If the runner has followed the row's rule, the token that it picked after each token of the tree.
+        picks: If the runner has followed the row's params, the token that it picked after each token of the tree.
     """
 
     token_logits: Tensor

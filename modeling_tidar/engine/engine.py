@@ -9,8 +9,8 @@ from ..drafting.options import NO_GUESSES
 from ..drafting.plan import Plan, RowOutput
 from ..drafting.planner import BATCH_FAIRNESS, Candidates, Prices, plan_trees, search_for
 from ..drafting.tree import Guess, Tree
+from ..runners.interface import Runner
 from .request import Request
-from .runner import Runner
 from .schedule import Turn, schedule
 
 
@@ -73,7 +73,7 @@ class Engine:
         """Grows each row's guesses and chooses among them. Returns the plan, its trees, and the seconds it costs."""
         rows = [(turn, row, count) for turn in turns for row, count in turn.counts.items()]
         states = [
-            row.state(turn.request.options if turn.may_draft else NO_GUESSES, turn.request.picker.most_at_once)
+            row.state(turn.request.options if turn.may_draft else NO_GUESSES, turn.request.sampler.most_at_once)
             for turn, row, _ in rows
         ]
         prices = Prices.of(states, self.runner.limits, self.costs, self.fairness)
@@ -84,7 +84,7 @@ class Engine:
         trees, seconds = plan_trees(candidates, prices)
         plan = Plan()
         for (turn, row, count), tree in zip(rows, trees, strict=True):
-            row.add_to(plan, count, tree, turn.request.picker.rule)
+            row.add_to(plan, count, tree, turn.request.sampler.params)
         return plan, trees, seconds
 
     def _walk(

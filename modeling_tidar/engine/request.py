@@ -9,17 +9,17 @@ from torch import Tensor
 from ..drafting.options import NO_GUESSES, Options
 from ..drafting.plan import RowOutput
 from ..drafting.tree import Tree
-from .picker import Picker
+from ..runners.interface import Runner
 from .row import Prompt, Row
-from .runner import Runner
+from .sampler import Sampler
 from .stats import DraftStats
 from .walk import walk
 
 
 class Request:
-    """One row to write, or several that advance together because `picker` looks across them.
+    """One row to write, or several that advance together because `sampler` looks across them.
 
-    The tokens appear in `picker.ids`, and go to its streamer.
+    The tokens appear in `sampler.ids`, and go to its streamer.
 
     Attributes:
         rows: Its open rows. There are none before it is added to an engine, and none after it has left.
@@ -33,12 +33,12 @@ class Request:
     def __init__(
         self,
         prompts: list[Prompt],
-        picker: Picker,
+        sampler: Sampler,
         options: Options,
         keeps_cache: bool = False,
         spares_rows: bool = False,
     ) -> None:
-        self.picker, self.options, self.keeps_cache, self.spares_rows = picker, options, keeps_cache, spares_rows
+        self.sampler, self.options, self.keeps_cache, self.spares_rows = sampler, options, keeps_cache, spares_rows
         self.spared: list[int] = []
         self.guesses = 0
         self.rows: list[Row] = []
@@ -74,8 +74,8 @@ class Request:
         for prompt in self._prompts:
             prompt.check(runner.limits)
         if runner.limits.picks_on and self.options.beta == 1:
-            self.picker.offer_rule(runner.limits.picks_on)
-        foresight = self.picker.foresight(runner.limits.vocabulary)
+            self.sampler.offer_params(runner.limits.picks_on)
+        foresight = self.sampler.foresight(runner.limits.vocabulary)
         self.rows = [Row(index, prompt, self.options, runner, foresight) for index, prompt in enumerate(self._prompts)]
         self._prompts, self._runner_name = [], runner.name
 
@@ -84,7 +84,7 @@ class Request:
         is_cut_off = abort or self.error is not None
         staying = []
         for row in reversed(self.rows):
-            if not is_cut_off and self.picker.writes(row.index):
+            if not is_cut_off and self.sampler.writes(row.index):
                 staying.append(row)
                 continue
             if self.keeps_cache and not is_cut_off:
@@ -115,7 +115,7 @@ class Request:
             for row, count in counts.items():
                 row.read(count)
             return [[0] for _ in counts]
-        outcomes = walk(self.picker, [row.index for row in counts], trees, outputs, self.options.beta)
+        outcomes = walk(self.sampler, [row.index for row in counts], trees, outputs, self.options.beta)
         for row, outcome in zip(counts, outcomes, strict=True):
             self._check_room(row, row.position + len(outcome.written))
             self._sources[row.index] += row.guesser.origins(outcome)
@@ -126,7 +126,7 @@ class Request:
 
     def _check_room(self, row: Row, next_root: int) -> None:
         positions = row.runner.limits.positions
-        if next_root >= positions.limit and not positions.are_rotary and self.picker.writes(row.index):
+        if next_root >= positions.limit and not positions.are_rotary and self.sampler.writes(row.index):
             raise ValueError(f"The text has outgrown the model's {positions.limit} positions. Lower max_new_tokens.")
 
     def _stop_guessing(self) -> None:

@@ -6,11 +6,11 @@ from torch import Tensor
 
 from ..drafting.guesser import Guesser
 from ..drafting.options import Options
-from ..drafting.plan import Limits, Plan, Rule
+from ..drafting.plan import Limits, Plan, SamplingParams
 from ..drafting.planner import RowState
 from ..drafting.source import Foresight, Outcome
 from ..drafting.tree import Tree
-from .runner import Runner
+from ..runners.interface import Runner
 
 
 @dataclass(frozen=True)
@@ -78,10 +78,10 @@ class Row:
             bare_hits=guesser.bare_hits.value,
         )
 
-    def add_to(self, plan: Plan, count: int, tree: Tree, rule: Rule | None) -> None:
+    def add_to(self, plan: Plan, count: int, tree: Tree, params: SamplingParams | None) -> None:
         """Puts the first `count` unread tokens into a plan. The last of them is the root of `tree`."""
         embeds = None if self._embeds is None else self._embeds[:count]
-        plan.add(self.number, tree, self.unread[: count - 1], embeds, rule)
+        plan.add(self.number, tree, self.unread[: count - 1], embeds, params)
 
     def read(self, count: int) -> None:
         """Moves past a chunk of the prompt."""

@@ -8,23 +8,23 @@ from torch import Tensor
 from ..drafting.plan import RowOutput
 from ..drafting.source import Outcome
 from ..drafting.tree import Tree
-from .picker import Picker
+from .sampler import Sampler
 
 
 def walk(
-    picker: Picker, rows: Sequence[int], trees: Sequence[Tree], outputs: Sequence[RowOutput], beta: float
+    sampler: Sampler, rows: Sequence[int], trees: Sequence[Tree], outputs: Sequence[RowOutput], beta: float
 ) -> list[Outcome]:
     """Walks the trees of a request's open `rows` in step, until one of them lacks the token that was picked."""
-    picks = outputs[0].picks or (outputs[0].top_tokens() if picker.takes_runs and beta == 1 else None)
-    if picks and (outcome := _walk_picks(picker, trees[0], outputs[0], picks)):
+    picks = outputs[0].picks or (outputs[0].top_tokens() if sampler.takes_runs and beta == 1 else None)
+    if picks and (outcome := _walk_picks(sampler, trees[0], outputs[0], picks)):
         return [outcome]
     outcomes = [Outcome(tree, output, [0], []) for tree, output in zip(trees, outputs, strict=True)]
     walking = dict(zip(rows, outcomes, strict=True))
     while walking:
-        tokens = picker.pick({row: _logits(outcome, beta) for row, outcome in walking.items()})
+        tokens = sampler.pick({row: _logits(outcome, beta) for row, outcome in walking.items()})
         for row, outcome in walking.items():
             outcome.written.append(tokens[row])
-        walking = {row: outcome for row, outcome in walking.items() if picker.writes(row)}
+        walking = {row: outcome for row, outcome in walking.items() if sampler.writes(row)}
         children = [outcome.tree.child(outcome.path[-1], tokens[row]) for row, outcome in walking.items()]
         if None in children:
             break
@@ -33,13 +33,13 @@ def walk(
     return outcomes
 
 
-def _walk_picks(picker: Picker, tree: Tree, output: RowOutput, picks: list[int]) -> Outcome | None:
-    """Accepts guesses while they equal the pick at their parent, and hands them to the picker at once."""
+def _walk_picks(sampler: Sampler, tree: Tree, output: RowOutput, picks: list[int]) -> Outcome | None:
+    """Accepts guesses while they equal the pick at their parent, and hands them to the sampler at once."""
     path = [0]
     while (child := tree.child(path[-1], picks[path[-1]])) is not None:
         path.append(child)
     written = [picks[index] for index in path]
-    count = picker.take_run(written)
+    count = sampler.take_run(written)
     return Outcome(tree, output, path[:count], written[:count]) if count else None
 
 

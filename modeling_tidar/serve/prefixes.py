@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..engine.runner import Runner
+from ..runners.interface import Runner
 
 
 def shared_length(one: np.ndarray, other: np.ndarray) -> int:

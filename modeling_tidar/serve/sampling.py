@@ -11,8 +11,8 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from ..drafter.parts import ModelParts
-from ..engine.picker import Picker
-from ..hub.batch import picker_for
+from ..engine.sampler import Sampler
+from ..generation.batch import sampler_for
 
 # Below this, dividing by a temperature may overflow, and the likeliest token is all but certain.
 _COLDEST = 1e-5
@@ -69,8 +69,8 @@ class _Offsets:
         return scores + self._offsets
 
 
-def new_picker(model: ModelParts, defaults: GenerationConfig, prompt: list[int], sampling: Sampling) -> Picker:
-    """Returns a picker with a random stream of its own. With `logprobs` it records the logits."""
+def new_sampler(model: ModelParts, defaults: GenerationConfig, prompt: list[int], sampling: Sampling) -> Sampler:
+    """Returns a sampler with a random stream of its own. With `logprobs` it records the logits."""
     config, samples = copy.copy(defaults), sampling.temperature >= _COLDEST
     given = {name: getattr(sampling, name) for name in ("top_p", "top_k", "min_p", "repetition_penalty")}
     vars(config).update({name: value for name, value in given.items() if value is not None})
@@ -84,4 +84,4 @@ def new_picker(model: ModelParts, defaults: GenerationConfig, prompt: list[int],
     if sampling.constraint is not None:
         first.append(constraint := sampling.constraint(len(prompt)))
         more["forced"] = constraint.forced
-    return picker_for(model, prompt, config, generator, first, **more)
+    return sampler_for(model, prompt, config, generator, first, **more)

@@ -10,15 +10,15 @@ from transformers import PreTrainedTokenizerBase
 
 from ..data.batches import stops_of
 from ..engine.engine import Engine
-from ..engine.picker import Picker
 from ..engine.request import Request
 from ..engine.row import Prompt
-from ..hub.batch import PROMPT_SLOTS
-from ..modeling_tidar import TiDARForCausalLM
+from ..engine.sampler import Sampler
+from ..generation.batch import PROMPT_SLOTS
+from ..packaged.model import TiDARForCausalLM
 from .choice import Choice
 from .delta import Delta
 from .prefixes import Prefixes, shared_length
-from .sampling import new_picker
+from .sampling import new_sampler
 
 logger = logging.getLogger(__name__)
 # On a CPU, reading this many tokens of a prompt holds up the rows that are writing for about ten steps.
@@ -33,7 +33,7 @@ class _Job:
 
     choice: Choice
     text: np.ndarray
-    picker: Picker | None = None
+    sampler: Sampler | None = None
     guesses: int = 0
     runs_alone: bool = False
 
@@ -129,13 +129,13 @@ class Service:
         (length, row), coming = self._prefix(job.text[:-1]) if self._cache_bytes else ((0, 0), 0)
         if coming >= length + _WORTH_WAITING:
             return False
-        if job.picker is None:
-            job.picker = new_picker(model._parts, model.generation_config, choice.prompt, choice.sampling)
+        if job.sampler is None:
+            job.sampler = new_sampler(model._parts, model.generation_config, choice.prompt, choice.sampling)
             choice.start(self.tokenizer, self._special, self.ends)
             choice.usage.cached = length
         text = job.text.tolist()
         prompt = Prompt(choice.hint + text, text[length:], copied=(row, length) if length else None)
-        request = Request([prompt], job.picker, self.options, spares_rows=self._cache_bytes > 0)
+        request = Request([prompt], job.sampler, self.options, spares_rows=self._cache_bytes > 0)
         self._engine.add(request)
         self._running[request], job.guesses = job, 0
         return True
@@ -163,14 +163,14 @@ class Service:
 
     def _read(self, request: Request) -> None:
         """Hands a request's new tokens to its choice, and lets it go if that has ended."""
-        job, picker = self._running[request], request.picker
+        job, sampler = self._running[request], request.sampler
         choice = job.choice
         try:
             if request.error is not None:
                 raise request.error
-            if tokens := picker.ids[0, len(choice.prompt) + len(choice.tokens) :].tolist():
-                choice.add(tokens, picker.logits, request.guesses - job.guesses)
-                job.guesses, picker.logits = request.guesses, None if picker.logits is None else []
+            if tokens := sampler.ids[0, len(choice.prompt) + len(choice.tokens) :].tolist():
+                choice.add(tokens, sampler.logits, request.guesses - job.guesses)
+                job.guesses, sampler.logits = request.guesses, None if sampler.logits is None else []
         except Exception as error:
             self._fail(job, error)
         if choice.delta.is_last:
@@ -181,7 +181,7 @@ class Service:
         choice = self._running.pop(request).choice
         choice.sources = request.stats.sources[0][: len(choice.tokens)]
         for row in request.spared:
-            self.prefixes.keep(row, request.picker.ids[0].cpu().numpy())
+            self.prefixes.keep(row, request.sampler.ids[0].cpu().numpy())
 
     def _fail(self, job: _Job, error: Exception) -> None:
         logger.error("A request has failed.", exc_info=error)

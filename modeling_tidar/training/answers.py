@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from transformers import ContinuousBatchingConfig
 
 from ..data.batches import stops_of
-from ..modeling_tidar import TiDARForCausalLM
+from ..packaged.model import TiDARForCausalLM
 from .recipe import DataSettings
 from .rows import Row, awaits_answer
 

@@ -14,12 +14,12 @@ from accelerate.utils import broadcast_object_list
 from tqdm.auto import tqdm
 from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerBase, TrainingArguments, set_seed
 
+from ..checkpoints.conversion import settings_of
+from ..checkpoints.downloads import place_in
+from ..checkpoints.drafter_files import find_drafter
 from ..configuration_tidar import TiDARConfig
-from ..hub.conversion import settings_of
-from ..hub.downloads import place_in
-from ..hub.drafter_files import find_drafter
-from ..modeling_tidar import TiDARForCausalLM
 from ..objective.blocks import longest_row
+from ..packaged.model import TiDARForCausalLM
 from .drafter_plan import DrafterPlan, Job, batch_size_for, model_settings, training_settings
 from .drafter_rows import DrafterRows, given_prompts
 from .folder import identity_of, writing_into

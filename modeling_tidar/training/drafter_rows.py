@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from ..data.batches import stops_of
 from ..data.prompts import encode_prompt
-from ..modeling_tidar import TiDARForCausalLM
+from ..packaged.model import TiDARForCausalLM
 from .answers import add_answers, answer, read_answers
 from .hardware import batch_size_on
 from .own_prompts import PromptWriter

@@ -6,12 +6,12 @@ from typing import Any
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
 from ..backbone.training_masks import MOST_DENSE_SLOTS
+from ..checkpoints.downloads import place_in
+from ..checkpoints.wrappers import base_of_adapter, with_tokenizer
 from ..checks import check_has_config
 from ..configuration_tidar import TiDARConfig
-from ..hub.downloads import place_in
-from ..hub.wrappers import base_of_adapter, with_tokenizer
 from ..internals import attention_of
-from ..modeling_tidar import TiDARForCausalLM
+from ..packaged.model import TiDARForCausalLM
 
 
 def load_tokenizer(settings: dict[str, Any]) -> PreTrainedTokenizerBase:

@@ -10,8 +10,8 @@ from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerBase, Traine
 
 from ..data.batches import stops_of
 from ..data.tables import Stored
-from ..modeling_tidar import TiDARForCausalLM
 from ..objective.blocks import longest_row
+from ..packaged.model import TiDARForCausalLM
 from .answers import with_answers
 from .divergence import DivergedError, StopWhenNotFinite
 from .folder import RESULTS, check_folder, write_json, write_record, writing_into

@@ -7,8 +7,8 @@ from typing import TypeVar
 from vllm.config import SpeculativeConfig, VllmConfig
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
-from ..hub.downloads import place_in
-from ..hub.drafter_files import DRAFTER_SUBFOLDER, check_sizes, find_drafter
+from ..checkpoints.downloads import place_in
+from ..checkpoints.drafter_files import DRAFTER_SUBFOLDER, check_sizes, find_drafter
 
 logger = logging.getLogger(__name__)
 _Found = TypeVar("_Found")

@@ -16,8 +16,8 @@ from vllm.v1.worker.gpu.attn_utils import init_attn_backend
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
+from ..checkpoints.drafter_files import read_drafter
 from ..drafter.weights import PreviousTokenHead
-from ..hub.drafter_files import read_drafter
 from .method import check_setup, logger, with_drafter
 from .slots import Slots
 from .view import check_updates_ran, updated_view

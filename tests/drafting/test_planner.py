@@ -14,7 +14,7 @@ from modeling_tidar.drafting.options import Options
 from modeling_tidar.drafting.plan import Limits
 from modeling_tidar.drafting.planner import Candidates, Prices, RowState, plan_trees
 from modeling_tidar.drafting.tree import Guess
-from modeling_tidar.engine.plain import PlainRunner
+from modeling_tidar.runners.plain import PlainRunner
 
 FREE = Costs([1, 64], [1.0, 1.01], 0.0)
 CPU_LIKE = Costs([1, 64], [1.0, 3.0], 0.2)
@@ -141,6 +141,6 @@ def test_measuring_finds_what_slots_and_a_long_text_cost(monkeypatch):
         return call(runner, plan)
 
     monkeypatch.setattr(PlainRunner, "run", run_by_the_clock)
-    monkeypatch.setattr("modeling_tidar.engine.measure.time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr("modeling_tidar.runners.measure.time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
     costs = model._runners.costs(model._parts, "plain")
     assert (costs(20), costs.masks, costs.per_entry, costs.per_pair) == pytest.approx((1.2, 0.3, 1e-3, 1e-4), rel=0.02)

@@ -21,9 +21,9 @@ from transformers import (
 from modeling_tidar.drafting.costs import Costs
 from modeling_tidar.drafting.options import LAYOUTS, Options
 from modeling_tidar.engine.engine import Engine
-from modeling_tidar.engine.picker import Picker
 from modeling_tidar.engine.request import Request
 from modeling_tidar.engine.row import Prompt
+from modeling_tidar.engine.sampler import Sampler
 
 COSTS = Costs([1, 64], [1.0, 2.0], 0.1, 1e-4, 1e-5)
 # Arguments of stock `generate`, and the processors that they stand for.
@@ -50,10 +50,10 @@ def new_engine(model, **settings):
 def new_request(prompt, new_tokens, processors=(), end=None, seed=None, drafting="tree"):
     criteria = [MaxLengthCriteria(prompt.shape[1] + new_tokens), *([EosTokenCriteria(end)] if end else [])]
     generator = None if seed is None else torch.Generator().manual_seed(seed)
-    picker = Picker(
+    sampler = Sampler(
         prompt, LogitsProcessorList(processors), StoppingCriteriaList(criteria), seed is not None, generator
     )
-    return Request([Prompt(prompt[0].tolist(), prompt[0].tolist())], picker, Options.checked(4, drafting))
+    return Request([Prompt(prompt[0].tolist(), prompt[0].tolist())], sampler, Options.checked(4, drafting))
 
 
 def random_request(model, rng):
@@ -88,7 +88,7 @@ def test_requests_that_join_and_abort_at_random_get_their_own_tokens_and_leave_n
             engine.abort(request)
         most = max(most, len(engine.step()))
     for request, tokens in expected.items():
-        found = request.picker.ids[0].tolist()
+        found = request.sampler.ids[0].tolist()
         assert request.error is None
         assert found == (tokens[: len(found)] if request in aborted else tokens)
         assert (len(found) < len(tokens)) == (request in aborted)
@@ -108,7 +108,7 @@ def test_a_long_prompt_is_read_in_chunks_between_the_steps_of_others(model):
     engine.step()
     engine.add(reading)
     assert [engine.step() for _ in range(10)] == [[writing], [reading]] * 5
-    assert torch.equal(reading.picker.ids, model.backbone.generate(long, max_new_tokens=1))
+    assert torch.equal(reading.sampler.ids, model.backbone.generate(long, max_new_tokens=1))
     assert (reading.rows, reading.stats.forwards) == ([], 5)
 
 
@@ -128,7 +128,7 @@ def test_a_request_that_fails_takes_no_other_with_it(model):
     while engine.step():
         pass
     assert (str(failing.error), failing.rows, other.error) == ("a processor's fault", [], None)
-    assert torch.equal(other.picker.ids, model.backbone.generate(prompt, max_new_tokens=20))
+    assert torch.equal(other.sampler.ids, model.backbone.generate(prompt, max_new_tokens=20))
 
 
 def test_the_cache_shrinks_when_most_requests_have_left(model):

@@ -34,7 +34,7 @@ def test_knowing_the_noise_saves_forwards(guesser, monkeypatch):
 
     assert can_draw_ahead()
     texts, few = forwards()
-    monkeypatch.setattr("modeling_tidar.engine.picker.can_draw_ahead", lambda: False)
+    monkeypatch.setattr("modeling_tidar.engine.sampler.can_draw_ahead", lambda: False)
     same_texts, many = forwards()
     assert texts == same_texts
     assert few < 0.8 * many

@@ -11,10 +11,10 @@ from tiny import FAMILIES, VOCAB, convert, fit, noise, stock_model
 from modeling_tidar import TiDARConfig, TiDARForCausalLM
 from modeling_tidar.drafting.plan import Plan
 from modeling_tidar.drafting.tree import Guess, Tree
-from modeling_tidar.engine.plain import PlainRunner
 from modeling_tidar.internals import CACHE
 from modeling_tidar.objective.blocks import hang_blocks
 from modeling_tidar.objective.scoring import run_rows, score
+from modeling_tidar.runners.plain import PlainRunner
 
 
 def small(**settings):

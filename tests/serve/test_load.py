@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from served import CITY, COUNT, SKY, serving, user, wait_until
 
-from modeling_tidar.native.runner import NativeRunner
+from modeling_tidar.runners.native.runner import NativeRunner
 from modeling_tidar.serve import sampling
 
 openai = pytest.importorskip("openai")

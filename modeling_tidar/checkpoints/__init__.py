@@ -1,0 +1,1 @@
+"""Saved files, model cards, downloads, and the conversion of a stock model."""

@@ -1,0 +1,158 @@
+"""Takes the stock causal LM out of a multimodal model, or out from under a PEFT adapter."""
+
+import importlib
+import inspect
+import json
+import os
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from torch import nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
+
+from ..backbone.adapter import Backbone
+from ..internals import forget_adapter
+from ..runners.probe import differ
+from .downloads import find_file
+
+_ADAPTED = "base_model.model."
+_QUANTIZED = ("hf_quantizer", "is_quantized", "quantization_method", "is_loaded_in_4bit", "is_loaded_in_8bit")
+_NOT_TEXT = ("pixel_values", "input_features", "image_", "video_", "audio_")
+
+
+def check_text_only(inputs: dict[str, Any]) -> None:
+    for name, value in inputs.items():
+        if name.startswith(_NOT_TEXT) and value is not None:
+            raise ValueError(f"A TiDAR model reads only text, and was given {name}. Use the stock model for that.")
+
+
+def drop_token_types(backbone: nn.Module, inputs: dict[str, Any]) -> None:
+    """A multimodal model's processor marks each token as text, which the language model has no use for."""
+    for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
+        if name not in inspect.signature(backbone.forward).parameters and (
+            inputs[name] is None or not inputs[name].any()
+        ):
+            del inputs[name]
+
+
+def say_left_out(model_type: str, parts: Iterable[str]) -> None:
+    if parts := sorted(parts):
+        message = (
+            f"Using only the language model of this {model_type}, without its {', '.join(parts)}. It reads only text."
+        )
+        warnings.warn(message, stacklevel=4)
+
+
+@torch.no_grad()
+def language_model_of(whole: Any) -> PreTrainedModel:
+    """Returns the causal LM within a multimodal model, with the same weights. Any other model is returned as it is."""
+    if "text_config" not in whole.config.sub_configs:
+        return whole
+    config, decoder, kind = whole.config.text_config, whole.get_decoder(), whole.config.model_type
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ValueError(
+            f"{kind} cannot be a TiDAR backbone: Transformers has no causal LM for its {config.model_type}."
+        )
+    ids, modes = torch.arange(1, 5, device=Backbone(whole).device)[None], whole.training
+    expected = whole.eval()(input_ids=ids, use_cache=False).logits
+    if decoder.get_output_embeddings() is not None:
+        stock, decoder = decoder, Backbone(decoder).decoder
+    else:
+        config.tie_word_embeddings = whole.get_output_embeddings().weight is decoder.get_input_embeddings().weight
+        with torch.device("meta"):
+            stock = AutoModelForCausalLM.from_config(config)
+        setattr(stock, next(name for name, own in stock.named_children() if own is Backbone(stock).decoder), decoder)
+        stock.set_output_embeddings(whole.get_output_embeddings())
+        stock.config = decoder.config
+    if any(own.is_meta for own in stock.parameters()) != any(own.is_meta for own in decoder.parameters()) or differ(
+        stock.eval()(input_ids=ids, use_cache=False).logits, expected
+    ):
+        raise ValueError(f"{kind} cannot be a TiDAR backbone: its language model alone gives other logits.")
+    stock.generation_config, stock.name_or_path = whole.generation_config, whole.name_or_path
+    stock.config.name_or_path, stock.config.dtype = whole.name_or_path, decoder.dtype
+    for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        if getattr(stock.config, name, None) is None:
+            setattr(stock.config, name, getattr(whole.config, name, None))
+    if quantization := getattr(whole.config, "quantization_config", None):
+        stock.config.quantization_config = quantization
+        vars(stock).update({name: vars(whole)[name] for name in _QUANTIZED if name in vars(whole)})
+    used = set(stock.parameters())
+    others = {name: set(part.parameters()) for name, part in whole.base_model.named_children()}
+    say_left_out(kind, [name for name, weights in others.items() if weights and weights.isdisjoint(used)])
+    return stock.train(modes)
+
+
+def base_of_adapter(name: str | os.PathLike[str], **hub: Any) -> tuple[str, dict[str, str]] | None:
+    """If a folder or repository holds a PEFT adapter and no model, returns its base model and that one's `revision`."""
+    try:
+        if find_file(name, CONFIG_NAME, **hub) or not (path := find_file(name, ADAPTER_CONFIG_NAME, **hub)):
+            return None
+    except (HfHubHTTPError, HFValidationError):  # Loading it is going to say so.
+        return None
+    settings = json.loads(Path(path).read_bytes())
+    if not (base := settings.get("base_model_name_or_path")) or str(base) == str(name):
+        raise ValueError(f"The adapter {str(name)!r} does not name its base model. Pass a PeftModel in its place.")
+    return base, {"revision": settings["revision"]} if settings.get("revision") else {}
+
+
+def with_tokenizer(name: str, place: dict[str, str]) -> tuple[str, dict[str, str]]:
+    """Returns where a model's tokenizer is. An adapter that has none uses its base model's."""
+    base = base_of_adapter(name, **place)
+    return base if base and not find_file(name, "tokenizer_config.json", **place) else (name, place)
+
+
+def with_adapter(base: nn.Module, name: str | os.PathLike[str], **hub: Any) -> nn.Module:
+    """Returns the `PeftModel`. A tensor of the adapter that finds no place is an error."""
+    try:
+        peft = importlib.import_module("peft")  # The code in a checkpoint must load without it.
+    except ImportError:
+        raise ImportError(f"{str(name)!r} is an adapter, which needs the package peft.") from None
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Found missing adapter keys")
+        try:
+            return peft.PeftModel.from_pretrained(base, str(name), **hub)
+        except UserWarning as error:
+            raise ValueError(f"The adapter {str(name)!r} does not fit its base model: {error!s:.300}") from None
+
+
+def renames_of_stock_adapter(backbone: nn.Module, saved: Iterable[str]) -> dict[str, str]:
+    """Returns the name within a TiDAR model for each tensor of an adapter of the stock model, multimodal or not."""
+    stock = tuple(f"{_ADAPTED}{name}." for name, _ in backbone.named_children())
+    names = {name: name.replace(".language_model.", ".", 1) for name in saved}
+    return {
+        old: new.replace(_ADAPTED, f"{_ADAPTED}backbone.", 1) for old, new in names.items() if new.startswith(stock)
+    }
+
+
+def merge_injected(stock: Any) -> Any:
+    """Merges an adapter that Transformers has loaded into a model. A checkpoint would not hold its layers."""
+    if vars(stock).pop("peft_config", None):
+        for name, layer in reversed(list(stock.named_modules())):
+            if hasattr(layer, "unload_and_optionally_merge_module"):
+                merged_layer = layer.unload_and_optionally_merge_module(
+                    merge=True, safe_merge=False, adapter_names=None
+                )
+                stock.set_submodule(name, merged_layer)
+            elif hasattr(layer, "merge") and hasattr(layer, "get_base_layer"):
+                layer.merge()
+                stock.set_submodule(name, layer.get_base_layer())
+        forget_adapter(stock)
+    return stock
+
+
+def is_peft_model(model: object) -> bool:
+    return any(kind.__name__ == "PeftModel" for kind in type(model).__mro__)
+
+
+def merged(model: Any) -> PreTrainedModel:
+    """Returns the stock model with the adapter in its weights."""
+    if model.active_peft_config.is_prompt_learning:
+        raise ValueError("An adapter that learns a prompt cannot be merged into a backbone.")
+    stock = model.merge_and_unload()
+    vars(stock).pop("peft_config", None)
+    return stock

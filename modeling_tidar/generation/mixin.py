@@ -1,0 +1,207 @@
+"""`generate` and `generate_batch`, as clients of the engine."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from transformers import (
+    ContinuousBatchingConfig,
+    DynamicCache,
+    GenerationConfig,
+    LogitsProcessorList,
+    PreTrainedModel,
+    StoppingCriteriaList,
+)
+from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.generation.continuous_batching.requests import GenerationOutput
+from transformers.generation.streamers import BaseStreamer
+
+from ..backbone.stock_cache import extend_cache
+from ..checkpoints.wrappers import check_text_only, drop_token_types
+from ..drafter.parts import ModelParts
+from ..drafting.costs import Costs
+from ..drafting.options import Options
+from ..engine.engine import Engine
+from ..engine.sampler import Sampler
+from ..engine.stats import DraftStats
+from ..internals import CACHE, GenerationOverrides, is_users_cache, pad_token_of
+from ..runners.interface import Runner
+from .batch import PROMPT_SLOTS, check_batch, longest_text, run_batch
+from .options import OPTION_NAMES, decline, option_values, read_options
+from .outputs import output_of, sequences_of, with_stats
+from .requests import make_requests, obstacle_in, paddings_of, prompts_of
+from .runners import Runners
+
+
+class TiDARGenerationMixin(GenerationOverrides):
+    """Generation with the options `drafting`, `draft_lookup`, `draft_slots`, `beta` and `runner`."""
+
+    backbone: PreTrainedModel
+    generation_config: GenerationConfig
+    _option_names = OPTION_NAMES
+    _runners_type = Runners
+
+    @property
+    def _parts(self) -> ModelParts:
+        raise NotImplementedError
+
+    def _embed(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+    @property
+    def _runners(self) -> Runners:
+        return vars(self).setdefault("_runners_state", self._runners_type())
+
+    def optimize_for_generation(self, weights: str | None = None) -> Self:
+        """Prepares the fastest runner that this model can have, and returns the model.
+
+        The native runner takes a second, which the first call to `generate` would otherwise spend. Any other model is
+        compiled, and the code is cached on disk. Where that is not possible, this warns and the plain runner stays.
+
+        Args:
+            weights: "int8" or "int4" has the native runner generate with quantized copies of the weights. That changes
+                the text, and never the parameters. None goes back to the original weights.
+        """
+        self._runners.optimize(self._parts, weights)
+        return self
+
+    def _costs(self, runner: Runner, options: Options) -> Costs | None:
+        """Returns the runner's table of costs, if the layout needs one."""
+        return self._runners.costs(self._parts, runner.name) if options.layout == "auto" else None
+
+    def prepare_inputs_for_generation(self, input_ids: Any, inputs_embeds: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
+        return self.backbone.prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)  # type: ignore[operator]
+
+    def _option_values(self, given: Mapping[str, Any], config: GenerationConfig | None) -> dict[str, Any]:
+        return option_values(given, config, self.generation_config)
+
+    def _read_options(self, config: GenerationConfig) -> tuple[Options, str]:
+        return read_options(config, self._parts.drafter.block_size)
+
+    def _check_inputs(self, inputs: dict[str, Any]) -> None:
+        check_text_only(inputs)
+        drop_token_types(self.backbone, inputs)
+
+    def _check_prompts(self, prompts: Tensor, mask: Tensor | None) -> None:
+        if not prompts.numel():
+            raise ValueError(f"The prompt is empty: it has the shape {tuple(prompts.shape)}. Give it a token or more.")
+        if mask is not None and mask.ndim == 2 and (empty := (~mask.any(1).bool()).nonzero().flatten().tolist()):
+            raise ValueError(f"The prompt in row {empty[0]} is empty: its attention_mask is all zeros.")
+
+    def _decline(self, options: Options, runner_name: str, obstacle: str) -> None:
+        self._runners.check_weights(obstacle)
+        decline(options, runner_name, obstacle)
+
+    def _check_mode(self, mode: str, config: GenerationConfig) -> None:
+        options, runner_name = self._read_options(config)
+        if mode not in ("greedy_search", "sample"):
+            self._decline(options, runner_name, mode)
+
+    def _decode(
+        self,
+        input_ids: Tensor,
+        logits_processor: LogitsProcessorList,
+        stopping_criteria: StoppingCriteriaList,
+        generation_config: GenerationConfig,
+        synced_gpus: bool = False,
+        streamer: BaseStreamer | None = None,
+        **inputs: Any,
+    ) -> Tensor | GenerateDecoderOnlyOutput:
+        """Takes the place of stock `generate`'s loop, for greedy decoding and sampling."""
+        config = generation_config
+        options, runner_name = self._read_options(config)
+        if obstacle := self._obstacle(input_ids, config, inputs, synced_gpus):
+            self._decline(options, runner_name, obstacle)
+            arguments = logits_processor, stopping_criteria, config, synced_gpus, streamer
+            return with_stats(self._decode_as_stock(input_ids, *arguments, **inputs), input_ids)
+
+        as_dict, embeds = config.return_dict_in_generate, inputs.get("inputs_embeds")
+        whole = Sampler(
+            input_ids,
+            logits_processor,
+            stopping_criteria,
+            samples=bool(config.do_sample),
+            pad_token=pad_token_of(config),
+            streamer=streamer,
+            scores=[] if as_dict and config.output_scores else None,
+            logits=[] if as_dict and config.output_logits else None,
+        )
+        is_given = is_users_cache(inputs[CACHE])
+        prompts = prompts_of(input_ids, None if embeds is None else self._embed(None, embeds), inputs)
+        keeps_cache = bool(is_given or as_dict) and not self._parts.backbone.is_recurrent
+        requests = make_requests(whole, prompts, options, keeps_cache)
+        runner = self._runners.new(self._parts, runner_name)
+        engine = Engine(runner, self._costs(runner, requests[0].options), config.prefill_chunk_size)
+        for request in requests:
+            engine.add(request)
+        while engine.requests:
+            for request in engine.step():
+                if request.error is not None:
+                    raise request.error
+        if streamer is not None:
+            streamer.end()
+
+        # The cache that `generate` makes has sliding layers, which forget what a later turn's drafting needs.
+        cache = inputs[CACHE] if is_given else DynamicCache() if keeps_cache else None
+        if cache is not None:
+            entries = [own for request in requests for own in request.entries]
+            extend_cache(cache, entries, paddings_of(inputs, len(input_ids)))
+        samplers = [request.sampler for request in requests]
+        if not as_dict:
+            return sequences_of(samplers)
+        return output_of(samplers, cache, DraftStats.joined([request.stats for request in requests], engine.forwards))
+
+    def _obstacle(self, ids: Tensor, config: GenerationConfig, inputs: dict[str, Any], synced_gpus: bool) -> str | None:
+        """Returns why a call must be left to stock decoding, if it must. Raises if a prompt is too long for either."""
+        positions, mask = self._parts.backbone.positions, inputs.get("attention_mask")
+        width = (ids if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]).shape[1]
+        positions.check(width if mask is None else int(mask.sum(1).max()), "prompt")
+        if getattr(self.prepare_inputs_for_generation, "__self__", None) is not self:
+            return "a replaced prepare_inputs_for_generation, as in prompt tuning"
+        if positions.rope_type == "longrope" and positions.rescales_at(config.max_length + width - ids.shape[1]):
+            return "a text that may outgrow LongRoPE's original length"
+        if self._parts.backbone.is_recurrent and inputs.get(CACHE) is not None and is_users_cache(inputs[CACHE]):
+            return "a given cache with recurrent layers"
+        if self._parts.backbone.reads_ids and inputs.get("inputs_embeds") is not None:
+            return "inputs_embeds for a model whose layers read the ids of tokens"
+        return obstacle_in(config, inputs, width, synced_gpus)
+
+    @torch.no_grad()
+    def generate_batch(
+        self,
+        inputs: list[list[int]],
+        generation_config: GenerationConfig | None = None,
+        continuous_batching_config: ContinuousBatchingConfig | None = None,
+        record_timestamps: bool = False,
+        progress_bar: bool = False,
+        persistent_manager: bool = False,
+        warmup: bool = True,
+        **kwargs: Any,
+    ) -> dict[str, GenerationOutput]:
+        """Transformers' call for many prompts of any lengths, with drafting. Each result also has `draft_stats`.
+
+        `kwargs` may hold `max_new_tokens` and TiDAR's options. There is no manager to keep or to warm up.
+        """
+        if not len(inputs):
+            return {}
+        config = copy.deepcopy(generation_config or self.generation_config)
+        vars(config).update(self._option_values(kwargs, config))
+        if kwargs.get("max_new_tokens") is not None:
+            config.max_new_tokens = kwargs["max_new_tokens"]
+        batching = continuous_batching_config or config.continuous_batching_config or ContinuousBatchingConfig()
+        model, (options, runner_name) = self._parts, self._read_options(config)
+        prompts = [prompt.tolist() if isinstance(prompt, Tensor) else prompt for prompt in inputs]
+        with model.in_eval_mode():  # Transformers' own call switches dropout off too.
+            runner = self._runners.new(model, runner_name)
+        check_batch(prompts, config, runner.limits)
+        if model.backbone.positions.rescales_at(longest_text(model, max(prompts, key=len), config)):
+            obstacle = "a text that may outgrow the original length of its scaled rotary positions"
+            self._decline(options, runner_name, obstacle)
+            arguments = continuous_batching_config, record_timestamps, progress_bar, persistent_manager, warmup
+            return self.backbone.generate_batch(prompts, config, *arguments, **kwargs)  # type: ignore[operator]
+        slots = batching.max_batch_tokens or PROMPT_SLOTS
+        with model.in_eval_mode():
+            engine = Engine(runner, self._costs(runner, options), config.prefill_chunk_size or slots, slots)
+            return run_batch(model, engine, prompts, config, options, batching, record_timestamps, progress_bar)

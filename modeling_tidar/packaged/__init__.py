@@ -1,0 +1,1 @@
+"""What the installed package adds to the model class that checkpoints carry."""

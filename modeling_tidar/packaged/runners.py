@@ -1,0 +1,101 @@
+"""Chooses among the native, the compiled and the plain runner."""
+
+import warnings
+
+from ..checks import check_choice
+from ..drafter.parts import ModelParts
+from ..drafting.costs import Costs
+from ..generation.runners import Runners
+from ..runners.compiled.preparation import CompiledRunners
+from ..runners.interface import Runner
+from ..runners.native.preparation import NativeRunners
+
+WEIGHTS = ("int8", "int4")
+_NOT_OPTIMIZED = "optimize_for_generation() has not been called"
+
+
+class TunedRunners(Runners):
+    """The runners of one model, with what has been prepared for the tuned ones."""
+
+    def __init__(self, weights: str | None = None) -> None:
+        super().__init__(weights)
+        self._native = NativeRunners()
+        self.compiled: CompiledRunners | None = None
+        # None where the model was optimized for the native runner, which leaves compiling until it is asked for.
+        self._why_not_compiled: str | None = _NOT_OPTIMIZED
+
+    def optimize(self, model: ModelParts, weights: str | None) -> None:
+        """Prepares the native runner or else the compiled one, and warns if there is neither."""
+        check_choice("weights", weights, (*WEIGHTS, None))
+        native, has_native = NativeRunners(), True
+        with model.in_eval_mode():
+            try:
+                native.new(model, weights)
+            except NotImplementedError as reason:
+                if weights:
+                    raise ValueError(f"weights={weights!r} needs the native runner, but {reason}.") from None
+                has_native = False
+            self._native, self.weights = native, weights
+            if self._new_compiled(model, reset=True) is None:
+                self._why_not_compiled = None
+                if not has_native and not self._compile(model):
+                    message = f"Cannot tune this model, so it keeps the plain runner: {self._why_not_compiled}"
+                    warnings.warn(message, stacklevel=3)
+            self.prepare(model)
+
+    def prepare(self, model: ModelParts) -> str:
+        """Does the work that the first call would, and returns the name of the runner that "auto" means."""
+        name = self.new(model, "auto").name
+        self.costs(model, name)
+        return name
+
+    def why_not_native(self, model: ModelParts) -> str | None:
+        try:
+            self._native.new(model, self.weights)
+        except NotImplementedError as reason:
+            return str(reason)
+        return None
+
+    def new(self, model: ModelParts, name: str) -> Runner:
+        if name in ("auto", "native"):
+            try:
+                return self._native.new(model, self.weights)
+            except NotImplementedError as reason:
+                if self.weights:
+                    raise ValueError(f"weights={self.weights!r} needs the native runner, but {reason}.") from None
+                if name == "native":
+                    raise ValueError(f"runner='native' cannot run: {reason}.") from None
+                if self.compiled is None and self._why_not_compiled is None:
+                    advice = "Where that is to stay, call optimize_for_generation again"
+                    warnings.warn(f"Using the plain runner, not the native one: {reason}. {advice}.", stacklevel=2)
+        self.check_weights(f"runner={name!r}")
+        if name == "compiled" and self.compiled is None and self._why_not_compiled is None:
+            self._compile(model)
+        if name != "plain" and self.compiled is not None:
+            if runner := self._new_compiled(model):
+                return runner
+            if name == "auto":
+                warnings.warn(f"Using the plain runner: {self._why_not_compiled}.", stacklevel=2)
+        if name == "compiled":
+            raise ValueError(f"runner='compiled' cannot run: {self._why_not_compiled}.")
+        return super().new(model, "plain")
+
+    def costs(self, model: ModelParts, name: str) -> Costs:
+        return self.compiled.costs if self.compiled and name == "compiled" else super().costs(model, name)
+
+    def _new_compiled(self, model: ModelParts, reset: bool = False) -> Runner | None:
+        """Returns a compiled runner if there can be one. A compiled step that no longer fits the model is dropped."""
+        try:
+            return self.compiled.new(model, reset) if self.compiled else None
+        except NotImplementedError as reason:
+            self.compiled, self._why_not_compiled = None, f"{reason}. Call optimize_for_generation again"
+            return None
+
+    def _compile(self, model: ModelParts) -> bool:
+        """Prepares the compiled runner, and returns whether that worked."""
+        try:
+            with model.in_eval_mode():
+                self.compiled = CompiledRunners(model)
+        except (OSError, RuntimeError) as error:
+            self._why_not_compiled = str(error).strip().splitlines()[0]
+        return self.compiled is not None

@@ -1,0 +1,1 @@
+"""What computes the forward of a step: the interface, the plain runner, and the tuned runners in their folders."""

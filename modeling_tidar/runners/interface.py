@@ -1,0 +1,58 @@
+"""The interface of a runner: what the engine needs of whatever computes the model."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor
+
+from ..drafting.plan import Limits, Plan, RowOutput
+
+
+class Runner(ABC):
+    """Runs plans, and holds the state of each open row. It knows nothing of guesses or requests, and serves one thread.
+
+    Attributes:
+        name: What `runner=` and `draft_stats.runner` call it.
+        limits: The layouts and sizes that it takes.
+    """
+
+    name: str
+    limits: Limits
+
+    @abstractmethod
+    def open(self, entries: list[Tensor] | None = None) -> int:
+        """Opens a row and returns its number. It is empty, or starts with a copy of `entries`."""
+
+    @abstractmethod
+    def close(self, row: int) -> None:
+        """Frees all that a row holds."""
+
+    @abstractmethod
+    def length(self, row: int) -> int:
+        """Returns how many tokens a row's cache holds."""
+
+    def has_room(self, lengths: list[int]) -> bool:
+        """Whether its KV cache can hold open rows of these lengths at once, beside the parked ones."""
+        return True
+
+    @abstractmethod
+    def run(self, plan: Plan) -> list[RowOutput]:
+        """Runs one forward, and returns an output for each row of the plan. No row changes until `keep`."""
+
+    @abstractmethod
+    def keep(self, paths: list[list[int]]) -> None:
+        """Adds to each row of the last plan its prompt tokens and a path, as indices in its tree from the root down.
+
+        An empty path leaves its row as it was. No row may be opened or closed between `run` and `keep`.
+        """
+
+    @abstractmethod
+    def entries(self, row: int) -> list[Tensor]:
+        """Returns a copy of a row's cache: the keys, then the values, of each layer, all (heads, length, width)."""
+
+    @abstractmethod
+    def copy(self, row: int, length: int) -> int:
+        """Opens a row that starts with the first `length` tokens of another."""
+
+    @abstractmethod
+    def park(self, row: int) -> int:
+        """Sets aside a row that from now on is only copied or closed. Returns the bytes that it takes."""

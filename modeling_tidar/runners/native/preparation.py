@@ -1,0 +1,88 @@
+"""Prepares a model for the native runner, and keeps that up to date."""
+
+import threading
+import warnings
+from dataclasses import dataclass
+
+import torch
+
+from ...drafter.parts import ModelParts
+from ...drafting.plan import Limits
+from ..watch import Watch
+from . import library
+from .balance import Balance
+from .description import describe
+from .matrices import Matrices
+from .obstacles import obstacle_in_call, obstacle_in_layers
+from .pages import MappedFiles
+from .probe import matches_plain
+from .rotary import RotaryTables
+from .runner import NativeModel, NativeRunner
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    """The outcome for one state of a model: what its runners share, or why there can be none."""
+
+    choices: tuple[str, str | None]
+    watch: Watch
+    outcome: NativeModel | str
+
+
+class NativeRunners:
+    """Makes the native runners of one model. Threads may share it."""
+
+    _has_warned = False
+
+    def __init__(self) -> None:
+        self._prepared: _Prepared | None = None
+        self._lock = threading.Lock()
+
+    def new(self, model: ModelParts, weights: str | None) -> NativeRunner:
+        """Returns a runner without rows. Raises `NotImplementedError`, with the reason, where there can be none."""
+        with self._lock:
+            if self._prepared and not self._prepared.watch.has_same_weights(model):
+                self._prepared = None  # At once, since it keeps the old weights in memory.
+            if obstacle := obstacle_in_call(model) or self._missing_library():
+                raise NotImplementedError(obstacle)
+            choices, prepared = (library.instruction_set(), weights), self._prepared
+            if not (prepared and prepared.choices == choices and prepared.watch.has_same_modules()):
+                # What was prepared stays meanwhile: it fits again once a hook is removed, or train mode ends.
+                if obstacle := obstacle_in_layers(model):
+                    raise NotImplementedError(obstacle)
+                self._prepared = prepared = None
+                self._prepared = prepared = _prepare(model, *choices)
+        if isinstance(prepared.outcome, str):
+            raise NotImplementedError(prepared.outcome)
+        return NativeRunner(prepared.outcome)
+
+    @staticmethod
+    def _missing_library() -> str | None:
+        if library.cpp is None and not NativeRunners._has_warned:
+            NativeRunners._has_warned = True
+            warnings.warn(
+                f"TiDAR is several times slower without its native runner: {library.why_missing}.", stacklevel=1
+            )
+        return library.why_missing
+
+
+@torch.no_grad()
+def _prepare(model: ModelParts, instructions: str, weights: str | None) -> _Prepared:
+    backbone = model.backbone
+    files = MappedFiles() if weights else None
+    matrices = Matrices(instructions, files, Balance(backbone, files) if files else None)
+    outcome: NativeModel | str
+    try:
+        core = describe(model, matrices, weights)
+        limits = Limits.of(model, pads=False, grain=core.slot_grain)
+        rotary = RotaryTables(backbone.decoder.get_submodule("rotary_emb"), backbone.positions)
+        sizes = backbone.config.num_hidden_layers, backbone.embeddings.embedding_dim
+        outcome = NativeModel(core, limits, rotary, *sizes, backbone.embeddings.weight.dtype)
+    except NotImplementedError as error:
+        outcome = str(error)
+    else:
+        if not matches_plain(model, outcome, weights, files):
+            outcome = f"with the instruction set {instructions}, its logits are not those of the model's own layers"
+            warnings.warn(f"Not using the native runner, which is several times faster: {outcome}.", stacklevel=1)
+    watch = Watch(model, [*matrices.exact_copies, *backbone.decoder.buffers()], matrices.rough_copies.values())
+    return _Prepared((instructions, weights), watch, outcome)

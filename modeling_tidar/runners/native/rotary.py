@@ -1,0 +1,47 @@
+"""Tables of rotary positions. The backbone's own module computes them, so every kind of scaling works."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ...backbone.positions import Positions
+
+_PAGE = 1024
+
+
+def kinds_of(rotary: Any) -> list[str | None]:
+    """Returns the kinds of layer that have a table of their own, or `[None]` where all share one."""
+    return list(rotary.rope_type) if isinstance(rotary.rope_type, dict) else [None]
+
+
+class RotaryTables:
+    """Gives for each kind of layer the (2, positions, pairs) cosines and sines. Threads may share it."""
+
+    def __init__(self, rotary: nn.Module, positions: Positions) -> None:
+        types = rotary.rope_type.values() if isinstance(rotary.rope_type, dict) else ()
+        if any("dynamic" in own or own == "longrope" for own in types):
+            raise NotImplementedError("one kind of its layers has rotary positions that change with the text's length")
+        self._rotary, self._positions = copy.deepcopy(rotary), positions
+        self._tables = self._compute(0, 1)  # This also takes dynamic positions back to their original frequencies.
+        self._tables = [table[:, :0] for table in self._tables]
+
+    def up_to(self, length: int, reach: int) -> list[np.ndarray]:
+        """Returns the tables for a step whose longest text has `length` tokens, and whose slots end before `reach`."""
+        if self._positions.rescales_at(length):
+            return self._compute(0, length, copy.deepcopy(self._rotary))
+        limit = self._positions.drafting_limit if self._positions.rescales_at(reach + _PAGE) else None
+        tables = self._tables
+        while (held := tables[0].shape[1]) < min(reach, limit or reach):
+            # Whole pages at fixed places, so that an entry's bits do not depend on which text came first.
+            page = self._compute(held, min(held + _PAGE, limit or held + _PAGE))
+            tables = [np.concatenate(pair, 1) for pair in zip(tables, page, strict=True)]
+        self._tables = tables
+        return tables
+
+    def _compute(self, start: int, end: int, rotary: nn.Module | None = None) -> list[np.ndarray]:
+        rotary, positions = rotary or self._rotary, torch.arange(start, end, device="cpu")[None]
+        tables = [rotary(positions.float(), positions, *filter(None, [kind])) for kind in kinds_of(rotary)]
+        return [torch.cat(pair).chunk(2, -1)[0].contiguous().numpy() for pair in tables]

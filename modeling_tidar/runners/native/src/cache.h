@@ -1,0 +1,40 @@
+// The keys and values of one row.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "model.h"
+
+namespace tidar {
+
+// It does not know the row's length. A step writes its fresh entries past that, and `keep` moves the path together.
+class Cache {
+ public:
+  explicit Cache(std::shared_ptr<const Model> model) : model_(std::move(model)), layers_(model_->layers.size()) {}
+
+  const Model& model() const { return *model_; }
+  int capacity() const { return capacity_; }
+  size_t bytes() const { return layers_.size() * 2 * model_->kv_heads * strip_bytes(capacity_); }
+  Entries entries(int layer, int head) const;
+
+  // Makes room for `count` entries, and keeps what it holds.
+  void reserve(int count);
+  // Moves the entry at `start + indices[i]` to `start + i`. The indices must rise.
+  void keep(ThreadPool& pool, int start, const std::vector<int>& indices);
+  // Returns a cache with the first `length` entries, to the bit, and nothing of the others.
+  Cache prefix(int length) const;
+  // Copy a layer's first `length` entries from or to floats of the shape (keys and values, heads, length, width).
+  void write(int layer, int length, const float* from);
+  void read(ThreadPool& pool, int layer, int length, float* to) const;
+
+ private:
+  size_t strip_bytes(int capacity) const;
+
+  std::shared_ptr<const Model> model_;
+  // For each layer a strip for the keys, and one for the values, of each head.
+  std::vector<std::shared_ptr<char>> layers_;
+  int capacity_ = 0;
+};
+
+}  // namespace tidar

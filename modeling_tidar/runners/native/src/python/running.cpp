@@ -1,0 +1,170 @@
+// What Python runs a model with. Each call checks its sizes first, and those that compute release the GIL.
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "../block.h"
+#include "../cores.h"
+#include "arrays.h"
+
+namespace tidar {
+namespace {
+
+using namespace nb::literals;
+using Ints = std::vector<int>;
+// A row's cache, start, tokens, parents, anchors, root and embeddings, as `Part` has them.
+using PartArguments = std::tuple<Cache*, int, Ints, Ints, Ints, int, FloatArray<2>>;
+
+thread_local double seconds_inside = 0;
+
+// Runs `work` without the GIL, and counts its time.
+void compute(int threads, const std::function<void(ThreadPool&)>& work) {
+  nb::gil_scoped_release release;
+  const double start = wall_seconds();
+  ThreadPool::run(threads, work);
+  seconds_inside += wall_seconds() - start;
+}
+
+auto run(Workspace& workspace, const Model& model, const std::vector<FloatArray<3>>& tables, int threads,
+         const std::vector<PartArguments>& rows) {
+  std::vector<Part> parts;
+  for (const auto& [cache, start, tokens, parents, anchors, root, embeds] : rows) {
+    require(embeds.shape(0) <= tokens.size() && embeds.shape(1) == size_t(model.width()), "The embeddings do not fit.");
+    parts.push_back({cache, start, tokens, parents, anchors, root, span_of(embeds)});
+  }
+  std::vector<Angles> angles;
+  for (const FloatArray<3>& table : tables) {
+    require(table.shape(0) == 2, "A rotary table holds cosines and sines.");
+    angles.push_back(
+        {table.data(), table.data() + table.size() / 2, checked_size(table.shape(1)), checked_size(table.shape(2))});
+  }
+  Step step(model, parts, angles, workspace);
+  const size_t wanted = step.slots().wanted().size(), masks = step.slots().masks();
+  const size_t vocabulary = model.vocabulary(), width = model.width();
+  Result logits(wanted * vocabulary), states(wanted * width), mask_states(masks * width);
+  std::vector<bool> are_finite;
+  Ints top(wanted);
+  compute(threads, [&](ThreadPool& pool) {
+    are_finite = step.run(pool, logits.data(), mask_states.data());
+    pool.each(wanted, [&](int line, int) {
+      top[line] = model.kernels->likeliest(logits.data() + line * vocabulary, vocabulary);
+      std::copy_n(step.state(line), width, states.data() + line * width);
+    });
+  });
+  return std::tuple(logits.as_array({wanted, vocabulary}), top, states.as_array({wanted, width}),
+                    mask_states.as_array({masks, width}), are_finite);
+}
+
+NewArray logits_of(Workspace& workspace, const Model& model, const FloatArray<2>& states, int threads) {
+  const size_t count = checked_size(states.shape(0)), vocabulary = model.vocabulary(), width = model.width();
+  require(states.shape(1) == width, "The states do not have the model's width.");
+  Result logits(count * vocabulary);
+  const auto state_of = [&](int line, float*) { return states.data() + line * width; };
+  compute(threads,
+          [&](ThreadPool& pool) { compute_logits(model, pool, workspace.projector, count, state_of, logits.data()); });
+  return logits.as_array({count, vocabulary});
+}
+
+auto likely(const Model& model, const FloatArray<2>& logits, int count, int threads) {
+  require(logits.shape(1) == size_t(model.vocabulary()) && count > 0, "The logits do not fit the model.");
+  std::vector<Offer> offers(logits.shape(0));
+  compute(threads, [&](ThreadPool& pool) {
+    pool.each(checked_size(offers.size()), [&](int line, int) {
+      offers[line] = likely_tokens(model, logits.data() + line * logits.shape(1), count);
+    });
+  });
+  return offers;
+}
+
+// One projection by itself. Its update applies where `is_mask` says so.
+NewArray project(Workspace& workspace, const Projection& projection, const FloatArray<2>& inputs,
+                 const Array<bool, 1>& is_mask, int threads) {
+  const size_t count = checked_size(inputs.shape(0)), width = inputs.shape(1), outputs = projection.outputs();
+  require(projection && width == size_t(projection.first().columns()), "The inputs do not fit the projection.");
+  require(!is_mask.is_valid() || is_mask.size() == count, "Each slot is a mask or a token.");
+  Ints order(count);
+  std::iota(order.begin(), order.end(), 0);
+  const auto gets_update = [&](int slot) { return is_mask.is_valid() && projection.down() && is_mask(slot); };
+  const int masks = std::stable_partition(order.begin(), order.end(), gets_update) - order.begin();
+  Result result(count * outputs);
+  float* lines = masks ? workspace.wide.reserve(count * outputs) : result.data();
+  const auto input_of = [&](int line, float*) { return inputs.data() + order[line] * width; };
+  compute(threads,
+          [&](ThreadPool& pool) { workspace.projector.project(pool, projection, count, masks, input_of, lines); });
+  for (size_t line = 0; masks && line < count; ++line)
+    std::copy_n(lines + line * outputs, outputs, result.data() + order[line] * outputs);
+  return result.as_array({count, outputs});
+}
+
+void write_layer(Cache& cache, int layer, const FloatArray<4>& entries) {
+  const Model& model = cache.model();
+  require(entries.shape(0) == 2 && entries.shape(1) == size_t(model.kv_heads) &&
+              entries.shape(3) == size_t(model.head_width),
+          "The cache is of a model with other sizes.");
+  cache.write(layer, checked_size(entries.shape(2)), entries.data());
+}
+
+NewArray read_layer(const Cache& cache, int layer, size_t length, int threads) {
+  require(length <= size_t(cache.capacity()), "The cache has no such entries.");
+  const size_t heads = cache.model().kv_heads, width = cache.model().head_width;
+  Result entries(2 * heads * length * width);
+  compute(threads, [&](ThreadPool& pool) { cache.read(pool, layer, length, entries.data()); });
+  return entries.as_array({2, heads, length, width});
+}
+
+void keep(Cache& cache, int start, const Ints& indices, int threads) {
+  compute(threads, [&](ThreadPool& pool) { cache.keep(pool, start, indices); });
+}
+
+// A tree's first level passes the `known` tokens, and so starts the block again.
+auto offer(Block& block, Workspace& workspace, const Ints& known, const Ints& parents, const Ints& tokens, int width,
+           const Array<double, 1>& uniforms, float weight, int threads) {
+  std::vector<Offer> offers;
+  compute(threads, [&](ThreadPool& pool) {
+    if (!known.empty()) block.start(pool, workspace, known);
+    offers = block.offer(pool, workspace, parents, tokens, width, {span_of(uniforms), weight});
+  });
+  return offers;
+}
+
+// Does nothing but read a model's weights, which no step can beat.
+void read_weights(const Model& model, int threads) {
+  compute(threads, [&](ThreadPool& pool) { model.read_weights(pool); });
+}
+
+}  // namespace
+
+void bind_running(nb::module_& module) {
+  nb::class_<Cache>(module, "Cache")
+      .def(nb::init<std::shared_ptr<const Model>>(), "model"_a)
+      .def("reserve", &Cache::reserve)
+      .def("bytes", &Cache::bytes)
+      .def("prefix", &Cache::prefix, nb::call_guard<nb::gil_scoped_release>())
+      .def("keep", &keep)
+      .def("write", &write_layer)
+      .def("read", &read_layer);
+  nb::class_<Workspace>(module, "Workspace")
+      .def(nb::init<>())
+      .def("run", &run)
+      .def("logits", &logits_of)
+      .def("project", &project, "projection"_a, "inputs"_a, "is_mask"_a.none(), "threads"_a);
+  nb::class_<Block>(module, "Block")
+      .def(
+          "__init__",
+          [](Block* self, std::shared_ptr<const Model> model, const FloatArray<2>& states) {
+            new (self) Block(std::move(model), span_of(states));
+          },
+          "model"_a, "states"_a)
+      .def("start_from", [](Block& block, const FloatArray<1>& state) { block.start_from(span_of(state)); })
+      .def("offer", &offer, "workspace"_a, "known"_a, "parents"_a, "tokens"_a, "width"_a, "uniforms"_a.none(),
+           "weight"_a, "threads"_a);
+  module.def("likely_tokens", &likely);
+  module.def("read_weights", &read_weights);
+  module.def("seconds_inside", [] { return seconds_inside; });
+}
+
+}  // namespace tidar

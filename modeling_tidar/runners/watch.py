@@ -1,0 +1,79 @@
+"""Tells whether a model is still the one that a tuned runner was prepared for."""
+
+import copy
+import itertools
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..drafter.parts import ModelParts
+from ..internals import edits_of
+
+_SAMPLES = 16
+
+
+def _roots(model: ModelParts) -> list[nn.Module]:
+    return [model.backbone.decoder, model.backbone.output_layer, model.drafter]
+
+
+def _bytes_of(tensor: Tensor) -> np.ndarray:
+    """Returns the (values, bytes of a value) memory of a CPU tensor. It is a copy only if the tensor has gaps."""
+    in_memory_order = tensor.detach().permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    return np.from_dlpack(in_memory_order.reshape(-1, 1).view(torch.uint8))
+
+
+def _digest(tensor: Tensor) -> int:
+    import xxhash  # A model on a GPU has no copies, and runs without this package.
+
+    return xxhash.xxh3_64_intdigest(_bytes_of(tensor))
+
+
+class Watch:
+    """Remembers a model's modules, its config, where its tensors lie, and what those hold that a runner has copied.
+
+    Args:
+        model: The model.
+        hashed: CPU tensors whose copies decide tokens. Each check reads them whole, so it misses no edit.
+        sampled: CPU tensors whose copies only guess, or are the snapshot that `weights=` asks for. A check reads their
+            count of edits and a few values, so it can miss a small edit through `.data`.
+    """
+
+    def __init__(self, model: ModelParts, hashed: Iterable[Tensor] = (), sampled: Iterable[Tensor] = ()) -> None:
+        self._roots, self._hashed, self._sampled = _roots(model), list(hashed), list(sampled)
+        self._tensors = [
+            tensor for root in self._roots for tensor in itertools.chain(root.parameters(), root.buffers())
+        ]
+        # These are views, so they follow the tensors' memory.
+        self._samples = [values[:: len(values) // _SAMPLES | 1] for values in map(_bytes_of, self._sampled)]
+        self._config = copy.deepcopy(vars(model.backbone.config))
+        self._addresses, self._contents = self._current_addresses(), self._current_contents()
+        self._attributes = [vars(module) for root in self._roots for module in root.modules()]
+        # A module's children, weights and hooks lie in dictionaries among its attributes.
+        self._saved = [
+            {name: dict(value) if isinstance(value, dict) else value for name, value in attributes.items()}
+            for attributes in self._attributes
+        ]
+
+    def has_same_modules(self) -> bool:
+        """Whether each module has the attributes that it had: children, tensors, hooks, settings and train mode."""
+        try:
+            return self._attributes == self._saved
+        except RuntimeError:  # A tensor was replaced, and two tensors have no single answer to `==`.
+            return False
+
+    def has_same_weights(self, model: ModelParts) -> bool:
+        """Whether the config is the same, the tensors lie where they lay, and the copied ones hold what they held."""
+        return (
+            _roots(model) == self._roots
+            and self._current_addresses() == self._addresses
+            and self._current_contents() == self._contents
+            and vars(model.backbone.config) == self._config
+        )
+
+    def _current_addresses(self) -> list[object]:
+        return [(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) for tensor in self._tensors]
+
+    def _current_contents(self) -> list[object]:
+        return [*map(_digest, self._hashed), *map(edits_of, self._sampled), *map(np.ndarray.tobytes, self._samples)]

@@ -1,0 +1,209 @@
+// Attention against a loop in double precision, and whole steps against each other.
+#include <algorithm>
+
+#include "block.h"
+#include "harness.h"
+#include "instructions.h"
+
+namespace tidar {
+namespace {
+
+constexpr int kWidth = 24, kHeadWidth = 72, kVocabulary = 37, kPositions = 128;
+
+TEST(attention_sees_what_it_should) {
+  constexpr int kEntries = 160, kStride = 512;
+  const std::vector<int> extras = {141, 150, 159};
+  const Sight sights[] = {{0, 140, 3, extras.data()}, {77, 139, 0, nullptr},       {141, 140, 3, extras.data()},
+                          {0, 1, 0, nullptr},         {40, 126, 3, extras.data()}, {128, 126, 3, extras.data()}};
+  for (Format format : {Format::f32, Format::bf16})
+    for (int count = 1; count <= kernels.queries(format); count += count < 4 ? 1 : 2) {
+      const auto memory = allocate(2 * kEntries * 96 * 4);
+      const Entries entries{memory.get(), memory.get() + kEntries * 96 * 4, format, kHeadWidth};
+      const Numbers keys = random_numbers(kEntries * kHeadWidth), values = random_numbers(keys.size());
+      for (int i = 0; i < kEntries; ++i) kernels.put_entry(entries, i, &keys[i * kHeadWidth], &values[i * kHeadWidth]);
+      const Numbers inputs = random_numbers(count * kHeadWidth);
+      Numbers found(inputs.size()), expected(inputs.size()), scratch(kernels.queries(format) * kStride, NAN);
+      std::vector<Query> queries;
+      for (int q = 0; q < count; ++q) {
+        const Sight& sight = sights[q % 6];
+        queries.push_back({&inputs[q * kHeadWidth], &found[q * kHeadWidth], sight});
+        double total = 0, sums[kHeadWidth] = {};
+        for (int index = sight.first; index < sight.shared + sight.extra_count; ++index) {
+          const int at = kHeadWidth * (index < sight.shared ? index : extras[index - sight.shared]);
+          double score = 0;
+          for (int i = 0; i < kHeadWidth; ++i) score += 0.25 * inputs[q * kHeadWidth + i] * keys[at + i];
+          const double weight = std::exp(3 * std::tanh(score / 3));
+          total += weight;
+          for (int i = 0; i < kHeadWidth; ++i) sums[i] += weight * values[at + i];
+        }
+        for (int i = 0; i < kHeadWidth; ++i) expected[q * kHeadWidth + i] = sums[i] / total;
+      }
+      kernels.attend(entries, queries.data(), count, 0.25, 3, scratch.data(), kStride);
+      const bool rounds_weights = format == Format::bf16 && std::string(kernels.name).ends_with("amx");
+      EXPECT(distance(found, expected) < (rounds_weights ? 3e-3 : 1e-5));
+    }
+}
+
+// A model with every feature, whose weights are the same for any instruction set and format.
+std::shared_ptr<Model> random_model(const Kernels& kernels, Format format) {
+  rng.seed(1);
+  const auto matrix = [&](int rows, int columns, Format own) {
+    return matrix_of(kernels, random_numbers(rows * columns, 1 / std::sqrt(columns)), rows, own);
+  };
+  const auto projection = [&](int rows, int columns) {
+    const Linear layer{matrix(rows, columns, format), vector_of(random_numbers(rows), Format::bf16),
+                       matrix(rows, 8, format)};
+    return Projection({layer}, matrix(8, columns, format));
+  };
+  const auto norm = [&](int width) { return Norm{vector_of(random_numbers(width, 0.1), Format::f16), 1, 1e-6}; };
+  const Settings settings{2, 1,  kHeadWidth, format == Format::f32 ? format : Format::bf16, true, 2, 1.5, 0.5,
+                          2, 30, 100};
+  const auto model = std::make_shared<Model>(Model{settings,
+                                                   &kernels,
+                                                   matrix(kVocabulary, kWidth, Format::bf16),
+                                                   matrix(3, kWidth, Format::f32),
+                                                   {},
+                                                   norm(kWidth),
+                                                   projection(kVocabulary, kWidth),
+                                                   {}});
+  for (int window : {0, 3})
+    model->layers.push_back(
+        {{norm(kWidth), projection(4 * kHeadWidth, kWidth), projection(kWidth, 2 * kHeadWidth), norm(kWidth)},
+         {norm(kWidth), projection(16, kWidth), projection(kWidth, 8), {}},
+         norm(kHeadWidth),
+         norm(kHeadWidth),
+         window ? 0 : -1,
+         window,
+         0.2,
+         20});
+  model->guessing = {model->head, model->embeddings, projection(2 * kWidth, 3 * kWidth),
+                     projection(kWidth, 2 * kWidth)};
+  model->check();
+  return model;
+}
+
+struct Ran {
+  Numbers logits, states;
+  std::vector<bool> are_finite;
+
+  Numbers line(int index) const { return {&logits[index * kVocabulary], &logits[index * kVocabulary] + kVocabulary}; }
+};
+
+Ran run(const Model& model, const std::vector<Part>& parts, int threads = 2) {
+  Numbers cosines(kPositions * 7), sines(cosines);
+  for (size_t i = 0; i < sines.size(); ++i) cosines[i] = std::cos(i), sines[i] = std::sin(i);
+  const std::vector<Angles> angles = {{cosines.data(), sines.data(), kPositions, 7}};
+  Workspace workspace;
+  Step step(model, parts, angles, workspace);
+  Ran ran{Numbers(step.slots().wanted().size() * kVocabulary), Numbers(step.slots().masks() * kWidth), {}};
+  ThreadPool::run(threads,
+                  [&](ThreadPool& pool) { ran.are_finite = step.run(pool, ran.logits.data(), ran.states.data()); });
+  return ran;
+}
+
+Part chain(Cache& cache, int start, const std::vector<int>& tokens, const std::vector<int>& anchors = {}) {
+  Part part{&cache, start, tokens, {}, anchors, 0, {}};
+  for (int index = 0; index < int(tokens.size()); ++index) part.parents.push_back(index - 1);
+  return part;
+}
+
+TEST(any_layout_gives_the_same_bits) {
+  for (Format format : {Format::f32, Format::bf16, Format::int4}) {
+    const auto model = random_model(kernels, format);
+    std::vector<int> text(36);
+    for (int& token : text) token = rng() % kVocabulary;
+    Cache whole(model), stepped(model), other(model);
+    const Ran expected = run(*model, {chain(whole, 0, text, {33})}, 1);
+
+    run(*model, {chain(stepped, 0, {text.begin(), text.begin() + 30})});
+    // The path branches before position 32, where AMX starts a new page.
+    const Part tree{&stepped, 30, {text[30], 5, 6, text[31], 7, text[32], text[33]}, {-1, 0, 1, 0, 3, 3, 5}, {2, 6},
+                    0,        {}};
+    const Ran found = run(*model, {chain(other, 0, {1, 2}), tree});
+    EXPECT(have_same_bits(found.line(2 + 6), expected.line(33)));
+    EXPECT(have_same_bits({found.states.begin() + 3 * kWidth, found.states.end()}, expected.states));
+    EXPECT(found.are_finite == std::vector<bool>(2, true));
+    ThreadPool::run(2, [&](ThreadPool& pool) { stepped.keep(pool, 30, {0, 3, 5, 6}); });
+    stepped.reserve(1000);
+    EXPECT(have_same_bits(run(*model, {chain(stepped, 34, {text[34]})}).logits, expected.line(34)));
+
+    Numbers entries(2 * 35 * kHeadWidth);
+    for (int layer : {0, 1}) {
+      ThreadPool::run(2, [&](ThreadPool& pool) { stepped.read(pool, layer, 35, entries.data()); });
+      other.write(layer, 35, entries.data());
+    }
+    EXPECT(have_same_bits(run(*model, {chain(other, 35, {text[35]})}).logits, expected.line(35)));
+  }
+}
+
+TEST(all_instruction_sets_agree) {
+  const auto step_of = [](const Kernels& own, Format format) {
+    const auto model = random_model(own, format);
+    Cache cache(model);
+    return run(*model, {chain(cache, 0, {3, 1, 4, 1, 5}, {4})});
+  };
+  const Ran expected = step_of(kernels_named("portable"), Format::f32);
+  for (auto [format, tolerance] : {std::pair{Format::f32, 1e-5}, {Format::bf16, 0.01}, {Format::int8, 0.04}}) {
+    const Ran found = step_of(kernels, format);
+    EXPECT(distance(found.logits, expected.logits) < tolerance && distance(found.states, expected.states) < tolerance);
+  }
+}
+
+TEST(bad_parts_are_refused) {
+  const auto model = random_model(kernels, Format::f32);
+  Cache cache(model), foreign(random_model(kernels, Format::f32));
+  cache.reserve(kPositions);
+  const std::function<void(Part&)> faults[] = {
+      [](Part& part) { part.cache = nullptr; },    [&](Part& part) { part.cache = &foreign; },
+      [](Part& part) { part.start = -1; },         [](Part& part) { part.start = kPositions - 1; },
+      [](Part& part) { part.start = 1 << 30; },    [](Part& part) { part.tokens[1] = kVocabulary; },
+      [](Part& part) { part.tokens[0] = -1; },     [](Part& part) { part.tokens = part.parents = {}; },
+      [](Part& part) { part.parents[1] = 1; },     [](Part& part) { part.parents[0] = -2; },
+      [](Part& part) { part.parents.pop_back(); }, [](Part& part) { part.anchors = {2}; },
+      [](Part& part) { part.root = 3; },
+  };
+  for (const auto& fault : faults) {
+    Part part = chain(cache, 0, {1, 2});
+    fault(part);
+    EXPECT(is_refused([&] { run(*model, {part}); }));
+  }
+  EXPECT(is_refused([&] { run(*model, {chain(cache, 0, {1}), chain(cache, 0, {1})}); }));
+  for (const std::vector<int>& path : {std::vector{1, 1}, {-1}, {1 << 30}})
+    EXPECT(is_refused([&] { ThreadPool::run(1, [&](ThreadPool& pool) { cache.keep(pool, 0, path); }); }));
+  model->heads = 3;
+  EXPECT(is_refused([&] { model->check(); }));
+}
+
+TEST(a_block_offers_probabilities_and_survives_anything) {
+  const auto model = random_model(kernels, Format::int8);
+  Workspace workspace;
+  ThreadPool::run(2, [&](ThreadPool& pool) {
+    Block block(model, random_numbers(3 * kWidth)), spoiled(model, Numbers(3 * kWidth, NAN));
+    EXPECT(is_refused([&] { block.offer(pool, workspace, {0}, {1}, 4, {}); }));
+    block.start(pool, workspace, {1});
+    EXPECT(is_refused([&] { block.offer(pool, workspace, {1}, {1}, 4, {}); }));
+    EXPECT(is_refused([&] { block.offer(pool, workspace, {0}, {kVocabulary}, 4, {}); }));
+    const Offer offer = block.offer(pool, workspace, {0}, {1}, 100, {})[0];
+    float sum = 0;
+    for (auto [token, chance] : offer) sum += chance;
+    EXPECT(offer.size() == kVocabulary && std::abs(sum - 1) < 1e-5 && offer[0].second > offer[1].second);
+    std::vector<double> uniforms(kVocabulary, 0.5);
+    uniforms[11] = 1e-30;
+    EXPECT(block.offer(pool, workspace, {0, 0}, {2, 3}, 1, {uniforms, 1})[1][0].first == 11);
+    EXPECT(is_refused([&] { block.offer(pool, workspace, {0}, {1}, 4, {}); }));
+    Block bare(model, {});
+    EXPECT(is_refused([&] { bare.start(pool, workspace, {1}); }));
+    EXPECT(is_refused([&] { bare.start_from(random_numbers(kWidth - 1)); }));
+    for (Block* own : {&bare, &block}) {
+      own->start_from(random_numbers(kWidth));
+      own->start(pool, workspace, {1});
+      for (int level = 0; level < 4; ++level) EXPECT(own->offer(pool, workspace, {0, 0}, {2, 3}, 4, {})[1].size() == 4);
+    }
+    EXPECT(likely_tokens(*model, Numbers(kVocabulary, NAN).data(), 4).empty());
+    spoiled.start(pool, workspace, {1, 2});
+    EXPECT(!(spoiled.offer(pool, workspace, {0}, {2}, 4, {})[0][0].second > 0));
+  });
+}
+
+}  // namespace
+}  // namespace tidar
