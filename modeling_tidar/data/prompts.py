@@ -1,9 +1,8 @@
 """Reads prompts, and turns them into tokens the same way for training, generating and benchmarks."""
 
-from typing import cast
-
 from transformers import PreTrainedTokenizerBase
 
+from .encoding import encode_chat
 from .files import file_format
 from .tables import cell_of, in_row, open_table, text_of
 
@@ -11,8 +10,7 @@ from .tables import cell_of, in_row, open_table, text_of
 def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str, chat: bool = True) -> list[int]:
     """Returns the prompt as a user's turn, or as plain text where there is no chat template."""
     if chat and tokenizer.chat_template:
-        turn = [{"role": "user", "content": prompt}]
-        return cast(list[int], tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=False))
+        return encode_chat(tokenizer, [{"role": "user", "content": prompt}], add_generation_prompt=True)
     return tokenizer(prompt, verbose=False)["input_ids"]
 
 

@@ -1,15 +1,17 @@
 """Renders a chat with a tokenizer's template, and finds out what the template leaves out."""
 
 import contextlib
+import functools
 import itertools
 import json
-from typing import Any, cast
+from typing import Any
 
 import jinja2
 from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from .chats import Chat, Turn
+from .encoding import ChatEncoder, Messages, RenderedChat
 
 # Stands for a message's content, to find where a template puts it.
 MARK = "Zq7Mark7qZ"
@@ -29,36 +31,35 @@ def _renamed(call: dict[str, Any]) -> dict[str, Any]:
     return call | {"function": call["function"] | {"name": MARK}}
 
 
-def _lacks_content(turns: list[Turn]) -> bool:
-    """`apply_chat_template` may take such a key out, and R1's template shows a call only beside it."""
-    return any(turn["content"] is None for turn in turns)
-
-
 class Template:
     """A tokenizer's chat template, with the `variables` that it is given besides the chat."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, **variables: Any) -> None:
-        self.tokenizer, self.variables = tokenizer, variables
+        self.tokenizer, self.variables, self.encoder = tokenizer, variables, ChatEncoder(tokenizer)
 
     def render(self, turns: list[Turn], tools: list[Any] | None, opens: bool = False) -> str:
-        """Returns the text of a chat. If it `opens`, that ends with the start of an answer."""
+        """Returns the text of a chat, escaped for `encoder.encode`. If it `opens`, it ends with an answer's start."""
+        return self.encoder.render(functools.partial(self._apply, opens=opens), turns, tools)
+
+    def _apply(self, turns: Messages, tools: list[Any] | None, opens: bool) -> str:
         tokenizer = self.tokenizer
         options: dict[str, Any] = self.variables | {"add_generation_prompt": opens}
         try:
-            if _lacks_content(turns):
+            # `apply_chat_template` drops a content of None, and R1's template shows a call only beside one.
+            if any(turn["content"] is None for turn in turns):
                 options |= {"chat_template": tokenizer.get_chat_template(None, tools), **tokenizer.special_tokens_map}
-                return render_jinja_template([turns], tools, **options)[0][0]
-            return str(tokenizer.apply_chat_template(turns, tools, tokenize=False, **options))
+                return render_jinja_template([list(turns)], tools, **options)[0][0]
+            return str(tokenizer.apply_chat_template(list(turns), tools, tokenize=False, **options))
         except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"the chat template refuses it: {error}") from error
 
+    def rendered_prompt(self, turns: list[Turn], tools: list[Any] | None) -> RenderedChat:
+        """Returns the chat that asks for the next answer, not yet tokenized."""
+        return RenderedChat(self.encoder, self.render(turns, tools, True))
+
     def prompt(self, turns: list[Turn], tools: list[Any] | None) -> list[int]:
         """Returns the tokens that ask for the next answer."""
-        text = self.render(turns, tools, True)
-        if getattr(self.tokenizer, "sanitize_control_tokens", False):  # Only this call keeps them as text.
-            options: dict[str, Any] = self.variables | {"add_generation_prompt": True, "return_dict": False}
-            return cast(list[int], self.tokenizer.apply_chat_template(turns, tools, **options))
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return self.rendered_prompt(turns, tools).ids()
 
     def showing_calls(self, chat: Chat) -> list[Turn] | None:
         """Returns the turns with their tool calls in a form that the template shows, if there is one.

@@ -38,14 +38,11 @@ class ChatTokens:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, stops: Collection[int], note: Callable[[str], None]) -> None:
         self.tokenizer, self._note, self._template = tokenizer, note, Template(tokenizer)
-        self._render = self._template.render
+        self._render, self._encode = self._template.render, self._template.encoder.encode
         self.end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self._stops = {*stops, *self.end}
         self._markers = {*tokenizer.added_tokens_decoder, *self._stops}
         self._checked = {"user", "assistant"}
-
-    def _encode(self, text: str) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def fitted(self, chat: Chat) -> Chat:
         """Returns the chat with its tool calls in a form that the template shows. Call it before the other methods."""
@@ -83,7 +80,7 @@ class ChatTokens:
         """Returns what the model sees when it is to write the turn at `index`."""
         if not self.tokenizer.chat_template:
             return self.tokenizer(chat.turns[0]["content"], verbose=False)["input_ids"]
-        return self._encode(self._render(chat.turns[:index], chat.tools, True))
+        return self._template.prompt(chat.turns[:index], chat.tools)
 
     def exchange(self, chat: Chat, index: int) -> tuple[list[int], list[int]]:
         """Returns the prompt of the answer at `index`, and that answer up to the token that ends it."""
@@ -92,14 +89,15 @@ class ChatTokens:
         before = self._render(chat.turns[:index], chat.tools, True)
         through = self._render(chat.turns[: index + 1], chat.tools)
         text = through[len(before) :] if through.startswith(before) else self._diverging(chat, index)
-        text = self._with_thoughts(before, text, chat.turns[index])
+        answer = self._template.encoder.escaped_message(chat.turns[index])
+        text = self._with_thoughts(before, text, answer)
         # Alone, a text may get a space in front. After the prompt, it may merge with the prompt's last token.
         prompt = self._encode(before)
         for lead in (before, "\n", self.tokenizer.eos_token or "", ""):
             start, ids = prompt if lead is before else self._encode(lead), self._encode(lead + text)
             if ids[: len(start)] == start:
                 break
-        return prompt, self._ended(ids[len(start) :], chat.turns[index])
+        return prompt, self._ended(ids[len(start) :], answer)
 
     def _diverging(self, chat: Chat, index: int) -> str:
         """Returns an answer's text where the finished chat does not start with the answer's prompt."""
@@ -130,7 +128,7 @@ class ChatTokens:
 
     def _ended(self, answer: list[int], turn: Turn) -> list[int]:
         """Cuts off what a template adds after the token at which the model stops."""
-        # A text can spell such a token too, as HTML does with </s>.
+        # The answer's text may spell a stop token that the template never writes, and that is therefore not escaped.
         spelled = sum(token in self._stops for token in self._encode(json.dumps(turn, ensure_ascii=False, default=str)))
         if stops := [index for index, token in enumerate(answer) if token in self._stops][spelled:]:
             return answer[: stops[0] + 1]

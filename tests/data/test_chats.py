@@ -198,6 +198,20 @@ def test_no_part_of_an_answer_is_lost(read, family, answer, written):
     assert pairs == [(seen(tokenizer, chat("Sum?")), written)]
 
 
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_a_control_token_in_a_message_is_trained_on_as_text(tmp_path, family):
+    tokenizer, text = chat_tokenizer(family), "<b></s><turn>"
+
+    def control_tokens(text):
+        answer = {"role": "assistant", "content": text, "reasoning_content": text}
+        save(tmp_path / "a.jsonl", [{"messages": [*chat(text, text, text, system=text), answer]}])
+        rows = list(TrainingRows(DataSettings(str(tmp_path / "a.jsonl"))).tokenized(tokenizer, [2]))
+        assert text in tokenizer.decode([token for token in rows[-1]["labels"] if token != -100])
+        return [[token for token in row[name] if 0 <= token < 6] for row in rows for name in row]
+
+    assert control_tokens(text) == control_tokens("<b>")
+
+
 def test_reasoning_is_kept_where_the_model_opens_it_too(read):
     tokenizer, answer = chat_tokenizer("r1"), "<think>\nHm.\n</think>\n\n4"
     tokenizer.chat_template = tokenizer.chat_template.replace("<body><think>\n", "<body>")
