@@ -56,7 +56,9 @@ class ModelOverrides(PreTrainedModel):
         model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any
     ) -> Any:
         parts = [load_state_dict(file, map_location="meta") for file in checkpoint_files or ()]
-        renames = model._renames([name for part in (*parts, state_dict or ()) for name in part])
+        saved = {name: tensor for part in (*parts, state_dict or {}) for name, tensor in part.items()}
+        model._keep_precision(saved)
+        renames = model._renames(saved)
         ours = [WeightRenaming(f"^{re.escape(old)}$", new) for old, new in renames.items()]
         load_config = dataclasses.replace(load_config, weight_mapping=ours + (load_config.weight_mapping or []))
         loaded = PreTrainedModel._load_pretrained_model(

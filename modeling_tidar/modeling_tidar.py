@@ -4,7 +4,7 @@ import copy
 import functools
 import os
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -82,6 +82,9 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         )
         width = self.drafter.mask_embeddings.embedding_dim
         self.input_projection = nn.Linear(config.d_input, width) if config.d_input else None
+        # In half precision small steps round to nothing. But FSDP needs one dtype for all weights that train.
+        dtype = self.backbone.dtype
+        self._move_added(torch.promote_types(dtype, torch.float32) if config.freeze_backbone else dtype)
         self.post_init()
         self._freeze()
         self.add_model_tags("tidar")
@@ -92,6 +95,18 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
     @property
     def _parts(self) -> ModelParts:
         return ModelParts(self, Backbone(self.backbone), self.drafter)
+
+    def _move_added(self, to: torch.dtype | torch.device) -> None:
+        """Casts or moves the weights that TiDAR adds to the backbone."""
+        for added in filter(None, (self.drafter, self.input_projection)):
+            added.to(to)
+
+    def _keep_precision(self, saved: Mapping[str, Tensor]) -> None:
+        """Before loading: a float32 drafter that was saved beside a half-precision backbone stays in float32."""
+        masks = saved.get("drafter.mask_embeddings.weight")
+        is_half = any(tensor.dtype == self.dtype for tensor in saved.values()) and self.dtype.itemsize == 2
+        if is_half and masks is not None and masks.dtype == torch.float32 and not hasattr(self, "unshard"):
+            self.drafter.float()
 
     def _initialize(self, module: nn.Module) -> bool:
         """Gives a module of the drafter its first weights. Returns False for any other module."""
@@ -214,8 +229,7 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         model.generation_config = copy.deepcopy(stock.generation_config)
         if model.generation_config.use_cache is False:
             model.generation_config.use_cache = True  # Fine-tuning often leaves it off, and drafting needs it.
-        for added in filter(None, (model.drafter, model.input_projection)):
-            added.to(stock.device, stock.dtype)
+        model._move_added(stock.device)
         if saved is not None:
             model.drafter.load_state_dict(saved.weights)
         else:
@@ -287,7 +301,9 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         width = self.config.d_input or self.drafter.mask_embeddings.embedding_dim
         if inputs_embeds.shape[-1] != width:
             raise ValueError(f"inputs_embeds must be {width} wide, got {inputs_embeds.shape[-1]}. See d_input.")
-        return inputs_embeds if self.input_projection is None else self.input_projection(inputs_embeds)
+        if self.input_projection is None:
+            return inputs_embeds
+        return self.input_projection(inputs_embeds.to(self.input_projection.weight.dtype)).to(self.dtype)
 
     @can_return_tuple
     def forward(

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from processes import run_python
+from safetensors.torch import load_file
 from tiny import FAMILIES, convert, make_tokenizer, noise, stock_model, text
 from transformers import (
     AutoModel,
@@ -17,6 +18,7 @@ from transformers import (
 )
 
 from modeling_tidar import TiDARConfig, TiDARForCausalLM
+from modeling_tidar.cli import main
 
 
 def assert_same_weights(found, expected):
@@ -25,6 +27,10 @@ def assert_same_weights(found, expected):
 
 def trainable(model):
     return {name for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def dtypes(model):
+    return tuple({weight.dtype for weight in part.parameters()} for part in (model.backbone, model.drafter))
 
 
 def test_the_default_config_is_the_small_model():
@@ -150,11 +156,44 @@ def test_saving_and_loading_restores_every_tensor(tmp_path, family):
 def test_loading_takes_a_dtype_and_checks_its_overrides(tmp_path):
     convert(freeze_backbone=True).save_pretrained(tmp_path)
     loaded = AutoModel.from_pretrained(tmp_path, dtype=torch.bfloat16, attn_implementation="eager")
-    assert {weight.dtype for weight in loaded.parameters()} == {torch.bfloat16}
+    assert dtypes(loaded) == ({torch.bfloat16}, {torch.float32})
     assert loaded.backbone.config._attn_implementation == "eager"
     assert loaded.generate(noise(1, 4), max_new_tokens=5, drafting="tree").shape == (1, 9)
     with pytest.raises(ValueError, match="alpha"):
         AutoModel.from_pretrained(tmp_path, alpha=-2.0)
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_a_float32_drafter_keeps_its_values_over_a_bfloat16_backbone(tmp_path, frozen):
+    stock_model().bfloat16().save_pretrained(tmp_path / "stock")
+    make_tokenizer().save_pretrained(tmp_path / "run")
+    model = TiDARForCausalLM.from_backbone(tmp_path / "stock", freeze_backbone=frozen, drafter_rank=2)
+    assert dtypes(model) == ({torch.bfloat16}, {torch.float32 if frozen else torch.bfloat16})
+    for weight in model.drafter.float().parameters():
+        weight.data.normal_(std=0.05)
+    model.save_pretrained(tmp_path / "run", max_shard_size="100KB")
+    for options in ({}, {"dtype": "bfloat16"}):
+        assert_same_weights(AutoModel.from_pretrained(tmp_path / "run", **options), model)
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "exported"), "--vllm"]) == 0
+    AutoModel.from_pretrained(tmp_path / "exported/drafter").save_drafter(tmp_path / "again")
+    torch.testing.assert_close(
+        load_file(tmp_path / "again/drafter.safetensors"), dict(model.drafter.state_dict()), rtol=0, atol=0
+    )
+
+
+def test_a_model_that_trains_whole_loads_in_one_dtype(tmp_path):
+    convert(drafter_rank=2).save_pretrained(tmp_path)
+    assert dtypes(AutoModel.from_pretrained(tmp_path, dtype="bfloat16")) == ({torch.bfloat16}, {torch.bfloat16})
+
+
+@pytest.mark.parametrize("d_input", [None, 3])
+def test_steps_too_small_for_bfloat16_add_up_over_a_frozen_backbone(d_input):
+    model = convert(freeze_backbone=True, dtype="bfloat16", d_input=d_input, head_reach=1).train()
+    before, ids = model.drafter.mask_embeddings.weight.clone(), noise(2, 9)
+    model(**{"inputs_embeds": torch.randn(2, 9, 3)} if d_input else {"input_ids": ids}, labels=ids).loss.backward()
+    torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], 1e-6).step()
+    assert (model.drafter.mask_embeddings.weight != before)[1:].all()
+    assert {weight.dtype for weight in model.parameters() if weight.requires_grad} == {torch.float32}
 
 
 def test_tied_embeddings_stay_tied_and_can_be_resized(tmp_path):
