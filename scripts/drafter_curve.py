@@ -33,7 +33,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("runs/drafter-curve"))
     parser.add_argument("--plot", default="docs/drafter.png")
     args = parser.parse_args()
-    curve = {own: tokens_per_forward(args.model, own, args.prompts, args.work.absolute()) for own in args.minutes}
+    curve = {time: tokens_per_forward(args.model, time, args.prompts, args.work.absolute()) for time in args.minutes}
     figure = Figure(figsize=(5, 3), layout="constrained")
     axes = figure.subplots()
     axes.plot(list(curve), list(curve.values()), marker="o")

@@ -55,10 +55,10 @@ def step_ratio(model: Any) -> float:
     runner.keep([[0]])
     times: list[list[float]] = [[], []]
     for _ in range(7):
-        for own, tree in zip(times, (alone, chain), strict=True):
+        for seconds, tree in zip(times, (alone, chain), strict=True):
             start = time.perf_counter()
             runner.run(Plan().add(row, tree))
-            own.append(time.perf_counter() - start)
+            seconds.append(time.perf_counter() - start)
     return statistics.median(times[1]) / statistics.median(times[0])
 
 
@@ -88,7 +88,7 @@ def main() -> None:
     print("| --- " * 4 + "|")
     for shape in SHAPES:
         figures = step_ratio(build(shape, is_small=False)), *gain(build(shape, is_small=True), steps)
-        print(f"| {shape} | {' | '.join(f'{own:.2f}' for own in figures)} |", flush=True)
+        print(f"| {shape} | {' | '.join(f'{figure:.2f}' for figure in figures)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -28,8 +28,7 @@ from transformers import AutoTokenizer
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.bench.engines import Stopwatch
 from modeling_tidar.bench.machine import describe_machine
-from modeling_tidar.bench.prompts import PROMPTS
-from modeling_tidar.bench.public import public_prompts
+from modeling_tidar.bench.prompts import default_prompts, public_prompts
 from modeling_tidar.data.prompts import read_prompts
 
 # For each number of clients, the rounds. In a round each client asks two prompts.
@@ -99,7 +98,7 @@ def generate(model: Any, tokenizer: Any, max_tokens: int, prompt: str) -> Answer
 
 def prompts_of(name: str | None) -> Iterator[str]:
     """Yields from each category in turn. When all are used, it goes through them again with a number in front."""
-    rows = public_prompts() if name == "public" else read_prompts(name, "prompt") if name else PROMPTS
+    rows = public_prompts() if name == "public" else read_prompts(name, "prompt") if name else default_prompts()
     groups = [[prompt for category, prompt in rows if category == own] for own in sorted({row[0] for row in rows})]
     mixed = list(filter(None, itertools.chain(*itertools.zip_longest(*groups))))
     return (f"{lap}. " * bool(lap) + prompt for lap in itertools.count() for prompt in mixed)

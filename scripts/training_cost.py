@@ -1,6 +1,6 @@
 """Compares a whole training step, with all weights and AdamW, with the stock model's: its time and its peak memory.
 
-The steps are timed in turn. Each model has a process of its own, since a process has only one peak.
+The steps are timed in turn. Each model gets one process, since a process has only one peak.
 """
 
 import argparse
@@ -13,10 +13,10 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+from start_and_memory import peak_megabytes
 from transformers import AutoModelForCausalLM
 
 from modeling_tidar import TiDARForCausalLM
-from modeling_tidar.bench.memory import peak_megabytes
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -55,7 +55,7 @@ def main() -> None:
         pools = {is_stock: stack.enter_context(ProcessPoolExecutor(1, spawn)) for is_stock in (True, False)}
 
         def in_turn(length: int) -> list[tuple[float, float]]:
-            return [pool.submit(step, args.backbone, own, args.rows, length).result() for own, pool in pools.items()]
+            return [pools[stock].submit(step, args.backbone, stock, args.rows, length).result() for stock in pools]
 
         in_turn(min(args.lengths))  # Warms up, and makes the optimizer's state.
         for length in sorted(args.lengths):

@@ -31,7 +31,7 @@ def write_inputs(folder):
     make_tokenizer().save_pretrained(folder / "stock")
     size = {"processes": 1, "seeds": 1, "width": 32, "layers": 1, "length": 16, "base_steps": 2, "steps": 2}
     size |= {"prompts": 2, "backbone": "stock", "drafter": "drafter", "training_seconds": 0.2, "answer_tokens": 6}
-    (folder / "size.json").write_text(json.dumps(size | {"timed_questions": 1, "question_tokens": 6}))
+    (folder / "size.json").write_text(json.dumps(size | {"question_tokens": 6}))
     files = [f"--{name}=rows.jsonl" for name in ("train-prompts", "eval-prompts", "gsm8k")]
     return ["--corpus=corpus", "--size=size.json", *files]
 

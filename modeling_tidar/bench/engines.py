@@ -1,4 +1,4 @@
-"""The ways of generating that the benchmark compares. Each takes a batch of prompts and returns their answers."""
+"""The ways of generating that the benchmark compares. An engine takes prompts and a length, and returns answers."""
 
 import copy
 import functools
@@ -16,40 +16,25 @@ from ..data.batches import answers_of, left_padded
 from ..internals import CACHE, compile_on_any_device, frozen_weights
 from ..packaged.model import TiDARForCausalLM
 
-DESCRIPTIONS = {
-    "stock": "stock generate",
-    "tidar": "TiDAR",
-    "masks": "TiDAR, masks alone",
-    "masks-32": "TiDAR, masks alone, trees of up to 32 slots",
-    "lookup": "TiDAR, lookup alone",
-    "off": 'TiDAR, drafting="off"',
-    "sampled": "TiDAR, temperature 0.7",
-    "plain": "TiDAR, plain runner",
-    "prompt-lookup": "stock generate, prompt lookup",
-    "compiled": "stock generate, static cache, torch.compile",
-    "llama.cpp": "llama.cpp",
+# For each name that `--with` takes: its description, and its arguments of `generate`.
+WAYS: dict[str, tuple[str, dict[str, Any]]] = {
+    "stock": ("stock generate", {}),
+    "tidar": ("TiDAR", {}),
+    "masks": ("TiDAR, masks alone", {"draft_lookup": False}),
+    "masks-32": ("TiDAR, masks alone in 32 slots", {"drafting": "tree", "draft_lookup": False, "draft_slots": 32}),
+    "lookup": ("TiDAR, lookup alone", {"drafting": "off", "draft_lookup": True}),
+    "off": ('TiDAR, drafting="off"', {"drafting": "off", "draft_lookup": False}),
+    "sampled": ("TiDAR, temperature 0.7", {"do_sample": True, "temperature": 0.7}),
+    "plain": ("TiDAR, plain runner", {"runner": "plain"}),
+    "prompt-lookup": ("stock generate, prompt lookup", {"prompt_lookup_num_tokens": 4, "max_matching_ngram_size": 3}),
+    "compiled": ("stock generate, static cache, torch.compile", {}),
 }
-OVERRIDES: dict[str, dict[str, Any]] = {
-    "tidar": {},
-    "sampled": {"do_sample": True, "temperature": 0.7},
-    "plain": {"runner": "plain"},
-    "masks": {"draft_lookup": False},
-    "masks-32": {"drafting": "tree", "draft_lookup": False, "draft_slots": 32},
-    "lookup": {"drafting": "off", "draft_lookup": True},
-    "off": {"drafting": "off", "draft_lookup": False},
-}
-SINGLE_ROW = ("prompt-lookup", "llama.cpp")
+STOCK_WAYS = ("stock", "compiled", "prompt-lookup")
 
 
 @dataclass(frozen=True)
 class Answers:
-    """What an engine wrote. The other fields are None where it does not tell.
-
-    Attributes:
-        tokens: The new tokens of each row.
-        forwards: The sum of the rows' forwards.
-        first_token_at: The `time.perf_counter()` at which the first token was known.
-    """
+    """Each row's new tokens and, where known, the sum of the rows' forwards and the first token's `perf_counter()`."""
 
     tokens: list[list[int]]
     forwards: int | None = None
@@ -79,45 +64,40 @@ class Stopwatch(BaseStreamer):
 def generate_answers(
     model: PreTrainedModel, options: dict[str, Any], prompts: list[list[int]], max_new_tokens: int
 ) -> Answers:
-    """Calls `model.generate` with `options`."""
+    """Answers `prompts` in one call of `model.generate` with `options`."""
     # A streamer would make the rows of a batch advance together.
     watch = Stopwatch() if len(prompts) == 1 else None
     inputs = left_padded(prompts, model.device) | {"max_new_tokens": max_new_tokens, "streamer": watch}
-    output = model.generate(**inputs, return_dict_in_generate=True, **options)  # type: ignore[operator]
+    output = model.generate(**inputs | options, return_dict_in_generate=True)  # type: ignore[operator]
     stats = getattr(output, "draft_stats", None)
     tokens = answers_of(output.sequences, prompts, model)
     return Answers(tokens, stats and sum(stats.accepted_histogram), watch.readings[0] if watch else None)
 
 
-def _compiled(stock: PreTrainedModel, sampling: dict[str, Any], length: int) -> Engine:
+def _compiled_stock(stock: PreTrainedModel, sampling: dict[str, Any], length: int) -> Engine:
+    """Returns stock `generate` under `torch.compile`. It takes a copy of `stock`, which other engines use."""
     on_cpu = stock.device.type == "cpu"
     config = compile_on_any_device(CompileConfig(mode="default" if on_cpu else "reduce-overhead", dynamic=False))
-    own = copy.deepcopy(stock)
-    # A frozen graph keeps the cache that it was compiled with, so each batch size has one cache for good.
-    caches: dict[int, StaticCache] = defaultdict(lambda: StaticCache(own.config, length))
+    model = copy.deepcopy(stock)
+    # A frozen graph keeps the KV cache that it was compiled with, so each batch size has one cache for good.
+    caches: dict[int, StaticCache] = defaultdict(lambda: StaticCache(model.config, length))
 
     def engine(prompts: list[list[int]], max_new_tokens: int) -> Answers:
         cache = caches[len(prompts)]
         cache.reset()
-        options = sampling | {CACHE: cache, "compile_config": config}
         with frozen_weights(on_cpu):
-            return generate_answers(own, options, prompts, max_new_tokens)
+            return generate_answers(model, sampling | {CACHE: cache, "compile_config": config}, prompts, max_new_tokens)
 
     return engine
 
 
 def make_engine(
-    name: str,
-    model: TiDARForCausalLM,
-    sampling: dict[str, Any],
-    drafting: dict[str, Any] | None = None,
-    length: int = 0,
+    way: str, model: TiDARForCausalLM, sampling: dict[str, Any], drafting: dict[str, Any] | None = None, length: int = 0
 ) -> Engine:
-    """`drafting` holds TiDAR's own options. `length` sizes the static cache of the engine "compiled"."""
-    drafting = drafting or {}
-    if name in OVERRIDES:
-        return functools.partial(generate_answers, model, sampling | drafting | OVERRIDES[name])
-    if name == "compiled":
-        return _compiled(model.backbone, sampling, length)
-    lookup = {"prompt_lookup_num_tokens": 4, "max_matching_ngram_size": 3} if name == "prompt-lookup" else {}
-    return functools.partial(generate_answers, model.backbone, sampling | lookup)
+    """Returns the engine of one of `WAYS`. `drafting` goes to TiDAR only, and `length` sizes a static KV cache."""
+    _, options = WAYS[way]
+    if way == "compiled":
+        return _compiled_stock(model.backbone, sampling, length)
+    if way in STOCK_WAYS:
+        return functools.partial(generate_answers, model.backbone, sampling | options)
+    return functools.partial(generate_answers, model, sampling | (drafting or {}) | options)

@@ -1,4 +1,4 @@
-"""Writes a Llama model as GGUF files, with the tensors that llama.cpp's own converter and quantizer give."""
+"""Writes a Llama model as GGUF files, with the tensors that llama.cpp's converter and quantizer give."""
 
 import ctypes
 import sys

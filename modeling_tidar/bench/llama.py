@@ -1,26 +1,29 @@
 """llama.cpp as an engine. It goes through the C interface, so that a token costs one decode and one argmax.
 
-It runs in a process of its own. It shapes AMX's registers only once, so it cannot share threads with PyTorch.
+It runs in a second process: it shapes AMX's registers only once, so it cannot share threads with PyTorch.
 """
 
 import ctypes
 import functools
 import logging
+import multiprocessing
 import os
+import signal
 import time
-import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Iterable
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+from dataclasses import dataclass
+from threading import Thread
 from typing import Any
 
 import numpy
 import torch
-from torch import Tensor
 
-from .apart import Apart
 from .engines import Answers
 
 _TOP_K = 50  # What Transformers samples with by default.
-_TRIAL_TOKENS = 16
+# The trial of llama.cpp's settings: tokens of an answer, and the most rounds and seconds.
+_TRIAL_TOKENS, _TRIAL_ROUNDS, _TRIAL_SECONDS = 16, 5, 4
 
 
 @functools.cache
@@ -33,119 +36,124 @@ def library() -> Any:
     return llama_cpp
 
 
-class _Weights:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        llama = library()
-        settings = llama.llama_model_default_params()
-        settings.n_gpu_layers = 0
-        self.handle = llama.llama_model_load_from_file(os.fsencode(path), settings)
-        if not self.handle:
-            raise ValueError(f"llama.cpp cannot load {path}.")
-        weakref.finalize(self, llama.llama_model_free, self.handle)
-        self.vocabulary: int = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self.handle))
-        number = ctypes.create_string_buffer(16)
-        llama.llama_model_meta_val_str(self.handle, b"general.file_type", number, len(number))
-        names = {str(value): name for name, value in vars(llama).items() if name.startswith("LLAMA_FTYPE_")}
-        self.file_type = names.get(number.value.decode(), "unknown").split("_", 3)[-1]
+def _start_process(threads: int) -> None:
+    torch.set_num_threads(threads)
+    parent: Any = multiprocessing.parent_process()
+
+    def end_with_parent() -> None:
+        parent.join()
+        signal.raise_signal(signal.SIGTERM)
+
+    Thread(target=end_with_parent, daemon=True).start()
 
 
-class _Context:
-    def __init__(
-        self, file: _Weights, length: int, ends: Collection[int], temperature: float, flash_attention: bool
-    ) -> None:
-        self.file, self.ends, self.temperature = file, ends, temperature
-        self._llama = llama = library()
-        settings = llama.llama_context_default_params()
-        settings.n_ctx = settings.n_batch = length
-        settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
-        settings.flash_attn_type = int(flash_attention)
-        self._context = llama.llama_init_from_model(file.handle, settings)
-        if not self._context:
-            raise ValueError(f"llama.cpp cannot make a context of {length} tokens.")
-        # The callback holds `file`, whose weights must outlive the context.
-        weakref.finalize(self, lambda context, _: llama.llama_free(context), self._context, file)
+class LlamaProcess(ProcessPoolExecutor):
+    """The second process. It starts at the first call, and keeps the weights and contexts that it loads."""
 
-    def _decode(self, tokens: list[int], wanted: int = 1) -> numpy.ndarray:
+    def __init__(self) -> None:
+        super().__init__(1, multiprocessing.get_context("spawn"), _start_process, (torch.get_num_threads(),))
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return self.submit(function, *arguments).result()
+        except BrokenProcessPool as error:
+            raise ValueError("llama.cpp has crashed. docs/command-line.md tells how to build it.") from error
+
+    def load(self, paths: Iterable[str | os.PathLike[str]]) -> dict[str, str]:
+        """Loads GGUF files, and returns their paths by llama.cpp's name for their precision, such as "Q8_0"."""
+        files: dict[str, str] = {}
+        for path in map(os.fspath, paths):
+            if (file_type := self.call(_file_type, path)) in files:
+                raise ValueError(f"--gguf takes one file of each type, and two are {file_type}.")
+            files[file_type] = path
+        return files
+
+
+@functools.cache
+def _weights(path: str) -> Any:
+    settings = library().llama_model_default_params()
+    settings.n_gpu_layers = 0
+    if not (weights := library().llama_model_load_from_file(os.fsencode(path), settings)):
+        raise ValueError(f"llama.cpp cannot load {path}.")
+    return weights
+
+
+@functools.cache
+def _context(path: str, length: int, flash_attention: bool) -> tuple[Any, int]:
+    """Returns a context with a KV cache of `length` tokens, and the size of the vocabulary."""
+    llama, weights = library(), _weights(path)
+    settings = llama.llama_context_default_params()
+    settings.n_ctx = settings.n_batch = length
+    settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
+    settings.flash_attn_type = int(flash_attention)
+    if not (context := llama.llama_init_from_model(weights, settings)):
+        raise ValueError(f"llama.cpp cannot make a context of {length} tokens.")
+    return context, llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(weights))
+
+
+def _file_type(path: str) -> str:
+    number = ctypes.create_string_buffer(16)
+    library().llama_model_meta_val_str(_weights(path), b"general.file_type", number, len(number))
+    names = {str(value): name for name, value in vars(library()).items() if name.startswith("LLAMA_FTYPE_")}
+    return names.get(number.value.decode(), "unknown").split("_", 3)[-1]
+
+
+@dataclass(frozen=True)
+class Llama:
+    """A GGUF file, set to answer one prompt at a time. Call its methods in a `LlamaProcess`.
+
+    Prompt and answer have up to `length` tokens. The tokens `ends` end an answer, and a `temperature` of 0 is greedy.
+    """
+
+    path: str
+    length: int
+    ends: frozenset[int]
+    temperature: float
+    flash_attention: bool
+
+    def _decode(self, tokens: list[int], wanted: int = 1, is_new_text: bool = False) -> numpy.ndarray:
         """Appends `tokens`, and returns the (wanted, vocabulary) logits of the last ones, valid until the next call."""
-        llama, ids = self._llama, (ctypes.c_int32 * len(tokens))(*tokens)
+        llama, ids = library(), (ctypes.c_int32 * len(tokens))(*tokens)
+        context, vocabulary = _context(self.path, self.length, self.flash_attention)
+        if is_new_text:
+            llama.llama_memory_clear(llama.llama_get_memory(context), False)
         batch = llama.llama_batch_get_one(ids, len(tokens))
         if wanted > 1:
             batch.logits = (ctypes.c_int8 * len(tokens))(*[0] * (len(tokens) - wanted), *[1] * wanted)
-        if status := llama.llama_decode(self._context, batch):
+        if status := llama.llama_decode(context, batch):
             raise RuntimeError(f"llama_decode failed with status {status}.")
-        return numpy.ctypeslib.as_array(llama.llama_get_logits(self._context), (wanted, self.file.vocabulary))
+        return numpy.ctypeslib.as_array(llama.llama_get_logits(context), (wanted, vocabulary))
 
-    def _clear(self) -> None:
-        self._llama.llama_memory_clear(self._llama.llama_get_memory(self._context), False)
-
-    def _pick(self, logits: numpy.ndarray) -> int:
+    def _sample(self, logits: numpy.ndarray) -> int:
         if not self.temperature:
             return int(logits.argmax())
         top = torch.from_numpy(logits).topk(min(_TOP_K, len(logits)))
         return int(top.indices[torch.multinomial((top.values / self.temperature).softmax(0), 1)])
 
     def answer(self, prompts: list[list[int]], max_new_tokens: int) -> Answers:
-        self._clear()
-        answer = [self._pick(self._decode(prompts[0])[0])]
+        answer = [self._sample(self._decode(prompts[0], is_new_text=True)[0])]
         first_token_at = time.perf_counter()
         while len(answer) < max_new_tokens and answer[-1] not in self.ends:
-            answer.append(self._pick(self._decode(answer[-1:])[0]))
+            answer.append(self._sample(self._decode(answer[-1:])[0]))
         return Answers([answer], first_token_at=first_token_at)
 
     def logits(self, prompt: list[int], answer: list[int]) -> numpy.ndarray:
-        self._clear()
-        return self._decode(prompt + answer[:-1], len(answer))
+        """Returns the (tokens, vocabulary) logits from which each token of `answer` would be sampled."""
+        return self._decode(prompt + answer[:-1], len(answer), is_new_text=True)
 
 
-class LlamaFile(Apart):
-    """The weights of a GGUF file. `file_type` is llama.cpp's name for their precision, such as "Q8_0"."""
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        super().__init__(_Weights, path)
-        self.file_type: str = self.run(getattr, "file_type")
-
-
-class LlamaEngine(Apart):
-    """Answers one prompt at a time, with as many threads as PyTorch has.
-
-    Args:
-        file: The weights.
-        length: The most tokens of a prompt and its answer.
-        ends: The tokens that end an answer.
-        temperature: 0 is greedy.
-        flash_attention: llama.cpp's setting of that name.
-    """
-
-    def __init__(
-        self, file: LlamaFile, length: int, ends: Collection[int], temperature: float, flash_attention: bool
-    ) -> None:
-        super().__init__(_Context, file, length, ends, temperature, flash_attention)
-        self.flash_attention = flash_attention
-
-    def __call__(self, prompts: list[list[int]], max_new_tokens: int) -> Answers:
-        return self.run(_Context.answer, prompts, max_new_tokens)
-
-    def logits(self, prompt: list[int], answer: list[int]) -> Tensor:
-        """Returns the (tokens, vocabulary) logits from which each token of `answer` would be picked."""
-        return torch.from_numpy(self.run(_Context.logits, prompt, answer))
-
-
-def _estimate(engine: LlamaEngine, prompt: list[int], max_new_tokens: int) -> float:
-    """Returns the seconds that a whole answer would take, at the pace of its first tokens."""
-    start = time.perf_counter()
-    answers = engine([prompt], min(_TRIAL_TOKENS, max_new_tokens))
-    end, first = time.perf_counter(), answers.first_token_at or start
-    return first - start + (end - first) * (max_new_tokens - 1) / max(1, len(answers.tokens[0]) - 1)
-
-
-def fastest(engines: list[LlamaEngine], prompt: list[int], max_new_tokens: int) -> LlamaEngine:
-    """Returns the engine that answers fastest. They take turns five times, or until that has taken a few seconds."""
-    for engine in engines:
-        engine([prompt[:1]], 1)
-    best, deadline = dict.fromkeys(engines, float("inf")), time.perf_counter() + 4
-    for _ in range(5):
-        for engine in engines:
-            best[engine] = min(best[engine], _estimate(engine, prompt, max_new_tokens))
+def fastest(choices: list[Llama], prompt: list[int], max_new_tokens: int) -> Llama:
+    """Times the first tokens of each choice in turn, and returns the one that would finish a whole answer first."""
+    for choice in choices:
+        choice.answer([prompt[:1]], 1)
+    trials, deadline = [], time.perf_counter() + _TRIAL_SECONDS
+    for _ in range(_TRIAL_ROUNDS):
+        for choice in choices:
+            start = time.perf_counter()
+            answers = choice.answer([prompt], min(_TRIAL_TOKENS, max_new_tokens))
+            first = answers.first_token_at or start
+            per_token = (time.perf_counter() - first) / max(1, len(answers.tokens[0]) - 1)
+            trials.append((first - start + per_token * (max_new_tokens - 1), choice))
         if time.perf_counter() > deadline:
             break
-    return min(engines, key=best.__getitem__)
+    return min(trials, key=lambda trial: trial[0])[1]

@@ -1,4 +1,4 @@
-"""Shows a benchmark's result as tables."""
+"""Shows a benchmark's result as tables, or as a plot."""
 
 from typing import Any
 
@@ -6,80 +6,56 @@ from typing import Any
 _COLUMNS = {
     "tokens_per_second": ("tokens/s", "{:.1f}"),
     "speedup": ("over stock", "{:.2f}x"),
+    "over_one_at_a_time": ("over one at a time", "{:.2f}x"),
+    "over_off": ("over off", "{:.2f}x"),
     "over_llama_cpp": ("over llama.cpp", "{:.2f}x"),
     "tokens_per_forward": ("tokens/forward", "{:.2f}"),
-    "equal_answers": ("equal answers", "{:.0%}"),
+    "equal_answers": ("equal to stock", "{:.0%}"),
+    "equal_to_off": ("equal to off", "{:.0%}"),
     "first_token_ms": ("first token, ms", "{:.0f}"),
+    "step_ms": ("step, ms", "{:.1f}"),
     "mean_kl": ("mean", "{:.2e}"),
     "kl_99th_percentile": ("99th percentile", "{:.2e}"),
     "same_top_token": ("same top token", "{:.1%}"),
     "tokens": ("tokens", "{}"),
-    "first_token_seconds": ("first token, s", "{:.2f}"),
-    "over_one_at_a_time": ("over one at a time", "{:.2f}x"),
-    "over_off": ("over off", "{:.2f}x"),
-    "busy_tokens_per_second": ("when busy", "{:.1f}"),
-    "slowdown": ("slower by", "{:.2f}x"),
-    "weights_mb": ("weights, MB", "{:.0f}"),
-    "read_ms": ("reading them, ms", "{:.2f}"),
-    "step_ms": ("step, ms", "{:.2f}"),
-    "step_over_read": ("step over reading", "{:.2f}x"),
-    "python_share": ("Python's share", "{:.1%}"),
-    "load_seconds": ("loading, s", "{:.2f}"),
-    "wait_seconds": ("then to the first token, s", "{:.2f}"),
-    "peak_mb": ("peak, MB", "{:.0f}"),
-    "times_stock": ("times stock", "{:.2f}x"),
 }
-TITLES = {
-    "kl": "KL divergence from float32",
-    "long-prompt": "A long prompt",
-    "requests": "Many requests at once",
-    "busy": "Another process on one core",
-    "step": "A step, and its limit",
-    "start": "The start of a process",
-    "memory": "Peak memory",
-}
+_TITLES = {"engines": "", "kl": "KL divergence from float32", "requests": "Several requests at once"}
 
 
-def _table(title: str, figures: list[dict[str, Any]]) -> str:
-    keys = [key for key in figures[0] if key in _COLUMNS and any(own[key] is not None for own in figures)]
+def _table(title: str, table: dict[str, Any]) -> str:
+    """Returns a line for each engine, and below it one for each category if there are several."""
+    keys = [key for key in _COLUMNS if any(figures.get(key) is not None for figures in table.values())]
     rows = [[title, *(_COLUMNS[key][0] for key in keys)]]
-    for own in figures:
-        cells = ["-" if own[key] is None else _COLUMNS[key][1].format(own[key]) for key in keys]
-        rows.append([own["description"], *cells])
+    for engine in table.values():
+        categories = {"  " + " ".join(name.split()): part for name, part in engine.get("categories", {}).items()}
+        for label, figures in [(engine["description"], engine), *(categories.items() if len(categories) > 1 else ())]:
+            cells = ["-" if figures[key] is None else _COLUMNS[key][1].format(figures[key]) for key in keys]
+            rows.append([label, *cells])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
 
 
-def _speed_rows(engines: dict[str, Any]) -> list[dict[str, Any]]:
-    rows = []
-    for figures in engines.values():
-        rows.append(figures)
-        if len(categories := figures["categories"]) > 1:
-            rows += [own | {"description": "  " + " ".join(name.split())} for name, own in categories.items()]
-    return rows
-
-
-def _notes(result: dict[str, Any]) -> list[str]:
-    engines, notes = result["engines"], []
-    most = max(figures["prompts"] for figures in engines.values())
-    if "stock" in engines and (count := engines["stock"]["prompts"]) < most:
-        notes.append(f"Stock generate answered {count} of the {most} prompts. Comparisons with it cover only those.")
-    if "sampled" in engines:
-        share = engines["sampled"]["tokens_per_second"] / engines["tidar"]["tokens_per_second"]
-        notes.append(f"{engines['sampled']['description']}: {share:.2f} of TiDAR's speed")
-    for name, figures in engines.items():
-        if len(ratios := figures["speedup_by_repeat"]) > 1 and name != "stock":
-            notes.append(
-                f"{figures['description']}: {min(ratios):.2f}x to {max(ratios):.2f}x over {len(ratios)} repeats"
-            )
-    if (equal := result.get("stock_equal_in_padded_batches")) is not None:
-        notes.append(f"Stock generate in padded batches gives {equal:.0%} of its own answers.")
-    return notes
-
-
 def as_text(result: dict[str, Any]) -> str:
-    parts = [", ".join(f"{name}={value}" for name, value in result["settings"].items())]
-    if "engines" in result:
-        parts += [_table("", _speed_rows(result["engines"])), "\n".join(_notes(result))]
-    parts += [_table(title, list(result[name].values())) for name, title in TITLES.items() if name in result]
-    return "\n\n".join(filter(None, parts))
+    settings, notes = result["settings"], []
+    for name, figures in result.get("engines", {}).items():
+        if (count := figures["prompts"]) < settings["prompts"]:
+            notes.append(f"{figures['description']}: its figures and ratios cover only {count} of the prompts")
+        if len(ratios := figures["speedup_by_repeat"]) > 1 and name != "stock":
+            notes.append(f"{figures['description']}: {min(ratios):.2f}x to {max(ratios):.2f}x stock in the repeats")
+    header = ", ".join(f"{name}={value}" for name, value in settings.items())
+    tables = [_table(title, result[name]) for name, title in _TITLES.items() if name in result]
+    return "\n\n".join([header, *tables, *notes])
+
+
+def draw(result: dict[str, Any], path: str) -> None:
+    """Draws a bar of tokens a second for each engine."""
+    from matplotlib.figure import Figure
+
+    engines, settings = list(result["engines"].values())[::-1], result["settings"]
+    figure = Figure(figsize=(8, 1.2 + 0.3 * len(engines)), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh([row["description"] for row in engines], [row["tokens_per_second"] for row in engines])
+    axes.bar_label(bars, fmt="%.1f", padding=4)
+    axes.set(xlabel="tokens a second", xmargin=0.1)
+    figure.suptitle(f"{settings['model']}\n{settings['cpu'] if settings['device'] == 'cpu' else 'GPU'}")
+    figure.savefig(path)

@@ -1,11 +1,11 @@
-"""A short benchmark that tells how good a new drafter is."""
+"""The short benchmark at the end of `tidar train-drafter`."""
 
 import time
+from collections import Counter
 
 from ..packaged.model import TiDARForCausalLM
-from .engines import OVERRIDES, generate_answers
+from .engines import make_engine
 
-_WAYS = {"tidar": {}, "off": OVERRIDES["off"], "masks": OVERRIDES["masks-32"] | {"draft_slots": 16}, "stock": {}}
 # Stock `generate` is slow, and its speed depends little on the text.
 _STOCK_TOKENS = 24
 
@@ -15,28 +15,26 @@ def verdict(model: TiDARForCausalLM, prompts: list[list[int]], max_new_tokens: i
     if not prompts:
         return "No prompt was left to try it on. `tidar bench` measures it."
     deadline, greedy = time.perf_counter() + patience, {"do_sample": False, "num_beams": 1}
-    generate_answers(model, greedy, prompts[:1], 4)  # The first call prepares the runner.
-    tokens, forwards, seconds = (dict.fromkeys(_WAYS, 0.0) for _ in range(3))
-    count, ways, shape = 0, _WAYS, "trees of 16 slots"
+    shape, layout = "trees of 16 slots", {"drafting": "tree", "draft_slots": 16}
     if model._parts.backbone.is_recurrent:
-        ways, shape = _WAYS | {"masks": {"drafting": "quadratic"}}, "chains"
-    while count < len(prompts) and (not count or time.perf_counter() < deadline):
-        for name, options in ways.items():
-            own, length = (
-                (model.backbone, min(_STOCK_TOKENS, max_new_tokens)) if name == "stock" else (model, max_new_tokens)
-            )
-            start = time.perf_counter()
-            answers = generate_answers(own, greedy | options, [prompts[count]], length)
-            # Without the prompt and its token, since the answers differ in length.
-            seconds[name] += time.perf_counter() - (answers.first_token_at or start)
-            tokens[name] += len(answers.tokens[0])
-            forwards[name] += answers.forwards or 0
-        count += 1
-    speed = {name: max(1, tokens[name] - count) / seconds[name] for name in _WAYS}
-    in_all, from_masks = (tokens[name] / forwards[name] for name in ("tidar", "masks"))
+        shape, layout = "chains", {"drafting": "quadratic"}
+    engines = {way: make_engine(way, model, greedy) for way in ("tidar", "off", "stock")}
+    engines["masks"] = make_engine("masks", model, greedy, layout)
+    engines["tidar"](prompts[:1], 4)  # The first call prepares the runner.
+    tokens, forwards, seconds = Counter[str](), Counter[str](), dict.fromkeys(engines, 0.0)
+    for count, prompt in enumerate(prompts, 1):  # noqa: B007
+        for way, engine in engines.items():
+            answers = engine([prompt], min(_STOCK_TOKENS, max_new_tokens) if way == "stock" else max_new_tokens)
+            # Without prefill and its token, since the answers differ in length.
+            seconds[way] += time.perf_counter() - (answers.first_token_at or 0)
+            tokens[way] += len(answers.tokens[0])
+            forwards[way] += answers.forwards or 0
+        if time.perf_counter() > deadline:
+            break
+    ours, off, stock = (max(1, tokens[way] - count) / seconds[way] for way in ("tidar", "off", "stock"))
     return (
-        f"On {count} held-out prompt{'s' * (count > 1)}: {in_all:.2f} tokens a forward, and {from_masks:.2f} from the "
-        f"drafter alone in {shape}.\n"
-        f"{speed['tidar']:.1f} tokens a second after the first: {speed['tidar'] / speed['off']:.2f}x the speed without "
-        f"guesses, and {speed['tidar'] / speed['stock']:.2f}x that of stock generate."
+        f"On {count} held-out prompt{'s' * (count > 1)}: {tokens['tidar'] / forwards['tidar']:.2f} tokens a forward, "
+        f"and {tokens['masks'] / forwards['masks']:.2f} from the drafter alone in {shape}.\n"
+        f"{ours:.1f} tokens a second after the first: {ours / off:.2f}x the speed without guesses, and "
+        f"{ours / stock:.2f}x that of stock generate."
     )

@@ -13,12 +13,11 @@ from transformers import (
     AutoConfig,
     AutoTokenizer,
     PreTrainedConfig,
-    PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 
 from ..checkpoints.alone import find_backbone
-from ..checkpoints.conversion import check_saved_config, own_backbone
+from ..checkpoints.conversion import check_saved_config
 from ..checkpoints.downloads import place_in
 from ..checkpoints.drafter_files import bundled_backbones, is_drafter_alone
 from ..checkpoints.wrappers import base_of_adapter, with_tokenizer
@@ -175,14 +174,6 @@ def load_model(args: argparse.Namespace, dtype: str | None = None) -> TiDARForCa
             )
     model.backbone.generation_config = model.generation_config
     return model.to(device)
-
-
-def load_stock(args: argparse.Namespace) -> PreTrainedModel:
-    """Returns the stock model alone. Unless it is part of a TiDAR checkpoint, none of our code touches it."""
-    if isinstance(read_config(args.model, **place_of(args)), TiDARConfig):
-        return load_model(args).backbone
-    stock: Any = own_backbone(args.model, {"dtype": args.dtype}, {})
-    return stock.to(_device(args))
 
 
 def optimize(model: TiDARForCausalLM, weights: str | None) -> TiDARForCausalLM:

@@ -108,18 +108,17 @@ def freezing(study: Study) -> Table:
     def score(model: Any, **options: Any) -> dict[str, Any]:
         return losses(model.backbone, text) | draft(model, prompts, size.answer_tokens, **GREEDY, **options)
 
-    def untouched(drafter: str | None, drafting: str) -> dict[str, Any]:
-        model = TiDARForCausalLM.from_backbone(size.backbone, drafter=drafter, dtype="float32", device_map=size.device)
-        return score(model, drafting=drafting)
+    def untrained() -> dict[str, Any]:
+        model = TiDARForCausalLM.from_backbone(size.backbone, dtype="float32", device_map=size.device)
+        return score(model, drafting="off")
 
     def trained(frozen: bool, learning_rate: float) -> dict[str, Any]:
         model, figures = _train(study, tokenizer, frozen, learning_rate)
         return figures | score(model)
 
-    runs = {"not trained": study.once("not-trained", functools.partial(untouched, None, "off"))}
+    runs = {"not trained": study.once("not-trained", untrained)}
     for label, (frozen, rate) in _WAYS.items():
         runs[label] = study.once(f"frozen-{frozen}-{rate}", functools.partial(trained, frozen, rate))
-    runs["frozen, bundled drafter"] = study.once("bundled", functools.partial(untouched, size.drafter, "quadratic"))
     for run in runs.values():
         run["answers kept"] = share_equal(run["answers"], runs["not trained"]["answers"])
     columns = {"steps": "d", "perplexity": ".2f", "answers kept": ".0%", "tokens a forward": ".2f", "repeats": ".0%"}

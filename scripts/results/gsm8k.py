@@ -2,7 +2,6 @@
 
 import functools
 import statistics
-import time
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +15,11 @@ from .report import Table
 from .scores import repeated_share
 from .study import Study
 
-_CHUNK = 20
+_CHUNK = 20  # Questions in one of the stock model's batches, and between two saves.
 
 
 def _evaluate(study: Study, model: Any, numbers: list[int], batch_size: int) -> dict[str, Any]:
-    """Runs the harness's own task, without examples, on some rows of the local file. Times `generate` alone."""
+    """Runs the harness's GSM8K task, without examples, on some rows of the local file. Counts the forwards."""
     import lm_eval.tasks
     from lm_eval.models.huggingface import HFLM
 
@@ -28,12 +27,10 @@ def _evaluate(study: Study, model: Any, numbers: list[int], batch_size: int) -> 
     task |= {"dataset_path": "json", "dataset_name": None, "dataset_kwargs": {"data_files": str(study.inputs["gsm8k"])}}
     task |= {"test_split": "train", "num_fewshot": 0}
     task["generation_kwargs"]["max_gen_toks"] = study.size.question_tokens
-    figures: dict[str, Any] = {"seconds": 0.0, "tokens": 0, "forwards": 0}
+    figures: dict[str, Any] = {"tokens": 0, "forwards": 0}
 
     def generate(**inputs: Any) -> Any:
-        start = time.perf_counter()
         output = type(model).generate(model, **inputs, return_dict_in_generate=True)
-        figures["seconds"] += time.perf_counter() - start
         if stats := output.get("draft_stats"):
             figures.update(tokens=figures["tokens"] + stats.tokens, forwards=figures["forwards"] + stats.forwards)
         return output.sequences
@@ -57,26 +54,20 @@ def _evaluate(study: Study, model: Any, numbers: list[int], batch_size: int) -> 
 def gsm8k(study: Study) -> Table:
     size = study.size
     count = min(size.questions, len(study.inputs["gsm8k"].read_bytes().strip().splitlines()))
-    timed = min(size.timed_questions, count)
 
     @functools.cache
     def models() -> dict[str, Any]:
         model: Any = TiDARForCausalLM.from_backbone(
             size.backbone, drafter=size.drafter, dtype="float32", device_map=size.device
         )
-        stock = model.to_backbone()
-        model.generation_config.draft_lookup = False
-        model.generation_config.runner = "compiled"
-        return {"stock": stock, "frozen drafter": model.optimize_for_generation()}
+        return {"stock": model.to_backbone(), "frozen drafter": model}
 
     def run(numbers: list[int]) -> dict[str, Any]:
         # Batches get the stock answers sooner. TiDAR would not draft in them, under the harness's stopping criteria.
-        order = sorted(models(), reverse=numbers[0] % 2 == 0)
         sizes = {"stock": len(numbers), "frozen drafter": 1}
-        return {name: _evaluate(study, models()[name], numbers, sizes[name]) for name in order}
+        return {name: _evaluate(study, models()[name], numbers, sizes[name]) for name in sizes}
 
-    chunks = [[number] for number in range(timed)]
-    chunks += [list(range(start, min(start + _CHUNK, count))) for start in range(timed, count, _CHUNK)]
+    chunks = [list(range(start, min(start + _CHUNK, count))) for start in range(0, count, _CHUNK)]
     parts = [study.once(f"gsm8k-{numbers[0]}", functools.partial(run, numbers)) for numbers in chunks]
     tokenizer, rows = AutoTokenizer.from_pretrained(size.backbone), {}
 
@@ -91,8 +82,7 @@ def gsm8k(study: Study) -> Table:
             "equal answers": share_equal(joined(name, "answers"), joined("stock", "answers")),
             "tokens a forward": tokens / forwards if forwards else 1.0,
             "repeats": repeated_share(tokenizer(joined(name, "answers"), add_special_tokens=False)["input_ids"]),
-            f"seconds for {timed}": sum(part[name]["seconds"] for part in parts[:timed]),
         }
         rows[name] = [figures]
-    columns = dict(zip(figures, ("d", ".1%", ".1%", ".2f", ".0%", ".0f"), strict=True))
-    return Table("model", rows, columns, ["score", f"seconds for {timed}"])
+    columns = dict(zip(figures, ("d", ".1%", ".1%", ".2f", ".0%"), strict=True))
+    return Table("model", rows, columns, ["score", "tokens a forward"])

@@ -27,7 +27,7 @@ def losses(model: Any, rows: list[list[int]]) -> dict[str, float]:
 def repeated_share(answers: list[list[int]]) -> float:
     """Returns the share of 8-grams that came earlier in the same answer."""
     grams = [[tuple(answer[i : i + 8]) for i in range(len(answer) - 7)] for answer in answers]
-    return sum(len(own) - len(set(own)) for own in grams) / max(1, sum(map(len, grams)))
+    return sum(len(row) - len(set(row)) for row in grams) / max(1, sum(map(len, grams)))
 
 
 def drafting_figures(batches: list[Answers]) -> dict[str, Any]:

@@ -42,7 +42,7 @@ def _prompts(study: Study) -> tuple[list[list[int]], int]:
 
 
 def _by_way(figures: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    return {f"{way}: {name}": value for way, own in figures.items() for name, value in own.items()}
+    return {f"{way}: {name}": value for way in figures for name, value in figures[way].items()}
 
 
 def _losses(study: Study, name: str) -> dict[str, float]:
@@ -52,7 +52,7 @@ def _losses(study: Study, name: str) -> dict[str, float]:
 def _drafting(study: Study, name: str, beta: float = 1.0) -> dict[str, Any]:
     def compute() -> dict[str, Any]:
         model = _load(study, name)
-        return _by_way({way: draft(model, *_prompts(study), beta=beta, **own) for way, own in _WAYS.items()})
+        return _by_way({way: draft(model, *_prompts(study), beta=beta, **_WAYS[way]) for way in _WAYS})
 
     return study.once(f"{name}-beta-{beta}", compute)
 
@@ -69,10 +69,10 @@ def _race(study: Study, entries: dict[str, tuple[str, dict[str, Any]]], way: str
     engines = {"stock": make_engine("stock", next(iter(models.values())), _WAYS[way])}
     # The plain runner has the stock model's layers, so the whole gain is that of drafting.
     sampling = _WAYS[way] | {"runner": "plain"}
-    engines |= {key: make_engine("masks", models[run], sampling, own) for key, (run, own) in entries.items()}
+    engines |= {key: make_engine("masks", models[run], sampling, layout) for key, (run, layout) in entries.items()}
     prompts, new_tokens = _prompts(study)
     runs = measure(engines, [Batch("", [prompt]) for prompt in prompts], new_tokens, repeats=1)
-    summary = summarize(runs)
+    summary = {key: summarize(runs, key, {"stock": "stock"}) for key in entries}
     return {
         key: drafting_figures([run.answers for run in runs[key]])
         | {"speed over stock": summary[key]["speedup"], "equal answers": summary[key]["equal_answers"]}
@@ -83,8 +83,8 @@ def _race(study: Study, entries: dict[str, tuple[str, dict[str, Any]]], way: str
 def ar_side(study: Study) -> Table:
     runs = trained(study, "twin", "default")
     twins, converted = ([_losses(study, name) for name in names] for names in runs.values())
-    for twin, own in zip(twins, converted, strict=True):
-        own["against its twin"] = own["perplexity"] / twin["perplexity"] - 1
+    for twin, run in zip(twins, converted, strict=True):
+        run["against its twin"] = run["perplexity"] / twin["perplexity"] - 1
     rows = {"the base": [_losses(study, "base")], "AR-only twin": twins, "TiDAR": converted}
     return Table("model", rows, {"perplexity": ".2f", "against its twin": "+.1%"}, ["perplexity"])
 

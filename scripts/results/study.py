@@ -40,8 +40,7 @@ class Size:
     answer_tokens: int = 128
     backbone_prompts: int = 12
     backbone_rows: int = 32
-    questions: int = 200
-    timed_questions: int = 20
+    questions: int = 40
     question_tokens: int = 160
 
 
@@ -65,7 +64,6 @@ SIZES = {
         backbone_prompts=72,
         backbone_rows=512,
         questions=1319,
-        timed_questions=200,
         question_tokens=256,
     ),
 }

@@ -1,7 +1,6 @@
 """The `tidar` command, on a tiny backbone and files made here."""
 
 import json
-import pickle
 import re
 
 import pytest
@@ -9,8 +8,6 @@ import torch
 from tiny import make_tokenizer, stock_model
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, Trainer
 
-from modeling_tidar.bench import memory
-from modeling_tidar.bench.report import as_text
 from modeling_tidar.cli import main
 from modeling_tidar.training import answers
 from modeling_tidar.training.recipe import read_recipe, shipped_recipes
@@ -139,80 +136,6 @@ def test_generate_says_why_its_runner_is_not_native(capsys):
     assert main([*command, "--weights", "int8"]) == 1
 
 
-def test_bench_reports_as_json_and_as_a_table(capsys):
-    command = ["bench", "--model", "tidar", "--prompts", "prompts.jsonl", "--max-new-tokens", "12", "--no-tune"]
-    assert main([*command, "--json", "--repeats", "2", "--with", "off", "masks-32", "lookup", "prompt-lookup"]) == 0
-    settings, engines = json.loads(capsys.readouterr().out).values()
-    assert (settings["runner"], settings["tuned"]) == ("plain", False)
-    assert {figures["equal_answers"] for figures in engines.values()} == {1}
-    assert engines["off"]["tokens_per_forward"] == 1 < engines["masks-32"]["tokens_per_forward"]
-    ours, stock = engines["tidar"], engines["stock"]
-    assert ours["speedup"] == pytest.approx(ours["tokens_per_second"] / stock["tokens_per_second"])
-    assert (list(ours["categories"]), len(ours["speedup_by_repeat"])) == (["x", "y"], 2)
-    assert main([*command, "--batch-size", "2"]) == 0
-    assert re.search(r"\nstock generate +[\d.]+ +1.00x +- +100%", capsys.readouterr().out)
-
-
-def bench(capsys, *flags):
-    command = ["bench", "--model", "tidar", "--prompts", "prompts.jsonl", "--max-new-tokens", "12", "--json"]
-    assert main([*command, *flags]) == 0
-    return json.loads(capsys.readouterr().out)
-
-
-def test_a_step_of_one_slot_has_no_room_for_guesses(capsys):
-    reports = [bench(capsys, "--no-tune", "--drafting", "tree", "--draft-slots", slots) for slots in ("1", "16")]
-    one, many = (report["engines"]["tidar"]["tokens_per_forward"] for report in reports)
-    assert one == 1 < many
-
-
-@pytest.fixture
-def in_this_process(monkeypatch):
-    """Spares the seconds that a fresh process takes to import Transformers. Its arguments still have to be pickled."""
-    monkeypatch.setattr(memory, "_in_fresh_process", lambda call, *given: call(*pickle.loads(pickle.dumps(given))))
-
-
-@pytest.mark.filterwarnings("ignore:The generation config has no eos_token_id")
-def test_bench_takes_every_measure_in_several_precisions(capsys, in_this_process):
-    flags = ["--measure", "all", "--limit", "2", "--stock", "1", "--with", "off", "sampled"]
-    result = bench(capsys, *flags, "--precisions", "int8", "int4")
-    assert (result["settings"]["runner"], result["settings"]["tuned"]) == ("native", True)
-    engines, kl, step = result["engines"], result["kl"], result["step"]
-    assert list(engines) == ["stock", "tidar", "tidar:int8", "tidar:int4", "off", "off:int8", "off:int4", "sampled"]
-    assert (engines["stock"]["prompts"], engines["tidar"]["prompts"], engines["tidar"]["equal_answers"]) == (2, 4, 1)
-    assert kl["tidar"]["mean_kl"] < 1e-9 < kl["tidar:int8"]["mean_kl"] < kl["tidar:int4"]["mean_kl"] < 0.1
-    assert (kl["tidar"]["tokens"], kl["tidar"]["same_top_token"]) == (4 * 12, 1)
-    assert result["long-prompt"]["tidar"]["tokens"] == 159
-    assert result["requests"]["off"]["tokens_per_forward"] == 1
-    busy = result["busy"]["off"]
-    assert busy["slowdown"] == pytest.approx(busy["tokens_per_second"] / busy["busy_tokens_per_second"])
-    assert step["off:int4"]["weights_mb"] < step["off:int8"]["weights_mb"] < step["off"]["weights_mb"]
-    assert step["off"]["tokens_per_forward"] == 1
-    assert 0 < step["off"]["python_share"] < 1
-    assert list(result["start"]) == ["stock", "tidar", "tidar:int8", "tidar:int4"]
-    assert result["peak_memory_mb"]["TiDAR, tuned"] == result["memory"]["tidar"]["peak_mb"]
-    assert re.search(r"\nTiDAR, int8 +[\d.]+e-\d+ .* 48\n", as_text(result))
-
-
-def test_bench_adds_memory_to_the_speeds(capsys, in_this_process):
-    result = bench(capsys, "--model", "stock", "--limit", "1", "--memory", "--no-tune")
-    assert list(result["engines"]) == ["stock", "tidar"]
-    assert list(result["peak_memory_mb"]) == ["stock generate", "TiDAR, not tuned"]
-    assert result["memory"]["tidar"]["peak_mb"] == pytest.approx(memory.peak_megabytes("cpu"), rel=0.05)
-
-
-def test_bench_compares_each_precision_with_its_llama_cpp(folder, capsys):
-    for module in ("llama_cpp", "gguf", "matplotlib"):
-        pytest.importorskip(module)
-    flags = ["--limit", "1", "--stock", "0", "--with", "llama.cpp", "--weights", "int8", "--precisions", "float32"]
-    result = bench(capsys, *flags, "--measure", "speed", "kl", "long-prompt", "--plot", "speed.svg")
-    speeds = {name: figures["tokens_per_second"] for name, figures in result["engines"].items()}
-    assert list(speeds) == ["tidar", "tidar:float32", "llama.cpp", "llama.cpp:BF16"]
-    for ours, peer in (("tidar", "llama.cpp"), ("tidar:float32", "llama.cpp:BF16")):
-        assert result["engines"][ours]["over_llama_cpp"] == pytest.approx(speeds[ours] / speeds[peer])
-    assert 0 < result["kl"]["llama.cpp:BF16"]["mean_kl"] < result["kl"]["llama.cpp"]["mean_kl"] < 0.01
-    assert "llama.cpp, Q8_0" in (folder / "speed.svg").read_text()
-
-
 def test_export_writes_the_stock_model(guesser):
     assert main(["export", "tidar", "exported"]) == 0
     stock = AutoModelForCausalLM.from_pretrained("exported")
@@ -263,12 +186,6 @@ def test_bad_training_input_gets_a_message_before_any_work(folder, capsys, overr
         (["generate", "a " * 200], "203 tokens is longer than the model's 160 positions"),
         (["generate", "a", "--model", "./missing"], "No such folder"),
         (["generate", "a", "--model", "."], r"has no config\.json.* stock, tidar"),
-        (["bench", "--prompts", "missing.jsonl"], "No such file"),
-        (["bench", "--repeats", "0"], "--repeats .* got 0"),
-        (["bench", "--stock", "-1"], "--stock .* got -1"),
-        (["bench", "--no-tune", "--weights", "int8"], "int8 needs the native"),
-        (["bench", "--measure", "kl", "--plot", "speed.png"], "Add speed"),
-        (["bench", "--batch-size", "2", "--with", "prompt-lookup"], "one prompt at a time"),
     ],
 )
 def test_bad_input_gets_a_message(capsys, command, message):

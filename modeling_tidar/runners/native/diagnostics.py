@@ -1,4 +1,4 @@
-"""What the benchmark asks of the native runner."""
+"""What benchmarks read from the native runner: its instruction set, its time, and the size of its weights."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ def weight_bytes(model: Any) -> int:
 
 
 def read_seconds(model: Any) -> float:
-    """Times one pass that does nothing but read those."""
+    """Times one pass that does nothing but read those weights, which is the least that a step can take."""
     core, before = _core_of(model), seconds_inside()
     library.cpp.read_weights(core, torch.get_num_threads())
     return seconds_inside() - before

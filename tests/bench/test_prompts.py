@@ -1,9 +1,10 @@
-"""The public prompts, from local folders that stand in for the Hub's datasets."""
+"""The benchmark's prompts. Local folders stand in for the Hub's datasets."""
 
 import json
 import zlib
+from collections import Counter
 
-from modeling_tidar.bench import public
+from modeling_tidar.bench import prompts
 
 
 def write_dataset(folder, config, split, rows):
@@ -15,16 +16,21 @@ def write_dataset(folder, config, split, rows):
 
 def test_the_public_prompts_are_chosen_from_three_datasets(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(public, "_MT_BENCH", f"{zlib.crc32(b'chat 7'):08x} {zlib.crc32(b'chat 9'):08x} 00000000")
+    monkeypatch.setattr(prompts, "_MT_BENCH", f"{zlib.crc32(b'chat 7'):08x} {zlib.crc32(b'chat 9'):08x} 00000000")
     numbers = range(30)
     write_dataset(tmp_path / "openai/gsm8k", "main", "test", [{"question": f"sum {i}"} for i in numbers])
     write_dataset(tmp_path / "openai/openai_humaneval", "default", "test", [{"prompt": f"def {i}"} for i in numbers])
     turns = [{"prompt": [f"chat {i}", "Go on."]} for i in numbers]
     write_dataset(tmp_path / "HuggingFaceH4/mt_bench_prompts", "default", "train", turns)
-    assert public.public_prompts() == [
+    assert prompts.public_prompts() == [
         *(("math", f"sum {i}") for i in range(24)),
         *(("code", f"Complete this Python function:\ndef {i}") for i in range(24)),
         ("chat", "chat 7"),
         ("chat", "chat 9"),
     ]
     assert "only 2 of" in capsys.readouterr().err
+
+
+def test_the_default_prompts_are_five_different_ones_in_each_of_five_categories():
+    counts = Counter(category for category, _ in set(prompts.default_prompts()))
+    assert counts == dict.fromkeys(["chat", "code", "math", "text", "writing"], 5)
