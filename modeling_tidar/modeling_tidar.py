@@ -35,7 +35,6 @@ from .internals import CACHE, ModelOverrides, attention_of, keep_own_entries, ma
 from .objective.loss import joint_loss
 from .objective.scoring import Scores, score
 from .objective.sft import LABELS_TAKEN, SFTOutput, meet_trainer, sft_output
-from .runners.forward import PaddedOutput, run_plan
 from .runners.probe import check_backbone
 
 
@@ -318,14 +317,11 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         logits_to_keep: int | Tensor = 0,
         cache: Cache | None = None,
         **kwargs: Any,
-    ) -> TiDAROutput | SFTOutput | PaddedOutput:
+    ) -> TiDAROutput | SFTOutput:
         """Without `labels`, the backbone's own causal pass. With them, the rows and their blocks, and both losses.
 
         `cache` and `past_key_values` are two names for one argument.
         """
-        if "_plan" in kwargs:
-            # A runner's steps come through here, so that hooks on this module see each of them.
-            return run_plan(self._parts, kwargs["_plan"], kwargs["_layers"])
         check_text_only(kwargs)
         cache = past_key_values if cache is None else cache
         embeds = self._embed(input_ids, inputs_embeds)

@@ -125,7 +125,7 @@ def faults(model: Any, stock: Any, ids: torch.Tensor, expected: Any) -> list[str
         *before, root = ids[0, : int(layout.anchors[0, -1]) + 1].tolist()
         runner = plain_runner(model._parts)
         (step,) = runner.run(Plan().add(runner.open(), Tree([Guess(root)], [-1], [0]), before))
-        pairs["block"] = step.block(0).logits(), block
+        pairs["block"] = step.mask_logits[0], block
     return [name for name, pair in pairs.items() if differ(*pair) or not pair[0].isfinite().all()]
 
 

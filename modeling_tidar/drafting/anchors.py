@@ -1,9 +1,7 @@
 """Finds the tokens of a tree on which a block is most likely to be of use."""
 
+from .constants import LEFTOVER_WORTH
 from .tree import Guess
-
-# The masks that are left of an ancestor's block guess this well, next to as many masks of a fresh one.
-_LEFTOVER = 0.7
 
 
 def rank_anchors(root: Guess, guesses: list[Guess], block_size: int, count: int) -> list[tuple[float, Guess]]:
@@ -20,7 +18,8 @@ def rank_anchors(root: Guess, guesses: list[Guess], block_size: int, count: int)
         for distance in range(block_size - 1):
             if above is None or ends_here <= 0:
                 break
-            served[above].append((end, ends_here * (_LEFTOVER * (1 - distance / (block_size - 1)) if distance else 1)))
+            share = LEFTOVER_WORTH * (1 - distance / (block_size - 1)) if distance else 1
+            served[above].append((end, ends_here * share))
             above = above.parent
     secured = dict.fromkeys(served, 0.0)
 

@@ -1,5 +1,16 @@
 """Grows one row's guesses from all of its sources, and keeps score of how they fare."""
 
+from .block import NewBlock
+from .constants import (
+    LOOKUP_DISCOUNT,
+    MOST_CHANCE,
+    PRIOR_BLOCK_GUESSES,
+    PRIOR_BLOCK_HITS,
+    PRIOR_HEAD_HITS,
+    PRIOR_TRUST,
+    RECORD_FADING,
+    RECYCLED_TOKENS,
+)
 from .lookup import Lookup
 from .masks import Masks
 from .options import Options
@@ -7,9 +18,6 @@ from .plan import Limits
 from .recycling import Recycling
 from .source import Foresight, Outcome, Search, Source
 from .tree import Guess
-
-# The first source's probabilities are multiplied by this where a later source has an offer too.
-_DISCOUNT = 0.6
 
 
 class _Ratio:
@@ -20,7 +28,7 @@ class _Ratio:
         self.above = self.below = 0.0
 
     def add(self, above: float, below: float) -> None:
-        self.above, self.below = 0.98 * self.above + above, 0.98 * self.below + below
+        self.above, self.below = RECORD_FADING * self.above + above, RECORD_FADING * self.below + below
 
     @property
     def value(self) -> float:
@@ -33,18 +41,25 @@ class Guesser:
     Attributes:
         block_hits: The guesses from a fresh block that were right, on average.
         block_guesses: The guesses that were grown from one.
-        bare_hits: The guesses of the previous-token head that were right when it had no mask, on average.
+        head_hits: The guesses of the previous-token head that were right when it had no mask, on average.
     """
 
-    def __init__(self, text: list[int], options: Options, limits: Limits, foresight: Foresight) -> None:
-        self.masks, self._foresight = Masks(limits.block_size, limits.reach, foresight), foresight
+    def __init__(
+        self, text: list[int], options: Options, limits: Limits, new_block: NewBlock, foresight: Foresight
+    ) -> None:
+        self.masks, self._foresight = Masks(limits.block_size, limits.reach, new_block, foresight), foresight
         # Each source shares out the probability that those before it have left.
         self.sources: list[Source] = [Lookup(text), self.masks, Recycling(text)] if options.lookup else [self.masks]
-        self.block_hits, self.block_guesses = _Ratio(1.3, 1.5), _Ratio(4.0, 1.5)
-        self.bare_hits = _Ratio(0.5 * bool(limits.reach), 3.0)
+        self.block_hits, self.block_guesses = _Ratio(*PRIOR_BLOCK_HITS), _Ratio(*PRIOR_BLOCK_GUESSES)
+        self.head_hits = _Ratio(*PRIOR_HEAD_HITS) if limits.reach else _Ratio(0.0, 1.0)
         # For each source, its hits over the hits that it has claimed.
-        self._trust = [_Ratio(1.0, 4.0) for _ in self.sources]
+        self._trust = [_Ratio(*PRIOR_TRUST) for _ in self.sources]
         self._from_masks = 0
+
+    @property
+    def likely_needed(self) -> int:
+        """How many of the likeliest tokens after each token it wants from the step that it has just grown for."""
+        return RECYCLED_TOKENS if isinstance(last := self.sources[-1], Recycling) and last.search.recycles else 0
 
     def grow(self, root: Guess, search: Search) -> list[Guess]:
         """Hangs guesses below `root` and returns them, likeliest first."""
@@ -57,8 +72,8 @@ class Guesser:
             offers = zip(*(source.offer(level, depth) for source in self.sources), strict=True)
             children = [
                 child
-                for parent, own in zip(level, offers, strict=True)
-                for child in self._children(parent, own, trust, search.floor)
+                for parent, offered in zip(level, offers, strict=True)
+                for child in self._children(parent, offered, trust, search.floor)
             ]
             if depth < len(forced):
                 children = [Guess(forced[depth], level[0], source="forced")]
@@ -81,23 +96,18 @@ class Guesser:
         for index, offer in enumerate(offers):
             if not offer:
                 continue
-            share, name = left * (_DISCOUNT if index == 0 and any(offers[1:]) else 1), self.sources[index].name
+            share, name = left * (LOOKUP_DISCOUNT if index == 0 and any(offers[1:]) else 1), self.sources[index].name
             left, weight = left - share * sum(offer.values()), trust[index]
             for token, chance in offer.items():
                 claim = share * chance
-                if (own := merged.get(token)) is None:
-                    merged[token] = claim, claim * weight, claim, name
-                else:
-                    merged[token] = (
-                        own[0] + claim,
-                        own[1] + claim * weight,
-                        *((claim, name) if claim > own[2] else own[2:]),
-                    )
+                claimed, trusted, largest, source = merged.get(token, (0.0, 0.0, 0.0, name))
+                largest, source = (claim, name) if claim > largest else (largest, source)
+                merged[token] = claimed + claim, trusted + claim * weight, largest, source
         # A NaN from a faulty drafter fails the comparison, and so gives no guess.
         return [
             Guess(token, parent, chance, source, claim)
             for token, (claim, trusted, _, source) in merged.items()
-            if (chance := parent.chance * (0.97 if trusted > 0.97 else trusted)) >= floor
+            if (chance := parent.chance * (MOST_CHANCE if trusted > MOST_CHANCE else trusted)) >= floor
         ]
 
     def origins(self, outcome: Outcome) -> list[str]:
@@ -117,7 +127,7 @@ class Guesser:
         is_fresh = self.masks.is_fresh and "forced" not in hits
         self.block_hits.add(is_fresh * hits.count(Masks.name), is_fresh)
         self.block_guesses.add(is_fresh * self._from_masks, is_fresh)
-        self.bare_hits.add(self.masks.is_bare * hits.count(Masks.name), self.masks.is_bare)
+        self.head_hits.add(self.masks.is_head_alone * hits.count(Masks.name), self.masks.is_head_alone)
         for source, ratio in zip(self.sources, self._trust, strict=True):
             ratio.add(hits.count(source.name), sum(guess.claim for guess, _ in tried if guess.source == source.name))
             source.advance(outcome)

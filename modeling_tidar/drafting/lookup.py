@@ -1,12 +1,10 @@
 """The source that guesses that the text will go on as it did the last time it ended like this."""
 
+from .constants import LOOKUP_RELIABILITY
 from .source import Outcome, Source
 from .tree import Guess
 
-# For each length of n-gram, longest first: how often its last sequel comes again, when that sequel has followed it
-# once, and when it has followed it twice running. `Guesser` corrects these by what happens in a request.
-_RELIABILITY = {8: (0.8, 0.92), 5: (0.62, 0.85), 3: (0.48, 0.75), 2: (0.33, 0.62), 1: (0.15, 0.42)}
-_LONGEST = max(_RELIABILITY)
+_LONGEST = max(LOOKUP_RELIABILITY)
 
 
 class Lookup(Source):
@@ -32,7 +30,7 @@ class Lookup(Source):
 
     def _extend(self, tokens: list[int]) -> None:
         for token in tokens:
-            for length in _RELIABILITY:
+            for length in LOOKUP_RELIABILITY:
                 if length <= len(self._ending):
                     gram = self._ending[-length:]
                     self._sequels[gram] = token, self._sequels.get(gram, (None,))[0] == token
@@ -40,7 +38,7 @@ class Lookup(Source):
 
     def _sequel(self, ending: tuple[int, ...]) -> dict[int, float]:
         """Returns the sequel of the longest known n-gram at the end of `ending`, with its reliability."""
-        for length, reliability in _RELIABILITY.items():
+        for length, reliability in LOOKUP_RELIABILITY.items():
             if length <= len(ending) and (found := self._sequels.get(ending[-length:])):
                 return {found[0]: reliability[found[1]]}
         return {}

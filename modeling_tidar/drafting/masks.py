@@ -1,6 +1,6 @@
 """The source that reads guesses from a block of masks."""
 
-from .block import Block
+from .block import Block, NewBlock
 from .source import Foresight, Outcome, Source
 from .tree import Guess
 
@@ -13,8 +13,8 @@ class Masks(Source):
 
     name = "mask"
 
-    def __init__(self, block_size: int, reach: int, foresight: Foresight) -> None:
-        self._block_size, self._reach, self._foresight = block_size, reach, foresight
+    def __init__(self, block_size: int, reach: int, new_block: NewBlock, foresight: Foresight) -> None:
+        self._block_size, self._reach, self._new_block, self._foresight = block_size, reach, new_block, foresight
         self._block: Block | None = None
         # The tokens that the block's first masks turned out to be. The last of them is the root.
         self._known: list[int] = []
@@ -27,8 +27,8 @@ class Masks(Source):
         return self._masks_left > 0 and len(self._known) == 1
 
     @property
-    def is_bare(self) -> bool:
-        """Whether the head is to guess without any mask."""
+    def is_head_alone(self) -> bool:
+        """Whether the previous-token head is to guess without any mask."""
         return self._block is not None and not self._masks_left and self.search.without_masks
 
     def offer(self, level: list[Guess], depth: int) -> list[dict[int, float]]:
@@ -40,16 +40,18 @@ class Masks(Source):
         return self._block.offer(known, parents, tokens, self.search.width, self._foresight.noise(depth))
 
     def advance(self, outcome: Outcome) -> None:
-        anchors = outcome.tree.anchors
+        anchors, output = outcome.tree.anchors, outcome.output
         if anchored := [depth for depth, index in enumerate(outcome.path) if index in anchors]:
-            self._block = outcome.output.block(anchors.index(outcome.path[anchored[-1]]))
+            index = anchors.index(outcome.path[anchored[-1]])
+            logits = None if output.mask_logits is None else output.mask_logits[index]
+            self._block = self._new_block(output.mask_states[index], logits)
             self._known = outcome.written[anchored[-1] :]
             self._masks_left = self._block_size - len(self._known)
         else:
             self._known += outcome.written
             self._masks_left -= len(outcome.written)
         if self._masks_left <= 0:
-            self._block = outcome.output.block(None) if self._reach else None
+            self._block = self._new_block(output.states[:0], output.logits[:0]) if self._reach else None
             self._known, self._masks_left = outcome.written[-1:], 0
         if self._block is not None and self._reach:
-            self._block.start_from(outcome.output.state(outcome.path[-1]))
+            self._block.start_from(output.states[outcome.path[-1]])

@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
 
 from ..backbone.positions import Positions
 from ..drafter.parts import ModelParts
-from .block import Block
 from .options import LAYOUTS, MAX_SLOTS
 from .tree import Tree
 
 DRAWS_AHEAD = 16
+# Tokens with their shares among them, likeliest first.
+Likely = list[tuple[int, float]]
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Limits:
         grain: Its products work on this many slots at once, so fewer cost nearly as much.
         is_recurrent: Whether rows have a state that cannot branch or go back. Their guesses must form a chain.
         shape: If it runs only a few shapes of step, rounds rows and the slots of each up to one.
-        picks_on: If it can pick tokens itself, by a `SamplingParams`, the device where it does.
+        picks_on: If it can pick tokens itself, by `SamplingParams`, the device where it does.
     """
 
     block_size: int
@@ -73,63 +74,81 @@ class SamplingParams:
     min_p: float = 0.0
 
 
-@dataclass
-class Plan:
-    """The work of one forward, as flat lists over all of its rows.
-
-    A row's tokens are a chain of prompt tokens, which may be empty, and then its tree. They are listed depth first.
-    `parents`, `anchors` and `roots` hold indices among the row's own tokens.
+class RowPlan(NamedTuple):
+    """One row's part in a step: a chain of prompt tokens, which may be empty, and then its tree, depth first.
 
     Attributes:
-        rows: The runner's number for each row.
-        tokens: The ids of the tokens. Row `i` has those from `token_starts[i]` to `token_starts[i + 1]`.
-        parents: The parent of each token. That of a row's first token is -1: it follows the row's cache.
-        anchors: The tokens that carry a block. Row `i` has those from `anchor_starts[i]` to `anchor_starts[i + 1]`.
-        roots: Where each row's tree starts. The tokens before it get no logits.
-        embeds: For each row, None or (count, width) embeddings that take the place of its first tokens' own.
-        params: For each row, None or how a runner that picks is to pick.
+        row: The runner's number for the row.
+        tokens: Their ids.
+        parents: The index of each token's parent. That of the first is -1: it follows the row's KV cache.
+        anchors: The indices of the tokens that carry a block.
+        root: The index where the tree starts. The tokens before it get no logits.
+        embeds: (count, width) Embeddings that take the place of the first tokens' own.
+        params: How a runner that picks tokens is to pick.
+        likely: How many of the likeliest tokens after each token of the tree to return, as `RowOutput.likely`.
+        needs_mask_logits: Whether `RowOutput.mask_logits` must be there.
     """
 
-    rows: list[int] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
-    parents: list[int] = field(default_factory=list)
-    token_starts: list[int] = field(default_factory=lambda: [0])
-    anchors: list[int] = field(default_factory=list)
-    anchor_starts: list[int] = field(default_factory=lambda: [0])
-    roots: list[int] = field(default_factory=list)
-    embeds: list[Tensor | None] = field(default_factory=list)
-    params: list[SamplingParams | None] = field(default_factory=list)
-
-    def add(
-        self,
-        row: int,
-        tree: Tree,
-        before_root: Sequence[int] = (),
-        embeds: Tensor | None = None,
-        params: SamplingParams | None = None,
-    ) -> "Plan":
-        """Adds a row, whose `tree` follows the prompt tokens `before_root`. Returns the plan."""
-        root = len(before_root)
-        self.rows.append(row)
-        self.tokens += [*before_root, *(guess.token for guess in tree.guesses)]
-        self.parents += [*range(-1, root - 1), *(root + parent for parent in tree.parents)]
-        self.token_starts.append(len(self.tokens))
-        self.anchors += [root + anchor for anchor in tree.anchors]
-        self.anchor_starts.append(len(self.anchors))
-        self.roots.append(root)
-        self.embeds.append(embeds)
-        self.params.append(params)
-        return self
-
-    def part(self, index: int) -> tuple[list[int], list[int], list[int]]:
-        """Returns the tokens, the parents and the anchors of the row at `index`."""
-        tokens = slice(*self.token_starts[index : index + 2])
-        return self.tokens[tokens], self.parents[tokens], self.anchors[slice(*self.anchor_starts[index : index + 2])]
+    row: int
+    tokens: list[int]
+    parents: list[int]
+    anchors: list[int]
+    root: int
+    embeds: Tensor | None = None
+    params: SamplingParams | None = None
+    likely: int = 0
+    needs_mask_logits: bool = False
 
     @property
     def drafts(self) -> bool:
-        """Whether any row has a guess or a block."""
-        return bool(self.anchors) or len(self.tokens) > sum(self.roots) + len(self.rows)
+        """Whether it has a guess or a block."""
+        return bool(self.anchors) or len(self.tokens) > self.root + 1
+
+    def slots(self, block_size: int) -> int:
+        return len(self.tokens) + len(self.anchors) * block_size
+
+    def kept(self, path: list[int]) -> list[int]:
+        """Returns the indices of the tokens that join the KV cache, given the `path` that `Runner.keep` takes."""
+        return [*range(self.root), *(self.root + index for index in path)] if path else []
+
+
+@dataclass
+class Plan:
+    """The work of one step. Rows that prefill and rows that decode may share it."""
+
+    rows: list[RowPlan] = field(default_factory=list)
+
+    def add(self, row: int, tree: Tree, before_root: Sequence[int] = (), *more: Any, **named: Any) -> Self:
+        """Adds a row whose `tree` follows the prompt tokens `before_root`, with any later fields of `RowPlan`."""
+        root = len(before_root)
+        tokens = [*before_root, *(guess.token for guess in tree.guesses)]
+        parents = [*range(-1, root - 1), *(root + parent for parent in tree.parents)]
+        self.rows.append(RowPlan(row, tokens, parents, [root + at for at in tree.anchors], root, *more, **named))
+        return self
+
+
+class RowOutput(NamedTuple):
+    """What a step gave one row. The runner may write over its tensors in the next step.
+
+    Attributes:
+        logits: (tokens, vocabulary) The AR logits of the tree, from the root on.
+        states: (tokens, width) The final hidden states of those tokens.
+        mask_states: (blocks, block_size, width) Those of the masks, with blocks in the order of their anchors.
+        is_finite: False if any slot of the row overflowed or is NaN. Attention may have spread that to the others.
+        mask_logits: (blocks, block_size, vocabulary) The masks' logits, if they were asked for or came cheaply.
+        likely: The likeliest tokens after each token of the tree, if they were asked for.
+        argmax: The likeliest token after each token of the tree, if it came cheaply.
+        picks: The token that the runner picked after each token of the tree, if it has followed the row's `params`.
+    """
+
+    logits: Tensor
+    states: Tensor
+    mask_states: Tensor
+    is_finite: bool
+    mask_logits: Tensor | None = None
+    likely: Sequence[Likely] = ()
+    argmax: list[int] | None = None
+    picks: list[int] | None = None
 
 
 def likeliest(logits: Tensor) -> Tensor:
@@ -137,34 +156,10 @@ def likeliest(logits: Tensor) -> Tensor:
     return torch.from_numpy(logits.float().numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
 
 
-@dataclass
-class RowOutput:
-    """What a forward gave one row. A runner that has a quicker way overrides the methods.
-
-    Attributes:
-        token_logits: (tokens, vocabulary) The AR logits of the tree, from the root on.
-        block: Returns the block at an index of the tree's anchors. For None it returns one without masks.
-        state: Returns the hidden state of the token at an index of the tree, as the runner's blocks take it.
-        is_finite: False if any slot of the row overflowed or is NaN. Attention may have spread that to the others.
-        picks: If the runner has followed the row's params, the token that it picked after each token of the tree.
-    """
-
-    token_logits: Tensor
-    block: Callable[[int | None], Block]
-    state: Callable[[int], Any]
-    is_finite: bool
-    picks: list[int] | None = None
-
-    def logits(self, token: int) -> Tensor:
-        """Returns the AR logits after the token at this index of the tree."""
-        return self.token_logits[token]
-
-    def top_tokens(self) -> list[int]:
-        """Returns the likeliest next token after each token of the tree."""
-        return likeliest(self.token_logits).tolist()
-
-    def likely_tokens(self, count: int) -> list[list[tuple[int, float]]]:
-        """Returns the `count` likeliest next tokens after each token of the tree, with their shares among them."""
-        logits, tokens = self.token_logits.topk(min(count, self.token_logits.shape[1]))
-        lines = zip(tokens.tolist(), logits.float().softmax(-1).tolist(), strict=True)
-        return [list(zip(*line, strict=True)) for line in lines]
+def likely_tokens(logits: Tensor, count: int) -> list[Likely]:
+    """Returns the `count` likeliest tokens of each line of (lines, vocabulary) logits. For 0 it does no work."""
+    if not count:
+        return []
+    logits, tokens = logits.topk(min(count, logits.shape[1]))
+    lines = zip(tokens.tolist(), logits.float().softmax(-1).tolist(), strict=True)
+    return [list(zip(*line, strict=True)) for line in lines]

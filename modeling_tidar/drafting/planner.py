@@ -10,21 +10,26 @@ from itertools import zip_longest
 from typing import NamedTuple, Self
 
 from .anchors import rank_anchors
+from .constants import (
+    BATCH_FAIRNESS,
+    GOOD_BLOCK_HITS,
+    HEAD_TIME_SHARE,
+    LEAST_BLOCK_HITS,
+    LEAST_CHANCE,
+    LEAST_WIDTH,
+    PACE_HEAD_START,
+    PRICED_TREE,
+    RECYCLING_GAIN,
+    RECYCLING_GAIN_BESIDE_BLOCKS,
+    RECYCLING_SECONDS,
+    SLOTS_PER_HIT,
+    SLOTS_PER_WIDTH,
+)
 from .costs import Costs
 from .options import Options
 from .plan import Limits
 from .source import Search
 from .tree import Guess, Tree
-
-_LEAST_CHANCE = 0.015
-# A slot is priced at what it costs in a tree of this size. Later ones cost more, once memory is no longer the limit.
-_SMALL_TREE = 6
-# A batch lasts as long as its slowest row, so that row's tokens are worth far more than the others'.
-BATCH_FAIRNESS = 8
-# A row's pace starts from this many steps without guesses, so that its first few do not decide it.
-_HEAD_START = 16
-# The tokens that recycling adds to a step, alone and beside blocks with at least so many hits, and the time it takes.
-_RECYCLED, _RECYCLED_BESIDE_MASKS, _GOOD_BLOCK, _RECYCLING_SECONDS = 0.4, 0.06, 0.7, 0.0006
 
 
 @dataclass(frozen=True)
@@ -34,13 +39,13 @@ class RowState:
     Attributes:
         options: Those of its request.
         depth: The most guesses in a line that it has room for.
-        context: Its cache entries.
+        context: The tokens before its root.
         tokens: The tokens that it has written so far.
         seconds: What their steps cost, by the table.
         has_fresh_block: Whether the last step left it a block on the token before its root.
         block_hits: The right guesses to expect from a fresh block.
         block_guesses: The guesses that it takes to get those.
-        bare_hits: The right guesses to expect from the previous-token head alone.
+        head_hits: The right guesses to expect from the previous-token head alone.
     """
 
     options: Options
@@ -51,11 +56,11 @@ class RowState:
     has_fresh_block: bool = False
     block_hits: float = 0.0
     block_guesses: float = 0.0
-    bare_hits: float = 0.0
+    head_hits: float = 0.0
 
     def pace(self, bare: float) -> float:
         """Returns its tokens a second, given the seconds of a step without guesses."""
-        return (self.tokens + _HEAD_START) / (self.seconds + _HEAD_START * bare)
+        return (self.tokens + PACE_HEAD_START) / (self.seconds + PACE_HEAD_START * bare)
 
 
 @dataclass(frozen=True)
@@ -75,7 +80,7 @@ class Prices:
         limits: The runner's.
         costs: The runner's. Only the layout "auto" needs them.
         rows: The number of rows in the step.
-        entries: The cache entries that it reads, over all rows.
+        cached: The tokens of KV cache that it reads, over all rows.
         second: The worth of a second: the tokens that the rows have been getting in one.
         slot: The worth of the time that one more slot takes. A guess with a lower chance does not pay.
         bare: The seconds of this step without guesses.
@@ -86,7 +91,7 @@ class Prices:
     limits: Limits
     costs: Costs | None
     rows: int
-    entries: int
+    cached: int
     second: float = 0.0
     slot: float = 0.0
     bare: float = 0.0
@@ -98,17 +103,17 @@ class Prices:
         cls, states: Sequence[RowState], limits: Limits, costs: Costs | None, fairness: float = BATCH_FAIRNESS
     ) -> Self:
         rows, contexts = len(states), [state.context for state in states]
-        entries = rows * max(contexts) if limits.pads else sum(contexts)
+        cached = rows * max(contexts) if limits.pads else sum(contexts)
         if costs is None:
-            return cls(limits, None, rows, entries)
-        bare, full = (costs(rows * slots, entries, entries * slots) for slots in (1, _SMALL_TREE))
+            return cls(limits, None, rows, cached)
+        bare, full = (costs(rows * slots, cached, cached * slots) for slots in (1, PRICED_TREE))
         pace = (sum(state.pace(bare) ** -fairness for state in states) / rows) ** (-1 / fairness)
-        worth = cls(limits, costs, rows, entries, bare=bare, pace=pace, fairness=fairness).worth
+        worth = cls(limits, costs, rows, cached, bare=bare, pace=pace, fairness=fairness).worth
         second = sum(worth(state) * state.tokens / (state.seconds + bare) for state in states)
         # Steps without guesses are always to be had, so a second is worth at least what those would give.
         second = max(second, rows / bare)
-        slot = second * ((full - bare) / ((_SMALL_TREE - 1) * rows) + costs.per_guess)
-        return cls(limits, costs, rows, entries, second, slot, bare, pace, fairness)
+        slot = second * ((full - bare) / ((PRICED_TREE - 1) * rows) + costs.per_guess)
+        return cls(limits, costs, rows, cached, second, slot, bare, pace, fairness)
 
     def worth(self, state: RowState) -> float:
         """Returns what a token of this row counts for. The mean over the rows is 1."""
@@ -122,12 +127,12 @@ class Prices:
         return most
 
     def seconds(self, slots: int, pairs: int, drafters: int) -> float:
-        """Returns the cost of the step, given its slots, its pairs of a slot and an entry, and its rows with blocks."""
+        """Returns the step's cost from its slots, its pairs of a slot and a cached token, and its rows with blocks."""
         if not (costs := self.costs):
             return 0.0
         if self.limits.shape:
             slots = math.prod(self.limits.shape(self.rows, slots // self.rows))
-        return costs(slots, self.entries, pairs) + bool(drafters) * costs.masks + drafters * costs.guessing
+        return costs(slots, self.cached, pairs) + bool(drafters) * costs.masks + drafters * costs.guessing
 
 
 def search_for(state: RowState, prices: Prices) -> Search:
@@ -140,15 +145,15 @@ def search_for(state: RowState, prices: Prices) -> Search:
     if options.layout == "off" and not options.lookup:
         return Search(0, without_masks=False)
     budget = prices.budget(options)
-    floor = max(_LEAST_CHANCE, prices.slot / prices.worth(state) if options.layout == "auto" else 0.0)
+    floor = max(LEAST_CHANCE, prices.slot / prices.worth(state) if options.layout == "auto" else 0.0)
     without_masks, recycles = options.layout != "off", True
     if options.layout == "auto" and prices.costs:
-        worth, is_untrained = prices.worth(state), prices.limits.is_untrained
-        # A right guess takes about two slots. The head's two levels take about half the time of a block's guesses.
-        without_masks = (worth - 2 * prices.slot) * state.bare_hits > prices.second * prices.costs.guessing / 2
-        gain = _RECYCLED if is_untrained or state.block_hits < _GOOD_BLOCK else _RECYCLED_BESIDE_MASKS
-        recycles = (worth - 2 * prices.slot) * gain > prices.second * _RECYCLING_SECONDS
-    width = 1 if prices.limits.is_recurrent else max(4, budget // 6)
+        hit = prices.worth(state) - SLOTS_PER_HIT * prices.slot  # What a right guess earns, after it is checked.
+        without_masks = hit * state.head_hits > prices.second * prices.costs.guessing * HEAD_TIME_SHARE
+        has_good_blocks = not prices.limits.is_untrained and state.block_hits >= GOOD_BLOCK_HITS
+        gain = RECYCLING_GAIN_BESIDE_BLOCKS if has_good_blocks else RECYCLING_GAIN
+        recycles = hit * gain > prices.second * RECYCLING_SECONDS
+    width = 1 if prices.limits.is_recurrent else max(LEAST_WIDTH, budget // SLOTS_PER_WIDTH)
     return Search(min(state.depth, budget - 1), width, floor, without_masks, recycles)
 
 
@@ -156,21 +161,21 @@ def plan_trees(rows: Sequence[Candidates], prices: Prices) -> tuple[list[Tree], 
     """Returns a tree for each row, and the seconds that a step over them costs."""
     trees: dict[int, Tree] = {}
     # Where the runner pads, rows with the same options get the same numbers of guesses and blocks.
-    teams: dict[object, dict[int, Candidates]] = {}
+    groups: dict[object, dict[int, Candidates]] = {}
     for index, row in enumerate(rows):
         if tree := _fixed_tree(row):
             trees[index] = tree
         else:
-            teams.setdefault(row.state.options if prices.limits.pads else index, {})[index] = row
+            groups.setdefault(row.state.options if prices.limits.pads else index, {})[index] = row
     priced = []
-    for team in (_Team(members, prices) for members in teams.values()):
-        if team.is_priced:
-            priced.append(team)
+    for group in (_Group(members, prices) for members in groups.values()):
+        if group.is_priced:
+            priced.append(group)
         else:
-            trees |= team.trees(list(team.bids()))
+            trees |= group.trees(list(group.bids()))
     taken = _best_bids(priced, _size(rows, trees, prices), prices)
-    for team in priced:
-        trees |= team.trees([bid for bid in taken if bid.team is team])
+    for group in priced:
+        trees |= group.trees([bid for bid in taken if bid.group is group])
     return [trees[index] for index in range(len(rows))], prices.seconds(*_size(rows, trees, prices))
 
 
@@ -191,20 +196,20 @@ def _size(rows: Sequence[Candidates], trees: dict[int, Tree], prices: Prices) ->
         slots[index] = len(tree.guesses) + len(tree.anchors) * prices.limits.block_size
     drafters = sum(bool(tree.anchors) for tree in trees.values())
     if prices.limits.pads:
-        return len(rows) * max(slots), prices.entries * max(slots), drafters
-    return sum(slots), sum(own * row.state.context for own, row in zip(slots, rows, strict=True)), drafters
+        return len(rows) * max(slots), prices.cached * max(slots), drafters
+    return sum(slots), sum(size * row.state.context for size, row in zip(slots, rows, strict=True)), drafters
 
 
 class _Bid(NamedTuple):
-    """One more guess, or one more block, for each row of a team. `gain` is the tokens that this is expected to give."""
+    """One more guess, or one more block, for each row of a group. `gain` is the tokens that it is expected to give."""
 
-    team: "_Team"
+    group: "_Group"
     is_block: bool
     gain: float
     slots: int
 
 
-class _Team:
+class _Group:
     """Rows that get the same number of guesses and of blocks. `members` are keyed by their index in the step."""
 
     def __init__(self, members: dict[int, Candidates], prices: Prices) -> None:
@@ -212,8 +217,8 @@ class _Team:
         state = next(iter(members.values())).state
         self.budget = prices.budget(state.options)
         self.is_priced = state.options.layout == "auto" and prices.costs is not None
-        # What a slot for each member adds to the step: slots, and pairs with a cache entry.
-        self.rows, self.entries = (prices.rows, prices.entries) if prices.limits.pads else (1, state.context)
+        # What a slot for each member adds to the step: slots, and pairs with a cached token.
+        self.rows, self.cached = (prices.rows, prices.cached) if prices.limits.pads else (1, state.context)
         is_useless = self.is_priced and prices.limits.is_untrained
         most = 0 if state.options.layout == "off" or is_useless else (self.budget - 1) // self.block_size
         self.anchors = [
@@ -238,10 +243,10 @@ class _Team:
 
     def _block_gain(self, state: RowState, worth: float) -> float:
         """Returns the tokens that a fresh block adds, less the price of checking its guesses."""
-        hits = state.block_hits - state.bare_hits
+        hits = state.block_hits - state.head_hits
         if self.is_priced:
             return max(0.0, worth * hits - self.prices.slot * state.block_guesses * hits / max(state.block_hits, 1e-9))
-        return max(0.5, hits)
+        return max(LEAST_BLOCK_HITS, hits)
 
     def trees(self, taken: list[_Bid]) -> dict[int, Tree]:
         """Returns the members' trees, with as many guesses and blocks as were `taken`."""
@@ -255,19 +260,21 @@ class _Team:
         return trees
 
 
-def _best_bids(teams: list[_Team], size: tuple[int, int, int], prices: Prices) -> list[_Bid]:
+def _best_bids(groups: list[_Group], size: tuple[int, int, int], prices: Prices) -> list[_Bid]:
     """Returns the bids whose tokens exceed the worth of their time by the most, for a step that has `size` without."""
-    bids = sorted((bid for team in teams for bid in team.bids()), key=lambda bid: -bid.gain / bid.slots / bid.team.rows)
+    bids = sorted(
+        (bid for group in groups for bid in group.bids()), key=lambda bid: -bid.gain / bid.slots / bid.group.rows
+    )
     best, taken = -prices.second * prices.seconds(*size), []
     # Blocks cost more than their slots, so the best may be to pass over all of them.
     for offered in (bids, [bid for bid in bids if not bid.is_block]):
         (slots, pairs, drafters), gain, with_blocks = size, 0.0, set()
         for count, bid in enumerate(offered, 1):
             gain += bid.gain
-            slots, pairs = slots + bid.slots * bid.team.rows, pairs + bid.slots * bid.team.entries
-            if bid.is_block and bid.team not in with_blocks:
-                with_blocks.add(bid.team)
-                drafters += len(bid.team.members)
+            slots, pairs = slots + bid.slots * bid.group.rows, pairs + bid.slots * bid.group.cached
+            if bid.is_block and bid.group not in with_blocks:
+                with_blocks.add(bid.group)
+                drafters += len(bid.group.members)
             if (profit := gain - prices.second * prices.seconds(slots, pairs, drafters)) > best:
                 best, taken = profit, offered[:count]
     return taken

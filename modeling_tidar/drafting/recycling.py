@@ -1,64 +1,66 @@
-"""The source that guesses what the AR side expected the last time it saw a token, even as a wrong guess."""
+"""Token recycling: guesses that a token is followed by what the model predicted the last times that it saw it."""
 
 import heapq
-from collections import defaultdict
+from collections import defaultdict, deque
 
+from .constants import RECYCLED_AFTER_PAIR, RECYCLED_AFTER_TOKEN, RECYCLED_APPEARANCES, RECYCLED_TOKENS
+from .plan import Likely
 from .source import Outcome, Source
 from .tree import Guess
 
-_KEPT, _LEAST_SHARE = 8, 0.02
-# How often an expectation comes true in another place: after the same two tokens, and after the same one.
-_AFTER_PAIR, _AFTER_TOKEN = 0.7, 0.5
-# A token's guesses are the mean of what was expected the last few times.
-_RECENT = 4
-
 
 class Recycling(Source):
-    """A table from tokens to the likeliest tokens after them, filled from every token of every step of one row."""
+    """Tables of the model's predictions in one row. Every token of every step fills them, wrong guesses too."""
 
     name, reported_as = "recycled", "lookup"
 
     def __init__(self, text: list[int]) -> None:
         self._before_root = text[-2] if len(text) > 1 else -1
-        self._after_pair: dict[tuple[int, int], list[tuple[int, float]]] = {}
-        self._after_token: defaultdict[int, list[list[tuple[int, float]]]] = defaultdict(list)
-        # For a token that is new: what was expected after each of the others, when it was new, and the best of that.
-        self._after_any: defaultdict[int, float] = defaultdict(float)
-        self._common: dict[int, float] | None = None
+        # The last prediction after each pair of tokens, and the last few after each single token.
+        self._after_pair: dict[tuple[int, int], Likely] = {}
+        self._after_token: dict[int, deque[Likely]] = {}
+        # The sum of the predictions after the first appearance of each token. It serves for tokens never seen.
+        self._after_new_token: defaultdict[int, float] = defaultdict(float)
+        self._for_new_token: dict[int, float] | None = None
 
     def offer(self, level: list[Guess], depth: int) -> list[dict[int, float]]:
         if not self.search.recycles:
             return [{}] * len(level)
         offers = []
         for guess in level:
-            offer = self._after(guess.parent.token if guess.parent else self._before_root, guess.token)
-            least = self.search.floor / guess.chance / 2
-            offers.append({token: chance for token, chance in offer.items() if chance > least})
+            least = self.search.floor / guess.chance / 2  # Another source may supply the other half.
+            offers.append({token: chance for token, chance in self._after(guess).items() if chance > least})
         return offers
 
-    def _after(self, before: int, token: int) -> dict[int, float]:
-        if not (lines := self._after_token.get(token)):
-            if self._common is None:
-                common = heapq.nlargest(_KEPT, self._after_any, self._after_any.__getitem__)
-                self._common = {own: self._after_any[own] / (len(self._after_token) + 4) for own in common}
-            return self._common
-        offer: dict[int, float] = {}
-        weighted = [(_AFTER_TOKEN / len(lines), line) for line in lines]
-        if line := self._after_pair.get((before, token)):
-            weighted = [(_AFTER_PAIR - _AFTER_TOKEN / 4, line), *((weight / 4, own) for weight, own in weighted)]
-        for weight, line in weighted:
-            for own, share in line:
-                offer[own] = offer.get(own, 0.0) + weight * share
-        return offer
-
     def advance(self, outcome: Outcome) -> None:
-        tree, expected = outcome.tree, outcome.output.likely_tokens(_KEPT) if self.search.recycles else ()
-        for guess, likely in zip(tree.guesses, expected, strict=False):
-            line = [pair for pair in likely if pair[1] > _LEAST_SHARE]
-            self._after_pair[guess.parent.token if guess.parent else self._before_root, guess.token] = line
-            lines = self._after_token[guess.token]
-            lines[:] = line, *lines[: _RECENT - 1]
-            if len(lines) == 1:
-                for token, share in line:
-                    self._after_any[token] += share
-        self._before_root, self._common = tree.guesses[outcome.path[-1]].token, None
+        for guess, likely in zip(outcome.tree.guesses, outcome.output.likely, strict=False):
+            self._after_pair[self._pair(guess)] = likely
+            if guess.token not in self._after_token:
+                self._after_token[guess.token] = deque(maxlen=RECYCLED_APPEARANCES)
+                for token, share in likely:
+                    self._after_new_token[token] += share
+            self._after_token[guess.token].append(likely)
+        self._before_root, self._for_new_token = outcome.tree.guesses[outcome.path[-1]].token, None
+
+    def _pair(self, guess: Guess) -> tuple[int, int]:
+        return guess.parent.token if guess.parent else self._before_root, guess.token
+
+    def _after(self, guess: Guess) -> dict[int, float]:
+        """Returns the probabilities of the tokens that may follow a guess: a weighted mean of earlier predictions."""
+        if not (predictions := self._after_token.get(guess.token)):
+            if self._for_new_token is None:
+                sums, count = self._after_new_token, len(self._after_token) + RECYCLED_APPEARANCES
+                best = heapq.nlargest(RECYCLED_TOKENS, sums, sums.__getitem__)
+                self._for_new_token = {token: sums[token] / count for token in best}
+            return self._for_new_token
+        if after_pair := self._after_pair.get(self._pair(guess)):
+            # The prediction after the same pair takes most of the weight.
+            rest = RECYCLED_AFTER_TOKEN / RECYCLED_APPEARANCES
+            weighted = [(RECYCLED_AFTER_PAIR - rest, after_pair)]
+        else:
+            rest, weighted = RECYCLED_AFTER_TOKEN, []
+        offer: dict[int, float] = {}
+        for weight, likely in weighted + [(rest / len(predictions), likely) for likely in predictions]:
+            for token, share in likely:
+                offer[token] = offer.get(token, 0.0) + weight * share
+        return offer

@@ -1,17 +1,27 @@
-"""The engine: requests join and leave between any two steps, and each step is one forward."""
+"""The engine: requests join and leave between any two steps. A step guesses, plans, runs, walks and keeps."""
 
-import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
+from ..drafting.constants import BATCH_FAIRNESS
 from ..drafting.costs import Costs
 from ..drafting.options import NO_GUESSES
-from ..drafting.plan import Plan, RowOutput
-from ..drafting.planner import BATCH_FAIRNESS, Candidates, Prices, plan_trees, search_for
+from ..drafting.plan import Plan
+from ..drafting.planner import Candidates, Prices, plan_trees, search_for
 from ..drafting.tree import Guess, Tree
 from ..runners.interface import Runner
 from .request import Request
-from .schedule import Turn, schedule
+from .scheduler import PrefixCache, Scheduled, Scheduler
+
+
+class _Planned(NamedTuple):
+    """A request's part in a step, the tree of each of its rows there, and what the step costs by the table."""
+
+    scheduled: Scheduled
+    trees: list[Tree]
+    seconds: float
 
 
 class Engine:
@@ -20,12 +30,12 @@ class Engine:
     Args:
         runner: Computes the model.
         costs: What its steps cost. Without them, requests with the layout "auto" are refused.
-        chunk: The most tokens of a prompt that one step reads. Between two chunks, other requests get a step.
-        prompt_slots: The most slots of a step that reads several prompts.
+        max_rows: The most requests that run at once. Others wait, as they do while the KV cache is full.
+        max_prefill: The most prompt tokens in one step. A longer prompt is prefilled in chunks, while others decode.
         fairness: How much the planner favours rows that lag behind. See `Prices`.
+        prefix_cache: What keeps finished rows for later requests, if anything does.
 
     Attributes:
-        requests: Those that have not finished, starting with the one that has waited longest.
         forwards: The number of steps so far.
     """
 
@@ -33,80 +43,90 @@ class Engine:
         self,
         runner: Runner,
         costs: Costs | None = None,
-        chunk: int | None = None,
-        prompt_slots: int | None = None,
+        max_rows: int | None = None,
+        max_prefill: int | None = None,
         fairness: float = BATCH_FAIRNESS,
+        prefix_cache: PrefixCache | None = None,
     ) -> None:
-        self.runner, self.costs, self.chunk, self.prompt_slots = runner, costs, chunk, prompt_slots
-        self.fairness = fairness
-        self.requests: list[Request] = []
+        self.runner, self.costs, self.fairness = runner, costs, fairness
+        self.scheduler = Scheduler(runner, max_rows, max_prefill, prefix_cache)
         self.forwards = 0
 
-    @torch.no_grad()
+    @property
+    def waiting(self) -> Sequence[Request]:
+        return self.scheduler.waiting
+
+    @property
+    def running(self) -> Sequence[Request]:
+        return self.scheduler.running
+
     def add(self, request: Request) -> None:
-        """Takes a request in. One that cannot run raises `ValueError`, and changes nothing."""
+        """Queues a request. One that cannot run raises `ValueError`, and changes nothing."""
         if request.options.layout == "auto" and self.costs is None:
             raise ValueError("drafting='auto' needs an engine with a table of costs.")
-        request.open(self.runner)
-        self.requests.append(request)
+        request.check(self.runner)
+        self.scheduler.waiting.append(request)
 
     @torch.no_grad()
     def abort(self, request: Request) -> None:
         """Ends a request and frees its rows. It keeps the tokens that it has. One that has ended stays as it is."""
-        if request in self.requests:
-            self.requests.remove(request)
-            request.close_rows(self.runner, abort=True)
+        if request in self.running:
+            self.scheduler.release(request, abort=True)
+        elif request in self.waiting:
+            self.scheduler.waiting.remove(request)
+            request.rows = []
 
     @torch.no_grad()
     def step(self) -> list[Request]:
-        """Runs one forward, and returns the requests that were in it. Those that have no `rows` left have ended."""
-        if not self.requests:
-            return []
-        turns = schedule(self.requests, self.chunk, self.prompt_slots)
-        plan, trees, seconds = self._plan(turns)
-        outputs = self.runner.run(plan)
-        paths = self._walk(turns, trees, outputs, plan.drafts, seconds)
-        self.runner.keep(paths)
-        return self._finish(turns)
+        """Admits requests and runs one step. Returns those that were in it or have failed: none if there is no work.
 
-    def _plan(self, turns: list[Turn]) -> tuple[Plan, list[Tree], float]:
-        """Grows each row's guesses and chooses among them. Returns the plan, its trees, and the seconds it costs."""
-        rows = [(turn, row, count) for turn in turns for row, count in turn.counts.items()]
+        A request that raises fails alone, with its `error` set.
+        """
+        failed = self.scheduler.admit()
+        if not self.running:
+            return failed
+        plan, lengths = Plan(), {request: request.rows[0].length for request in self.running}
+        planned = [part for group in self.scheduler.schedule() if group for part in self._plan(group, plan)]
+        outputs, drafts = self.runner.run(plan), any(part.drafts for part in plan.rows)
+        paths: list[list[int]] = []
+        for (request, counts, _), trees, seconds in planned:
+            try:
+                paths += request.advance(counts, trees, outputs[len(paths) :][: len(counts)], drafts, seconds)
+            except Exception as error:
+                request.error = error
+                paths += [[] for _ in counts]
+        self.runner.keep(paths)
+        self.forwards += 1
+        for part in planned:
+            self._finish_step(part.scheduled.request, lengths[part.scheduled.request])
+        return failed + [part.scheduled.request for part in planned]
+
+    def _plan(self, group: list[Scheduled], plan: Plan) -> list[_Planned]:
+        """Grows guesses for the rows that decode, or for those that prefill, and adds the best of them to `plan`."""
+        limits = self.runner.limits
+        rows = [(part, row, count) for part in group for row, count in part.counts.items()]
         states = [
-            row.state(turn.request.options if turn.may_draft else NO_GUESSES, turn.request.sampler.most_at_once)
-            for turn, row, _ in rows
+            row.state(part.request.options if part.may_draft else NO_GUESSES, limits, part.request.sampler.most_at_once)
+            for part, row, _ in rows
         ]
-        prices = Prices.of(states, self.runner.limits, self.costs, self.fairness)
+        prices = Prices.of(states, limits, self.costs, self.fairness)
         candidates = []
         for (_, row, count), state in zip(rows, states, strict=True):
-            root = Guess(row.unread[count - 1])
+            root = Guess(row.tokens[row.computed + count - 1])
             candidates.append(Candidates(state, root, row.guesser.grow(root, search_for(state, prices))))
         trees, seconds = plan_trees(candidates, prices)
-        plan = Plan()
-        for (turn, row, count), tree in zip(rows, trees, strict=True):
-            row.add_to(plan, count, tree, turn.request.sampler.params)
-        return plan, trees, seconds
+        for (part, row, count), tree in zip(rows, trees, strict=True):
+            row.add_to(plan, count, tree, part.request.sampler.params, part.request.options.beta)
+        in_turn = iter(trees)
+        return [_Planned(part, [next(in_turn) for _ in part.counts], seconds) for part in group]
 
-    def _walk(
-        self, turns: list[Turn], trees: list[Tree], outputs: list[RowOutput], drafts: bool, seconds: float
-    ) -> list[list[int]]:
-        """Lets each request pick its tokens, and returns the path of each row. A request that raises fails alone."""
-        paths: list[list[int]] = []
-        starts = itertools.accumulate((len(turn.counts) for turn in turns), initial=0)
-        for turn, own in zip(turns, itertools.starmap(slice, itertools.pairwise(starts)), strict=True):
-            try:
-                paths += turn.request.advance(turn.counts, trees[own], outputs[own], drafts, seconds)
-            except Exception as error:
-                turn.request.error = error
-                paths += [[] for _ in turn.counts]
-        return paths
-
-    def _finish(self, turns: list[Turn]) -> list[Request]:
-        """Closes the rows that have finished, and sends the other requests of the step to the end of the line."""
-        self.forwards += 1
-        stepped = dict.fromkeys(turn.request for turn in turns)
-        for request in stepped:
-            request.close_rows(self.runner)
-        self.requests = [request for request in self.requests if request not in stepped]
-        self.requests += [request for request in stepped if request.rows]
-        return list(stepped)
+    def _finish_step(self, request: Request, length_before: int) -> None:
+        """Frees the rows that have finished, and deals with a text that has reached a limit of the positions."""
+        self.scheduler.release(request)
+        positions, length = self.runner.limits.positions, max([row.length for row in request.rows], default=0)
+        if length > positions.limit and not positions.are_rotary:
+            message = f"The text has outgrown the model's {positions.limit} positions. Lower max_new_tokens."
+            request.error = ValueError(message)
+            self.scheduler.release(request)
+        elif length_before < length == positions.recomputes_at:
+            self.scheduler.preempt(request)

@@ -8,9 +8,8 @@ from ..drafting.guesser import Guesser
 from ..drafting.options import Options
 from ..drafting.plan import Limits, Plan, SamplingParams
 from ..drafting.planner import RowState
-from ..drafting.source import Foresight, Outcome
+from ..drafting.source import Outcome
 from ..drafting.tree import Tree
-from ..runners.interface import Runner
 
 
 @dataclass(frozen=True)
@@ -18,78 +17,82 @@ class Prompt:
     """The start of a row.
 
     Attributes:
-        text: Its tokens, without padding, as far as they are known. It may have come as embeddings or in a cache.
-        unread: The tokens, or the (length, width) embeddings, that follow its first part. There is at least one.
-        entries: The keys and values of its first part, as `Runner.open` takes them.
-        copied: In place of those, a row of the runner and how many of its tokens are the first part.
+        text: What lookup may guess from: its tokens, without padding, as far as they are known.
+        tokens: The tokens, or the (length, width) embeddings, that follow `kv`. There is at least one.
+        kv: The keys and values of its first part, if the caller has them, as `Runner.open` takes them.
     """
 
     text: list[int]
-    unread: list[int] | Tensor
-    entries: list[Tensor] | None = None
-    copied: tuple[int, int] | None = None
+    tokens: list[int] | Tensor
+    kv: list[Tensor] | None = None
+
+    @property
+    def given(self) -> int:
+        """The number of tokens that `kv` holds."""
+        return self.kv[0].shape[-2] if self.kv else 0
 
     def check(self, limits: Limits) -> None:
         """Raises `ValueError` if a runner would fail on this prompt, and so take other requests down with it."""
-        if not len(self.unread):
+        if not len(self.tokens):
             raise ValueError("The prompt is empty.")
-        if isinstance(self.unread, list) and not 0 <= min(self.unread) <= max(self.unread) < limits.vocabulary:
+        if isinstance(self.tokens, list) and not 0 <= min(self.tokens) <= max(self.tokens) < limits.vocabulary:
             raise ValueError(f"The prompt holds an id outside the vocabulary of {limits.vocabulary} tokens.")
-        known = self.copied[1] if self.copied else self.entries[0].shape[-2] if self.entries else 0
-        limits.positions.check(known + len(self.unread), "prompt")
+        limits.positions.check(self.given + len(self.tokens), "prompt")
 
 
 class Row:
-    """An open row: its state in the runner, what has yet to go through the model, and its guesser.
+    """A text, and how much of it has been through the model.
 
     Attributes:
         index: Its index among the rows of its request.
-        number: The runner's number for it.
-        unread: The tokens that are not in the cache. Once the prompt is read, that is the root alone.
+        tokens: Those after the prompt's `kv`, with zeros in the place of embeddings. The last is the root.
+        computed: How many of `tokens` the KV cache holds.
+        number: The runner's number for it, while its request runs.
+        guesser: Its sources of guesses, once its request has been admitted.
     """
 
-    def __init__(self, index: int, prompt: Prompt, options: Options, runner: Runner, foresight: Foresight) -> None:
-        self.index, self.runner = index, runner
-        # Beside embeddings, ids can be placeholders, which lookup must not offer.
-        text = [token for token in prompt.text if 0 <= token < runner.limits.vocabulary]
-        self.guesser = Guesser(text, options, runner.limits, foresight)
-        self.unread = [0] * len(prompt.unread) if isinstance(prompt.unread, Tensor) else prompt.unread
-        self._embeds = prompt.unread if isinstance(prompt.unread, Tensor) else None
-        self._tokens, self._seconds = 0, 0.0
-        self.number = runner.copy(*prompt.copied) if prompt.copied else runner.open(prompt.entries)
+    number: int
+    guesser: Guesser
+
+    def __init__(self, index: int, prompt: Prompt) -> None:
+        self.index, self.prompt, self.computed = index, prompt, 0
+        self.tokens = [0] * len(prompt.tokens) if isinstance(prompt.tokens, Tensor) else list(prompt.tokens)
+        self._given, self._seconds = prompt.given, 0.0
 
     @property
-    def position(self) -> int:
-        """The position of the root."""
-        return self.runner.length(self.number) + len(self.unread) - 1
+    def length(self) -> int:
+        """The number of all its tokens, with the root."""
+        return self._given + len(self.tokens)
 
-    def state(self, options: Options, tokens_left: int) -> RowState:
+    @property
+    def pending(self) -> int:
+        """The number of tokens that the KV cache lacks. After the prefill that is 1: the root."""
+        return len(self.tokens) - self.computed
+
+    def state(self, options: Options, limits: Limits, tokens_left: int) -> RowState:
         """Returns what the planner needs to know. `tokens_left` is the most that the row may still write."""
-        position, guesser = self.position, self.guesser
+        guesser = self.guesser
         return RowState(
             options,
-            depth=max(0, min(self.runner.limits.positions.drafting_limit - 1 - position, tokens_left - 1)),
-            context=position,
-            tokens=self._tokens,
+            depth=max(0, min(limits.positions.drafting_limit - self.length, tokens_left - 1)),
+            context=self.length - 1,
+            tokens=len(self.tokens) - len(self.prompt.tokens),
             seconds=self._seconds,
             has_fresh_block=guesser.masks.is_fresh,
             block_hits=guesser.block_hits.value,
             block_guesses=guesser.block_guesses.value,
-            bare_hits=guesser.bare_hits.value,
+            head_hits=guesser.head_hits.value,
         )
 
-    def add_to(self, plan: Plan, count: int, tree: Tree, params: SamplingParams | None) -> None:
-        """Puts the first `count` unread tokens into a plan. The last of them is the root of `tree`."""
-        embeds = None if self._embeds is None else self._embeds[:count]
-        plan.add(self.number, tree, self.unread[: count - 1], embeds, params)
-
-    def read(self, count: int) -> None:
-        """Moves past a chunk of the prompt."""
-        self.unread = self.unread[count:]
-        self._embeds = None if self._embeds is None else self._embeds[count:]
+    def add_to(self, plan: Plan, count: int, tree: Tree, params: SamplingParams | None, beta: float) -> None:
+        """Puts the first `count` pending tokens into a plan. The last of them is the root of `tree`."""
+        first, given = self.computed, self.prompt.tokens
+        embeds = given[first : first + count] if isinstance(given, Tensor) and first < len(given) else None
+        before_root, likely = self.tokens[first : first + count - 1], self.guesser.likely_needed
+        plan.add(self.number, tree, before_root, embeds, params, likely, needs_mask_logits=beta < 1)
 
     def advance(self, outcome: Outcome, seconds: float) -> None:
-        """Moves on to the next root, after a step that cost `seconds` by the table."""
-        self.unread, self._embeds = outcome.written[-1:], None
-        self._tokens, self._seconds = self._tokens + len(outcome.written), self._seconds + seconds
+        """Moves on to the next root, after a step that cost `seconds` by the table of costs."""
+        self.tokens += outcome.written
+        self.computed, self._seconds = len(self.tokens) - 1, self._seconds + seconds
         self.guesser.advance(outcome)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..drafting.plan import RowOutput
+from ..drafting.plan import RowOutput, likeliest
 from ..drafting.source import Outcome
 from ..drafting.tree import Tree
 from .sampler import Sampler
@@ -15,7 +15,9 @@ def walk(
     sampler: Sampler, rows: Sequence[int], trees: Sequence[Tree], outputs: Sequence[RowOutput], beta: float
 ) -> list[Outcome]:
     """Walks the trees of a request's open `rows` in step, until one of them lacks the token that was picked."""
-    picks = outputs[0].picks or (outputs[0].top_tokens() if sampler.takes_runs and beta == 1 else None)
+    picks = outputs[0].picks
+    if picks is None and sampler.takes_runs and beta == 1:
+        picks = outputs[0].argmax or likeliest(outputs[0].logits).tolist()
     if picks and (outcome := _walk_picks(sampler, trees[0], outputs[0], picks)):
         return [outcome]
     outcomes = [Outcome(tree, output, [0], []) for tree, output in zip(trees, outputs, strict=True)]
@@ -47,9 +49,10 @@ def _logits(outcome: Outcome, beta: float) -> Tensor:
     """Returns the logits at the end of the path so far. Below 1, `beta` mixes in the first mask of the block there."""
     tree, output, token = outcome.tree, outcome.output, outcome.path[-1]
     if beta == 1:
-        return output.logits(token)
-    from_masks = output.block(tree.anchors.index(token)).logits()
-    mixed = beta * output.logits(token).float() + (1 - beta) * from_masks[0].float()
-    if not (output.is_finite and torch.isfinite(from_masks[0]).all()):
+        return output.logits[token]
+    assert output.mask_logits is not None
+    from_mask = output.mask_logits[tree.anchors.index(token), 0]
+    mixed = beta * output.logits[token].float() + (1 - beta) * from_mask.float()
+    if not (output.is_finite and torch.isfinite(from_mask).all()):
         raise ValueError(f"beta={beta} picks tokens from the masks' logits, and those are not finite. Use beta=1.")
     return mixed

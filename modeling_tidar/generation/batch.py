@@ -23,6 +23,7 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 
 from ..checks import check_number
 from ..drafter.parts import ModelParts
+from ..drafting.costs import Costs
 from ..drafting.options import Options
 from ..drafting.plan import Limits
 from ..engine.engine import Engine
@@ -31,11 +32,12 @@ from ..engine.row import Prompt
 from ..engine.sampler import Sampler
 from ..engine.stats import DraftStats
 from ..internals import processors_for
+from ..runners.interface import Runner
 from .requests import random_streams
 
 # The defaults of `max_requests_per_batch` and `max_batch_tokens`.
-_MOST_REQUESTS = 64
-PROMPT_SLOTS = 2048
+_MAX_ROWS = 64
+MAX_PREFILL = 2048
 
 
 @dataclass
@@ -98,7 +100,8 @@ def _names(index: int, count: int) -> Iterator[str]:
 
 def run_batch(
     model: ModelParts,
-    engine: Engine,
+    runner: Runner,
+    costs: Costs | None,
     prompts: list[list[int]],
     config: GenerationConfig,
     options: Options,
@@ -114,32 +117,36 @@ def run_batch(
     }
     device = model.backbone.device
     streams = random_streams(len(results), device, batching.seed) if config.do_sample else [None] * len(results)
-    # Prompts of like length are read together, which wastes the least on padding. The longest start first.
-    waiting = sorted(zip(results.values(), streams, strict=True), key=lambda pair: len(pair[0].prompt_ids))
-    running: dict[Request, TiDARBatchOutput] = {}
+    max_prefill = min(filter(None, [batching.max_batch_tokens or MAX_PREFILL, config.prefill_chunk_size]))
+    engine = Engine(runner, costs, batching.max_requests_per_batch or _MAX_ROWS, max_prefill)
+    unfinished: dict[Request, TiDARBatchOutput] = {}
+    # Prompts of like length are prefilled together, which wastes the least on padding. The longest start first.
+    for result, stream in sorted(
+        zip(results.values(), streams, strict=True), key=lambda pair: -len(pair[0].prompt_ids)
+    ):
+        prompt, logprobs = result.prompt_ids, list[float]() if batching.return_logprobs else None
+        sampler = sampler_for(model, prompt, config, stream, logprobs=logprobs)
+        engine.add(request := Request([Prompt(prompt, prompt)], sampler, options))
+        unfinished[request] = result
     with tqdm(total=len(results), disable=not progress_bar, desc="Answering", unit="request") as bar:
-        while waiting or running:
-            while waiting and len(running) < (batching.max_requests_per_batch or _MOST_REQUESTS):
-                result, stream = waiting.pop()
-                prompt, logprobs = result.prompt_ids, list[float]() if batching.return_logprobs else None
-                sampler = sampler_for(model, prompt, config, stream, logprobs=logprobs)
-                request = Request([Prompt(prompt, prompt)], sampler, options)
-                engine.add(request)
-                running[request], result.lifespan = result, (time.perf_counter(), -1)
+        while unfinished:
+            step_start = time.perf_counter()
             for request in engine.step():
-                _record(running[request], request)
-                if not request.rows:
-                    del running[request]
+                _record(unfinished[request], request, step_start)
+                if request.is_done:
+                    del unfinished[request]
                     bar.update()
     return dict(results)
 
 
-def _record(result: TiDARBatchOutput, request: Request) -> None:
-    """Brings a result up to date after a step."""
+def _record(result: TiDARBatchOutput, request: Request, step_start: float) -> None:
+    """Brings a result up to date after a step that began at the time `step_start`."""
     now, answer = time.perf_counter(), request.sampler.ids[0, len(result.prompt_ids) :]
+    if result.lifespan[0] < 0:
+        result.lifespan = step_start, -1
     if result.timestamps is not None:
         result.timestamps += [now] * (len(answer) - len(result.timestamps))
-    if not request.rows:
+    if request.is_done:
         result.generated_tokens, result.logprobs = answer.tolist(), request.sampler.logprobs or []
         result.lifespan, result.draft_stats = (result.lifespan[0], now), request.stats
         result.status = RequestStatus.FINISHED if request.error is None else RequestStatus.FAILED

@@ -28,7 +28,7 @@ from ..engine.sampler import Sampler
 from ..engine.stats import DraftStats
 from ..internals import CACHE, GenerationOverrides, is_users_cache, pad_token_of
 from ..runners.interface import Runner
-from .batch import PROMPT_SLOTS, check_batch, longest_text, run_batch
+from .batch import check_batch, longest_text, run_batch
 from .options import OPTION_NAMES, decline, option_values, read_options
 from .outputs import output_of, sequences_of, with_stats
 from .requests import make_requests, obstacle_in, paddings_of, prompts_of
@@ -133,11 +133,12 @@ class TiDARGenerationMixin(GenerationOverrides):
         keeps_cache = bool(is_given or as_dict) and not self._parts.backbone.is_recurrent
         requests = make_requests(whole, prompts, options, keeps_cache)
         runner = self._runners.new(self._parts, runner_name)
-        engine = Engine(runner, self._costs(runner, requests[0].options), config.prefill_chunk_size)
+        max_prefill = config.prefill_chunk_size and config.prefill_chunk_size * len(prompts)
+        engine = Engine(runner, self._costs(runner, requests[0].options), max_prefill=max_prefill)
         for request in requests:
             engine.add(request)
-        while engine.requests:
-            for request in engine.step():
+        while stepped := engine.step():
+            for request in stepped:
                 if request.error is not None:
                     raise request.error
         if streamer is not None:
@@ -146,8 +147,7 @@ class TiDARGenerationMixin(GenerationOverrides):
         # The cache that `generate` makes has sliding layers, which forget what a later turn's drafting needs.
         cache = inputs[CACHE] if is_given else DynamicCache() if keeps_cache else None
         if cache is not None:
-            entries = [own for request in requests for own in request.entries]
-            extend_cache(cache, entries, paddings_of(inputs, len(input_ids)))
+            extend_cache(cache, [kv for request in requests for kv in request.kv], paddings_of(inputs, len(input_ids)))
         samplers = [request.sampler for request in requests]
         if not as_dict:
             return sequences_of(samplers)
@@ -201,7 +201,6 @@ class TiDARGenerationMixin(GenerationOverrides):
             self._decline(options, runner_name, obstacle)
             arguments = continuous_batching_config, record_timestamps, progress_bar, persistent_manager, warmup
             return self.backbone.generate_batch(prompts, config, *arguments, **kwargs)  # type: ignore[operator]
-        slots = batching.max_batch_tokens or PROMPT_SLOTS
         with model.in_eval_mode():
-            engine = Engine(runner, self._costs(runner, options), config.prefill_chunk_size or slots, slots)
-            return run_batch(model, engine, prompts, config, options, batching, record_timestamps, progress_bar)
+            costs = self._costs(runner, options)
+            return run_batch(model, runner, costs, prompts, config, options, batching, record_timestamps, progress_bar)

@@ -61,17 +61,17 @@ def paddings_of(inputs: dict[str, Any], rows: int) -> list[int]:
 
 
 def prompts_of(ids: Tensor, embeds: Tensor | None, inputs: dict[str, Any]) -> list[Prompt]:
-    """Takes the padding off each row, and splits it into what the given cache holds and what has to be read."""
+    """Takes the padding off each row, and splits it into what the given cache holds and what has to be prefilled."""
     cache, given = inputs[CACHE], ids if embeds is None else embeds
     width, prompts = _whole_width(inputs, given.shape[1]), []
     for row, padding in enumerate(paddings_of(inputs, len(ids))):
-        unread = given[row, max(padding, int(cache.get_seq_length())) - width :]
+        uncached = given[row, max(padding, int(cache.get_seq_length())) - width :]
         text = ids[row, padding - width :].tolist()
-        prompts.append(Prompt(text, unread.tolist() if embeds is None else unread, entries_of(cache, row, padding)))
+        prompts.append(Prompt(text, uncached.tolist() if embeds is None else uncached, entries_of(cache, row, padding)))
     return prompts
 
 
-def make_requests(whole: Sampler, prompts: list[Prompt], options: Options, keeps_cache: bool) -> list[Request]:
+def make_requests(whole: Sampler, prompts: list[Prompt], options: Options, returns_kv: bool) -> list[Request]:
     """Returns a request for each row or, where something may look across the batch, one for all.
 
     `whole` is the sampler of the whole batch.
@@ -83,10 +83,10 @@ def make_requests(whole: Sampler, prompts: list[Prompt], options: Options, keeps
         if len(prompts) > 1 and options.layout == "auto":
             # Rows that advance together gain only when all of them guess right.
             options = dataclasses.replace(options, layout="off", lookup=False)
-        return [Request(prompts, whole, options, keeps_cache)]
+        return [Request(prompts, whole, options, returns_kv)]
     generators = random_streams(len(prompts), whole.ids.device) if whole.samples else [None] * len(prompts)
     return [
-        Request([prompt], _sampler_for(whole, row, generator), options, keeps_cache)
+        Request([prompt], _sampler_for(whole, row, generator), options, returns_kv)
         for row, (prompt, generator) in enumerate(zip(prompts, generators, strict=True))
     ]
 
@@ -98,7 +98,7 @@ def random_streams(count: int, device: torch.device, seed: int | None = None) ->
     """
     source = None if seed is None else torch.Generator().manual_seed(seed)
     seeds = torch.randint(1 << 62, (count,), generator=source).tolist()
-    return [torch.Generator(device).manual_seed(own) for own in seeds]
+    return [torch.Generator(device).manual_seed(number) for number in seeds]
 
 
 def _sampler_for(whole: Sampler, row: int, generator: torch.Generator | None) -> Sampler:

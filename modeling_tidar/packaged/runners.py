@@ -1,14 +1,17 @@
 """Chooses among the native, the compiled and the plain runner."""
 
 import warnings
+from typing import TYPE_CHECKING
 
 from ..checks import check_choice
 from ..drafter.parts import ModelParts
 from ..drafting.costs import Costs
 from ..generation.runners import Runners
-from ..runners.compiled.preparation import CompiledRunners
 from ..runners.interface import Runner
 from ..runners.native.preparation import NativeRunners
+
+if TYPE_CHECKING:
+    from ..runners.compiled.preparation import CompiledRunners
 
 WEIGHTS = ("int8", "int4")
 _NOT_OPTIMIZED = "optimize_for_generation() has not been called"
@@ -93,6 +96,8 @@ class TunedRunners(Runners):
 
     def _compile(self, model: ModelParts) -> bool:
         """Prepares the compiled runner, and returns whether that worked."""
+        from ..runners.compiled.preparation import CompiledRunners  # It registers operators, which few programs need.
+
         try:
             with model.in_eval_mode():
                 self.compiled = CompiledRunners(model)

@@ -1,4 +1,4 @@
-"""The keys and values of all open rows, in tensors that a padded batch can read without gathering."""
+"""The plain runner's KV cache, in tensors that a padded batch can read without gathering."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,109 +6,101 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_GRAIN = 256
+_GRAIN = 256  # The capacity is a multiple of this many tokens.
 
 
 class KVCache:
-    """Holds `stores` of shape (..., places, heads, capacity, width).
+    """Holds `buffers` of shape (cache rows, KV heads, capacity, width): the keys, then the values, of each layer.
 
-    Each open row has one of the first places, which it fills from the left. All else is zero: attention multiplies
-    hidden entries by zero, which would not remove a NaN that another row had left.
-
-    `stores` are a tensor for the keys and one for the values of each layer, or one that stacks them all. Without an
-    empty `template` of them, they take the shapes of the first entries.
+    Each open row has one of the first cache rows, which it fills from the left. All else is zero: attention multiplies
+    what it must not see by zero, which would not remove a NaN that another row had left. The buffers take their shapes
+    from the first keys and values.
     """
 
-    def __init__(self, template: Sequence[Tensor] = ()) -> None:
-        self.stores = list(template)
+    def __init__(self) -> None:
+        self.buffers: list[Tensor] = []
         self.lengths: dict[int, int] = {}
-        self._rows: list[int] = []
+        self._rows: list[int] = []  # The open rows, in the order of their cache rows.
         self._numbers = itertools.count()
 
-    def open(self, entries: Sequence[Tensor] = ()) -> int:
+    def open(self, kv: Sequence[Tensor] = ()) -> int:
         row = next(self._numbers)
         self._rows.append(row)
-        self.lengths[row] = entries[0].shape[-2] if entries else 0
-        if entries:
-            self._make_room([entry[None] for entry in entries])
-            for layer, entry in zip(self.layers(), entries, strict=True):
-                layer[len(self._rows) - 1, :, : entry.shape[-2]] = entry
+        self.lengths[row] = kv[0].shape[-2] if kv else 0
+        if kv:
+            self._make_room([part[None] for part in kv])
+            for buffer, part in zip(self.buffers, kv, strict=True):
+                buffer[len(self._rows) - 1, :, : part.shape[-2]] = part
         return row
 
     def close(self, row: int) -> None:
-        """Frees a row. The stores shrink once three quarters of them are not needed."""
-        if len(self._rows) > 1:
-            self._swap(self._rows.index(row), len(self._rows) - 1)
+        """Frees a row. The buffers shrink once three quarters of them are not needed."""
+        self._swap(self._rows.index(row), len(self._rows) - 1)
         self._rows.pop()
         length = self.lengths.pop(row)
-        if self.stores:
-            places, capacity = self._needed()
-            if 4 * places * capacity <= self.stores[0].shape[-4] * self.stores[0].shape[-2]:
-                self._resize(places, capacity)
-            for store in self.stores:
-                store[..., places : places + 1, :, :length, :] = 0
+        if self.buffers:
+            rows, capacity = self._needed()
+            if 4 * rows * capacity <= len(self.buffers[0]) * self.buffers[0].shape[2]:
+                self._resize(rows, capacity)
+            for buffer in self.buffers:
+                buffer[rows : rows + 1, :, :length] = 0
 
-    def layers(self) -> list[Tensor]:
-        """Returns the keys, then the values, of each layer, all (places, heads, capacity, width)."""
-        return [layer for store in self.stores for layer in (store if store.ndim > 4 else [store])]
+    def read(self, row: int) -> list[Tensor]:
+        index, length = self._rows.index(row), self.lengths[row]
+        return [buffer[index, :, :length].clone() for buffer in self.buffers] if length else []
 
-    def entries(self, row: int) -> list[Tensor]:
-        place, length = self._rows.index(row), self.lengths[row]
-        return [layer[place, :, :length].clone() for layer in self.layers()] if length else []
-
-    def arrange(self, rows: list[int]) -> list[int]:
-        """Moves `rows` into the first places, with as few moves as that takes, and returns the place of each."""
+    def arrange(self, rows: Sequence[int], first: int) -> list[int]:
+        """Moves `rows` side by side from the cache row `first` on, in the fewest moves. Returns them in that order."""
         self._make_room()
-        wanted = set(rows)
-        others = [place for place in range(len(rows)) if self._rows[place] not in wanted]
-        strays = [place for place in range(len(rows), len(self._rows)) if self._rows[place] in wanted]
+        wanted, span = set(rows), range(first, first + len(rows))
+        others = [index for index in span if self._rows[index] not in wanted]
+        strays = [index for index, row in enumerate(self._rows) if row in wanted and index not in span]
         for pair in zip(others, strays, strict=True):
             self._swap(*pair)
-        places = {row: place for place, row in enumerate(self._rows)}
-        return [places[row] for row in rows]
+        return self._rows[span.start : span.stop]
 
-    def add(self, fresh: list[Tensor], kept: list[list[int]]) -> None:
-        """Appends slots to the rows in the first places.
+    def add(self, first: int, fresh: list[Tensor], kept: list[list[int]]) -> None:
+        """Appends slots to the cache rows from `first` on.
 
-        `fresh` holds (..., rows, heads, slots, width) keys and values, and `kept` lists the slots for each place.
+        `fresh` holds (rows, KV heads, slots, width) keys and values, and `kept` lists the slots for each row.
         """
         moves = []
-        for place, (row, slots) in enumerate(zip(self._rows, kept, strict=False)):
-            moves += [(place, slot, entry) for entry, slot in enumerate(slots, self.lengths[row])]
+        for index, (row, slots) in enumerate(zip(self._rows[first:], kept, strict=False)):
+            moves += [(index, slot, position) for position, slot in enumerate(slots, self.lengths[row])]
             self.lengths[row] += len(slots)
         if not fresh:  # The backbone has no attention.
             return
         self._make_room(fresh)
         indices = torch.tensor(moves, dtype=torch.long).view(-1, 3).T.to(fresh[0].device)
-        for store, new in zip(self.stores if len(fresh) == len(self.stores) else self.layers(), fresh, strict=True):
-            places, slots_, entries = indices.to(store.device)
-            store[..., places, :, entries, :] = new[..., places, :, slots_, :].to(store.dtype)
+        for buffer, new in zip(self.buffers, fresh, strict=True):
+            rows, sources, targets = indices.to(buffer.device)
+            buffer[first:][rows, :, targets] = new[rows, :, sources].to(buffer.dtype)
 
     def _swap(self, one: int, other: int) -> None:
         if one == other:
             return
         self._make_room()
         length = max(self.lengths[self._rows[one]], self.lengths[self._rows[other]])
-        for store in self.stores if length else ():
-            store[..., [one, other], :, :length, :] = store[..., [other, one], :, :length, :]
+        for buffer in self.buffers if length else ():
+            buffer[[one, other], :, :length] = buffer[[other, one], :, :length]
         self._rows[one], self._rows[other] = self._rows[other], self._rows[one]
 
     def _needed(self) -> tuple[int, int]:
-        """Returns the places and the capacity for the open rows. A quarter to spare makes growing take linear time."""
+        """Returns the cache rows and the capacity to have. A quarter to spare makes growing take linear time."""
         return len(self._rows), (max(self.lengths.values(), default=0) * 5 // 4 // _GRAIN + 1) * _GRAIN
 
     def _make_room(self, like: Sequence[Tensor] = ()) -> None:
-        self.stores = self.stores or [new[..., :0, :, :0, :] for new in like]
-        if self.stores:
-            held_places, held_capacity = self.stores[0].shape[-4], self.stores[0].shape[-2]
-            places, capacity = self._needed()
-            if places > held_places:
-                self._resize(max(places, held_places * 5 // 4), capacity)
+        self.buffers = self.buffers or [new[:0, :, :0] for new in like]
+        if self.buffers:
+            held_rows, _, held_capacity, _ = self.buffers[0].shape
+            rows, capacity = self._needed()
+            if rows > held_rows:
+                self._resize(max(rows, held_rows * 5 // 4), capacity)
             elif max(self.lengths.values(), default=0) >= held_capacity:
-                self._resize(places, capacity)
+                self._resize(rows, capacity)
 
-    def _resize(self, places: int, capacity: int) -> None:
-        for index, old in enumerate(self.stores):
-            new = self.stores[index] = old.new_zeros(*old.shape[:-4], places, old.shape[-3], capacity, old.shape[-1])
-            both = ..., slice(min(places, old.shape[-4])), slice(None), slice(min(capacity, old.shape[-2])), slice(None)
+    def _resize(self, rows: int, capacity: int) -> None:
+        for index, old in enumerate(self.buffers):
+            new = self.buffers[index] = old.new_zeros(rows, old.shape[1], capacity, old.shape[3])
+            both = slice(min(rows, len(old))), slice(None), slice(min(capacity, old.shape[2]))
             new[both] = old[both]

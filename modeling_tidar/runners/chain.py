@@ -1,27 +1,25 @@
 """The plain runner for a backbone with recurrent or convolutional layers. A row's guesses must form one chain."""
 
 import dataclasses
+from typing import Any
 
 from torch import Tensor
 
 from ..backbone.chains import Chains, Point, State
 from ..drafter.parts import ModelParts
 from ..drafting.options import LAYOUTS
-from ..drafting.plan import Plan
-from .forward import Layers, PaddedPlan
-from .plain import PlainRunner
+from .plain import Batch, PlainRunner
 
 
 class ChainRunner(PlainRunner):
-    """A forward leaves the state after each guess, and `keep` takes the one where the path ends."""
+    """A forward leaves the recurrent state after each guess, and `keep` takes the one where the path ends."""
 
-    def __init__(self, model: ModelParts) -> None:
-        super().__init__(model)
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
         layouts = tuple(layout for layout in LAYOUTS if layout != "tree")
         self.limits = dataclasses.replace(self.limits, layouts=layouts, is_recurrent=True)
         self._states: dict[int, dict[str, State]] = {}
         self._lengths: dict[int, int] = {}  # Of the parked rows.
-        self._ran: tuple[list[int], Chains] | None = None
 
     def close(self, row: int) -> None:
         super().close(row)
@@ -39,40 +37,38 @@ class ChainRunner(PlainRunner):
         states, length = self._states.get(row, {}), self.length(row)
         size = super().park(row)
         self._states[row], self._lengths[row] = states, length
-        return size + sum(own.nbytes for state in states.values() for own in state.values())
+        return size + sum(tensor.nbytes for state in states.values() for tensor in state.values())
 
-    def _pad(self, plan: Plan, places: list[int], layers: Layers) -> tuple[PaddedPlan, list[int]]:
-        padded, counts = super()._pad(plan, places, layers)
-        width, slots, size = padded.ids.shape[1], padded.layout.slot_positions.shape[1], self.limits.block_size
-        order = sorted(range(len(places)), key=places.__getitem__)
-        tokens, blocks, kept = [], [], []
-        for place, index in enumerate(order):
-            (_, parents, anchors), first = plan.part(index), place * slots
-            if parents != list(range(-1, len(parents) - 1)):
+    def _forward(self, batch: Batch) -> Tensor:
+        size = self.limits.block_size
+        tokens, blocks, ends = [], [], []
+        for index, part in enumerate(batch.rows):
+            count, first = len(part.tokens), index * (batch.tokens + batch.blocks * size)
+            if part.parents != list(range(-1, count - 1)):
                 raise ValueError("Recurrent layers take a chain of guesses, and no tree.")
-            tokens.append(range(first, first + len(parents)))
-            masks = [first + width + number * size for number in range(len(anchors))]
-            blocks += [(range(at, at + size), Point(place, own + 1)) for at, own in zip(masks, anchors, strict=True)]
-            kept += [Point(place, offset + 1) for offset in range(plan.roots[index], len(parents))]
-        rows = [plan.rows[index] for index in order]
-        chains = Chains([*tokens], blocks, self.device, [self._states.get(row, {}) for row in rows], kept)
-        self._ran = rows, chains
-        return dataclasses.replace(padded, chains=chains), counts
+            tokens.append(range(first, first + count))
+            for number, anchor in enumerate(part.anchors):
+                first_mask = first + batch.tokens + number * size
+                blocks.append((range(first_mask, first_mask + size), Point(index, anchor + 1)))
+            ends += [Point(index, offset + 1) for offset in range(part.root, count)]
+        starts = [self._states.get(part.row, {}) for part in batch.rows]
+        batch.chains = Chains([*tokens], blocks, self.device, starts, ends)
+        return super()._forward(batch)
 
-    def add_entries(self, kept: list[list[int]]) -> None:
-        assert self._ran is not None
-        (rows, chains), self._ran = self._ran, None
-        super().add_entries(kept)
-        for place, (row, slots) in enumerate(zip(rows, kept, strict=True)):
+    def _keep(self, batch: Batch, kept: list[list[int]]) -> None:
+        assert batch.chains is not None
+        super()._keep(batch, kept)
+        for index, (part, slots) in enumerate(zip(batch.rows, kept, strict=True)):
             if slots:
-                point = Point(place, len(slots))
-                self._states[row] = {name: _cloned(states[point]) for name, states in chains.states.items()}
+                end = Point(index, len(slots))
+                self._states[part.row] = {name: _cloned(states[end]) for name, states in batch.chains.states.items()}
 
 
 def _cloned(state: State) -> dict[tuple[str, int], Tensor]:
-    """As views they would hold on to the states of all rows."""
-    return {key: own.clone() for key, own in state.items()}
+    """Copies a state's tensors, which as views would hold on to the states of all rows."""
+    return {key: tensor.clone() for key, tensor in state.items()}
 
 
-def plain_runner(model: ModelParts) -> PlainRunner:
-    return ChainRunner(model) if model.backbone.is_recurrent else PlainRunner(model)
+def plain_runner(model: ModelParts, *more: Any) -> PlainRunner:
+    """Returns the kind of plain runner that a model needs. It takes the arguments of `PlainRunner`."""
+    return (ChainRunner if model.backbone.is_recurrent else PlainRunner)(model, *more)

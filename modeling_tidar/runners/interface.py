@@ -4,23 +4,28 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
+from ..drafting.block import NewBlock
 from ..drafting.plan import Limits, Plan, RowOutput
 
 
 class Runner(ABC):
-    """Runs plans, and holds the state of each open row. It knows nothing of guesses or requests, and serves one thread.
+    """Runs plans, and holds the KV cache of each open row. It knows nothing of requests, and serves one thread.
+
+    A row's `kv` is a list: the keys, then the values, of each layer, all (KV heads, length, head width).
 
     Attributes:
         name: What `runner=` and `draft_stats.runner` call it.
         limits: The layouts and sizes that it takes.
+        new_block: The fastest way to read guesses from the masks' states that it returns.
     """
 
     name: str
     limits: Limits
+    new_block: NewBlock
 
     @abstractmethod
-    def open(self, entries: list[Tensor] | None = None) -> int:
-        """Opens a row and returns its number. It is empty, or starts with a copy of `entries`."""
+    def open(self, kv: list[Tensor] | None = None) -> int:
+        """Opens a row and returns its number. It is empty, or starts with a copy of `kv`."""
 
     @abstractmethod
     def close(self, row: int) -> None:
@@ -28,7 +33,7 @@ class Runner(ABC):
 
     @abstractmethod
     def length(self, row: int) -> int:
-        """Returns how many tokens a row's cache holds."""
+        """Returns how many tokens a row's KV cache holds."""
 
     def has_room(self, lengths: list[int]) -> bool:
         """Whether its KV cache can hold open rows of these lengths at once, beside the parked ones."""
@@ -36,7 +41,7 @@ class Runner(ABC):
 
     @abstractmethod
     def run(self, plan: Plan) -> list[RowOutput]:
-        """Runs one forward, and returns an output for each row of the plan. No row changes until `keep`."""
+        """Runs one step, and returns an output for each row of the plan. No row changes until `keep`."""
 
     @abstractmethod
     def keep(self, paths: list[list[int]]) -> None:
@@ -46,8 +51,8 @@ class Runner(ABC):
         """
 
     @abstractmethod
-    def entries(self, row: int) -> list[Tensor]:
-        """Returns a copy of a row's cache: the keys, then the values, of each layer, all (heads, length, width)."""
+    def read_kv(self, row: int) -> list[Tensor]:
+        """Returns a copy of a row's `kv`."""
 
     @abstractmethod
     def copy(self, row: int, length: int) -> int:

@@ -23,8 +23,8 @@ _LONG_CONTEXT = 512
 class _Stopwatch:
     """Times steps on a runner's `rows`, which are all alike."""
 
-    def __init__(self, runner: Runner, entries: list[Tensor] | None = None, rows: int = 1) -> None:
-        self.runner, self.rows = runner, [runner.open(entries) for _ in range(rows)]
+    def __init__(self, runner: Runner, kv: list[Tensor] | None = None, rows: int = 1) -> None:
+        self.runner, self.rows = runner, [runner.open(kv) for _ in range(rows)]
         self.guessing = math.inf  # The least time that growing guesses has taken.
         self.guesses = 0
         self._warm: set[tuple[int, int]] = set()
@@ -43,10 +43,10 @@ class _Stopwatch:
         start = time.perf_counter()
         output = self.runner.run(plan)[0]
         if output.picks is None:
-            output.logits(0)[0].item()  # Waits for an accelerator.
+            output.logits[0, 0].item()  # Waits for an accelerator.
         end = time.perf_counter()
         if blocks:
-            guesser = Guesser([0], NO_GUESSES, self.runner.limits, Foresight())
+            guesser = Guesser([0], NO_GUESSES, self.runner.limits, self.runner.new_block, Foresight())
             guesser.advance(Outcome(tree, output, [0], [0]))
             self.guesses = len(guesser.grow(Guess(0), Search(min(block_size - 1, 4), 4)))
             self.guessing = min(self.guessing, time.perf_counter() - end)
@@ -91,8 +91,9 @@ def measure_costs(
         if slots >= least and best[short, slots, 0] > 2 * best[short, 1, 0]:
             break
     sizes = [slots for _, slots, _ in best]
-    context, several = min(_LONG_CONTEXT, limits.positions.drafting_limit - 2), next(own for own in sizes if own >= 8)
-    long = _Stopwatch(new_runner(), [entry.expand(-1, context, -1) for entry in runner.entries(short.rows[0])])
+    context = min(_LONG_CONTEXT, limits.positions.drafting_limit - 2)
+    several = next((slots for slots in sizes if slots >= 8), sizes[-1])
+    long = _Stopwatch(new_runner(), [part.expand(-1, context, -1) for part in runner.read_kv(short.rows[0])])
     best |= {(short, 4, 1): short(4, 1), (long, 1, 0): long(1), (long, several, 0): long(several)}
     # A GPU's time hardly grows within one row's slots, and so does not tell what a batch costs.
     batch = _Stopwatch(new_runner(), rows=4) if limits.shape and sizes[-1] == limits.slots else None
@@ -110,7 +111,7 @@ def measure_costs(
     per_pair = max(0.0, many - few) / (several - 1)
     with_block = math.prod(limits.shape(1, 4 + limits.block_size)) if limits.shape else 4 + limits.block_size
     masks = max(0.0, best[short, 4, 1] - costs(with_block))
-    per_entry = max(0.0, few - per_pair)
+    per_cached = max(0.0, few - per_pair)
     # Where the device grows the offers, guessing is all Python. Planning and walking take as long again.
     costs = dataclasses.replace(costs, per_guess=2 * short.guessing / max(1, short.guesses) if limits.picks_on else 0.0)
-    return dataclasses.replace(costs, masks=masks, guessing=short.guessing, per_entry=per_entry, per_pair=per_pair)
+    return dataclasses.replace(costs, masks=masks, guessing=short.guessing, per_cached=per_cached, per_pair=per_pair)

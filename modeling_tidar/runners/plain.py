@@ -1,133 +1,170 @@
 """The plain runner: any backbone, on its own layers. It is the reference for the other runners."""
 
+import contextlib
 import functools
 import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..backbone.chains import Chains
+from ..backbone.positions import reset_dynamic_rope
+from ..backbone.stock_cache import RecordingCache
+from ..drafter.masked_decoder import MaskedDecoder
 from ..drafter.parts import ModelParts
-from ..drafting.plan import Limits, Plan, RowOutput
+from ..drafting.block import BlockLayers, TensorBlock
+from ..drafting.plan import Limits, Plan, RowOutput, RowPlan, likely_tokens
 from ..layout import tree_layout
 from .cache import KVCache
-from .forward import Layers, PaddedOutput, PaddedPlan, StockLayers
 from .interface import Runner
-from .tensor_block import Corrector, TensorBlock
+
+
+@dataclass
+class Batch:
+    """Rows of a plan that go through the model together, each filled up to `tokens` tokens and `blocks` blocks.
+
+    Attributes:
+        rows: In the order of their cache rows, which lie side by side from `first` on.
+        fresh: The keys and values of all slots, once the batch has run.
+        chains: What its recurrent layers read, if there are any.
+    """
+
+    rows: list[RowPlan]
+    first: int
+    tokens: int
+    blocks: int
+    fresh: list[Tensor]
+    chains: Chains | None = None
+
+
+@contextlib.contextmanager
+def _without_cudnn_attention() -> Iterator[None]:
+    """Keeps SDPA from cuDNN, which PyTorch prefers on an H100 and which plans anew for each shape: here, each step.
+
+    The switch serves the whole process, so only the thread that found it on puts it back.
+    """
+    was_on = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        if was_on:
+            torch.backends.cuda.enable_cudnn_sdp(True)
 
 
 class PlainRunner(Runner):
-    """Runs a plan as a padded batch, through the model's `__call__`, so that hooks and offloading see each step."""
+    """Runs a plan as padded batches through the backbone's modules, with their adapters and offloading.
+
+    `precision` makes the context for each forward, such as the autocast that Trainer has left on the model.
+    """
 
     name = "plain"
 
-    def __init__(self, model: ModelParts) -> None:
-        self.model, self.device = model, model.backbone.device
+    def __init__(self, model: ModelParts, precision: Callable[[], Any] = contextlib.nullcontext) -> None:
+        self.model, self.device, self._precision = model, model.backbone.device, precision
         self.limits = Limits.of(model, pads=True)
-        self.stock_layers = StockLayers(model)
-        self.corrector: Corrector | None = None
-        if model.drafter.head is not None:
-            self.corrector = Corrector(model.backbone.embeddings, model.drafter.head, self.stock_layers.output_head)
+        self._decoder, self._output_head = MaskedDecoder(model), model.backbone.head()
+        self.new_block = functools.partial(TensorBlock, BlockLayers(model, self._output_head))
         self.cache = KVCache()
         self._parked: dict[int, list[Tensor]] = {}
-        # Of the last plan: its keys and values, and each row's place and root.
-        self._fresh: list[Tensor] = []
-        self._placed: list[tuple[int, int]] = []
+        # The rows of the last plan, and its batches.
+        self._ran: list[int] = []
+        self._batches: list[Batch] = []
 
-    def open(self, entries: list[Tensor] | None = None) -> int:
-        return self.cache.open(entries or ())
+    def open(self, kv: list[Tensor] | None = None) -> int:
+        return self.cache.open(kv or ())
 
     def close(self, row: int) -> None:
-        self._fresh = []
+        self._batches = []
         if self._parked.pop(row, None) is None:
             self.cache.close(row)
 
     def length(self, row: int) -> int:
         return self.cache.lengths[row]
 
-    def entries(self, row: int) -> list[Tensor]:
-        return self.cache.entries(row)
+    def read_kv(self, row: int) -> list[Tensor]:
+        return self.cache.read(row)
 
     def copy(self, row: int, length: int) -> int:
-        entries = self._parked[row] if row in self._parked else self.entries(row)
-        return self.open([entry[:, :length] for entry in entries])
+        kv = self._parked[row] if row in self._parked else self.read_kv(row)
+        return self.open([part[:, :length] for part in kv])
 
     def park(self, row: int) -> int:
-        entries = self.entries(row)
-        self.close(row)  # In the store it would be padded to the longest row.
-        self._parked[row] = entries
-        return sum(entry.nbytes for entry in entries)
+        kv = self.read_kv(row)
+        self.close(row)  # In the buffers it would be padded to the longest row.
+        self._parked[row] = kv
+        return sum(part.nbytes for part in kv)
 
     def run(self, plan: Plan) -> list[RowOutput]:
-        places = self.cache.arrange(plan.rows)
-        layers = self.layers_for(plan)
-        padded, counts = self._pad(plan, places, layers)
-        output = self.forward(padded, layers)
-        self._fresh, self._placed = output.fresh, list(zip(places, plan.roots, strict=True))
-        states, logits, sums = output.states.split(counts), output.logits.split(counts), output.sums.tolist()
-        blocks = [
-            functools.partial(TensorBlock, *masks, self.corrector, self.limits.block_size)
-            for masks in zip(states[1::2], logits[1::2], strict=True)
-        ]
-        return [
-            RowOutput(logits[2 * place], blocks[place], states[2 * place].__getitem__, math.isfinite(sums[place]))
-            for place in places
-        ]
+        self._ran, self._batches = [part.row for part in plan.rows], []
+        outputs: dict[int, RowOutput] = {}
+        for is_prefill in (False, True):  # In one batch, rows that decode would be padded to the length of a prompt.
+            if parts := {part.row: part for part in plan.rows if (part.root > 0) == is_prefill}:
+                rows = [parts[row] for row in self.cache.arrange(list(parts), first=len(outputs))]
+                sizes = max(len(part.tokens) for part in rows), max(len(part.anchors) for part in rows)
+                self._batches.append(batch := Batch(rows, len(outputs), *sizes, fresh=[]))
+                with self._precision(), _without_cudnn_attention():
+                    outputs |= self._outputs(batch, self._forward(batch))
+        return [outputs[row] for row in self._ran]
 
     def keep(self, paths: list[list[int]]) -> None:
-        kept: list[list[int]] = [[] for _ in paths]
-        for (place, root), path in zip(self._placed, paths, strict=True):
-            kept[place] = [*range(root), *(root + index for index in path)] if path else []
-        self.add_entries(kept)
+        by_row = dict(zip(self._ran, paths, strict=True))
+        for batch in self._batches:
+            self._keep(batch, [part.kept(by_row[part.row]) for part in batch.rows])
+        self._batches = []
 
-    def add_entries(self, kept: list[list[int]]) -> None:
-        """Appends these slots of the last step to the rows in the first places."""
-        self.cache.add(self._fresh, kept)
-        self._fresh = []
+    def _keep(self, batch: Batch, kept: list[list[int]]) -> None:
+        self.cache.add(batch.first, batch.fresh, kept)
 
-    def layers_for(self, plan: Plan) -> Layers:
-        """Returns the layers that are to run a plan."""
-        return self.stock_layers
-
-    def slots_for(self, layers: Layers, rows: int, slots: int) -> int:
-        """Returns the slots to fill each row up to, given the most that a row has."""
-        return slots
-
-    def forward(self, plan: PaddedPlan, layers: Layers) -> PaddedOutput:
-        return self.model.whole(_plan=plan, _layers=layers)
-
-    def _pad(self, plan: Plan, places: list[int], layers: Layers) -> tuple[PaddedPlan, list[int]]:
-        """Returns the plan with its rows in the order of their `places`.
-
-        Also returns how many slots get logits: the tokens of the first place, its masks, those of the second, ...
-        """
-        order = sorted(range(len(places)), key=places.__getitem__)
-        parts, lengths = [plan.part(index) for index in order], [self.length(plan.rows[index]) for index in order]
-        block_size, blocks = self.limits.block_size, max(len(anchors) for *_, anchors in parts)
-        most = max(len(tokens) for tokens, *_ in parts) + blocks * block_size
-        slots, entries = self.slots_for(layers, len(parts), most), max(lengths)
-        width = slots - blocks * block_size
-        is_causal = layers is self.stock_layers and not (entries or plan.drafts or self.limits.is_recurrent)
-        ids, trees, wanted, counts = [], [], [], []
-        for place, (index, (tokens, parents, anchors)) in enumerate(zip(order, parts, strict=True)):
+    def _forward(self, batch: Batch) -> Tensor:
+        """Returns the (rows, slots, width) hidden states of a batch, and fills in its `fresh` keys and values."""
+        backbone, device, limits = self.model.backbone, self.device, self.limits
+        lengths = [self.length(part.row) for part in batch.rows]
+        padded, trees = [], []
+        for part, length in zip(batch.rows, lengths, strict=True):
             # A spare token repeats the row's first, so that it cannot overflow where no real token does.
-            spare = width - len(tokens)
-            ids.append(tokens + tokens[:1] * spare)
-            trees.append((parents + [-1] * spare, anchors + [-1] * (blocks - len(anchors)), lengths[place]))
-            first, masks = place * slots, len(anchors) * block_size
-            wanted += [
-                *range(first + plan.roots[index], first + len(tokens)),
-                *range(first + width, first + width + masks),
-            ]
-            counts += [len(tokens) - plan.roots[index], masks]
-        device = self.device
-        padded = PaddedPlan(
-            ids=torch.tensor(ids, device=device),
-            embeds=[plan.embeds[index] for index in order],
-            sizes=[len(tokens) for tokens, *_ in parts],
-            layout=tree_layout(trees, block_size, self.limits.positions.drafting_limit, device),
-            is_causal=is_causal,
-            stores=self.cache.stores,
-            cached=torch.arange(entries, device=device) < torch.tensor(lengths, device=device)[:, None],
-            wanted=torch.tensor(wanted, device=device),
-        )
-        return padded, counts
+            spare, spare_blocks = batch.tokens - len(part.tokens), batch.blocks - len(part.anchors)
+            padded.append(part.tokens + part.tokens[:1] * spare)
+            trees.append((part.parents + [-1] * spare, part.anchors + [-1] * spare_blocks, length))
+        ids = torch.tensor(padded, device=device)
+        layout = tree_layout(trees, limits.block_size, limits.positions.drafting_limit, device)
+        embeds = backbone.embed(ids)
+        for index, part in enumerate(batch.rows):
+            if part.embeds is not None:
+                embeds[index, : len(part.embeds)], embeds[index, len(part.tokens) :] = part.embeds, part.embeds[0]
+        embeds = self.model.drafter.append_masks(embeds, batch.blocks)
+
+        longest, seen = max(lengths), None  # Plain text after an empty cache needs no attention mask.
+        if longest or limits.is_recurrent or any(part.drafts for part in batch.rows):
+            cached = torch.arange(longest, device=device) < torch.tensor(lengths, device=device)[:, None]
+            seen = backbone.attention_masks(layout, embeds.dtype, cached)
+        rows = slice(batch.first, batch.first + len(batch.rows))
+        cache = RecordingCache([buffer[rows, :, :longest] for buffer in self.cache.buffers] if longest else [])
+        if limits.positions.rope_type == "dynamic":
+            reset_dynamic_rope(backbone.decoder, device)
+        hidden = self._decoder(embeds, batch.tokens, layout.slot_positions, seen, cache, ids, batch.chains)[0]
+        batch.fresh = cache.fresh
+        return hidden
+
+    def _outputs(self, batch: Batch, hidden: Tensor) -> dict[int, RowOutput]:
+        """Computes the logits of each row's tree and masks in one product, and returns the output of each row."""
+        size, pieces = self.limits.block_size, []
+        for part, slots in zip(batch.rows, hidden, strict=True):
+            pieces += slots[part.root : len(part.tokens)], slots[batch.tokens :][: len(part.anchors) * size]
+        counts, wanted = list(map(len, pieces)), torch.cat(pieces)
+        states, logits = wanted.split(counts), self._output_head(wanted[None])[0].split(counts)
+        sums = hidden.sum((1, 2), dtype=torch.float32).tolist()  # A sum is finite only if each of its terms is.
+        return {
+            part.row: RowOutput(
+                logits=logits[2 * index],
+                states=states[2 * index],
+                mask_states=states[2 * index + 1].unflatten(0, (len(part.anchors), size)),
+                is_finite=math.isfinite(sums[index]),
+                mask_logits=logits[2 * index + 1].unflatten(0, (len(part.anchors), size)),
+                likely=likely_tokens(logits[2 * index], part.likely),
+            )
+            for index, part in enumerate(batch.rows)
+        }

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,12 +28,13 @@ def _watching_twins(decoder: nn.Module, slots: int, twins: list[int]) -> Iterato
     gaps = []
 
     def note(_: nn.Module, inputs: tuple[object, ...]) -> None:
-        own = inputs[0] if inputs else None
-        if isinstance(own, Tensor) and own.is_floating_point() and own.ndim == 3 and own.shape[:2].numel() == slots:
-            first, *others = own.flatten(0, 1)[twins].double()
+        given: Any = inputs[0] if inputs else None
+        is_hidden_state = isinstance(given, Tensor) and given.is_floating_point() and given.ndim == 3
+        if is_hidden_state and given.shape[:2].numel() == slots:
+            first, *others = given.flatten(0, 1)[twins].cpu().double()  # Apple's MPS has no float64.
             gaps.append(min(float((other - first).norm() / first.norm().clamp(min=1e-300)) for other in others))
 
-    hooks = [own.register_forward_pre_hook(note) for own in decoder.modules() if hasattr(own, "weight")]
+    hooks = [layer.register_forward_pre_hook(note) for layer in decoder.modules() if hasattr(layer, "weight")]
     try:
         yield gaps
     finally:
@@ -83,7 +85,7 @@ def _steps_differ(model: ModelParts, tokens: list[int]) -> bool:
     # Logits may be wider than the weights. A quantized layer may round its inputs, by what else is in the forward.
     is_rough = backbone.stock.dtype.itemsize < 4 or getattr(backbone.config, "quantization_config", None)
     tolerance = 0.1 if is_rough else None
-    return differ(torch.stack([*map(first.logits, path), second.logits(0)]), expected, tolerance)
+    return differ(torch.cat([first.logits[path], second.logits]), expected, tolerance)
 
 
 @torch.no_grad()

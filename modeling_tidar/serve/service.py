@@ -13,7 +13,7 @@ from ..engine.engine import Engine
 from ..engine.request import Request
 from ..engine.row import Prompt
 from ..engine.sampler import Sampler
-from ..generation.batch import PROMPT_SLOTS
+from ..generation.batch import MAX_PREFILL
 from ..packaged.model import TiDARForCausalLM
 from .choice import Choice
 from .delta import Delta
@@ -77,7 +77,7 @@ class Service:
     def _start_engine(self) -> None:
         model = self.model
         runner = model._runners.new(model._parts, self.runner_name)
-        chunk = _CPU_CHUNK if model.device.type == "cpu" else PROMPT_SLOTS
+        chunk = _CPU_CHUNK if model.device.type == "cpu" else MAX_PREFILL
         # No client waits for another's answer, so a row that lags is favoured only in proportion.
         self._engine = Engine(runner, model._costs(runner, self.options), chunk, chunk, fairness=1)
         self.prefixes = Prefixes(runner, self._cache_bytes, self._cache_rows)

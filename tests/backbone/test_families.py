@@ -106,7 +106,7 @@ def test_training_gives_stock_logits_and_the_drafts_of_generation_which_see_no_a
         # Generation is given no token after the anchor.
         *before, root = ids[row, 13 * (anchor >= 13) : anchor + 1].tolist()
         (step,) = runner.run(Plan().add(runner.open(), Tree([Guess(root)], [-1], [0]), before))
-        torch.testing.assert_close(step.block(0).logits(), blocks[row, number], **CLOSE)
+        torch.testing.assert_close(step.mask_logits[0], blocks[row, number], **CLOSE)
         checked += 1
     assert checked >= 7
 

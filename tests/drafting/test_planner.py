@@ -27,7 +27,7 @@ def run(monkeypatch, without_native):
     steps, call = [], PlainRunner.run
 
     def recording(runner, plan):
-        steps.append((len(plan.tokens) - plan.roots[0], len(plan.anchors)))
+        steps.append((len(plan.rows[0].tokens) - plan.rows[0].root, len(plan.rows[0].anchors)))
         return call(runner, plan)
 
     monkeypatch.setattr(PlainRunner, "run", recording)
@@ -136,11 +136,12 @@ def test_measuring_finds_what_slots_and_a_long_text_cost(monkeypatch):
     model, clock, call = convert(), [0.0], PlainRunner.run
 
     def run_by_the_clock(runner, plan):
-        slots, entries = len(plan.tokens) + 4 * len(plan.anchors), runner.length(plan.rows[0])
-        clock[0] += 1 + 0.01 * slots + 0.3 * len(plan.anchors) + entries * (1e-3 + 1e-4 * slots)
+        (part,) = plan.rows
+        slots, entries = part.slots(4), runner.length(part.row)
+        clock[0] += 1 + 0.01 * slots + 0.3 * len(part.anchors) + entries * (1e-3 + 1e-4 * slots)
         return call(runner, plan)
 
     monkeypatch.setattr(PlainRunner, "run", run_by_the_clock)
     monkeypatch.setattr("modeling_tidar.runners.measure.time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
     costs = model._runners.costs(model._parts, "plain")
-    assert (costs(20), costs.masks, costs.per_entry, costs.per_pair) == pytest.approx((1.2, 0.3, 1e-3, 1e-4), rel=0.02)
+    assert (costs(20), costs.masks, costs.per_cached, costs.per_pair) == pytest.approx((1.2, 0.3, 1e-3, 1e-4), rel=0.02)

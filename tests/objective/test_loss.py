@@ -103,7 +103,7 @@ def test_training_and_generation_compute_the_same_block(family):
         *before, root = ids[0, :length].tolist()
         runner = PlainRunner(model._parts)
         (output,) = runner.run(Plan().add(runner.open(), Tree([Guess(root)], [-1], [0]), before))
-        torch.testing.assert_close(output.block(0).logits(), model.get_output_embeddings()(masks[0, length // 4]))
+        torch.testing.assert_close(output.mask_logits[0], model.get_output_embeddings()(masks[0, length // 4]))
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

@@ -70,12 +70,16 @@ def assert_right(model, output, text, tree):
     """`text` is all that comes before the tree's root."""
     texts = [text + [tree.guesses[i].token for i in path_to(tree, end)] for end in range(len(tree.guesses))]
     expected = torch.stack([next_logits(model, own) for own in texts])
-    torch.testing.assert_close(torch.stack([output.logits(index) for index in range(len(texts))]), expected, **CLOSE)
-    assert output.top_tokens() == expected.argmax(-1).tolist()
+    torch.testing.assert_close(output.logits, expected, **CLOSE)
+    assert output.argmax in (None, expected.argmax(-1).tolist())
     for block, anchor in enumerate(tree.anchors):
-        logits = output.block(block).logits()
+        logits = model.backbone.lm_head(output.mask_states[block])
         torch.testing.assert_close(logits, block_logits(model, torch.tensor(texts[anchor])), **CLOSE)
     assert output.is_finite
+
+
+def block_of(runner, output):
+    return runner.new_block(output.mask_states[0], None if output.mask_logits is None else output.mask_logits[0])
 
 
 def read(runner, text):
@@ -133,7 +137,7 @@ def test_a_stock_cache_goes_in_and_comes_out(model, runner):
     row = runner.open(shorter)
     assert_right(model, runner.run(Plan().add(row, root(text[7])))[0], text[:7], root(text[7]))
     runner.keep([[0]])
-    entries = runner.entries(row)
+    entries = runner.read_kv(row)
     runner.close(row)
     torch.testing.assert_close(entries, longer, **CLOSE)
 
@@ -174,7 +178,7 @@ def test_a_row_that_is_not_finite_says_so_and_spoils_no_other_then_or_later(mode
 def test_a_block_offers_what_the_previous_token_head_gives(model, runner, weight):
     text, uniforms = noise(1, 5)[0], np.random.default_rng(0).random(VOCAB)
     (output,) = runner.run(Plan().add(runner.open(), Tree([Guess(int(text[-1]))], [-1], [0]), text[:-1].tolist()))
-    block, states = output.block(0), block_states(model, text)
+    block, states = block_of(runner, output), block_states(model, text)
 
     def assert_offers(offers, lines):
         for offer, line in zip(offers, lines, strict=True):
@@ -199,8 +203,9 @@ def test_a_head_with_a_reach_goes_from_the_ar_state_to_beyond_the_masks(model, r
     text = noise(1, 5)[0]
     (output,) = runner.run(Plan().add(runner.open(), Tree([Guess(int(text[-1]))], [-1], [0]), text[:-1].tolist()))
     masks = [*block_states(model, text), *torch.zeros(3, 64)]
-    for block, known, states in ((output.block(0), [3, 7], masks[2:]), (output.block(None), [7], masks[4:])):
-        block.start_from(output.state(0))
+    without_masks = runner.new_block(output.states[:0], output.logits[:0])
+    for block, known, states in ((block_of(runner, output), [3, 7], masks[2:]), (without_masks, [7], masks[4:])):
+        block.start_from(output.states[0])
         state = model.backbone.model(text[None])[0][0, -1]
         for level, (mask, token) in enumerate(zip(states, [7, 2, 9, 4], strict=False)):
             state = model.drafter.head(mask, state, model.get_input_embeddings().weight[token])
@@ -209,9 +214,17 @@ def test_a_head_with_a_reach_goes_from_the_ar_state_to_beyond_the_masks(model, r
             assert offer == pytest.approx(expected, rel=0.03 if runner.name == "native" else 1e-4)
 
 
+def test_the_logits_of_masks_come_when_they_are_asked_for(model, runner):
+    text = noise(1, 3)[0]
+    tree = Tree([Guess(int(text[1])), Guess(int(text[2]))], [-1, 0], [1, 0])
+    (output,) = runner.run(Plan().add(runner.open(), tree, text[:1].tolist(), needs_mask_logits=True))
+    expected = torch.stack([block_logits(model, text), block_logits(model, text[:2])])
+    torch.testing.assert_close(output.mask_logits, expected, **CLOSE)
+
+
 def test_the_likely_tokens_are_those_of_the_logits(runner):
-    (output,) = runner.run(Plan().add(runner.open(), Tree([Guess(3), Guess(8)], [-1, 0], [0]), [4, 5]))
-    for line, logits in zip(output.likely_tokens(5), output.token_logits, strict=True):
+    (output,) = runner.run(Plan().add(runner.open(), Tree([Guess(3), Guess(8)], [-1, 0], [0]), [4, 5], likely=5))
+    for line, logits in zip(output.likely, output.logits, strict=True):
         tokens, shares = zip(*line, strict=True)
         assert list(tokens) == logits.topk(5).indices.tolist()
         assert shares == pytest.approx(logits.topk(5).values.softmax(0).tolist(), rel=1e-4)

@@ -7,11 +7,11 @@ from torch import nn
 from torch.nn.functional import gelu, silu
 
 from ...backbone.attention_masks import window_of
+from ...backbone.positions import kinds_of
 from ...drafter.parts import ModelParts
 from ...internals import attention_of
 from .library import cpp
 from .matrices import Matrices
-from .rotary import kinds_of
 
 
 def _is_gelu(feed_forward: nn.Module) -> bool:
@@ -43,7 +43,7 @@ class _Describer:
     def projection(self, path: str, *choices: tuple[str, ...]) -> Any:
         """Takes the first of `choices` whose layers the module at `path` has."""
         owner = self.decoder.get_submodule(path)
-        names = [f"{path}.{name}" for name in next(own for own in choices if hasattr(owner, own[0]))]
+        names = [f"{path}.{name}" for name in next(choice for choice in choices if hasattr(owner, choice[0]))]
         layers: list[Any] = [self.decoder.get_submodule(name) for name in names]
         update, group = self.updates.get(names[0], (None, names))
         weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
@@ -102,7 +102,7 @@ class _Describer:
 
     def guessing(self, output_head: Any) -> Any:
         output, head, matrices = self.model.backbone.output_layer.weight, self.model.drafter.head, self.matrices
-        products = [matrices.projection([own], [None], "int8") for own in (head.mix, head.out)] if head else None
+        products = [matrices.projection([weight], [None], "int8") for weight in (head.mix, head.out)] if head else None
         rough_head = output_head if self.quantized == "int4" else matrices.projection([output], [None], "int4")
         return cpp.Guessing(rough_head, matrices.in_place(output), *products or [cpp.Projection()] * 2)
 

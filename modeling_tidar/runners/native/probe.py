@@ -20,9 +20,10 @@ def _logits(runner: Runner) -> list[Tensor]:
     row = runner.open()
     (first,) = runner.run(Plan().add(row, Tree(guesses, [-1, 0, 0], [])))
     runner.keep([[0, 2]])
-    (second,) = runner.run(Plan().add(row, Tree(guesses[1:2], [-1], [0])))
+    (second,) = runner.run(Plan().add(row, Tree(guesses[1:2], [-1], [0]), needs_mask_logits=True))
+    assert second.mask_logits is not None
     # A text's first token has huge activations that cancel, so rounding can move its logits ten times as far.
-    return [first.token_logits[1:], second.token_logits, second.block(0).logits()]
+    return [first.logits[1:], second.logits, second.mask_logits[0]]
 
 
 def matches_plain(model: ModelParts, native: NativeModel, weights: str | None, files: MappedFiles | None) -> bool:

@@ -1,20 +1,14 @@
 """Tables of rotary positions. The backbone's own module computes them, so every kind of scaling works."""
 
 import copy
-from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from ...backbone.positions import Positions
+from ...backbone.positions import Positions, kinds_of
 
 _PAGE = 1024
-
-
-def kinds_of(rotary: Any) -> list[str | None]:
-    """Returns the kinds of layer that have a table of their own, or `[None]` where all share one."""
-    return list(rotary.rope_type) if isinstance(rotary.rope_type, dict) else [None]
 
 
 class RotaryTables:
@@ -22,7 +16,7 @@ class RotaryTables:
 
     def __init__(self, rotary: nn.Module, positions: Positions) -> None:
         types = rotary.rope_type.values() if isinstance(rotary.rope_type, dict) else ()
-        if any("dynamic" in own or own == "longrope" for own in types):
+        if any("dynamic" in name or name == "longrope" for name in types):
             raise NotImplementedError("one kind of its layers has rotary positions that change with the text's length")
         self._rotary, self._positions = copy.deepcopy(rotary), positions
         self._tables = self._compute(0, 1)  # This also takes dynamic positions back to their original frequencies.

@@ -1,8 +1,8 @@
-"""The native runner."""
+"""The native runner: a whole step in one call into C++."""
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from ...drafting.block import Block, Noise
-from ...drafting.plan import Limits, Plan, RowOutput
+from ...drafting.plan import Limits, Plan, RowOutput, RowPlan
 from ..interface import Runner
 from .library import cpp
 from .rotary import RotaryTables
 
-# Prompts are read this many tokens at a time. That bounds the working memory, and lets Ctrl-C through.
+# One call into C++ prefills at most this many tokens. That bounds the working memory, and lets Ctrl-C through.
 _CHUNK = 240
 
 
@@ -30,7 +30,7 @@ class NativeModel:
         rotary: Its rotary positions.
         layers: The number of its layers.
         width: That of its embeddings.
-        dtype: That of the backbone, and so of the cache entries that a runner hands back.
+        dtype: That of the backbone, and so of the keys and values that a runner hands back.
     """
 
     core: Any
@@ -63,59 +63,19 @@ class _Part(NamedTuple):
 
     def without(self, count: int) -> "_Part":
         """Returns what is left after the first `count` tokens of the prompt."""
-        parents, anchors = ([index - count for index in own] for own in (self.parents[count:], self.anchors))
+        parents, anchors = ([index - count for index in indices] for indices in (self.parents[count:], self.anchors))
         tokens, embeds = self.tokens[count:], self.embeds[count:]
         return _Part(self.cache, self.start + count, tokens, parents, anchors, self.root - count, embeds)
 
 
-class _Step(NamedTuple):
-    """What a step gave all rows: a line for each token from a root on, and the hidden state of each mask."""
-
-    runner: "NativeRunner"
-    logits: np.ndarray
-    top: list[int]
-    states: np.ndarray
-    mask_states: np.ndarray
-
-
-class _NativeOutput(RowOutput):
-    """The lines `tokens` of a step's logits and top tokens. A greedy step never makes a tensor of them."""
-
-    def __init__(self, step: "_Step", tokens: slice, first_block: int, is_finite: bool) -> None:
-        self._step, self._tokens, self.is_finite = step, tokens, is_finite
-        self.block, self.state = functools.partial(_NativeBlock, step, first_block), step.states[tokens].__getitem__
-
-    @property
-    def token_logits(self) -> Tensor:  # type: ignore[override]
-        return torch.from_numpy(self._step.logits[self._tokens])
-
-    def top_tokens(self) -> list[int]:
-        return self._step.top[self._tokens]
-
-    def likely_tokens(self, count: int) -> list[list[tuple[int, float]]]:
-        return cpp.likely_tokens(
-            self._step.runner.model.core, self._step.logits[self._tokens], count, torch.get_num_threads()
-        )
-
-
 class _NativeBlock(Block):
-    """The block at `index` among a row's, whose own start at the block `first` of a step. None is no masks."""
+    """Reads guesses from masks' hidden `states` in C++, which finds their likeliest tokens without their logits."""
 
-    def __init__(self, step: _Step, first: int, index: int | None) -> None:
-        self._core, self._workspace, size = (
-            step.runner.model.core,
-            step.runner._workspace,
-            step.runner.limits.block_size,
-        )
-        masks = slice(0) if index is None else slice((first + index) * size, (first + index + 1) * size)
-        self._states = step.mask_states[masks]
-        self._block = cpp.Block(self._core, self._states)
+    def __init__(self, core: Any, workspace: Any, states: Tensor, logits: Tensor | None) -> None:
+        self._block, self._workspace = cpp.Block(core, states.numpy()), workspace
 
-    def start_from(self, state: np.ndarray) -> None:
-        self._block.start_from(state)
-
-    def logits(self) -> Tensor:
-        return torch.from_numpy(self._workspace.logits(self._core, self._states, torch.get_num_threads()))
+    def start_from(self, state: Tensor) -> None:
+        self._block.start_from(state.numpy())
 
     def offer(
         self, known: list[int], parents: list[int], tokens: list[int], width: int, noise: Noise | None
@@ -132,20 +92,20 @@ class NativeRunner(Runner):
     def __init__(self, model: NativeModel) -> None:
         self.model, self.limits = model, model.limits
         self._workspace = cpp.Workspace()
+        self.new_block = functools.partial(_NativeBlock, model.core, self._workspace)
         self._caches: dict[int, Any] = {}
         self._lengths: dict[int, int] = {}
         self._numbers = itertools.count()
         self._no_embeds = np.zeros((0, model.width), np.float32)
-        # The rows of the last plan, with their roots.
-        self._ran: Sequence[tuple[int, int]] = ()
+        self._ran = Plan()
 
-    def open(self, entries: list[Tensor] | None = None) -> int:
-        cache, row = cpp.Cache(self.model.core), next(self._numbers)
-        if entries and len(entries) != 2 * self.model.layers:
-            raise ValueError(f"The cache has {len(entries) // 2} layers, and the model has {self.model.layers}.")
-        for layer in range(self.model.layers if entries else 0):
-            cache.write(layer, _as_floats(torch.stack(entries[2 * layer : 2 * layer + 2])))  # type: ignore[index]
-        self._caches[row], self._lengths[row] = cache, entries[0].shape[-2] if entries else 0
+    def open(self, kv: list[Tensor] | None = None) -> int:
+        cache, row, kv = cpp.Cache(self.model.core), next(self._numbers), kv or []
+        if kv and len(kv) != 2 * self.model.layers:
+            raise ValueError(f"The cache has {len(kv) // 2} layers, and the model has {self.model.layers}.")
+        for layer in range(len(kv) // 2):
+            cache.write(layer, _as_floats(torch.stack(kv[2 * layer : 2 * layer + 2])))
+        self._caches[row], self._lengths[row] = cache, kv[0].shape[-2] if kv else 0
         return row
 
     def close(self, row: int) -> None:
@@ -154,7 +114,7 @@ class NativeRunner(Runner):
     def length(self, row: int) -> int:
         return self._lengths[row]
 
-    def entries(self, row: int) -> list[Tensor]:
+    def read_kv(self, row: int) -> list[Tensor]:
         cache, length, threads = self._caches[row], self._lengths[row], torch.get_num_threads()
         layers = (cache.read(layer, length, threads) for layer in range(self.model.layers if length else 0))
         return [part for layer in layers for part in torch.from_numpy(layer).to(self.model.dtype)]
@@ -168,51 +128,61 @@ class NativeRunner(Runner):
         return self._caches[row].bytes()
 
     def run(self, plan: Plan) -> list[RowOutput]:
-        core, block_size = self.model.core, self.limits.block_size
-        self._ran = list(zip(plan.rows, plan.roots, strict=True))
-        length = max([self._lengths[row] + root for row, root in self._ran]) + 1
-        tables = self.model.rotary.up_to(length, length + len(plan.tokens) - sum(plan.roots) + block_size)
-        forward = functools.partial(self._workspace.run, core, tables, torch.get_num_threads())
-        parts = [self._part(plan, index) for index in range(len(plan.rows))]
-        were_finite = self._read_prompts(parts, forward) if len(plan.tokens) > _CHUNK else [True] * len(parts)
-        *results, are_finite = forward(parts)
-        step = _Step(self, *results)
+        core, size, threads = self.model.core, self.limits.block_size, torch.get_num_threads()
+        self._ran, parts = plan, list(map(self._part, plan.rows))
+        longest = max([part.start + part.root for part in parts]) + 1
+        largest_tree = max([len(part.tokens) - part.root for part in parts])
+        tables = self.model.rotary.up_to(longest, longest + largest_tree + size)
+        forward = functools.partial(self._workspace.run, core, tables, threads)
+        spoiled = self._prefill(parts, forward) if sum([part.root for part in parts]) > _CHUNK else set()
+        logits, argmax, states, mask_states, are_finite = forward(parts)
 
-        outputs: list[RowOutput] = []
-        tokens = slice(0, 0)
-        for index, part in enumerate(parts):
+        outputs, tokens, masks = [], slice(0), slice(0)
+        for index, part in enumerate(plan.rows):
             tokens = slice(tokens.stop, tokens.stop + len(part.tokens) - part.root)
-            outputs.append(
-                _NativeOutput(step, tokens, plan.anchor_starts[index], were_finite[index] and are_finite[index])
+            masks = slice(masks.stop, masks.stop + len(part.anchors) * size)
+            mask_logits = None
+            if part.needs_mask_logits and part.anchors:
+                mask_logits = torch.from_numpy(self._workspace.logits(core, mask_states[masks], threads))
+            output = RowOutput(
+                logits=torch.from_numpy(logits[tokens]),
+                states=torch.from_numpy(states[tokens]),
+                mask_states=torch.from_numpy(mask_states[masks].reshape(-1, size, self.model.width)),
+                is_finite=are_finite[index] and index not in spoiled,
+                mask_logits=None if mask_logits is None else mask_logits.unflatten(0, (-1, size)),
+                likely=cpp.likely_tokens(core, logits[tokens], part.likely, threads) if part.likely else (),
+                argmax=argmax[tokens],
             )
+            outputs.append(output)
         return outputs
 
-    def _read_prompts(self, parts: list[_Part], forward: Callable[[list[_Part]], Any]) -> list[bool]:
-        """Reads prompts in calls of their own, and takes them out of `parts`. Returns which rows stayed finite."""
-        calls: list[dict[int, _Part]] = [{}]
-        for index, part in enumerate(parts):
+    def _prefill(self, parts: list[_Part], forward: Callable[[list[_Part]], Any]) -> set[int]:
+        """Runs prompt tokens in calls of their own until the rest fits one call, and takes them out of `parts`.
+
+        Returns the indices of the parts that did not stay finite.
+        """
+        for part in parts:
             part.cache.reserve(part.start + len(part.tokens) + len(part.anchors) * self.limits.block_size)
-            # A single row leaves the end of its prompt to the last call, which saves a pass over the weights.
-            early = part.root - part.root % _CHUNK if len(parts) == 1 else part.root
-            for first in range(0, early, _CHUNK):
-                chain = part.chain(first, min(first + _CHUNK, early))
-                if sum(len(own.tokens) for own in (chain, *calls[-1].values())) > _CHUNK:
-                    calls.append({})
-                calls[-1][index] = chain
-            parts[index] = part.without(early)
-        spoiled: set[int] = set()
-        for call in filter(None, calls):
+        done, spoiled = [0] * len(parts), set()
+        while sum(part.root for part in parts) - sum(done) > _CHUNK:
+            call, room = {}, _CHUNK
+            for index, part in enumerate(parts):
+                if count := min(room, part.root - done[index]):
+                    call[index] = part.chain(done[index], done[index] + count)
+                    done[index], room = done[index] + count, room - count
             are_finite = forward(list(call.values()))[-1]
             spoiled |= {index for index, is_finite in zip(call, are_finite, strict=True) if not is_finite}
-        return [index not in spoiled for index in range(len(parts))]
+        parts[:] = [part.without(count) for part, count in zip(parts, done, strict=True)]
+        return spoiled
 
-    def _part(self, plan: Plan, index: int) -> _Part:
-        row, given = plan.rows[index], plan.embeds[index]
-        embeds = self._no_embeds if given is None else _as_floats(given).numpy()
-        return _Part(self._caches[row], self._lengths[row], *plan.part(index), plan.roots[index], embeds)
+    def _part(self, part: RowPlan) -> _Part:
+        embeds = self._no_embeds if part.embeds is None else _as_floats(part.embeds).numpy()
+        cache, start = self._caches[part.row], self._lengths[part.row]
+        return _Part(cache, start, part.tokens, part.parents, part.anchors, part.root, embeds)
 
     def keep(self, paths: list[list[int]]) -> None:
-        for (row, root), path in zip(self._ran, paths, strict=True):
+        for part, path in zip(self._ran.rows, paths, strict=True):
             if path and path[-1] >= len(path):
-                self._caches[row].keep(self._lengths[row] + root, path, torch.get_num_threads())
-            self._lengths[row] += root + len(path) if path else 0
+                self._caches[part.row].keep(self._lengths[part.row] + part.root, path, torch.get_num_threads())
+            self._lengths[part.row] += part.root + len(path) if path else 0
+        self._ran = Plan()

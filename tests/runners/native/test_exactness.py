@@ -60,7 +60,11 @@ def test_each_family_gives_the_stock_logits_and_the_plain_runners_masks(family, 
     for name in ("native", "plain"):
         runner, tree = model._runners.new(model._parts, name), Tree([Guess(1), Guess(2), Guess(3)], [-1, 0, 0], [1, 2])
         with torch.no_grad():
-            masks.append(runner.run(Plan().add(runner.open(), tree, prompt[0, :20].tolist()))[0].block(1).logits())
+            masks.append(
+                runner.run(Plan().add(runner.open(), tree, prompt[0, :20].tolist(), needs_mask_logits=True))[
+                    0
+                ].mask_logits[1]
+            )
     torch.testing.assert_close(*masks, atol=2e-4, rtol=0)
 
 

@@ -1,0 +1,51 @@
+"""The tuned numbers of the guesser and the planner. They decide how fast text comes, and never what it says.
+
+They were chosen by the tokens a second of SmolLM2-135M-Instruct on a CPU, on prompts that no benchmark uses.
+"""
+
+# --- Sources ---
+
+# For each length of n-gram, longest first: how often the token that last followed it comes again, when that token has
+# followed it once, and when it has followed it twice running.
+LOOKUP_RELIABILITY = {8: (0.8, 0.92), 5: (0.62, 0.85), 3: (0.48, 0.75), 2: (0.33, 0.62), 1: (0.15, 0.42)}
+# Lookup's probabilities are multiplied by this where a later source has an offer too.
+LOOKUP_DISCOUNT = 0.6
+# Recycling remembers this many of the likeliest tokens after a token, for this many of its last appearances.
+RECYCLED_TOKENS, RECYCLED_APPEARANCES = 8, 4
+# How often such a prediction comes true in another place: after the same two tokens, and after the same one.
+RECYCLED_AFTER_PAIR, RECYCLED_AFTER_TOKEN = 0.7, 0.5
+# The previous-token head chooses among about this many of each mask's likeliest tokens, not the whole vocabulary.
+SHORTLIST = 96
+
+# --- A row's record. Each pair is a prior, and how many steps' evidence it counts for. ---
+
+# In each step the record fades by this factor, so that a source which has failed gets another try.
+RECORD_FADING = 0.98
+PRIOR_TRUST = 1.0, 4.0  # A source's right guesses over those that its probabilities promised.
+PRIOR_BLOCK_HITS = 1.3, 1.5  # The right guesses from a fresh block.
+PRIOR_BLOCK_GUESSES = 4.0, 1.5  # The guesses that are grown from one.
+PRIOR_HEAD_HITS = 0.5, 3.0  # The right guesses of the previous-token head where it has no mask.
+
+# --- The planner ---
+
+# The range of a guess's chance. Rarer ones are not worth growing, and none is certain unless a grammar forces it.
+LEAST_CHANCE, MOST_CHANCE = 0.015, 0.97
+# A level of a tree holds one guess for this many slots of the row's budget, and no fewer than `LEAST_WIDTH`.
+SLOTS_PER_WIDTH, LEAST_WIDTH = 6, 4
+# A slot is priced at what it costs in a tree of this size. Later ones cost more, once memory is no longer the limit.
+PRICED_TREE = 6
+# Checking guesses takes about this many slots for each one that is right.
+SLOTS_PER_HIT = 2
+# Growing the head's guesses without a mask takes this share of the time that a block's guesses take.
+HEAD_TIME_SHARE = 0.5
+# The masks that are left of an ancestor's block guess this well, next to as many masks of a fresh one.
+LEFTOVER_WORTH = 0.7
+# Under `drafting="tree"` a block is taken to yield at least this many tokens, so that it always gets another try.
+LEAST_BLOCK_HITS = 0.5
+# The tokens that recycling adds to a step: alone, and beside blocks with at least `GOOD_BLOCK_HITS` right guesses.
+RECYCLING_GAIN, RECYCLING_GAIN_BESIDE_BLOCKS, GOOD_BLOCK_HITS = 0.4, 0.06, 0.7
+RECYCLING_SECONDS = 0.0006
+# A batch lasts as long as its slowest row, so the worth of a row's token falls with this power of its pace.
+BATCH_FAIRNESS = 8
+# A row's pace starts from this many steps without guesses, so that its first few do not decide it.
+PACE_HEAD_START = 16
