@@ -13,6 +13,7 @@ from .folder import is_unused, read_json, write_json
 from .hardware import fast_dtype
 
 _PLAN = "plan.json"
+# The previous-token head's reach. After 110 steps on SmolLM2-135M, 2 gave 2.13 tokens a forward, and none gave 2.07.
 _REACH = 2
 
 
@@ -37,7 +38,7 @@ def training_settings(steps: int, batch_size: int, step_seconds: float) -> dict[
         "max_steps": steps,
         "per_device_train_batch_size": batch_size,
         "train_sampling_strategy": "group_by_length",
-        "optim": "muon",
+        "optim": "muon",  # After 110 steps on SmolLM2-135M, it gave 2.21 tokens a forward, and AdamW 2.13.
         "learning_rate": 2.5e-3 * min(1, 100 / steps) ** 0.2,
         "adam_beta2": 0.95,
         "warmup_steps": min(steps // 10, 50),
