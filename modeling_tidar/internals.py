@@ -111,7 +111,7 @@ class GenerationOverrides(GenerationMixin):
 
     def _prepare_model_inputs(self: Any, *args: Any, **kwargs: Any) -> Any:
         prompts, name, inputs = super()._prepare_model_inputs(*args, **kwargs)  # type: ignore[misc]
-        self._check_prompts(prompts, inputs.get("attention_mask"))
+        self._check_prompts(prompts, name, inputs)
         return prompts, name, inputs
 
     def _validate_generation_mode(self: Any, generation_mode: Any, generation_config: Any, *args: Any) -> None:
@@ -245,9 +245,22 @@ def callable_alone(layer: nn.Module) -> Callable[[Tensor], Tensor]:
     return call
 
 
+def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    """Returns the hooks that run before and after a module's `forward`."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def offloading_hooks_of(module: nn.Module) -> list[object]:
+    """Returns the objects that Accelerate's `add_hook_to_module` has put around a module's `forward`."""
+    hooks = [module._hf_hook] if "_hf_hook" in vars(module) else []
+    for hook in hooks:
+        hooks += getattr(hook, "hooks", ())  # A `SequentialHook` holds others.
+    return hooks
+
+
 def is_hooked(module: nn.Module) -> bool:
     """Whether calling a module does more than its class's `forward`. The hooks that record outputs do not count."""
-    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    hooks = hooks_of(module)
     is_foreign = any(getattr(hook, "__module__", None) != maybe_install_capturing_hooks.__module__ for hook in hooks)
     forward = vars(module).get("forward")
     # Accelerate leaves the class's own `forward` on a module when it takes its hook off.

@@ -31,9 +31,9 @@ class _Forward:
     moved: dict[int, LoRA] = field(default_factory=dict)
 
     def update(self, group: int, hidden: Tensor) -> LoRA:
-        """A `device_map` may put an update on another device than its layers. Generation copies it there once."""
+        """A LoRA may have another dtype or device than its layers. Generation converts it once."""
         update = self.updates[group]
-        if update.down.device == hidden.device or torch.is_grad_enabled():
+        if (update.down.device, update.down.dtype) == (hidden.device, hidden.dtype) or torch.is_grad_enabled():
             return update
         if group not in self.moved:
             self.moved[group] = LoRA(update.down.to(hidden), update.up.to(hidden), update.outputs)

@@ -17,6 +17,7 @@ class DraftStats:
         sources: For each row and each of its new tokens: "mask", "lookup" or "forced" for an accepted guess,
             otherwise "model". "lookup" is any source that `draft_lookup` switches on.
         runner: The runner that computed the model, or "stock" where the call was left to Transformers' own decoding.
+        reason: Why the call got "stock" or, without asking for it, "plain".
     """
 
     tokens: int
@@ -24,6 +25,7 @@ class DraftStats:
     accepted_histogram: list[int]
     sources: list[list[str]]
     runner: str = field(default="stock", compare=False)
+    reason: str | None = field(default=None, compare=False)
 
     @property
     def tokens_per_forward(self) -> float:
@@ -31,8 +33,9 @@ class DraftStats:
         return self.tokens / max(1, sum(self.accepted_histogram))
 
     @classmethod
-    def joined(cls, parts: Sequence[Self], forwards: int) -> Self:
+    def joined(cls, parts: Sequence[Self], forwards: int, reason: str | None) -> Self:
         """Returns the statistics of several requests that shared `forwards` forwards."""
         counts = itertools.zip_longest(*(part.accepted_histogram for part in parts), fillvalue=0)
         sources = [row for part in parts for row in part.sources]
-        return cls(sum(part.tokens for part in parts), forwards, list(map(sum, counts)), sources, parts[0].runner)
+        tokens = sum(part.tokens for part in parts)
+        return cls(tokens, forwards, list(map(sum, counts)), sources, parts[0].runner, reason)

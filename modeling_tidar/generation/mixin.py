@@ -1,7 +1,9 @@
 """`generate` and `generate_batch`, as clients of the engine."""
 
 import copy
+import functools
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any, Self
 
 import torch
@@ -10,6 +12,7 @@ from transformers import (
     ContinuousBatchingConfig,
     DynamicCache,
     GenerationConfig,
+    GenerationMixin,
     LogitsProcessorList,
     PreTrainedModel,
     StoppingCriteriaList,
@@ -23,16 +26,22 @@ from ..checkpoints.wrappers import check_text_only, drop_token_types
 from ..drafter.parts import ModelParts
 from ..drafting.costs import Costs
 from ..drafting.options import Options
+from ..drafting.plan import Limits
 from ..engine.engine import Engine
 from ..engine.sampler import Sampler
 from ..engine.stats import DraftStats
 from ..internals import CACHE, GenerationOverrides, is_users_cache, pad_token_of
 from ..runners.interface import Runner
+from .attachments import attachment_of
 from .batch import check_batch, longest_text, run_batch
 from .options import OPTION_NAMES, decline, option_values, read_options
-from .outputs import output_of, sequences_of, with_stats
+from .outputs import StockCall, output_of, sequences_of
 from .requests import make_requests, obstacle_in, paddings_of, prompts_of
 from .runners import Runners
+
+_RESCALED = "a text that may outgrow the original length of its scaled rotary positions"
+# `generate` passes nothing on to the methods that it calls, and several threads may be in it at once.
+_CALL: ContextVar[StockCall] = ContextVar("call")
 
 
 class TiDARGenerationMixin(GenerationOverrides):
@@ -71,7 +80,16 @@ class TiDARGenerationMixin(GenerationOverrides):
         """Returns the runner's table of costs, if the layout needs one."""
         return self._runners.costs(self._parts, runner.name) if options.layout == "auto" else None
 
+    @functools.wraps(GenerationMixin.generate)
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        token = _CALL.set(call := StockCall())
+        try:
+            return call.with_stats(super().generate(*args, **kwargs))  # type: ignore[misc]
+        finally:
+            _CALL.reset(token)
+
     def prepare_inputs_for_generation(self, input_ids: Any, inputs_embeds: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
+        _CALL.get(StockCall()).forwards += 1  # Each mode of stock decoding calls this once for each forward.
         return self.backbone.prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)  # type: ignore[operator]
 
     def _option_values(self, given: Mapping[str, Any], config: GenerationConfig | None) -> dict[str, Any]:
@@ -84,15 +102,20 @@ class TiDARGenerationMixin(GenerationOverrides):
         check_text_only(inputs)
         drop_token_types(self.backbone, inputs)
 
-    def _check_prompts(self, prompts: Tensor, mask: Tensor | None) -> None:
+    def _check_prompts(self, prompts: Tensor, name: str, inputs: dict[str, Any]) -> None:
+        """Refuses empty `prompts`, which are the argument called `name`. `inputs` are the model's other ones."""
+        mask, ids = inputs.get("attention_mask"), prompts if name == "input_ids" else inputs.get("input_ids")
         if not prompts.numel():
             raise ValueError(f"The prompt is empty: it has the shape {tuple(prompts.shape)}. Give it a token or more.")
         if mask is not None and mask.ndim == 2 and (empty := (~mask.any(1).bool()).nonzero().flatten().tolist()):
             raise ValueError(f"The prompt in row {empty[0]} is empty: its attention_mask is all zeros.")
+        _CALL.get(StockCall()).prompt_length = 0 if ids is None else ids.shape[1]
 
-    def _decline(self, options: Options, runner_name: str, obstacle: str) -> None:
+    def _decline(self, options: Options, runner_name: str, obstacle: str, is_hidden: bool = False) -> None:
+        """Raises if the call needs more than stock decoding, to which `obstacle` leaves it. See `decline`."""
         self._runners.check_weights(obstacle)
-        decline(options, runner_name, obstacle)
+        decline(options, runner_name, obstacle, is_hidden or obstacle == "use_cache=False")
+        _CALL.get(StockCall()).reason = obstacle
 
     def _check_mode(self, mode: str, config: GenerationConfig) -> None:
         options, runner_name = self._read_options(config)
@@ -112,10 +135,11 @@ class TiDARGenerationMixin(GenerationOverrides):
         """Takes the place of stock `generate`'s loop, for greedy decoding and sampling."""
         config = generation_config
         options, runner_name = self._read_options(config)
-        if obstacle := self._obstacle(input_ids, config, inputs, synced_gpus):
-            self._decline(options, runner_name, obstacle)
+        attachment = attachment_of(self._parts)
+        if obstacle := self._obstacle(input_ids, config, inputs, synced_gpus) or attachment:
+            self._decline(options, runner_name, obstacle, is_hidden=obstacle == attachment)
             arguments = logits_processor, stopping_criteria, config, synced_gpus, streamer
-            return with_stats(self._decode_as_stock(input_ids, *arguments, **inputs), input_ids)
+            return self._decode_as_stock(input_ids, *arguments, **inputs)
 
         as_dict, embeds = config.return_dict_in_generate, inputs.get("inputs_embeds")
         whole = Sampler(
@@ -151,7 +175,8 @@ class TiDARGenerationMixin(GenerationOverrides):
         samplers = [request.sampler for request in requests]
         if not as_dict:
             return sequences_of(samplers)
-        return output_of(samplers, cache, DraftStats.joined([request.stats for request in requests], engine.forwards))
+        reason = self._runners.why_plain if runner.name == "plain" != runner_name else None
+        return output_of(samplers, cache, DraftStats.joined([part.stats for part in requests], engine.forwards, reason))
 
     def _obstacle(self, ids: Tensor, config: GenerationConfig, inputs: dict[str, Any], synced_gpus: bool) -> str | None:
         """Returns why a call must be left to stock decoding, if it must. Raises if a prompt is too long for either."""
@@ -160,8 +185,10 @@ class TiDARGenerationMixin(GenerationOverrides):
         positions.check(width if mask is None else int(mask.sum(1).max()), "prompt")
         if getattr(self.prepare_inputs_for_generation, "__self__", None) is not self:
             return "a replaced prepare_inputs_for_generation, as in prompt tuning"
-        if positions.rope_type == "longrope" and positions.rescales_at(config.max_length + width - ids.shape[1]):
-            return "a text that may outgrow LongRoPE's original length"
+        # Past it, stock rotates all rows of a batch by the length of the longest, even after that one has finished.
+        is_apart = positions.rope_type == "dynamic" and len(ids) == 1
+        if positions.rescales_at(config.max_length + width - ids.shape[1]) and not is_apart:
+            return _RESCALED
         if self._parts.backbone.is_recurrent and inputs.get(CACHE) is not None and is_users_cache(inputs[CACHE]):
             return "a given cache with recurrent layers"
         if self._parts.backbone.reads_ids and inputs.get("inputs_embeds") is not None:
@@ -193,14 +220,13 @@ class TiDARGenerationMixin(GenerationOverrides):
         batching = continuous_batching_config or config.continuous_batching_config or ContinuousBatchingConfig()
         model, (options, runner_name) = self._parts, self._read_options(config)
         prompts = [prompt.tolist() if isinstance(prompt, Tensor) else prompt for prompt in inputs]
+        check_batch(prompts, config, Limits.of(model, pads=False))
+        attachment, longest = attachment_of(model), longest_text(model, max(prompts, key=len), config)
+        if obstacle := _RESCALED if model.backbone.positions.rescales_at(longest) else attachment:
+            self._decline(options, runner_name, obstacle, is_hidden=obstacle == attachment)
+            arguments = continuous_batching_config, record_timestamps, progress_bar, persistent_manager, warmup
+            return super().generate_batch(prompts, config, *arguments, **kwargs)  # type: ignore[misc]
         with model.in_eval_mode():  # Transformers' own call switches dropout off too.
             runner = self._runners.new(model, runner_name)
-        check_batch(prompts, config, runner.limits)
-        if model.backbone.positions.rescales_at(longest_text(model, max(prompts, key=len), config)):
-            obstacle = "a text that may outgrow the original length of its scaled rotary positions"
-            self._decline(options, runner_name, obstacle)
-            arguments = continuous_batching_config, record_timestamps, progress_bar, persistent_manager, warmup
-            return self.backbone.generate_batch(prompts, config, *arguments, **kwargs)  # type: ignore[operator]
-        with model.in_eval_mode():
             costs = self._costs(runner, options)
             return run_batch(model, runner, costs, prompts, config, options, batching, record_timestamps, progress_bar)

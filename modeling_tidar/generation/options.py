@@ -17,7 +17,7 @@ RUNNERS = ("auto", "plain", "native", "compiled")
 def option_values(given: Mapping[str, Any], *configs: GenerationConfig | None) -> dict[str, Any]:
     """Returns each option as `given`, or else from the first of `configs` that has it, or else None."""
     values = {name: [given.get(name), *(getattr(config, name, None) for config in configs)] for name in OPTION_NAMES}
-    return {name: next((value for value in own if value is not None), None) for name, own in values.items()}
+    return {name: next((value for value in found if value is not None), None) for name, found in values.items()}
 
 
 def read_options(config: GenerationConfig, block_size: int) -> tuple[Options, str]:
@@ -28,11 +28,11 @@ def read_options(config: GenerationConfig, block_size: int) -> tuple[Options, st
     return Options.checked(block_size, *(values[name] for name in _DRAFTING_NAMES)), runner
 
 
-def decline(options: Options, runner: str, obstacle: str) -> None:
-    """Tells a caller who asked for more than `auto` that `obstacle` leaves the call to stock decoding."""
+def decline(options: Options, runner: str, obstacle: str, is_hidden: bool = False) -> None:
+    """Says that `obstacle` leaves the call to stock decoding: under `auto`, only if it `is_hidden` from the caller."""
     if options.beta < 1:
         raise ValueError(f"beta={options.beta} cannot go with {obstacle}.")
     if runner != "auto":
         raise ValueError(f"runner={runner!r} cannot go with {obstacle}, which only stock decoding can honour.")
-    if options.layout not in ("auto", "off") or (options.layout == "auto" and obstacle == "use_cache=False"):
+    if options.layout not in ("auto", "off") or (options.layout == "auto" and is_hidden):
         warnings.warn(f"drafting={options.layout!r} cannot go with {obstacle}: not drafting.", stacklevel=2)

@@ -1,4 +1,4 @@
-"""Puts what requests have written into the forms that stock `generate` returns."""
+"""Puts what requests have written into the forms that stock `generate` returns, with `draft_stats`."""
 
 import itertools
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers import DynamicCache
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateDecoderOnlyOutput
 
 from ..engine.sampler import Sampler
 from ..engine.stats import DraftStats
@@ -20,10 +20,16 @@ class TiDARGenerateOutput(GenerateDecoderOnlyOutput):
     draft_stats: DraftStats | None = None
 
 
+@dataclass
+class TiDARBeamOutput(GenerateBeamDecoderOnlyOutput):
+    draft_stats: DraftStats | None = None
+
+
 def sequences_of(samplers: list[Sampler]) -> Tensor:
     """Returns the (rows, length) texts of all samplers, padded on the right."""
-    length, filler = max(sampler.ids.shape[1] for sampler in samplers), samplers[0].pad_token or 0
-    return torch.cat([pad(own.ids.to(own.device), (0, length - own.ids.shape[1]), value=filler) for own in samplers])
+    texts, filler = [sampler.ids.to(sampler.device) for sampler in samplers], samplers[0].pad_token or 0
+    length = max(ids.shape[1] for ids in texts)
+    return torch.cat([pad(ids, (0, length - ids.shape[1]), value=filler) for ids in texts])
 
 
 def _side_by_side(records: list[list[Tensor] | None]) -> tuple[Tensor, ...] | None:
@@ -42,10 +48,26 @@ def output_of(samplers: list[Sampler], cache: DynamicCache | None, stats: DraftS
     return TiDARGenerateOutput(**fields)
 
 
-def with_stats(output: Tensor | GenerateDecoderOnlyOutput, prompts: Tensor) -> Tensor | TiDARGenerateOutput:
-    """Adds the statistics of one token a forward to the result of stock decoding."""
-    if isinstance(output, Tensor):
-        return output
-    rows, forwards = len(prompts), output.sequences.shape[1] - prompts.shape[1]
-    stats = DraftStats(rows * forwards, forwards, [rows * forwards], [["model"] * forwards for _ in range(rows)])
-    return TiDARGenerateOutput(**output, draft_stats=stats)
+@dataclass
+class StockCall:
+    """What is known of a call to `generate` while it runs, in case it is left to stock decoding.
+
+    Attributes:
+        reason: Why it was, if it was.
+        prompt_length: The width of the prompts' ids, with which the output's sequences start.
+        forwards: How many stock decoding has run.
+    """
+
+    reason: str | None = None
+    prompt_length: int = 0
+    forwards: int = 0
+
+    def with_stats(self, output: Any) -> Any:
+        """Adds `draft_stats` to an output of stock decoding. Any other result is returned as it is."""
+        kinds = {GenerateDecoderOnlyOutput: TiDARGenerateOutput, GenerateBeamDecoderOnlyOutput: TiDARBeamOutput}
+        if type(output) not in kinds:
+            return output
+        rows, tokens = len(output.sequences), output.sequences.shape[1] - self.prompt_length
+        histogram, sources = [rows * min(tokens, self.forwards)], [["model"] * tokens for _ in range(rows)]
+        stats = DraftStats(rows * tokens, self.forwards, histogram, sources, "stock", self.reason)
+        return kinds[type(output)](**output, draft_stats=stats)

@@ -12,6 +12,7 @@ from ..drafting.costs import Costs
 from ..runners.chain import plain_runner
 from ..runners.interface import Runner
 from ..runners.measure import measure_costs
+from .attachments import autocast_of
 
 _NEEDS_PACKAGE = (
     "this model runs the code in its checkpoint, which has only the plain runner. The others need the package: install "
@@ -23,10 +24,14 @@ class Runners:
     """The runners of one model: here the plain one. The installed package adds the others in a subclass.
 
     A copy or a pickle of the model starts afresh, but for its choice of `weights`.
+
+    Attributes:
+        why_plain: Why "auto" last meant the plain runner.
     """
 
     def __init__(self, weights: str | None = None) -> None:
         self.weights = weights
+        self.why_plain = _NEEDS_PACKAGE
         self._costs: dict[tuple[object, ...], Costs] = {}
 
     def __reduce__(self) -> tuple[Callable[..., Self], tuple[str | None]]:
@@ -42,7 +47,7 @@ class Runners:
         """Returns a runner without rows. Raises `ValueError`, with the reason, if the one named cannot run."""
         if name not in ("auto", "plain"):
             raise ValueError(f"runner={name!r} cannot run: {_NEEDS_PACKAGE}.")
-        return plain_runner(model)
+        return plain_runner(model, autocast_of(model.whole))
 
     def check_weights(self, other_way: str) -> None:
         """Raises `ValueError` if quantized weights were asked for, which `other_way` of generating would not use."""

@@ -8,6 +8,7 @@ from ..drafter.parts import ModelParts
 from ..drafting.costs import Costs
 from ..generation.runners import Runners
 from ..runners.interface import Runner
+from ..runners.native.obstacles import FAMILIES
 from ..runners.native.preparation import NativeRunners
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class TunedRunners(Runners):
         self.compiled: CompiledRunners | None = None
         # None where the model was optimized for the native runner, which leaves compiling until it is asked for.
         self._why_not_compiled: str | None = _NOT_OPTIMIZED
+        self._has_advised = False
 
     def optimize(self, model: ModelParts, weights: str | None) -> None:
         """Prepares the native runner or else the compiled one, and warns if there is neither."""
@@ -68,9 +70,9 @@ class TunedRunners(Runners):
                     raise ValueError(f"weights={self.weights!r} needs the native runner, but {reason}.") from None
                 if name == "native":
                     raise ValueError(f"runner='native' cannot run: {reason}.") from None
-                if self.compiled is None and self._why_not_compiled is None:
-                    advice = "Where that is to stay, call optimize_for_generation again"
-                    warnings.warn(f"Using the plain runner, not the native one: {reason}. {advice}.", stacklevel=2)
+                self.why_plain = f"the native runner cannot run: {reason}"
+                if self.compiled is None:
+                    self._advise(model, str(reason))
         self.check_weights(f"runner={name!r}")
         if name == "compiled" and self.compiled is None and self._why_not_compiled is None:
             self._compile(model)
@@ -85,6 +87,19 @@ class TunedRunners(Runners):
 
     def costs(self, model: ModelParts, name: str) -> Costs:
         return self.compiled.costs if self.compiled and name == "compiled" else super().costs(model, name)
+
+    def _advise(self, model: ModelParts, why_not_native: str) -> None:
+        """Warns of a call that gets the plain runner where its user would expect, or can easily have, a faster one."""
+        device = model.backbone.device
+        if self._why_not_compiled is None:
+            advice = "Where that is to stay, call optimize_for_generation again"
+            warnings.warn(f"Using the plain runner, not the native one: {why_not_native}. {advice}.", stacklevel=3)
+        elif device.type != "cpu" and self._why_not_compiled is _NOT_OPTIMIZED and not self._has_advised:
+            self._has_advised = True
+            advice = "Call optimize_for_generation() to compile the step"
+            if model.backbone.config.model_type in FAMILIES:
+                advice += ", or keep the model on the CPU for the native runner. A pipeline needs device='cpu' for that"
+            warnings.warn(f"On {device.type}, TiDAR uses its plain runner, the slowest. {advice}.", stacklevel=3)
 
     def _new_compiled(self, model: ModelParts, reset: bool = False) -> Runner | None:
         """Returns a compiled runner if there can be one. A compiled step that no longer fits the model is dropped."""

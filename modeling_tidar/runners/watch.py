@@ -49,7 +49,8 @@ class Watch:
         self._samples = [values[:: len(values) // _SAMPLES | 1] for values in map(_bytes_of, self._sampled)]
         self._config = copy.deepcopy(vars(model.backbone.config))
         self._addresses, self._contents = self._current_addresses(), self._current_contents()
-        self._attributes = [vars(module) for root in self._roots for module in root.modules()]
+        self._watched = [module for root in self._roots for module in root.modules()]
+        self._attributes, self._forwards = list(map(vars, self._watched)), self._current_forwards()
         # A module's children, weights and hooks lie in dictionaries among its attributes.
         self._saved = [
             {name: dict(value) if isinstance(value, dict) else value for name, value in attributes.items()}
@@ -57,9 +58,9 @@ class Watch:
         ]
 
     def has_same_modules(self) -> bool:
-        """Whether each module has the attributes that it had: children, tensors, hooks, settings and train mode."""
+        """Whether each module has the code and the attributes that it had: children, tensors, settings and mode."""
         try:
-            return self._attributes == self._saved
+            return self._attributes == self._saved and self._current_forwards() == self._forwards
         except RuntimeError:  # A tensor was replaced, and two tensors have no single answer to `==`.
             return False
 
@@ -71,6 +72,9 @@ class Watch:
             and self._current_contents() == self._contents
             and vars(model.backbone.config) == self._config
         )
+
+    def _current_forwards(self) -> list[object]:
+        return [type(module).forward for module in self._watched]
 
     def _current_addresses(self) -> list[object]:
         return [(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) for tensor in self._tensors]

@@ -6,8 +6,9 @@ import types
 
 import pytest
 import torch
-from tiny import convert, noise, text
+from tiny import convert, noise, stock_model, text
 
+from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.backbone.positions import Positions
 from modeling_tidar.drafting.costs import Costs
 from modeling_tidar.drafting.options import Options
@@ -145,3 +146,19 @@ def test_measuring_finds_what_slots_and_a_long_text_cost(monkeypatch):
     monkeypatch.setattr("modeling_tidar.runners.measure.time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
     costs = model._runners.costs(model._parts, "plain")
     assert (costs(20), costs.masks, costs.per_cached, costs.per_pair) == pytest.approx((1.2, 0.3, 1e-3, 1e-4), rel=0.02)
+
+
+@pytest.mark.parametrize("block_size", [2, 3])
+def test_measuring_copes_with_a_recurrent_model_whose_second_size_is_already_dear(monkeypatch, block_size):
+    stock, clock, call = stock_model("lfm2", layer_types=["conv", "full_attention"]), [0.0], PlainRunner.run
+    model = TiDARForCausalLM.from_backbone(stock, block_size=block_size)
+
+    def run_by_the_clock(runner, plan):
+        clock[0] += plan.rows[0].slots(block_size)
+        return call(runner, plan)
+
+    monkeypatch.setattr(PlainRunner, "run", run_by_the_clock)
+    monkeypatch.setattr("modeling_tidar.runners.measure.time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+    prompt = noise(1, 3)
+    assert torch.equal(model.generate(prompt, max_new_tokens=4), stock.generate(prompt, max_new_tokens=4))
+    assert model._runners.costs(model._parts, "plain").slots == [1, 4]

@@ -78,22 +78,15 @@ def test_guesses_are_sometimes_right_and_sometimes_wrong(guesser):
 
 
 @pytest.mark.parametrize("drafting", LAYOUTS)
-def test_stats_count_the_forwards_that_hooks_see(guesser, drafting):
+def test_stats_count_the_steps_of_the_runner(guesser, drafting, monkeypatch):
     generate(guesser, text(1, 5))  # `auto` measures on its first call.
-    calls = []
-    with guesser.register_forward_hook(lambda *_: calls.append(1)):
-        stats = generate(guesser, text(1, 5), drafting=drafting).draft_stats
+    calls, kind = [], type(guesser._runners.new(guesser._parts, "auto"))
+    monkeypatch.setattr(kind, "run", lambda *args, run=kind.run: calls.append(1) or run(*args))
+    stats = generate(guesser, text(1, 5), drafting=drafting).draft_stats
     assert stats.forwards == len(calls) == sum(stats.accepted_histogram)
     assert stats.tokens == sum((accepted + 1) * count for accepted, count in enumerate(stats.accepted_histogram)) == 30
     assert stats.tokens_per_forward == 30 / len(calls)
     assert stats.sources[0].count("model") == len(calls)
-
-
-def test_hooks_get_each_step_as_data(guesser):
-    prompt, plans = text(1, 5), []
-    with guesser.register_forward_pre_hook(lambda _, args, kwargs: plans.append(kwargs["_plan"]), with_kwargs=True):
-        sequences = generate(guesser, prompt, drafting="off", max_new_tokens=3).sequences
-    assert torch.equal(torch.cat([plan.ids for plan in plans], dim=1), sequences[:, :-1])
 
 
 def test_lookup_guesses_only_when_it_is_on():

@@ -28,11 +28,9 @@ class _Describer:
         self.model, self.matrices, self.quantized = model, matrices, quantized
         self.config, self.decoder = model.backbone.config, model.backbone.decoder
         self.is_gemma = self.config.model_type.startswith("gemma")
-        updates = model.drafter.updates
-        # For each layer, its group's update and the layers of that group, in the order of the update's rows.
-        self.updates = {
-            name: (update, group) for group, update in zip(updates.groups, updates(), strict=True) for name in group
-        }
+        loras = model.drafter.updates
+        # For each layer, its group's LoRA and the layers of that group, in the order of the LoRA's rows.
+        self.loras = {name: (lora, group) for group, lora in zip(loras.groups, loras(), strict=True) for name in group}
 
     def norm(self, owner: nn.Module, name: str) -> Any:
         if (norm := getattr(owner, name, None)) is None:
@@ -45,9 +43,9 @@ class _Describer:
         owner = self.decoder.get_submodule(path)
         names = [f"{path}.{name}" for name in next(choice for choice in choices if hasattr(owner, choice[0]))]
         layers: list[Any] = [self.decoder.get_submodule(name) for name in names]
-        update, group = self.updates.get(names[0], (None, names))
+        lora, group = self.loras.get(names[0], (None, names))
         weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
-        return self.matrices.projection(weights, biases, self.quantized, update, list(map(group.index, names)))
+        return self.matrices.projection(weights, biases, self.quantized, lora, list(map(group.index, names)))
 
     def layer(self, index: int) -> Any:
         path = f"layers.{index}"

@@ -27,7 +27,7 @@ class Matrices:
     With `files`, it releases each weight that it has quantized. With `balance`, it scales the backbone's layers first.
 
     Attributes:
-        exact_copies: The weights of which it has made a copy with the same values, such as one in bfloat16.
+        exact_copies: The weights of which it has made a copy in floating point.
         rough_copies: The weights that it has quantized, by their ids.
     """
 
@@ -48,12 +48,12 @@ class Matrices:
         weights: Sequence[Tensor],
         biases: Sequence[Tensor | None],
         quantized: str | None = None,
-        update: LoRA | None = None,
+        lora: LoRA | None = None,
         order: Sequence[int] = (),
     ) -> Any:
-        """Returns layers that share their input. Where they are `quantized`, their update gets 8 bits.
+        """Returns layers that share their input. Where they are `quantized`, their LoRA gets 8 bits.
 
-        `order` tells which part of the update belongs to each layer, if that is not the one at its own index.
+        `order` tells which part of the LoRA belongs to each layer, if that is not the one at its own index.
         """
         if quantized:
             scales = self.vector(self._balance.scales(weights) if self._balance else None)
@@ -64,21 +64,26 @@ class Matrices:
             matrices = [cpp.Matrix(self.instructions, copy, exact=True) for copy in copies]
         else:
             matrices = list(map(self.in_place, weights))
-        down, ups = self._update(update, bool(quantized)) if update else (cpp.Matrix(), [cpp.Matrix()] * len(weights))
+        down, ups = cpp.Matrix(), [cpp.Matrix()] * len(weights)
+        if lora:
+            down, ups = self._lora(lora, weights[0].dtype, bool(quantized))
         layers = zip(matrices, map(self.vector, biases), [ups[index] for index in order] or ups, strict=True)
         return cpp.Projection([cpp.Linear(*layer) for layer in layers], down)
 
-    def _update(self, update: LoRA, is_quantized: bool) -> tuple[Any, list[Any]]:
-        down, up = update.down, update.up
-        if spare := -len(down) % 8:
-            self.exact_copies += down, up
-            down, up = pad(down.detach(), (0, 0, 0, spare)), pad(up.detach(), (0, spare))
-        matrices = [self.in_place(own) for own in (down, *up.detach().split(update.outputs))]
+    def _lora(self, lora: LoRA, dtype: torch.dtype, is_quantized: bool) -> tuple[Any, list[Any]]:
+        """Returns `down` and each layer's `up`: in the layers' `dtype`, or in 8 bits. Ranks are padded to 8."""
+        down, up = lora.down.detach(), lora.up.detach()
+        spare, dtype = -len(down) % 8, down.dtype if is_quantized else dtype
         if is_quantized:
-            self._noted(update.down), self._noted(update.up)
-            matrices = [
-                self._arena.quantize(own, cpp.Format.int8, cpp.Vector(), torch.get_num_threads()) for own in matrices
-            ]
+            self._noted(lora.down), self._noted(lora.up)
+        elif spare or down.dtype != dtype:
+            self.exact_copies += lora.down, lora.up  # Below `beta=1` the masks decide tokens too.
+        if spare:
+            down, up = pad(down, (0, 0, 0, spare)), pad(up, (0, spare))
+        matrices = [self.in_place(part.to(dtype)) for part in (down, *up.split(lora.outputs))]
+        if is_quantized:
+            threads = torch.get_num_threads()
+            matrices = [self._arena.quantize(matrix, cpp.Format.int8, cpp.Vector(), threads) for matrix in matrices]
         return matrices[0], matrices[1:]
 
     def _quantized(self, weight: Tensor, format: str, scales: Any) -> Any:

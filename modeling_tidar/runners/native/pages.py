@@ -34,7 +34,7 @@ class MappedFiles:
             return
         start = weight.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
         end = weight.data_ptr() + weight.nbytes
-        if any(start in own and end - 1 in own for own in self._unchanged):
+        if any(start in span and end - 1 in span for span in self._unchanged):
             ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 

@@ -15,6 +15,7 @@ from transformers import AutoModel
 from transformers.activations import ACT2FN
 
 from modeling_tidar import TiDARForCausalLM
+from modeling_tidar.backbone.adapter import Backbone
 from modeling_tidar.runners.native import library
 from modeling_tidar.runners.native.pages import MappedFiles
 from modeling_tidar.runners.native.preparation import NativeRunners
@@ -51,21 +52,11 @@ def changed(owner, name, value):
     setattr(owner, name, old)
 
 
-class Doubled(nn.Linear):
-    def forward(self, hidden):
-        return 2 * super().forward(hidden)
-
-
 OBSTACLES = {
-    "has a hook": lambda model: first_layer(model).mlp.register_forward_hook(lambda _, __, output: -output),
-    "the model has a hook": lambda model: model.register_forward_pre_hook(lambda *_: None),
-    "lm_head has a hook": lambda model: model.backbone.lm_head.register_forward_hook(lambda _, __, output: -output),
-    "hooks on all": lambda _: nn.modules.module.register_module_forward_hook(lambda *_: None),
-    "forward was replaced": lambda model: changed(first_layer(model).mlp, "forward", torch.zeros_like),
     "train mode": lambda model: changed(first_layer(model).self_attn, "training", True),
     "autocast": lambda _: torch.autocast("cpu", torch.bfloat16),
     "does not know backbone.model.layers.0.mlp.up_proj": lambda model: changed(
-        first_layer(model).mlp, "up_proj", Doubled(64, 96).eval()
+        first_layer(model).mlp, "up_proj", nn.Sequential(nn.Linear(64, 96)).eval()
     ),
     "activation": lambda model: changed(first_layer(model).mlp, "act_fn", ACT2FN["relu2"].eval()),
 }
@@ -86,17 +77,19 @@ def test_what_it_cannot_honour_gets_the_plain_runner_for_as_long_as_it_lasts(mod
         (lambda: convert("gpt2"), "does not know gpt2"),
         (lambda: convert().double(), "float64"),
         (lambda: TiDARForCausalLM.from_backbone(stock_model(intermediate_size=37)), "multiple of 8"),
+        (lambda: TiDARForCausalLM.from_backbone(stock_model(intermediate_size=37)).bfloat16().float(), "multiple of 8"),
     ],
 )
 def test_other_models_get_the_plain_runner_and_can_ask_why(make, reason):
     model = make()
     assert runner_of(model) == "plain"
-    assert reason in model._runners.why_not_native(model._parts)
+    assert reason in model.generate(text(1, 3), max_new_tokens=1, return_dict_in_generate=True).draft_stats.reason
 
 
 def test_a_model_that_fails_the_probe_says_so_once(guesser, monkeypatch):
-    monkeypatch.setattr(type(first_layer(guesser).mlp), "forward", lambda _, hidden: hidden)
     model = copy.deepcopy(guesser)
+    assert runner_of(model) == "native"
+    monkeypatch.setattr(type(first_layer(guesser).mlp), "forward", nn.Identity.forward)
     with pytest.warns(UserWarning, match="its logits are not those of the model's own layers"):
         assert runner_of(model) == "plain"
     assert runner_of(model) == "plain"
@@ -130,6 +123,10 @@ CHANGES = {
     "new head": lambda model: setattr(model.backbone, "lm_head", nn.Linear(64, 24)),
     "setting": lambda model: setattr(first_layer(model).self_attn, "scaling", 1.0),
     "one value": lambda model: first_layer(model).mlp.down_proj.weight.data[5, 7].add_(30),
+    "two rows swapped": lambda model: (rows := model.backbone.lm_head.weight.data[:24]).copy_(rows.flip(0)),
+    "two values swapped": lambda model: (pair := first_layer(model).mlp.up_proj.weight.data[3, 1:4:2]).copy_(
+        pair.flip(0)
+    ),
     "config": lambda model: setattr(model.backbone.config, "num_hidden_layers", 1),
     "buffer": lambda model: model.backbone.model.rotary_emb.inv_freq.mul_(0.3),
     "vocabulary": lambda model: model.resize_token_embeddings(30, mean_resizing=False),
@@ -247,3 +244,23 @@ def test_sizes_are_checked_at_the_boundary(model):
     for call in calls:
         with pytest.raises(ValueError):
             call()
+
+
+def test_on_an_accelerator_it_says_once_how_to_get_a_faster_runner(guesser, monkeypatch):
+    model = copy.deepcopy(guesser)
+    monkeypatch.setattr(Backbone, "device", torch.device("meta"))
+    with pytest.warns(UserWarning, match="plain runner.*optimize_for_generation.*device='cpu'") as said:
+        assert [model._runners.new(model._parts, "auto").name for _ in range(2)] == ["plain", "plain"]
+    assert len(said) == 1
+
+
+def test_a_float32_drafter_over_a_bfloat16_backbone_drafts_as_a_bfloat16_one_and_is_never_stale(guesser):
+    model, prompt = copy.deepcopy(guesser).bfloat16(), text(1, 7)
+    options = OPTIONS | {"drafting": "quadratic", "beta": 0.5, "runner": "native"}
+    before = model.generate(prompt, **options).logits
+    model.drafter.float()
+    torch.testing.assert_close(model.generate(prompt, **options).logits, before, atol=0, rtol=0)
+    model.drafter.updates()[0].up.data[3, 1] = 9
+    after = model.generate(prompt, **options).logits
+    assert not torch.equal(after[0], before[0])
+    torch.testing.assert_close(after, model.bfloat16().generate(prompt, **options).logits, atol=0, rtol=0)

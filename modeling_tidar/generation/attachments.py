@@ -1,0 +1,100 @@
+"""Finds what a user has attached to a model: hooks, replaced or patched code, and modules of their own.
+
+Such code expects the forwards of stock `generate`: a prompt, and then one token at a time. In a step with guesses and
+masks it would act on other positions, or more often. So a model that carries any is decoded as stock decodes it.
+"""
+
+import contextlib
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from ..drafter.parts import ModelParts
+from ..internals import attention_of, has_global_hooks, hooks_of, offloading_hooks_of
+
+_OURS = __name__.partition(".")[0]
+# These packages' layers and wrappers treat all positions alike, as adapters, quantized layers and offloading do.
+_LIBRARIES = frozenset(
+    {_OURS, "torch", "transformers", "kernels", "accelerate", "peft", "trl", "bitsandbytes", "torchao"}
+)
+# Their hooks record outputs or compute a weight. Those of the other libraries pass arguments for each row.
+_HOOKING_LIBRARIES = frozenset({_OURS, "torch", "transformers"})
+
+
+def _wrappers(function: Any) -> Iterator[Any]:
+    """Yields what calling `function` calls in turn, as far as decorators and partial functions tell."""
+    while function is not None:
+        if inspect.ismethod(function):
+            function = function.__func__
+        elif isinstance(function, functools.partial):
+            yield from _wrappers(function.func)
+            function = vars(function).get("__wrapped__")
+        else:
+            yield function
+            function = getattr(function, "__wrapped__", None)
+
+
+def _is_from(function: Any, packages: frozenset[str]) -> bool:
+    """Whether all of a function's code was written in `packages`. Unlike its `__module__`, no wrapper copies that."""
+    homes = (
+        wrapper.__globals__.get("__name__", "") if inspect.isfunction(wrapper) else type(wrapper).__module__
+        for wrapper in _wrappers(function)
+    )
+    return all(home.partition(".")[0] in packages or home == "builtins" for home in homes)
+
+
+@functools.cache
+def _functions_in(module: ModuleType) -> list[str]:
+    """Returns the names of the functions that a module's source defines, such as `apply_rotary_pos_emb`."""
+    return re.findall(r"^def (\w+)", inspect.getsource(module), re.MULTILINE)
+
+
+def _patch_in(kind: type, packages: frozenset[str]) -> str | None:
+    """Returns the name of a method of a module's class, or of a function beside it, that comes from elsewhere."""
+    owner = next(base for base in kind.__mro__ if "forward" in vars(base))
+    functions = {f"{kind.__name__}.{name}": getattr(kind, name) for name in ("forward", "__call__")}
+    if owner.__module__.startswith("transformers.models."):
+        module = sys.modules[owner.__module__]
+        functions |= {name: getattr(module, name, None) for name in _functions_in(module)}
+        functions |= {f"{kind.__name__}.{name}": found for name, found in vars(owner).items() if callable(found)}
+    return next((name for name, function in functions.items() if not _is_from(function, packages)), None)
+
+
+def attachment_of(model: ModelParts) -> str | None:
+    """Describes something on the model that only stock decoding can honour, if there is any."""
+    if has_global_hooks():
+        return "a hook on all modules"
+    stock = model.backbone.stock
+    packages = _LIBRARIES | {type(stock).__module__.partition(".")[0]}
+    is_quantized, kinds = hasattr(stock.config, "quantization_config"), {}
+    for name, module in [("the model", model.whole), *stock.named_modules(prefix="backbone")]:
+        # A runner calls the decoder and the output layer, and so passes by these two and their hooks, such as FSDP's.
+        hooking = frozenset({_OURS}) if module is model.whole or module is stock else _HOOKING_LIBRARIES
+        if any(not _is_from(hook, hooking) for hook in hooks_of(module)):
+            return f"a hook on {name}"
+        around = [module.forward, *offloading_hooks_of(module)] if "forward" in vars(module) else []
+        if not all(_is_from(wrapper, packages) for wrapper in around):
+            return f"the replaced forward of {name}"
+        if not (is_quantized and hasattr(module, "in_features")):  # A quantizer's layers may come from any package.
+            kinds[type(module)] = None
+    if patch := next(filter(None, (_patch_in(kind, packages) for kind in kinds)), None):
+        return f"your own or patched code in {patch}"
+    attention = ALL_ATTENTION_FUNCTIONS.get(attention_of(stock.config) or "eager")
+    return None if _is_from(attention, packages) else "an attention function of your own"
+
+
+def autocast_of(model: nn.Module) -> Callable[[], Any]:
+    """Returns what enters the autocast that training in mixed precision has left around a model's `forward`."""
+    for wrapper in filter(inspect.isfunction, _wrappers(vars(model).get("forward"))):
+        for found in (cell.cell_contents for cell in wrapper.__closure__ or ()):
+            if isinstance(found, torch.autocast):
+                return functools.partial(torch.autocast, found.device, found.fast_dtype)
+    return contextlib.nullcontext
