@@ -30,6 +30,8 @@ from ..runners.native.pages import ReleasingWeights
 from ..serve.service import Service
 
 BUNDLED_BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# On a GPU the plain runner's step is bound by Python, at some tens of milliseconds. A CPU reads this much in that time.
+_SMALL_MODEL_BYTES = 10**9
 
 
 class Commands(Protocol):
@@ -62,7 +64,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> Callable[..., object
     )
     add("--dtype", choices=("auto", "bfloat16", "float16", "float32"), default="auto", help="default: as saved")
     add("--weights", choices=("int8", "int4"), help="generate with quantized weights: faster, and changes the text")
-    add("--device", choices=("cpu", "cuda"), help="default: cuda where there is one")
+    add("--device", choices=("cpu", "cuda"), help="default: cuda where there is one, but for a small model")
     add = parser.add_argument_group("generation").add_argument
     add("--drafting", choices=LAYOUTS, help="the layout of a step; default: auto")
     add("--draft-slots", type=int, metavar="N", help="the most slots that a row takes in a step")
@@ -140,16 +142,22 @@ def load_tokenizer(args: argparse.Namespace) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def _device(args: argparse.Namespace) -> str:
-    if args.device == "cuda" and not torch.cuda.is_available():
-        raise ValueError("--device cuda was given, and PyTorch finds no GPU.")
-    # Only the native runner has quantized weights, and it runs on the CPU.
-    return args.device or ("cuda" if torch.cuda.is_available() and not args.weights else "cpu")
+def _device(model: TiDARForCausalLM, args: argparse.Namespace) -> str:
+    """Returns `--device`, or else the one with the fastest runner that the command may take for a model on the CPU."""
+    if args.device or args.weights or not torch.cuda.is_available():
+        return args.device or "cpu"  # Only the native runner has quantized weights.
+    is_small = model.backbone.get_memory_footprint() <= _SMALL_MODEL_BYTES
+    if is_small and not getattr(args, "tune", False) and not model._runners.why_not_native(model._parts):
+        print("Using the native runner on the CPU. For the GPU, pass --device cuda or --tune.", file=sys.stderr)
+        return "cpu"
+    return "cuda"
 
 
 def load_model(args: argparse.Namespace, dtype: str | None = None) -> TiDARForCausalLM:
     """Returns the model with its original weights. `dtype` takes the place of `--dtype`."""
-    device, dtype = _device(args), dtype or args.dtype
+    if args.device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device cuda was given, and PyTorch finds no GPU.")
+    dtype = dtype or args.dtype
     if isinstance(read_config(args.model, **(place := place_of(args))), TiDARConfig):
         if args.drafter:
             raise ValueError(f"{args.model} has a drafter of its own. --drafter is for a stock model.")
@@ -173,7 +181,7 @@ def load_model(args: argparse.Namespace, dtype: str | None = None) -> TiDARForCa
                 dtype=dtype,
             )
     model.backbone.generation_config = model.generation_config
-    return model.to(device)
+    return model.to(_device(model, args))
 
 
 def optimize(model: TiDARForCausalLM, weights: str | None) -> TiDARForCausalLM:
@@ -190,13 +198,15 @@ def add_tune_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def prepare(model: TiDARForCausalLM, args: argparse.Namespace) -> None:
-    """Does what happens once in a process, to keep it out of the speed. On a CPU, says why a runner is not native."""
+    """Does what happens once in a process, to keep it out of the speed. Says why a runner is a slow one."""
     if args.weights:
         optimize(model, args.weights)
     with warnings.catch_warnings(action="ignore"):  # Some of the reasons also come as a warning.
         reason = model._runners.why_not_native(model._parts)
-    if reason and model.device.type == "cpu":
-        print(f"Not using the native runner: {reason}.", file=sys.stderr)
+    if reason:
+        advice = "" if args.tune else " The plain runner is slower: --tune compiles the step."
+        print(f"Not using the native runner: {reason}.{advice}", file=sys.stderr)
+        model._runners.has_advised = True
     if reason and args.tune:
         optimize(model, None)
     if not reason or args.drafting in (None, "auto"):

@@ -27,7 +27,7 @@ class TunedRunners(Runners):
         self.compiled: CompiledRunners | None = None
         # None where the model was optimized for the native runner, which leaves compiling until it is asked for.
         self._why_not_compiled: str | None = _NOT_OPTIMIZED
-        self._has_advised = False
+        self.has_advised = False  # Whether the user has been told how to get a faster runner on an accelerator.
 
     def optimize(self, model: ModelParts, weights: str | None) -> None:
         """Prepares the native runner or else the compiled one, and warns if there is neither."""
@@ -94,8 +94,8 @@ class TunedRunners(Runners):
         if self._why_not_compiled is None:
             advice = "Where that is to stay, call optimize_for_generation again"
             warnings.warn(f"Using the plain runner, not the native one: {why_not_native}. {advice}.", stacklevel=3)
-        elif device.type != "cpu" and self._why_not_compiled is _NOT_OPTIMIZED and not self._has_advised:
-            self._has_advised = True
+        elif device.type != "cpu" and self._why_not_compiled is _NOT_OPTIMIZED and not self.has_advised:
+            self.has_advised = True
             advice = "Call optimize_for_generation() to compile the step"
             if model.backbone.config.model_type in FAMILIES:
                 advice += ", or keep the model on the CPU for the native runner. A pipeline needs device='cpu' for that"
