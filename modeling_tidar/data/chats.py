@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from .names import find_column
+from .files import find_column
 from .tables import cell_of, text_of
 
 Turn: TypeAlias = dict[str, Any]

@@ -16,6 +16,8 @@ import jinja2
 from tokenizers import AddedToken, Tokenizer
 from transformers import PreTrainedTokenizerBase
 
+from .text import token_ids
+
 Messages = Sequence[dict[str, Any]]
 # The fields of an assistant's message that hold what a model wrote.
 _GENERATED = ("content", "reasoning_content", "reasoning", "thinking")
@@ -99,16 +101,13 @@ class ChatEncoder:
     def encode(self, text: str) -> list[int]:
         """Returns the ids of a text from `render`. No special token is added."""
         if not self.tokenizer.is_fast:  # Cut in two, a token's text cannot be matched.
-            return [index for part in text.split(self._escape) for index in self._stock_ids(part)]
+            return [index for part in text.split(self._escape) for index in token_ids(self.tokenizer, part).tolist()]
         if self._escape not in text:
-            ids, controls = self._stock_ids(text), set(self._controls.values())
+            ids, controls = token_ids(self.tokenizer, text).tolist(), set(self._controls.values())
             # A normalizer can make a control token of other characters, such as full-width ones.
             if sum(index in controls for index in ids) <= len(self._control.findall(text)):
                 return ids
         return self._ids_under_aliases(text)
-
-    def _stock_ids(self, text: str) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def _ids_under_aliases(self, text: str) -> list[int]:
         """Tokenizes with a twin of the tokenizer, which knows the control tokens only by names that no user can guess.

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,6 +25,15 @@ def file_format(source: str | Path) -> str | None:
     return _FORMATS.get(suffix_of(source))
 
 
+def find_column(columns: Collection[str], name: str) -> str | None:
+    """Returns the column called `name`, whatever its letter case and the spaces around it."""
+    plain = name.strip().casefold()
+    found = [name] if name in columns else [column for column in columns if column.strip().casefold() == plain]
+    if len(found) > 1:
+        raise ValueError(f"The columns {found} could each be {name!r}. Rename all but one.")
+    return found[0] if found else None
+
+
 def open_file(path: Path, mode: str = "rt") -> fsspec.core.OpenFile:
     compression = _COMPRESSIONS.get(path.suffix.lower())
     if compression not in fsspec.available_compressions():
@@ -43,7 +52,7 @@ def check_text(path: Path) -> None:
         except UnicodeDecodeError as error:
             around = line[max(0, error.start - 30) : error.start + 30]
             raise ValueError(f"{path} is not UTF-8: line {number} has {around!r}. Save it as UTF-8.") from error
-        except Exception as error:  # Each kind of compression has its own.
+        except Exception as error:  # Each kind of compression raises another class.
             raise ValueError(f"Cannot read {path} past line {number}: {error}") from error
     if not number:
         raise ValueError(f"{path} is empty.")
@@ -92,7 +101,7 @@ def _cell(value: object) -> object:
         return value.text
     if isinstance(value, list):  # Of a chat's numbers, only those in the place of a text become one.
         return [
-            {key: _cell(own) if key in ("content", "value") else own for key, own in turn.items()}
+            {key: _cell(item) if key in ("content", "value") else item for key, item in turn.items()}
             if isinstance(turn, dict)
             else turn
             for turn in value

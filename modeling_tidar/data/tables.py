@@ -2,18 +2,19 @@
 
 import contextlib
 import datetime
+import glob
 import itertools
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import datasets
+from datasets.fingerprint import Hasher
 
-from .files import ENDINGS, check_text, file_format, json_rows
-from .names import find_column
-from .separated import open_separated
+from .files import ENDINGS, check_text, file_format, find_column, json_rows
+from .separated import separated_rows
 
 Stored: TypeAlias = "datasets.Dataset | datasets.IterableDataset"
 Cells: TypeAlias = dict[str, Any]
@@ -59,25 +60,29 @@ def _without_filling(value: Any) -> Any:
 def _rows_in(paths: list[Path], names: Collection[str]) -> Iterator[Cells]:
     for path in paths:
         check_text(path)
-        yield from open_separated(path, names).rows() if file_format(path) == "csv" else json_rows(path)
+        yield from separated_rows(path, names) if file_format(path) == "csv" else json_rows(path)
 
 
-def _as_json(paths: list[Path], names: Collection[str], version: object) -> Iterator[Cells]:
-    """`datasets` makes a shard of each path. `version` keeps it from using its cache of a file that has changed."""
+def _as_json(paths: list[Path], names: Collection[str]) -> Iterator[Cells]:
     return ({"json": json.dumps(row)} for row in _rows_in(paths, names))
 
 
+def _cache_for(paths: Iterable[Path]) -> str:
+    """Returns a cache folder for this version of the files. Datasets goes by a time that `cp -p` and `tar` set back."""
+    versions = [(str(path), path.stat().st_size, path.stat().st_ctime_ns) for path in paths if path.is_file()]
+    return str(Path(datasets.config.HF_DATASETS_CACHE, Hasher.hash(versions) if versions else ""))
+
+
 def _read_files(source: str, paths: list[Path], names: Collection[str], streaming: bool) -> Table:
-    """Returns the rows of JSON, CSV and TSV files."""
+    """Returns the rows of JSON, CSV and TSV files. Datasets makes a shard of each path."""
     rows = itertools.islice(_rows_in(paths, names), _STREAMED_SAMPLE if streaming else None)
     if not (columns := list(dict.fromkeys(itertools.chain.from_iterable(rows)))):
         raise ValueError(f"{source} has no rows.")
-    kind = datasets.IterableDataset if streaming else datasets.Dataset
-    version = tuple((str(path), path.stat().st_size, path.stat().st_ctime_ns) for path in paths)
-    features = datasets.Features(json=datasets.Value("large_string"))
-    stored = kind.from_generator(
-        _as_json, features, gen_kwargs={"paths": paths, "names": tuple(names), "version": version}
-    )
+    features, arguments = datasets.Features(json=datasets.Value("large_string")), {"paths": paths, "names": (*names,)}
+    if streaming:
+        stored = datasets.IterableDataset.from_generator(_as_json, features, arguments)
+    else:
+        stored = datasets.Dataset.from_generator(_as_json, features, _cache_for(paths), gen_kwargs=arguments)
     return Table(source, stored, columns, is_json=True)
 
 
@@ -95,25 +100,26 @@ def _split_of(source: str, files: dict[str, list[Path]], names: Collection[str],
     return Table(source, stored.to_iterable_dataset() if streaming else stored, columns, is_json=True)
 
 
-def _files_in(folder: str, name: str | None) -> dict[str, list[Path]] | None:
-    """Returns the files of each split, if they are JSON, CSV or TSV and the folder has no settings for reading them."""
-    config = datasets.load_dataset_builder(folder, name).config
-    files = {str(split): list(map(Path, paths)) for split, paths in (config.data_files or {}).items()}
-    are_ours = all(file_format(path) in ("json", "csv") and path.is_file() for own in files.values() for path in own)
-    has_settings = any(getattr(config, key, None) for key in ("field", "names", "column_names"))
-    return files if files and are_ours and not has_settings else None
-
-
 def open_table(
     source: str, names: Collection[str], name: str | None = None, split: str = "train", streaming: bool = False
 ) -> Table:
     """Returns the rows of a file, a folder or a Hub dataset. `names` are columns that a CSV header may hold."""
     path, builder = Path(source), file_format(source)
-    if not path.exists() and (builder or not path.name or source.startswith(("/", ".", "~")) or len(path.parts) > 2):
-        raise FileNotFoundError(f"No such file: {source}")
-    if path.is_dir() and (files := _files_in(source, name)):
-        return _split_of(source, files, names, split, streaming)
-    if not path.is_file():
+    if path.is_dir():
+        config = datasets.load_dataset_builder(source, name).config
+        files = {str(split): list(map(Path, paths)) for split, paths in (config.data_files or {}).items()}
+        paths = list(itertools.chain.from_iterable(files.values()))
+        has_settings = any(getattr(config, key, None) for key in ("field", "names", "column_names"))
+        if (
+            paths
+            and not has_settings
+            and all(file_format(file) in ("json", "csv") and file.is_file() for file in paths)
+        ):
+            return _split_of(source, files, names, split, streaming)
+        stored = datasets.load_dataset(source, name, split=split, streaming=streaming, cache_dir=_cache_for(paths))
+    elif not path.exists():
+        if builder or not path.name or source.startswith(("/", ".", "~")) or len(path.parts) > 2:
+            raise FileNotFoundError(f"No such file: {source}")
         stored = datasets.load_dataset(source, name, split=split, streaming=streaming)
     elif builder in ("json", "csv"):
         return _split_of(source, {"train": [path]}, names, split, streaming)
@@ -125,20 +131,19 @@ def open_table(
 
 
 def _load_file(path: Path, builder: str, split: str, streaming: bool) -> Stored:
-    options = {}
+    options = {"cache_dir": _cache_for([path])}
     if builder == "text":
         check_text(path)
         options["encoding"] = "utf-8-sig"
-    # `datasets` reads a file name as a pattern, in which brackets and stars have a meaning.
-    pattern = "".join(f"[{letter}]" if letter in "[*?" else letter for letter in str(path.absolute()))
     try:
+        pattern = glob.escape(str(path.absolute()))
         return datasets.load_dataset(builder, data_files=pattern, split=split, streaming=streaming, **options)
     except (datasets.exceptions.DatasetGenerationError, StopIteration, TypeError, ValueError) as error:
         raise ValueError(f"Cannot read {path}: {str(error.__cause__ or error).strip() or 'it has no rows'}") from error
 
 
 def cell_of(row: Cells, column: str | None) -> Any:
-    """Returns a row's cell, or None. The rows of a JSON file may each spell a column in their own way."""
+    """Returns a row's cell, or None. The rows of a JSON file may differ in how they spell a column."""
     return row.get(find_column(row, column) or "") if column else None
 
 

@@ -1,6 +1,6 @@
 """Decides what each column of a table means."""
 
-from ..data.names import find_column
+from ..data.files import find_column
 from ..data.tables import Table
 from .recipe import ROLES, DataSettings
 

@@ -123,10 +123,11 @@ def _write_rows(rows: DrafterRows, plan: DrafterPlan, job: Job) -> None:
 
 def train_drafter(job: Job) -> HeldOut | None:
     """Trains a drafter and saves it, or resumes doing so. Only the first of several processes gets the result."""
-    folder, asked = job.folder, job.asked | {"the prompts": job.prompts and identity_of(job.prompts)}
-    plan = DrafterPlan.of(folder, asked)
-    data = DataSettings(job.prompts or "the model's own prompts", answers="own")
+    folder, data = job.folder, DataSettings(job.prompts or "the model's own prompts", answers="own")
     table = TrainingRows(data, takes_text_as_prompts=True) if job.prompts else None
+    asked = job.asked | {"the prompts": job.prompts and identity_of(job.prompts)}
+    asked |= {"prompts whose hash is": table and table.digest()}
+    plan = DrafterPlan.of(folder, asked)
     place: dict[str, Any] = {"output_dir": str(folder / "run"), "use_cpu": not torch.accelerator.is_available()}
     args = TrainingArguments(**place)
     plan = plan or DrafterPlan(asked, model_settings(args.device, _earlier(job.chosen)))

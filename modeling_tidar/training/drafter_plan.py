@@ -99,11 +99,9 @@ class DrafterPlan:
             raise FileExistsError(f"{folder} holds files that are not from `tidar train-drafter`. {advice}")
         if (folder / "config.json").exists():
             raise FileExistsError(f"{folder} holds a finished drafter. {advice} --drafter {folder} goes on from it.")
-        for key, value in asked.items():
-            if saved["asked"].get(key) != value:
-                raise ValueError(
-                    f"{folder} holds a job with {key} {saved['asked'].get(key)!r}, not {value!r}. {advice}"
-                )
+        for key, value in saved["asked"].items():
+            if asked[key] != value:
+                raise ValueError(f"{folder} holds a job with {key} {value!r}, not {asked[key]!r}. {advice}")
         return cls(**saved)
 
     def save(self, folder: Path) -> None:

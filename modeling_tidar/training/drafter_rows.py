@@ -14,7 +14,7 @@ from ..data.prompts import encode_prompt
 from ..packaged.model import TiDARForCausalLM
 from .answers import add_answers, answer, read_answers
 from .hardware import batch_size_on
-from .own_prompts import PromptWriter
+from .prompt_writer import PromptWriter
 from .recipe import DataSettings
 from .rows import Row, TrainingRows, answered
 

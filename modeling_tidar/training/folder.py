@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import json
 import os
 import shutil
@@ -11,12 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..data.digest import file_digest
 from .recipe import DataSettings, Recipe
 
-_RECORD = "recipe.json"
-RESULTS = "train_results.json"
-# Trainer uploads no name that starts with an underscore.
+RECORD, RESULTS = "recipe.json", "train_results.json"
 _UNFINISHED = "_unfinished"
+_ADVICE = "Choose another folder with training.output_dir=FOLDER."
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
@@ -61,10 +60,9 @@ def is_finished(folder: Path) -> bool:
 
 
 def identity_of(source: str) -> str:
-    """Returns what tells one source of data from another. A file is known by its content, so that it may move."""
+    """Returns the name under which a run records its data. A file is known by its content, so that it may move."""
     if (path := Path(source)).is_file():
-        with path.open("rb") as file:
-            return f"a file whose SHA-256 starts with {hashlib.file_digest(file, 'sha256').hexdigest()[:12]}"
+        return f"a file whose SHA-256 starts with {file_digest(path)[:12]}"
     return path.name if path.is_dir() else source
 
 
@@ -72,35 +70,42 @@ def is_unused(folder: Path) -> bool:
     return not folder.exists() or all(path.name == _UNFINISHED for path in folder.iterdir())
 
 
-def _record(recipe: Recipe) -> dict[str, Any]:
-    """Returns the settings that a run cannot change when it resumes."""
-    data = {key: value for key, value in dataclasses.asdict(recipe.data).items() if key != "answer_batch_size"}
-    data["source"] = identity_of(data["source"])
-    sections = {"model": recipe.model, "data": data}
-    return {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
-
-
-def write_record(folder: Path, recipe: Recipe) -> None:
-    write_json(folder / _RECORD, _record(recipe))
-
-
-def check_folder(folder: Path, recipe: Recipe) -> None:
-    """Refuses a folder that holds a finished run, another run, or someone else's files."""
-    advice = "Choose another folder with training.output_dir=FOLDER."
+def check_folder(folder: Path) -> None:
+    """Refuses a folder that holds a finished run, or someone else's files."""
     if is_finished(folder):
-        raise FileExistsError(f"{folder} holds a finished run. {advice}")
-    if not (folder / _RECORD).exists():
-        if not is_unused(folder):
-            raise FileExistsError(f"{folder} holds files that are not from `tidar train`. {advice}")
-        return
-    if (saved := read_json(folder / _RECORD)) is None:
-        print(f"{folder / _RECORD} is damaged, so these settings are taken to be those of the run.", file=sys.stderr)
+        raise FileExistsError(f"{folder} holds a finished run. {_ADVICE}")
+    if not ((folder / RECORD).exists() or is_unused(folder)):
+        raise FileExistsError(f"{folder} holds files that are not from `tidar train`. {_ADVICE}")
+
+
+def checked_record(recipe: Recipe, digest: str | None) -> dict[str, Any]:
+    """Returns the settings and the data that a run cannot change when it resumes. Raises if they have changed."""
+    data = dataclasses.asdict(recipe.data) | {"source": identity_of(str(recipe.data.source))}
+    record = {f"model.{key}": value for key, value in recipe.model.items()} | {"digest": digest}
+    record |= {f"data.{key}": value for key, value in data.items() if key != "answer_batch_size"}
+    folder, checkpoint = Path(recipe.training["output_dir"]), recipe.training.get("resume_from_checkpoint")
+    if any(folder.glob("checkpoint-*/trainer_state.json")):
+        _refuse_changes(folder, record, ("model.", "data.", "digest"), _ADVICE)
+    elif any(folder.glob("answers*")):  # They are kept by prompt, so they hold for any data.
+        _refuse_changes(folder, record, ("model.backbone", "model.tokenizer", "data.max_new_tokens"), _ADVICE)
+    if isinstance(checkpoint, str) and not recipe.training.get("ignore_data_skip"):
+        advice = "To go on from its checkpoint with other data, add training.ignore_data_skip=true."
+        _refuse_changes(Path(checkpoint).parent, record, ("data.source", "digest"), advice)
+    return record
+
+
+def _refuse_changes(folder: Path, record: dict[str, Any], fixed: tuple[str, ...], advice: str) -> None:
+    """Raises if the record in `folder` differs in a key that starts with one of `fixed`."""
+    if (saved := read_json(folder / RECORD)) is None:
+        if (folder / RECORD).exists():
+            print(f"{folder / RECORD} is damaged, so these settings are taken to be the run's.", file=sys.stderr)
         return
     # A run from before a key existed had its default.
-    before = {f"data.{field.name}": field.default for field in dataclasses.fields(DataSettings)} | saved
-    now = _record(recipe)
-    # Answers are kept by prompt, so until a checkpoint exists only what they depend on is fixed.
-    fixed = {"model.backbone", "model.tokenizer", "data.max_new_tokens"} if any(folder.glob("answers*")) else set()
-    for key in sorted(saved.keys() | now.keys() if any(folder.glob("checkpoint-*/trainer_state.json")) else fixed):
-        if before.get(key) != now.get(key):
-            raise ValueError(f"{folder} holds a run with {key}={before.get(key)!r}, not {now.get(key)!r}. {advice}")
+    defaults = {f"data.{field.name}": field.default for field in dataclasses.fields(DataSettings)}
+    before = defaults | {"digest": record["digest"]} | saved
+    for key in sorted(saved.keys() | record.keys()):
+        if key.startswith(fixed) and before.get(key) != record.get(key):
+            change = f"with {key}={before.get(key)!r}, not {record.get(key)!r}"
+            raise ValueError(
+                f"{folder} holds a run {'whose data has changed' if key == 'digest' else change}. {advice}"
+            )

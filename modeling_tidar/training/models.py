@@ -36,8 +36,6 @@ def build_model(settings: dict[str, Any], tokenizer: PreTrainedTokenizerBase) ->
         model = AutoModelForCausalLM.from_config(TiDARConfig(**defaults | settings))
     if len(tokenizer) > model.config.vocab_size:
         raise ValueError(f"The tokenizer has {len(tokenizer)} tokens, the model only {model.config.vocab_size}.")
-    if model.config.freeze_backbone:
-        model.drafter.float()  # In bfloat16, small updates would round to nothing.
     return model
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch.distributed.checkpoint import FileSystemReader
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 # A checkpoint holds one of each line. DeepSpeed keeps all of its state in a folder.
@@ -73,30 +73,17 @@ class OrderByEpoch(TrainerCallback):
             sampler.generator = torch.Generator().manual_seed(seed + epoch)
 
 
-class NoStepPastTheLast(TrainerCallback):
-    """Trainer takes one more step when it resumes from the checkpoint of its last one. This makes it change nothing."""
+class ResumingTrainer(Trainer):
+    """A Trainer that reaches the same weights wherever it was stopped. `resumed_step` is that of its checkpoint."""
 
-    is_past = False
+    resumed_step = 0
 
-    def on_pre_optimizer_step(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        self.is_past = state.global_step >= state.max_steps
-        if self.is_past:
-            kwargs["optimizer"].zero_grad(set_to_none=True)
+    def set_initial_training_values(self, *args: Any, **kwargs: Any) -> Any:
+        """Leaves no epoch to run after the last step. Trainer would take one more step before it saw that."""
+        epochs, *sizes, max_steps = super().set_initial_training_values(*args, **kwargs)
+        return 0 if self.resumed_step >= max_steps else epochs, *sizes, max_steps
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if self.is_past:
-            state.global_step -= 1
-            control.should_save = False
-
-
-class EvaluationDrawsNothing(TrainerCallback):
-    """Takes back the random number that an evaluation's loader draws. A run may have been saved just before it."""
-
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self.stream = torch.get_rng_state()
-
-    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if hasattr(self, "stream"):
-            torch.set_rng_state(self.stream)
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        """Takes back the random number that the loader draws, since a run may have been saved just before that."""
+        with torch.random.fork_rng([]):
+            return super().evaluate(*args, **kwargs)

@@ -3,15 +3,18 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any
 
 import datasets
 from transformers import PreTrainedTokenizerBase
 
 from ..data.chats import ASKING, Chat, chat_of
+from ..data.digest import table_digest
 from ..data.files import file_format
 from ..data.tables import Cells, Stored, Table, cell_of, in_row, open_table, text_of
 from ..data.templates import ChatTokens
+from ..data.text import text_rows
 from ..objective.blocks import IGNORE
 from .columns import find_formats, header_names
 from .recipe import DataSettings
@@ -73,6 +76,11 @@ class TrainingRows:
             stored = stored.take(data.max_rows if data.streaming else min(data.max_rows, len(stored)))
         self.table = dataclasses.replace(table, stored=stored)
 
+    def digest(self) -> str | None:
+        """Returns a hash of the rows of a folder or a Hub dataset. A file needs none: see `folder.identity_of`."""
+        is_file = Path(self.table.source).is_file()
+        return None if is_file else table_digest(self.table, self.data.name, self.data.split)
+
     def tokenized(
         self, tokenizer: PreTrainedTokenizerBase, stops: Collection[int] = (), can_answer: bool = True
     ) -> Stored:
@@ -111,7 +119,7 @@ class TrainingRows:
             say(f"Rows left out as {reason}: {count}")
         self.left_out.clear()
 
-    def _map(self, convert: Callable[[list[Cells], list[int]], list[Row]]) -> Stored:
+    def _map(self, convert: Callable[[list[Cells], list[int]], list[Any]]) -> Stored:
         # Datasets hashes the function, so that must not hold the rows.
         cells, stored = dataclasses.replace(self.table, stored=None).cells, self.table.stored
 
@@ -128,7 +136,7 @@ class TrainingRows:
 
     def _cells(self, row: Cells) -> Cells:
         """Returns a row's cells by their meaning, in the first format that it has."""
-        found = next((own for own in self.formats if cell_of(row, next(iter(own.values())))), self.formats[0])
+        found = next((form for form in self.formats if cell_of(row, next(iter(form.values())))), self.formats[0])
         cells = {role: cell_of(row, column) for role, column in found.items()}
         if self.data.answers == "own" and not cells.get("completion"):
             cells.pop("completion", None)
@@ -167,41 +175,14 @@ class TrainingRows:
         is_written = (turn["content"] or "").strip() or "tool_calls" in turn or self.data.answers == "own"
         return turn["role"] == "assistant" and bool(is_written) and turn.get("weight") != 0
 
-    def _text_rows(self, tokenizer: PreTrainedTokenizerBase, rows: list[Cells], numbers: list[int]) -> list[Row]:
-        """Joins texts and cuts them into rows. Each row starts as the tokenizer starts any text."""
+    def _text_rows(self, tokenizer: PreTrainedTokenizerBase, rows: list[Cells], numbers: list[int]) -> list[Any]:
+        """The lines of a text file are one running text. The rows of a table are documents."""
         texts = []
         for row, number in zip(rows, numbers, strict=True):
             with in_row(number):
                 texts.append(text_of(cell_of(row, self.formats[0]["text"]), "text"))
-        # The lines of a text file are one running text. The rows of a table are documents.
-        if file_format(str(self.data.source)) == "text":
-            texts, end = ["\n".join(texts) + "\n"], []
-        else:
-            self.left_out["empty"] += sum(not text.strip() for text in texts)
-            texts = [text for text in texts if text.strip()]
-            end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        start, ids = _start_of_text(tokenizer), list[int]()
-        labels: list[int] = []
-        for document in tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []:
-            document = document[len(start) :] if document[: len(start)] == start else document
-            row = answered(start if ids else [], document if document[-1:] == end else document + end)
-            ids += row["input_ids"]
-            labels += row["labels"]
-        cut, first, room = [], 0, max(1, self.data.max_length - len(start))
-        while first < len(ids) - (not start):
-            if labels[first] == IGNORE:
-                first += 1
-                continue
-            last = min(first + room, len(ids))
-            while labels[last - 1] == IGNORE:
-                last -= 1
-            cut.append({"input_ids": start + ids[first:last], "labels": [IGNORE] * len(start) + labels[first:last]})
-            first = last
-        return cut
-
-
-def _start_of_text(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """Returns the special tokens that the tokenizer puts before a text."""
-    encoded = tokenizer("a", return_special_tokens_mask=True)
-    is_added = encoded["special_tokens_mask"]
-    return encoded["input_ids"][: is_added.index(0) if 0 in is_added else 0]
+        if file_format(self.table.source) == "text":
+            return text_rows(tokenizer, ["\n".join(texts) + "\n"], None, self.data.max_length)
+        documents = [text for text in texts if text.strip()]
+        self.left_out["empty"] += len(texts) - len(documents)
+        return text_rows(tokenizer, documents, tokenizer.eos_token_id, self.data.max_length)

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerBase, Trainer, TrainingArguments, set_seed
+from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerBase, TrainerState, TrainingArguments, set_seed
 
 from ..data.batches import stops_of
 from ..data.tables import Stored
@@ -14,18 +14,17 @@ from ..objective.blocks import longest_row
 from ..packaged.model import TiDARForCausalLM
 from .answers import with_answers
 from .divergence import DivergedError, StopWhenNotFinite
-from .folder import RESULTS, check_folder, write_json, write_record, writing_into
+from .folder import RECORD, RESULTS, check_folder, checked_record, write_json, writing_into
 from .logs import BothLosses
 from .models import build_model, load_tokenizer, use_flex
 from .muon import Muon
+from .pushing import PushToHub
 from .recipe import Recipe
-from .resuming import EvaluationDrawsNothing, NoStepPastTheLast, OrderByEpoch, last_checkpoint
+from .resuming import OrderByEpoch, ResumingTrainer, last_checkpoint
 from .rows import TrainingRows
 from .upgrade import upgrade_checkpoint
 
-_TRY_OWN = (
-    "A drafter guesses best after training on its backbone's own text. data.answers=own has it rewrite the answers."
-)
+_REWRITE_HINT = "A drafter learns best from its backbone's text. data.answers=own has the backbone rewrite the answers."
 
 
 def say(args: TrainingArguments, line: str) -> None:
@@ -52,7 +51,7 @@ def _tokenize(
     batch = args.train_batch_size * args.world_size if args.dataloader_drop_last else 1
     count = sum(1 for _ in dataset.take(data.eval_rows + batch)) if data.streaming else len(dataset)
     if rows.has_logged_answers and model.config.freeze_backbone:
-        say(args, _TRY_OWN)
+        say(args, _REWRITE_HINT)
     if data.streaming and count == data.eval_rows + batch:
         rows.left_out.clear()  # A stream is counted again as it is trained on.
     rows.report(functools.partial(say, args))
@@ -64,21 +63,20 @@ def _tokenize(
 
 
 def training_arguments(recipe: Recipe) -> TrainingArguments:
-    """Returns the `training` section. Its `optim` may also be "muon", which `new_trainer` sees to."""
+    """Returns the `training` section, without what Trainer is not to do itself: pushing, and the optimizer "muon"."""
+    settings = {key: value for key, value in recipe.training.items() if (key, value) != ("optim", "muon")}
     try:
-        return TrainingArguments(
-            **{key: own for key, own in recipe.training.items() if (key, own) != ("optim", "muon")}
-        )
+        return TrainingArguments(**settings | {"push_to_hub": False})
     except TypeError as error:
         raise ValueError(f"A value in the training section has the wrong type: {error}") from error
 
 
 def new_trainer(
     recipe: Recipe, args: TrainingArguments, model: TiDARForCausalLM, tokenizer: PreTrainedTokenizerBase
-) -> Trainer:
+) -> ResumingTrainer:
     """Returns a trainer that has yet to get its rows."""
     collator, held_out = DataCollatorForSeq2Seq(tokenizer), list[Any]() if recipe.data.eval_rows else None
-    trainer = Trainer(model, args, data_collator=collator, eval_dataset=held_out, processing_class=tokenizer)
+    trainer = ResumingTrainer(model, args, collator, eval_dataset=held_out, processing_class=tokenizer)
     if recipe.training.get("optim") == "muon":
         if args.fsdp or args.deepspeed:
             raise ValueError("training.optim=muon needs whole matrices, so it cannot go with FSDP or DeepSpeed.")
@@ -86,19 +84,21 @@ def new_trainer(
     return trainer
 
 
-def fit(trainer: Trainer, model: TiDARForCausalLM) -> dict[str, float]:
+def fit(trainer: ResumingTrainer, model: TiDARForCausalLM) -> dict[str, float]:
     """Trains from the last whole checkpoint on, and returns the metrics."""
     args, generation_config = trainer.args, copy.deepcopy(model.generation_config)
     # First in line, so that the callbacks that print and report see what it adds.
     trainer.callback_handler.callbacks.insert(0, BothLosses(model))
-    for callback in (OrderByEpoch(), EvaluationDrawsNothing(), NoStepPastTheLast(), StopWhenNotFinite(model)):
-        trainer.add_callback(callback)
+    trainer.add_callback(OrderByEpoch())
+    trainer.add_callback(StopWhenNotFinite(model))
     folder, tell = Path(str(args.output_dir)), functools.partial(say, args)
     checkpoint = last_checkpoint(folder, not args.save_only_model, tell) or args.resume_from_checkpoint
     with args.main_process_first(local=args.save_on_each_node):
         if isinstance(checkpoint, str) and args.should_save:
             tell(f"Resuming from {checkpoint}, with the learning rate that was saved there.")
             upgrade_checkpoint(Path(checkpoint), model.drafter)
+    if isinstance(checkpoint, str) and (state := Path(checkpoint, "trainer_state.json")).exists():
+        trainer.resumed_step = TrainerState.load_from_json(str(state)).global_step
     try:
         metrics = trainer.train(resume_from_checkpoint=checkpoint).metrics
         metrics |= trainer.evaluate() if trainer.eval_dataset is not None else {}
@@ -115,16 +115,20 @@ def fit(trainer: Trainer, model: TiDARForCausalLM) -> dict[str, float]:
 def train(recipe: Recipe) -> Path:
     """Trains, or resumes, and returns the folder that holds the model and its tokenizer."""
     data, folder = recipe.data, Path(recipe.training["output_dir"])
-    check_folder(folder, recipe)
-    rows, args = TrainingRows(data), training_arguments(recipe)
+    check_folder(folder)
+    rows = TrainingRows(data)
+    record, args = checked_record(recipe, rows.digest()), training_arguments(recipe)
     set_seed(args.seed)
     tokenizer = load_tokenizer(recipe.model)
     model = build_model(recipe.model, tokenizer)
     dataset = _tokenize(rows, recipe, model, tokenizer, args)
     trainer = new_trainer(recipe, args, model, tokenizer)  # Before the answers, since it refuses some settings.
+    hub = PushToHub(model, tokenizer, args) if recipe.training.get("push_to_hub") and not args.process_index else None
+    if hub:
+        trainer.add_callback(hub)
     with args.main_process_first(local=False):
         if args.should_save:
-            write_record(folder, recipe)
+            write_json(folder / RECORD, record)
         if not (data.streaming or rows.is_text):
             dataset = with_answers(dataset, model, folder / "answers.jsonl", data)
 
@@ -138,6 +142,8 @@ def train(recipe: Recipe) -> Path:
         trainer.save_model(str(place))
         if args.should_save:
             trainer.state.save_to_json(str(place / "trainer_state.json"))
+    if hub:  # Before the run counts as finished, so that the same command tries a failed upload again.
+        hub.push(folder, "End of training").result()
     if args.should_save:
         write_json(folder / RESULTS, metrics)
     return folder

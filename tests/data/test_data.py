@@ -5,12 +5,16 @@ import datetime
 import gzip
 import json
 import lzma
+import os
+from unittest.mock import Mock
 
 import datasets
 import pytest
+from huggingface_hub import DatasetInfo, HfApi
 from tiny import make_tokenizer
 
-from modeling_tidar.data.tables import open_table, text_of
+from modeling_tidar.data.digest import table_digest
+from modeling_tidar.data.tables import Table, open_table, text_of
 from modeling_tidar.training.recipe import DataSettings
 from modeling_tidar.training.rows import TrainingRows
 
@@ -41,7 +45,6 @@ def read(tmp_path):
         ("a.tsv", "Our data\n\nid\tprompt\tcompletion\t\n1\ta b\tc\t\n2\td\te f\t"),
         ("a.jsonl", '\ufeff{"prompt": "a b", "completion": "c"}\r\n\r\n{"completion": "e f", "prompt": "d"}'),
         ("a.csv", 'Rows, March\n"the\nid";prompt;completion\n1;a b;c\n2;d;e f\n'),
-        ("a.csv", 'prompt,completion\n"a b" ,c\nd,"e f" \n'),
         ("a.csv", "Saved by:,Ann\nprompt,completion\na b,c\nd,e f\n"),
         ("a.csv.GZ", gzip.compress(b"prompt,completion\ra b,c\rd,e f\r", mtime=0)),
         ("a.tsv.bz2", bz2.compress(b'prompt\tcompletion\n"a\nb"\tc\nd\te f\n')),
@@ -55,7 +58,8 @@ def test_files_as_people_save_them_give_the_clean_rows(read, name, content, stre
 
 @pytest.mark.parametrize("streaming", [False, True])
 def test_compressed_text_opens(read, streaming):
-    assert read("a.txt.gz", gzip.compress(b"a b\nc\n"), streaming=streaming)[0][0]["input_ids"] == [4, 5, 6]
+    (row,), _ = read("a.txt.gz", gzip.compress(b"a b\nc\n"), streaming=streaming)
+    assert list(row["input_ids"]) == [4, 5, 6]
 
 
 @pytest.mark.parametrize(
@@ -87,6 +91,30 @@ def test_cells_stay_as_typed(tmp_path, name, content, prompts, as_folder):
 def test_a_slice_of_a_file_and_a_file_that_has_changed(read):
     assert read("a.csv", "prompt,completion\na b,c\nd,e f\n", split="train[1:]") == (CLEAN[1:], {})
     assert read("a.csv", "prompt,completion\nd,e f\na b,c\n", split="train[1:]") == (CLEAN[:1], {})
+
+
+@pytest.mark.parametrize("as_folder", [False, True])
+@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz", "a.csv", "a.parquet"])
+def test_a_file_that_changes_and_keeps_its_size_and_time_is_read_again(tmp_path, name, as_folder):
+    (path := tmp_path / "rows" / name).parent.mkdir()
+    for text in "ab":
+        content = f"text\n{text}\n".encode()
+        path.write_bytes(gzip.compress(content) if name.endswith("gz") else content)
+        if name == "a.parquet":
+            datasets.Dataset.from_dict({"text": [text]}).to_parquet(path)
+        os.utime(path, (10**9, 10**9))
+        assert list(open_table(str(path.parent if as_folder else path), ["text"]))[-1] == {"text": text}
+
+
+def test_a_streamed_hub_dataset_is_known_by_the_content_of_its_files(monkeypatch):
+    def digest(commit, card, rows):
+        files = {"train": [f"hf://datasets/me/rows@{commit}/a.parquet"]}
+        siblings = [{"rfilename": "README.md", "blobId": card}, {"rfilename": "a.parquet", "blobId": rows}]
+        monkeypatch.setattr(datasets, "load_dataset_builder", lambda *_: Mock(config=Mock(data_files=files)))
+        monkeypatch.setattr(HfApi, "dataset_info", lambda *_, **__: DatasetInfo(id="", sha=commit, siblings=siblings))
+        return table_digest(Table("me/rows", datasets.IterableDataset.from_generator(list), []), None, "train")
+
+    assert digest("1", "card", "rows") == digest("2", "new card", "rows") != digest("3", "new card", "new rows")
 
 
 def test_a_streamed_folder_is_read_shard_by_shard(tmp_path):
@@ -148,6 +176,7 @@ def test_balancing_lets_categories_take_turns(read):
         ("a.csv", 'question,answer\nWhy?,"As\n\ntext\nis."\n', "no header"),
         ("a.csv", "question\nWhy?\ntext\nHow?\n", "no header"),
         ("a.csv", 'prompt,completion\na,b\n"Hi" I said,c\n', "a quote in the row on line 3"),
+        ("a.csv", 'prompt,completion\n"a b" ,c\n', "line 2 .* no space after them"),
         ("a.csv", 'prompt,completion\n"a,b\nc,d"\n', "a quote on line 2 closes on line 3"),
         ("a.tsv", 'prompt\tcompletion\n"a\tb\nc"\td\n', "a quote on line 2 closes on line 3"),
         ("a.jsonl.gz", gzip.compress(b'{"prompt": "a"}\n' * 9, mtime=0)[:-9], "Cannot read .* ended before"),

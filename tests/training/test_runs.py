@@ -2,11 +2,16 @@
 
 import json
 import shutil
+from pathlib import Path
+from unittest.mock import Mock
 
+import datasets
 import pytest
 import torch
+from huggingface_hub import HfApi, ModelCard
+from huggingface_hub.errors import EntryNotFoundError
 from tiny import make_tokenizer, text
-from transformers import AutoModel, Trainer
+from transformers import AutoModel, AutoTokenizer, Trainer
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.cli import main
@@ -94,11 +99,103 @@ def test_half_written_records_do_not_block_a_run(folder, capsys):
 def test_a_run_from_before_a_key_existed_resumes(folder, capsys):
     stopped_after(6, folder)
     record = json.loads((folder / "run/recipe.json").read_text())
-    del record["data.answers"]
+    del record["data.answers"], record["digest"]
     (folder / "run/recipe.json").write_text(json.dumps(record))
     assert train("data.answers=own") == 1
     assert "data.answers='logged', not 'own'" in capsys.readouterr().err
     assert_resumes()
+
+
+@pytest.mark.parametrize("streaming", ["false", "true"])
+@pytest.mark.parametrize("ending", ["jsonl", "parquet"])
+def test_a_run_resumes_only_on_the_rows_that_it_began_with(folder, capsys, ending, streaming):
+    def save(split, rows):
+        (dataset.select(rows).to_json if ending == "jsonl" else dataset.select(rows).to_parquet)(
+            f"data/{split}.{ending}"
+        )
+
+    dataset = datasets.Dataset.from_json("rows.jsonl")
+    settings = ["data.source=data", f"data.streaming={streaming}", "data.eval_rows=1", "training.max_steps=2"]
+    settings.append("training.train_sampling_strategy=random")
+    save("train", [0, 1, 2, 3, 4])
+    assert train(*settings) == 0
+    (folder / "run/train_results.json").unlink()
+    elsewhere = ["training.output_dir=other", "training.resume_from_checkpoint=run/checkpoint-1"]
+    for rows, more in (([0, 1, 2, 4, 3], []), ([7, 1, 2, 3, 4], elsewhere)):
+        save("train", rows)
+        assert train(*settings, *more) == 1
+        assert "run holds a run whose data has changed" in capsys.readouterr().err
+    assert train(*settings, *elsewhere, "training.ignore_data_skip=true") == 0
+    save("train", [0, 1, 2, 3, 4])
+    save("test", [5])
+    assert train(*settings) == 0
+
+
+def test_a_folder_that_was_recorded_without_a_digest_resumes(folder):
+    (folder / "data").mkdir()
+    shutil.move("rows.jsonl", "data")
+    (folder / "recipe.yaml").write_text(RECIPE.replace("rows.jsonl", "data"))
+    stopped_after(8, folder)
+    record = json.loads((folder / "run/recipe.json").read_text())
+    assert record.pop("digest")
+    (folder / "run/recipe.json").write_text(json.dumps(record))
+    assert_resumes()
+
+
+@pytest.fixture
+def uploads(monkeypatch):
+    """The files of each upload, by name. Nothing leaves the process."""
+    uploads = []
+
+    def upload_folder(api, *, repo_id, folder_path, commit_message, revision):
+        assert (repo_id, revision, api.token) == ("me/run", "trial", "secret-token")
+        uploads.append({path.name: path.read_bytes() for path in Path(folder_path).rglob("*") if path.is_file()})
+
+    monkeypatch.setattr(HfApi, "create_repo", Mock(return_value=Mock(repo_id="me/run")))
+    monkeypatch.setattr(HfApi, "upload_folder", upload_folder)
+    monkeypatch.setattr(ModelCard, "load", lambda name, load=ModelCard.load, **_: load_local_card(name, load))
+    return uploads
+
+
+def load_local_card(name, load):
+    if not Path(name).is_file():
+        raise EntryNotFoundError("The repository has no card.")
+    return load(name)
+
+
+PUSH = [f"training.{setting}" for setting in ("push_to_hub=true", "hub_revision=trial", "hub_token=secret-token")]
+
+
+@pytest.mark.parametrize("strategy", ["end", "every_save", "checkpoint", "all_checkpoints"])
+def test_a_push_holds_the_model_its_tokenizer_and_its_card_and_nothing_else(folder, uploads, strategy):
+    (folder / "patients.txt.jsonl").write_text('{"prompt": "a b"}\n{"prompt": "c d"}')
+    paths = [f"data.source={folder}/patients.txt.jsonl", f"model.backbone={folder}/stock"]
+    settings = [f"hub_strategy={strategy}", "hub_always_push=true", "hub_private_repo=true", "max_steps=2"]
+    assert train(*paths, *PUSH, *(f"training.{setting}" for setting in settings)) == 0
+    HfApi.create_repo.assert_called_once_with("run", private=True, exist_ok=True)
+    assert len(uploads) == (1 if strategy == "end" else 3)
+    model = {"config.json", "generation_config.json", "model.safetensors", "README.md"}
+    tokenizer = {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
+    for files in uploads:
+        assert {name for name in files if not name.endswith(".py")} == model | tokenizer
+        assert not [
+            name for name in files for word in (folder.name, "patients", "secret-token") if word.encode() in files[name]
+        ]
+    (folder / "hub").mkdir()
+    for name, content in uploads[-1].items():
+        (folder / "hub" / name).write_bytes(content)
+    torch.testing.assert_close(*(AutoModel.from_pretrained(name).state_dict() for name in ("run", "hub")))
+    assert AutoTokenizer.from_pretrained("hub")("a")["input_ids"] == [4]
+    assert "TiDAR" in uploads[-1]["README.md"].decode()
+
+
+def test_the_same_command_tries_a_failed_push_again(folder, uploads, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(HfApi, "upload_folder", Mock(side_effect=ConnectionError("The Hub is down.")))
+        assert train(*PUSH, "training.max_steps=1") == 1
+    trained = (folder / "run/model.safetensors").read_bytes()
+    assert train(*PUSH, "training.max_steps=1") == 0
+    assert uploads[-1]["model.safetensors"] == trained
 
 
 def test_a_kill_while_the_model_is_saved_leaves_no_part_of_it(folder, monkeypatch):
@@ -164,7 +261,7 @@ def test_a_key_given_twice_is_refused(folder, capsys, again):
 def test_no_is_a_strategy(folder):
     (folder / "recipe.yaml").write_text(RECIPE + "  save_strategy: no\n  eval_strategy: No\n  bf16: no")
     assert train() == 0
-    assert not list((folder / "run").glob("checkpoint*"))
+    assert not list((folder / "run").glob("checkpoint-*"))
 
 
 @pytest.mark.parametrize("answers", ["logged", "own"])

@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import types
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.cli import main, train_drafter
 from modeling_tidar.training import drafter_job, drafter_rows
 from modeling_tidar.training.muon import Muon
-from modeling_tidar.training.own_prompts import PromptWriter
+from modeling_tidar.training.prompt_writer import PromptWriter
 
 
 @pytest.fixture(autouse=True)
@@ -107,6 +108,17 @@ def test_a_job_resumes_with_the_steps_that_it_had_planned(folder, clock, monkeyp
     assert (main([*command, "early"]), main([*command, "early"])) == (130, 0)
     assert clock[0] < 120
     assert [tuple(row["prompt_ids"]) for row in answers_in(folder / "early")][:16] == trained[:16]
+
+
+def test_a_job_does_not_resume_on_a_folder_of_other_prompts(folder, clock, monkeypatch, capsys):
+    (folder / "data").mkdir()
+    prompts = (folder / "prompts.csv").rename(folder / "data/prompts.csv")
+    command = ["train-drafter", "stock", "--minutes", "1", "--prompts", "data"]
+    monkeypatch.setattr(drafter_rows, "answer", Mock(side_effect=KeyboardInterrupt))
+    assert (main(command), main(command)) == (130, 130)
+    prompts.write_text("prompt\na b")
+    assert main(command) == 1
+    assert "holds a job with prompts whose hash is" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("names", [["relative", "--drafter", "earlier"], ["earlier"]])
