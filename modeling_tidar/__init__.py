@@ -3,10 +3,12 @@
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from .configuration_tidar import TiDARConfig
+from .internals import warn_of_lost_overrides
 from .packaged.model import TiDARForCausalLM
 
 __all__ = ["TiDARConfig", "TiDARForCausalLM"]
 
+warn_of_lost_overrides()
 AutoConfig.register(TiDARConfig.model_type, TiDARConfig, exist_ok=True)
 AutoModel.register(TiDARConfig, TiDARForCausalLM, exist_ok=True)
 AutoModelForCausalLM.register(TiDARConfig, TiDARForCausalLM, exist_ok=True)

@@ -1,16 +1,17 @@
-"""Checks of the numbers, names and folders that users pass."""
+"""Checks of the numbers, names, folders and inputs that users pass."""
 
+import inspect
 import math
 import os
 from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 from pathlib import Path
+from typing import Any
+
+from torch import nn
 
 MAX_LAYERS = 1024
-
-
-class MissingConfigError(FileNotFoundError, ValueError):
-    """Transformers raises either kind for a folder without a config, depending on the call, and programs catch them."""
+_NOT_TEXT = ("pixel_values", "input_features", "image_", "video_", "audio_")
 
 
 def check_number(name: str, value: object, low: float, high: float = math.inf, whole: bool = False) -> None:
@@ -40,4 +41,19 @@ def check_has_config(place: str | os.PathLike[str], subfolder: str | None = None
     if folder.is_dir() and not any((folder / name).is_file() for name in ("config.json", "adapter_config.json")):
         inside = sorted(path.parent.name for path in folder.glob("*/config.json"))
         hint = f" Folders in it that have one: {', '.join(inside[:5])}." if inside else ""
-        raise MissingConfigError(f"The folder {str(folder)!r} has no config.json, so it holds no saved model.{hint}")
+        raise FileNotFoundError(f"The folder {str(folder)!r} has no config.json, so it holds no saved model.{hint}")
+
+
+def check_text_only(inputs: dict[str, Any]) -> None:
+    for name, value in inputs.items():
+        if name.startswith(_NOT_TEXT) and value is not None:
+            raise ValueError(f"A TiDAR model reads only text, and was given {name}. Use the stock model for that.")
+
+
+def drop_token_types(backbone: nn.Module, inputs: dict[str, Any]) -> None:
+    """A multimodal model's processor marks each token as text, which the language model has no use for."""
+    for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
+        if name not in inspect.signature(backbone.forward).parameters and (
+            inputs[name] is None or not inputs[name].any()
+        ):
+            del inputs[name]

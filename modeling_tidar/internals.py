@@ -47,10 +47,6 @@ class ModelOverrides(PreTrainedModel):
         if not self._initialize(module):
             super()._init_weights(module)
 
-    def _upload_modified_files(self: Any, working_dir: Any, repo_id: str, *args: Any, **kwargs: Any) -> Any:
-        self._before_upload(working_dir, repo_id)
-        return super()._upload_modified_files(working_dir, repo_id, *args, **kwargs)
-
     @staticmethod
     def _load_pretrained_model(
         model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any
@@ -125,18 +121,13 @@ class GenerationOverrides(GenerationMixin):
         return super()._sample(*args, **kwargs)  # type: ignore[misc]
 
 
-def overrides_of_nothing() -> list[str]:
-    """Returns the methods above that Transformers no longer has, and so would never call."""
+def warn_of_lost_overrides() -> None:
+    """Warns if Transformers no longer has a method that the classes above override, and so would never call ours."""
     pairs = ((ModelOverrides, PreTrainedModel), (GenerationOverrides, GenerationMixin))
-    methods = [(name, stock) for own, stock in pairs for name in vars(own) if inspect.isfunction(getattr(own, name))]
-    return [name for name, stock in methods if name != "_decode_as_stock" and not hasattr(stock, name)]
-
-
-if _lost := overrides_of_nothing():
-    warnings.warn(
-        f"This version of Transformers has no {', '.join(_lost)}, so TiDAR may not draft. Upgrade modeling-tidar.",
-        stacklevel=1,
-    )
+    methods = [(name, stock) for ours, stock in pairs for name in vars(ours) if inspect.isfunction(getattr(ours, name))]
+    if lost := ", ".join(name for name, stock in methods if name != "_decode_as_stock" and not hasattr(stock, name)):
+        message = f"This version of Transformers has no {lost}, so TiDAR may not draft. Upgrade modeling-tidar."
+        warnings.warn(message, stacklevel=2)
 
 
 def attention_of(config: PreTrainedConfig) -> str | None:
@@ -165,7 +156,7 @@ def install_recording_hooks(decoder: PreTrainedModel) -> None:
     maybe_install_capturing_hooks(decoder)
 
 
-def keep_own_entries(config: GenerationConfig) -> None:
+def keep_custom_options(config: GenerationConfig) -> None:
     """Makes a config load with entries such as `drafting`. One marked as derived from the model's drops them."""
     config._from_model_config = False
 

@@ -1,13 +1,12 @@
 """`TiDARForCausalLM`: a stock causal LM, and a drafter that guesses its next tokens in the same forward."""
 
 import copy
-import functools
 import os
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,24 +17,33 @@ from transformers.utils import can_return_tuple
 from .backbone.adapter import Backbone
 from .backbone.attention_masks import check_attention
 from .backbone.fingerprint import fingerprint
-from .checkpoints.alone import load_alone, names_a_drafter
-from .checkpoints.card import fill_card, hide_local_paths
-from .checkpoints.conversion import HUB_ARGUMENTS, own_backbone, settings_of, source_of, unfrozen
-from .checkpoints.downloads import naming_refusals, place_in
-from .checkpoints.drafter_files import push_drafter, read_drafter, write_drafter
-from .checkpoints.remote_code import write_code
-from .checkpoints.wrappers import check_text_only, renames_of_stock_adapter
-from .checks import check_choice
-from .configuration_tidar import SETTING_NAMES, SIZE_NAMES, TiDARConfig
+from .checkpoints.saving import (
+    MODEL_CLASS,
+    STAGING,
+    check_replaceable,
+    checkpoint_names,
+    code_in,
+    replacing,
+    write_code,
+)
+from .checks import check_text_only
+from .configuration_tidar import TiDARConfig
 from .drafter.parts import ModelParts
-from .drafter.weights import Drafter, MaskLoRAs, PreviousTokenHead, first_not_finite
+from .drafter.weights import Drafter, MaskLoRAs, PreviousTokenHead, first_not_finite, is_at_hand
 from .generation.mixin import TiDARGenerationMixin
 from .generation.options import OPTION_NAMES
-from .internals import CACHE, ModelOverrides, attention_of, keep_own_entries, mark_initialized
+from .internals import CACHE, ModelOverrides, attention_of, keep_custom_options
 from .objective.loss import joint_loss
 from .objective.scoring import Scores, score
 from .objective.sft import LABELS_TAKEN, SFTOutput, meet_trainer, sft_output
-from .runners.probe import check_backbone
+
+_ADAPTED = "base_model.model."  # PEFT's prefix for the names of tensors.
+
+
+def unfrozen(stock: PreTrainedModel) -> PreTrainedModel:
+    for weight in stock.parameters():
+        weight.requires_grad_(weight.is_floating_point())
+    return stock
 
 
 @dataclass
@@ -60,7 +68,6 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         attention = attention_of(config)
         check_attention(attention)
         super().__init__(config)
-        is_new = _backbone is None
         if _backbone is None:
             # `from_pretrained` and `from_config` pass their dtype down as the default one.
             _backbone = AutoModelForCausalLM.from_config(
@@ -68,10 +75,8 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
             )
         self.backbone: PreTrainedModel = _backbone
         config.text_config = self.backbone.config
-        config.auto_map = {
-            "AutoConfig": "configuration_tidar.TiDARConfig",
-            **dict.fromkeys(("AutoModel", "AutoModelForCausalLM"), "modeling_tidar.TiDARForCausalLM"),
-        }
+        config.auto_map = dict.fromkeys(("AutoModel", "AutoModelForCausalLM"), MODEL_CLASS)
+        config.auto_map["AutoConfig"] = "configuration_tidar.TiDARConfig"
         self.drafter = Drafter(
             Backbone(self.backbone),
             config.block_size,
@@ -87,9 +92,6 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         self.post_init()
         self._freeze()
         self.add_model_tags("tidar")
-        # Loading builds the model without weights, from a checkpoint that has passed this check before.
-        if is_new and self.backbone.device.type != "meta":
-            check_backbone(self._parts)
 
     @property
     def _parts(self) -> ModelParts:
@@ -121,8 +123,16 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         super().initialize_weights()
 
     def _renames(self, saved: Collection[str]) -> dict[str, str]:
-        """Prepares to load tensors with the `saved` names, and returns the present name of each that has another."""
-        return self.drafter.renames(saved) | renames_of_stock_adapter(self.backbone, saved)
+        """Returns this model's name for each of the `saved` tensors that has another.
+
+        Those are the drafter's in an older format, and all in an adapter of the stock model, multimodal or not.
+        """
+        stock = tuple(f"{_ADAPTED}{name}." for name, _ in self.backbone.named_children())
+        renames = self.drafter.updates.renames(saved)
+        for name in saved:
+            if (text_only := name.replace(".language_model.", ".", 1)).startswith(stock):
+                renames[name] = text_only.replace(_ADAPTED, f"{_ADAPTED}backbone.", 1)
+        return renames
 
     def _freeze(self) -> None:
         if self.config.freeze_backbone:
@@ -139,22 +149,13 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
             )
 
     @classmethod
-    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
-        """Loads a checkpoint as any Transformers model does, or a drafter with the backbone that it was made for.
-
-        What was frozen stays frozen.
-        """
-        source = args[0] if args else kwargs.pop("pretrained_model_name_or_path")
-        if names_a_drafter(source, kwargs):
-            return load_alone(cls.from_backbone, source, kwargs)
-        with naming_refusals(source):
-            loaded: Any = super().from_pretrained(source, *args[1:], **kwargs)
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        """Loads a checkpoint as any Transformers model does. What was frozen stays frozen."""
+        loaded: Any = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         model._freeze()
-        weights = dict(model.drafter.named_parameters())
-        # Offloaded weights are not at hand, and reading sharded ones would wait for the other processes.
-        at_hand = {name: own for name, own in weights.items() if not (own.is_meta or hasattr(own, "device_mesh"))}
-        if name := first_not_finite(at_hand):
+        weights = {name: weight for name, weight in model.drafter.named_parameters() if is_at_hand(weight)}
+        if name := first_not_finite(weights):
             message = f"This checkpoint's drafter cannot guess: {name} holds values that are not finite."
             warnings.warn(message, stacklevel=2)
         return loaded
@@ -167,78 +168,55 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         """
         return cls.__module__ != __name__ and not cls.__module__.startswith("torch.")
 
+    @staticmethod
+    def _code() -> dict[str, str]:
+        """Returns the text of each file of code that a checkpoint gets. A checkpoint's class copies its own files."""
+        return code_in(Path(__file__).parent)
+
     def save_pretrained(
         self, save_directory: str | os.PathLike[str], is_main_process: bool = True, *args: Any, **kwargs: Any
     ) -> None:
-        """Saves a checkpoint as any Transformers model does, with the code that `trust_remote_code` runs."""
-        keep_own_entries(self.generation_config)
+        """Saves a checkpoint as any Transformers model does, with the code that `trust_remote_code` runs.
+
+        Raises `FileExistsError` rather than replace a file that is not ours. If it fails, the folder stays as it was.
+        """
+        if kwargs.get("push_to_hub"):
+            raise ValueError("save_pretrained(push_to_hub=True) needs the package. Call push_to_hub instead.")
+        self._save(Path(save_directory), is_main_process, *args, **kwargs)
+
+    def _save(self, folder: Path, is_main_process: bool, *args: Any, **kwargs: Any) -> list[Path]:
+        """Saves a checkpoint, and returns the files that this process wrote."""
+        keep_custom_options(self.generation_config)
         self._update_fingerprint()
         # Trainer cannot resume from the older tensor names under which mixtures of experts are saved by default.
         kwargs.setdefault("save_original_format", False)
-        super().save_pretrained(save_directory, is_main_process, *args, **kwargs)
-        if self.should_save_on_this_rank(is_main_process) and os.path.isdir(save_directory):
-            write_code(Path(__file__), save_directory)
-
-    @classmethod
-    def from_backbone(
-        cls,
-        backbone: str | os.PathLike[str] | PreTrainedModel,
-        *,
-        drafter: str | os.PathLike[str] | None = None,
-        drafter_revision: str | None = None,
-        drafter_subfolder: str | None = None,
-        strict_drafter: bool = True,
-        **kwargs: Any,
-    ) -> Self:
-        """Converts a stock causal LM, and returns the result in eval mode.
-
-        Args:
-            backbone: A Hub id, a folder, or a model, which is copied. Of a multimodal model it takes the language
-                model, and a PEFT adapter is merged into its base model.
-            drafter: A folder or Hub id that holds a drafter trained for this backbone, or "bundled".
-            drafter_revision: The branch, tag or commit of the drafter's repository.
-            drafter_subfolder: The drafter's folder within that.
-            strict_drafter: False also takes a drafter that was made for a backbone with other weights, such as the
-                model that this one was fine-tuned or quantized from.
-            kwargs: Arguments of `TiDARConfig`, such as `block_size` and `freeze_backbone`. The others, such as
-                `dtype`, go to the backbone's `from_pretrained`. `token`, `cache_dir`, `local_files_only` and
-                `force_download` hold for the drafter too.
-        """
-        settings = {name: kwargs.pop(name) for name in SETTING_NAMES if name in kwargs}
-        for name in kwargs.keys() & SIZE_NAMES:
-            raise ValueError(f"{name}={kwargs[name]!r} was given beside a backbone, which has its own sizes.")
-        hub = {name: kwargs.pop(name) for name in HUB_ARGUMENTS if name in kwargs}
-        check_choice("strict_drafter", strict_drafter, (True, False))
-        place = place_in({"revision": drafter_revision, "subfolder": drafter_subfolder})
-        if place and drafter in (None, "bundled"):
-            raise ValueError(f"drafter_{min(place)} needs a Hub id or a folder as drafter, got {drafter!r}.")
-        sizes = functools.partial(settings_of, backbone, kwargs, hub)
-        saved = None if drafter is None else read_drafter(drafter, sizes, **place, **hub)
-        settings = settings if saved is None else saved.settings(settings)
-        with warnings.catch_warnings(action="ignore"):
-            TiDARConfig(**settings)  # Refuses a bad setting before the download.
-        stock = own_backbone(backbone, kwargs, hub)
-        if saved is not None:
-            saved.check_made_for(stock, strict_drafter)
-        config = TiDARConfig(stock.config, dtype=stock.dtype, **settings)
-        config.backbone_source = source_of(backbone, kwargs, hub) if config.freeze_backbone else None
-        mark_initialized(stock)
-        model = cls(config, unfrozen(stock))
-        model._update_fingerprint()
-        model.generation_config = copy.deepcopy(stock.generation_config)
-        if model.generation_config.use_cache is False:
-            model.generation_config.use_cache = True  # Fine-tuning often leaves it off, and drafting needs it.
-        model._move_added(stock.device)
-        if saved is not None:
-            model.drafter.load_state_dict(saved.weights)
+        names, written = checkpoint_names(self._code(), kwargs.get("variant")), []
+        if sharding := getattr(self.config, "distributed_config", None):
+            check_replaceable(folder, names)  # In every process, or the others would wait for one that has refused.
+        if self.should_save_on_this_rank(is_main_process):
+            with replacing(folder, names) as staging:
+                super().save_pretrained(staging, is_main_process, *args, **kwargs)
+                self._complete(staging)
+                written = [folder / name for name in os.listdir(staging)]
         else:
-            with torch.no_grad():
-                ids = torch.arange(min(1024, config.vocab_size), device=stock.device)
-                model.drafter.mask_embeddings.weight += Backbone(stock).embed(ids).mean(0)
-            model.drafter.mark_untrained()
-        del saved  # The probe brings the backbone's weights into memory, which sets the peak.
-        check_backbone(model._parts)
-        return model.eval()
+            place = folder / STAGING if kwargs.get("distributed_checkpoint") else folder
+            super().save_pretrained(place, is_main_process, *args, **kwargs)
+        self.barrier_after_gathered_checkpoint_save(sharding)
+        return written
+
+    def _complete(self, staging: Path) -> None:
+        """Adds our files to those that Transformers has written."""
+        write_code(self._code(), staging)
+
+    @staticmethod
+    def from_backbone(*args: Any, **kwargs: Any) -> Any:
+        """The package's subclass has these three methods."""
+        raise ImportError(
+            "from_backbone, save_drafter and push_drafter need the package, and this model runs the code in its "
+            "checkpoint. Install and import modeling_tidar, and load the model without trust_remote_code."
+        )
+
+    save_drafter = push_drafter = from_backbone
 
     def to_backbone(self) -> PreTrainedModel:
         """Returns a copy of the AR side as the stock model, which any engine can load."""
@@ -247,26 +225,6 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         for name in OPTION_NAMES:
             vars(stock.generation_config).pop(name, None)
         return stock
-
-    def save_drafter(self, folder: str | os.PathLike[str], *, int8: bool = False) -> None:
-        """Saves the drafter of a frozen backbone alone, for `from_pretrained` or `from_backbone(..., drafter=folder)`.
-
-        `int8` stores its matrices in 8 bits, with a scale for each row.
-        """
-        self._update_fingerprint()
-        write_drafter(self.config, self.drafter, folder, int8)
-
-    def push_drafter(
-        self, repo_id: str, *, int8: bool = False, private: bool | None = None, token: str | None = None
-    ) -> str:
-        """Uploads what `save_drafter` writes, with a card, to the Hub. Returns the address of the commit."""
-        return push_drafter(lambda folder: self.save_drafter(folder, int8=int8), self.config, repo_id, private, token)
-
-    def _before_upload(self, folder: str | os.PathLike[str], repo_id: str) -> None:
-        write_code(Path(__file__), folder)
-        hide_local_paths(Path(folder) / "config.json")
-        if (card := Path(folder) / "README.md").exists():
-            fill_card(card, self.config, repo_id, drafter_alone=False)
 
     def add_model_tags(self, tags: list[str] | str) -> None:
         super().add_model_tags(tags)

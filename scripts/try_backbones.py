@@ -24,7 +24,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from modeling_tidar import TiDARForCausalLM
-from modeling_tidar.backbone.adapter import UNKNOWN_LAYERS, other_layer_types
+from modeling_tidar.backbone.obstacles import UNKNOWN_LAYERS, other_layer_types
 from modeling_tidar.drafting.plan import Plan
 from modeling_tidar.drafting.tree import Guess, Tree
 from modeling_tidar.objective.blocks import hang_blocks

@@ -9,12 +9,15 @@ from urllib.parse import unquote, urlsplit
 
 
 class Hub(ThreadingHTTPServer):
-    """`repos` holds each repository's files by name, under "me/name" or "me/name@branch". `closed` gets a 403."""
+    """`repos` holds each repository's files by name, under "me/name" or "me/name@branch".
+
+    `refused` holds the status that a repository or a file, "me/name/file", gets when it is read.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repos, self.closed = {}, set()
+        self.repos, self.refused = {}, {}
 
     def commit_of(self, repo):
         return hashlib.sha1(repr(self.repos[repo]).encode()).hexdigest()
@@ -41,7 +44,11 @@ class _Handler(BaseHTTPRequestHandler):
             repo = "{organization}/{name}".format(**json.loads(body))
             hub.repos.setdefault(repo, {})
             return self.reply({"url": f"{hub.url}/{repo}"})
-        repo, action = re.match(r"/api/models/([^/]+/[^/]+)/(preupload|commit)/", self.path).groups()
+        repo, action, branch = re.match(r"/api/models/([^/]+/[^/]+)/(\w+)/([^?]+)", self.path).groups()
+        files, repo = hub.repos[repo], repo if branch == "main" else f"{repo}@{branch}"
+        if action == "branch":
+            hub.repos.setdefault(repo, dict(files))
+            return self.reply({})
         if action == "preupload":
             regular = {"uploadMode": "regular", "shouldIgnore": False}
             return self.reply({"files": [{"path": file["path"]} | regular for file in json.loads(body)["files"]]})
@@ -56,8 +63,8 @@ class _Handler(BaseHTTPRequestHandler):
         repo, rest = re.match(r"(?:/api/models)?/([^/]+/?[^/]*)/?(.*)", path).groups()
         if repo not in hub.repos:
             return self.reply(b"", 404, X_Error_Code="RepoNotFound")
-        if {repo, f"{repo}/{rest.rpartition('/')[2]}"} & hub.closed:
-            return self.reply(b"", 403)
+        if status := hub.refused.get(repo) or hub.refused.get(f"{repo}/{rest.rpartition('/')[2]}"):
+            return self.reply(b"", status)
         revision = [*rest.split("/"), "main"][1] if "/" in rest else "main"
         for name in [name for name in hub.repos if name.startswith(f"{repo}@")]:
             if revision in (name.partition("@")[2], hub.commit_of(name)):

@@ -23,12 +23,12 @@ LAYERS = [
     ["modeling_tidar"],
     ["generation"],
     ["checkpoints"],
-    ["configuration_tidar"],
     ["engine"],
     ["runners"],
     ["drafting", "objective"],
     ["drafter"],
     ["backbone"],
+    ["configuration_tidar"],
     ["layout", "checks", "internals", "namespace"],
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}

@@ -43,9 +43,9 @@ def test_transformers_calls_each_override(tmp_path, monkeypatch, name):
     assert calls
 
 
+@pytest.mark.filterwarnings("error")
 def test_what_we_override_exists():
-    assert internals.overrides_of_nothing() == []
-    assert "_upload_modified_files(" in inspect.getsource(PreTrainedModel.save_pretrained)
+    internals.warn_of_lost_overrides()
     for name in ("_supports_sdpa", "_supports_flex_attn", "_auto_class"):
         assert hasattr(PreTrainedModel, name)
     ours, stock = (
@@ -95,7 +95,7 @@ def test_a_generation_config_keeps_our_entries(tmp_path):
     config = stock_model().generation_config
     assert config._from_model_config
     config.drafting = "off"
-    internals.keep_own_entries(config)
+    internals.keep_custom_options(config)
     config.save_pretrained(tmp_path)
     assert GenerationConfig.from_pretrained(tmp_path).drafting == "off"
 

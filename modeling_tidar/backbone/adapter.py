@@ -1,28 +1,19 @@
 """`Backbone`: a stock causal LM, as the rest of the package sees it."""
 
-import contextlib
 import inspect
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from ..layout import Layout
-from .attention_masks import ATTENTION_IN, RECURRENT, AttentionMasks, attention_masks, layer_kinds
-from .mixers import obstacle_in_mixers
+from .attention_masks import RECURRENT, AttentionMasks, attention_masks, layer_kinds
 from .output_head import OutputHead
 from .positions import Positions
 from .view import projection_groups
-
-UNKNOWN_LAYERS = "its {} layers cannot follow a tree-shaped attention mask"
-
-
-def other_layer_types(config: PreTrainedConfig) -> list[str]:
-    """Returns the kinds of layer in a config that we make no attention mask for, such as indexed attention."""
-    return sorted(layer_kinds(config) - ATTENTION_IN.keys())
 
 
 class Backbone:
@@ -130,28 +121,3 @@ class Backbone:
     def router_loss_weight(self) -> float:
         stock: Any = self.stock
         return stock.router_aux_loss_coef
-
-    def obstacle(self) -> str | None:
-        """Returns why this model cannot be a backbone, where its config tells. The probe finds the other reasons."""
-        if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-            return "AutoModelForCausalLM does not know its config, so a checkpoint would not load"
-        if kinds := other_layer_types(self.config):
-            return UNKNOWN_LAYERS.format(kinds[0])
-        return obstacle_in_mixers(self.decoder) if self.is_recurrent else None
-
-    @property
-    def local_window(self) -> int:
-        """How many slots a layer with local attention, as in GPT-Neo, looks back. 0 without such layers."""
-        return getattr(self.config, "window_size", None) or 0
-
-    @contextlib.contextmanager
-    def short_sliding_window(self) -> Iterator[None]:
-        """Shortens the sliding window, if there is one, so that a few tokens show how the backbone applies it."""
-        window = vars(self.config).get("sliding_window")
-        try:
-            if window:
-                self.config.sliding_window = 2
-            yield
-        finally:
-            if window:
-                self.config.sliding_window = window

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
-from transformers import Cache
 
 from .chains import Chains, Point, State
 
@@ -17,16 +16,6 @@ _PIECE = 128  # The most tokens whose states are all held at once.
 def mixers_of(decoder: nn.Module) -> list[str]:
     """Returns their names. Each of them starts with a convolution along the text."""
     return [name for name, module in decoder.named_modules() if nn.Conv1d in map(type, module.children())]
-
-
-def obstacle_in_mixers(decoder: nn.Module) -> str | None:
-    if not hasattr(Cache, "get_recurrent_states_to_keep") or not hasattr(Cache, "get_conv_state"):
-        return "its recurrent or convolutional layers need Transformers 5.27 or newer, which can roll them back"
-    if not (names := mixers_of(decoder)):
-        return "its recurrent layers keep their state in a way of their own"
-    if any(hasattr(decoder.get_submodule(names[0]), name) for name in ("dt_proj", "dt_proj_weight")):
-        return "Transformers' scan for the first Mamba cannot read several tokens from a given state"
-    return None
 
 
 class _Memory:

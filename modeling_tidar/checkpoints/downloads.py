@@ -1,46 +1,100 @@
-"""Fetches files from a folder or the Hub, and tells a refusal from a file that is not there."""
+"""Fetches files from a folder or the Hub, and tells a refusal or an outage from a file that is not there."""
 
 import contextlib
 import os
+import posixpath
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
+from huggingface_hub import file_exists, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+WHOLE_MODEL = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)
 
 
 def place_in(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Returns the `revision` and the `subfolder` that `values` give, under these names after `prefix`."""
-    return {name: own for name in ("revision", "subfolder") if (own := values.get(prefix + name))}
+    return {name: value for name in ("revision", "subfolder") if (value := values.get(prefix + name))}
 
 
-def _refusal(error: BaseException | None) -> HfHubHTTPError | None:
-    while error is not None and not (isinstance(error, HfHubHTTPError) and error.response.status_code == 403):
-        error = error.__cause__ or error.__context__
-    return error
+def hub_options_in(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns those of `values` that hold for a download from any repository."""
+    names = ("token", "cache_dir", "local_files_only", "force_download")
+    return {name: values[name] for name in names if values.get(name) is not None}
+
+
+def _refusal(place: object, error: BaseException | None) -> OSError | None:
+    """Returns the error to raise if `error` came of a refusal or an outage. The Hub sends 401 and 404 for "missing"."""
+    advice = "Try again later, or set HF_HUB_OFFLINE=1 to use only the cache."
+    outage = None
+    while error is not None and not isinstance(error, OfflineModeIsEnabled):
+        if isinstance(error, HfHubHTTPError) and (status := error.response.status_code) not in (401, 404):
+            answer = f"{str(place)!r} ({status}: {error.server_message or error.response.reason_phrase})"
+            if status == 403:
+                return PermissionError(f"The Hub refused access to {answer}. Check that your token may read it.")
+            return ConnectionError(f"The Hub did not serve {answer}. {advice}")
+        if isinstance(error, LocalEntryNotFoundError) and error.__cause__:
+            outage = ConnectionError(f"Cannot reach the Hub for {str(place)!r}: {error.__cause__}. {advice}")
+        error = error.__cause__
+    return None if error else outage
 
 
 @contextlib.contextmanager
 def naming_refusals(place: object) -> Iterator[None]:
-    """Reports a 403 as one. The Hub's client reports it as a failure to connect."""
+    """Raises `PermissionError` for a 403 and `ConnectionError` for an outage. The Hub's client says "not found"."""
     try:
         yield
-    except (OSError, HfHubHTTPError) as error:
-        if isinstance(error, PermissionError) or (refusal := _refusal(error)) is None:
+    except (OSError, ValueError) as error:
+        if type(error) in (PermissionError, ConnectionError) or (refusal := _refusal(place, error)) is None:
             raise
-        reason = f": {refusal.server_message}" if refusal.server_message else ""
-        raise PermissionError(
-            f"The Hub refused access to {str(place)!r} (403 Forbidden{reason}). Check that your token may read it."
-        ) from error
+        raise refusal from error
 
 
-def find_file(place: str | os.PathLike[str], name: str, subfolder: str | None = None, **hub: Any) -> str | None:
-    """Returns the local path of a file in a folder or a Hub repository, or None if it has no such file at hand."""
+def _is_unknown(place: str | os.PathLike[str], path: str, hub: Mapping[str, Any]) -> bool:
+    """Whether the cache neither holds a repository's file nor knows that there is none."""
+    return try_to_load_from_cache(str(place), path, hub.get("cache_dir"), hub.get("revision")) is None
+
+
+def find_file(place: str | os.PathLike[str], *names: str, subfolder: str | None = None, **hub: Any) -> str | None:
+    """Returns the local path of the first of these files that a folder or a Hub repository has.
+
+    None means that there is none, or none in the cache when offline. It never stands for an outage.
+    """
+    paths, outage = [posixpath.join(subfolder or "", name) for name in names], None
     if os.path.isdir(place):
-        return path if os.path.isfile(path := os.path.join(place, subfolder or "", name)) else None
-    hub.pop("proxies", None)
+        return next(filter(os.path.isfile, (os.path.join(place, path) for path in paths)), None)
+    for path in paths:
+        try:
+            with contextlib.suppress(EntryNotFoundError), naming_refusals(place):
+                return hf_hub_download(str(place), path, **hub)
+        except ConnectionError as error:
+            outage = error if hub.get("force_download") or _is_unknown(place, path, hub) else outage
+    if outage:
+        raise outage
+    return None
+
+
+@contextlib.contextmanager
+def loading(place: str | os.PathLike[str], optional: tuple[str, ...], options: Mapping[str, Any]) -> Iterator[None]:
+    """Surrounds a stock `from_pretrained`, which takes a refused file for a missing one, and raises the refusal.
+
+    That call fails without the weights. It goes on in silence without the `optional` files.
+    """
+
+    def ask_for(names: tuple[str, ...]) -> None:
+        for path in (posixpath.join(options.get("subfolder") or "", name) for name in names):
+            try:
+                if not (os.path.exists(place) or options.get("local_files_only")) and _is_unknown(place, path, options):
+                    file_exists(str(place), path, revision=options.get("revision"), token=options.get("token"))
+            except Exception as error:  # Without any network the cache decides, as it does in Transformers.
+                if refusal := _refusal(place, error):
+                    raise refusal from error
+
     try:
         with naming_refusals(place):
-            return hf_hub_download(str(place), name, subfolder=subfolder or None, **hub)
-    except EntryNotFoundError:
-        return None
+            yield
+    except (OSError, ValueError):
+        ask_for((*WHOLE_MODEL, *optional))
+        raise
+    ask_for(optional)

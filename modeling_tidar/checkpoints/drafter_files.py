@@ -1,46 +1,33 @@
-"""Saves, pushes and reads a drafter without its backbone's weights."""
+"""Saves and reads a drafter without its backbone's weights, and finds that backbone."""
 
 import copy
 import json
 import os
 import re
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import HfApi
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
-from transformers.utils.hub import create_and_tag_model_card
+from transformers.utils import cached_file
 
 from ..backbone.adapter import Backbone
 from ..backbone.fingerprint import has_other_weights
-from ..configuration_tidar import TiDARConfig
+from ..configuration_tidar import SETTING_NAMES, TiDARConfig
 from ..drafter.weights import Drafter, MaskLoRAs, first_not_finite
-from .card import fill_card, hide_local_paths
-from .downloads import find_file, naming_refusals
+from .conversion import check_saved_config
+from .downloads import WHOLE_MODEL, find_file, naming_refusals, place_in
+from .publishing import DRAFTER_WEIGHTS
+from .saving import replacing
 
 DRAFTER_SUBFOLDER = "drafter"  # Where a stock model keeps its drafter, for vLLM.
-_WEIGHTS_NAME = "drafter.safetensors"
 _SCALE = ".scale"
-# The settings that decide which weights a drafter has.
-_SHAPE = ("block_size", "drafter_rank", "previous_token_head")
-_TRAINING = (
-    "alpha",
-    "freeze_backbone",
-    "distillation",
-    "num_anchors",
-    "slot_weights",
-    "loss_chunk_size",
-    "head_reach",
-    "loss_vocabulary",
-)
+_SHAPE = ("block_size", "drafter_rank", "previous_token_head")  # They decide which weights a drafter has.
 _SIZES = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads")
 
 
@@ -54,7 +41,7 @@ class SavedDrafter:
 
     def settings(self, given: dict[str, Any]) -> dict[str, Any]:
         """Returns the drafter's settings, overridden by those `given`."""
-        saved = {name: getattr(self.config, name) for name in _SHAPE + _TRAINING}
+        saved = {name: getattr(self.config, name) for name in SETTING_NAMES if name not in ("d_input", "training_mask")}
         for name in _SHAPE:
             if given.get(name, saved[name]) != saved[name]:
                 raise ValueError(f"The drafter {self.source!r} has {name}={saved[name]}, got {given[name]!r}.")
@@ -65,23 +52,21 @@ class SavedDrafter:
         check_sizes(self.source, self.config, backbone.config)
         if is_strict and has_other_weights(backbone, self.config.backbone_fingerprint or []):
             raise ValueError(
-                f"{_refusal(self.source, backbone.config)}: one with the same sizes and other weights. For a "
-                "fine-tuned or quantized copy of its own, pass strict_drafter=False, or --no-strict-drafter to the "
-                "command."
+                f"{_misfit(self.source, backbone.config)}: one with the same sizes and other weights. For a fine-tuned "
+                "or quantized copy of that, pass strict_drafter=False, or --no-strict-drafter to the command."
             )
 
     def named_weights(self) -> dict[str, Tensor]:
-        """Returns the weights under today's names, for a reader that has no backbone."""
+        """Returns the weights under their names in the present format, for a reader that has no backbone."""
         if not any(re.match(r"updates\.\d+\.", name) for name in self.weights):
             return self.weights
         with torch.device("meta"):
-            updates = MaskLoRAs(Backbone(AutoModelForCausalLM.from_config(self.config.text_config)), rank=1)
-        renames = updates.match_names({name.removeprefix("updates.") for name in self.weights})
-        renames = {f"updates.{old}": f"updates.{new}" for old, new in renames.items()}
+            loras = MaskLoRAs(Backbone(AutoModelForCausalLM.from_config(self.config.text_config)), rank=1)
+        renames = loras.renames(self.weights)
         return {renames.get(name, name): weight for name, weight in self.weights.items()}
 
 
-def _refusal(source: str, backbone: PreTrainedConfig) -> str:
+def _misfit(source: str, backbone: PreTrainedConfig) -> str:
     return f"The drafter {source!r} was made for another backbone than {backbone.name_or_path or 'this'}"
 
 
@@ -89,13 +74,13 @@ def check_sizes(source: str, drafter: TiDARConfig, backbone: PreTrainedConfig) -
     for name in _SIZES:
         made_for, found = getattr(drafter.text_config, name), getattr(backbone, name)
         if made_for != found:
-            raise ValueError(f"{_refusal(source, backbone)}: one with {name}={made_for!r}, not {found!r}.")
+            raise ValueError(f"{_misfit(source, backbone)}: one with {name}={made_for!r}, not {found!r}.")
 
 
-def write_drafter(config: TiDARConfig, drafter: Drafter, folder: str | os.PathLike[str], int8: bool) -> None:
+def write_drafter(config: TiDARConfig, drafter: Drafter, folder: Path, int8: bool) -> None:
     if not config.freeze_backbone or config.d_input:
         raise ValueError("Only a drafter with freeze_backbone=True and no d_input works alone. Use save_pretrained.")
-    if any((Path(folder) / name).exists() for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)):
+    if any((folder / name).exists() for name in WHOLE_MODEL):
         raise FileExistsError(f"{folder} holds a whole model, whose config.json the drafter's would replace.")
     weights = {name: weight.cpu().contiguous() for name, weight in drafter.state_dict().items()}
     if int8:
@@ -104,26 +89,11 @@ def write_drafter(config: TiDARConfig, drafter: Drafter, folder: str | os.PathLi
             side = int(weights[name].shape[1] > weights[name].shape[0])
             scale = weights[name].float().abs().amax(side, keepdim=True).clamp(min=1e-12) / 127
             weights |= {name: (weights[name] / scale).round().to(torch.int8), name + _SCALE: scale}
-    Path(folder).mkdir(parents=True, exist_ok=True)
     config = copy.deepcopy(config)
     vars(config).pop("auto_map", None)  # It names code, which only a checkpoint has.
-    config.to_json_file(Path(folder) / "config.json")
-    save_file(weights, Path(folder) / _WEIGHTS_NAME, metadata={"format": "pt"})
-
-
-def push_drafter(
-    save: Callable[[str], None], config: TiDARConfig, repo_id: str, private: bool | None, token: str | None
-) -> str:
-    api = HfApi(token=token)
-    with tempfile.TemporaryDirectory() as folder:
-        save(folder)
-        hide_local_paths(Path(folder) / "config.json")
-        repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
-        if any(api.file_exists(repo_id, name) for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)):
-            raise FileExistsError(f"{repo_id} holds a whole model, whose config.json the drafter's would replace.")
-        create_and_tag_model_card(repo_id, ["tidar"], token=token).save(card := Path(folder) / "README.md")
-        fill_card(card, config, repo_id, drafter_alone=True)
-        return api.upload_folder(repo_id=repo_id, folder_path=folder, commit_message="Upload drafter").commit_url
+    with replacing(folder, rf"config\.json|{DRAFTER_WEIGHTS}") as staging:
+        config.to_json_file(staging / "config.json")
+        save_file(weights, staging / DRAFTER_WEIGHTS, metadata={"format": "pt"})
 
 
 def _bundled() -> dict[Path, dict[str, Any]]:
@@ -147,10 +117,13 @@ def _bundled_for(backbone: dict[str, Any]) -> Path:
 
 def is_drafter_alone(place: str | os.PathLike[str], **hub: Any) -> bool:
     """Whether a folder or a repository holds what `write_drafter` wrote, and no whole model."""
-    has_drafter = find_file(place, _WEIGHTS_NAME, **hub)
-    return bool(has_drafter) and not any(
-        find_file(place, name, **hub) for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)
-    )
+    try:
+        return bool(find_file(place, DRAFTER_WEIGHTS, **hub)) and not find_file(place, *WHOLE_MODEL, **hub)
+    except ConnectionError:
+        cached = hub | {"local_files_only": True}
+        if hub.get("force_download") or not find_file(place, DRAFTER_WEIGHTS, *WHOLE_MODEL, **cached):
+            raise
+        return is_drafter_alone(place, **cached)
 
 
 def find_drafter(
@@ -171,17 +144,40 @@ def find_drafter(
     return place, config
 
 
+def find_backbone(source: str | os.PathLike[str], config: TiDARConfig, **hub: Any) -> tuple[str, dict[str, str]]:
+    """Returns the name of a drafter's backbone, and its `revision` and `subfolder` if it has any."""
+    saved: Any = config.backbone_source or {"name": config.text_config.name_or_path}
+    advice = f"Name it: from_backbone(BACKBONE, drafter={str(source)!r}), or --model BACKBONE --drafter {source}."
+    if not (isinstance(saved, dict) and saved.get("name") and all(isinstance(value, str) for value in saved.values())):
+        raise ValueError(f"The drafter {str(source)!r} does not say where its backbone is. {advice}")
+    # A mirror or a cache may lack the commit. The fingerprint tells whether the newest one has the same weights.
+    for place in (place_in(saved), place_in(saved | {"revision": None})):
+        try:
+            if check_saved_config(saved["name"], **hub, **place).get("model_type") not in (None, config.model_type):
+                return saved["name"], place
+            reason = "it is no stock model"
+        except (PermissionError, ConnectionError):
+            raise
+        except (OSError, ValueError) as error:
+            reason = str(error).strip().partition("\n")[0].rstrip(".")
+    raise FileNotFoundError(
+        f"Cannot find {saved['name']!r}, the backbone of the drafter {str(source)!r}: {reason}. {advice}"
+    )
+
+
 def read_drafter(source: str | os.PathLike[str], backbone: Callable[[], dict[str, Any]], **hub: Any) -> SavedDrafter:
     """Reads what `write_drafter` wrote, or the drafter inside a whole checkpoint. It takes what `find_drafter` does."""
     place, config = find_drafter(source, backbone, **hub)
+    if not (path := find_file(place, *([DRAFTER_WEIGHTS] if is_drafter_alone(place, **hub) else WHOLE_MODEL), **hub)):
+        raise FileNotFoundError(f"{str(source)!r} has neither {DRAFTER_WEIGHTS} nor the weights of a whole model.")
     with naming_refusals(source):
-        weights = _read_weights(place, hub)
+        weights = _dequantized(load_file(path)) if path.endswith(DRAFTER_WEIGHTS) else _in_checkpoint(place, path, hub)
     if name := first_not_finite(weights):
         raise ValueError(f"The drafter {str(source)!r} is damaged: {name} holds values that are not finite.")
     return SavedDrafter(str(source), config, weights)
 
 
-def _without_scales(stored: dict[str, Tensor]) -> dict[str, Tensor]:
+def _dequantized(stored: dict[str, Tensor]) -> dict[str, Tensor]:
     """Multiplies 8-bit weights by their scales, into one piece of memory. Many small ones would stay in the heap."""
     weights = {name: weight for name, weight in stored.items() if not name.endswith(_SCALE)}
     sizes = {name: weight.numel() for name, weight in weights.items() if name + _SCALE in stored}
@@ -191,16 +187,13 @@ def _without_scales(stored: dict[str, Tensor]) -> dict[str, Tensor]:
     return weights
 
 
-def _read_weights(place: str, hub: dict[str, Any]) -> dict[str, Tensor]:
-    if path := find_file(place, _WEIGHTS_NAME, **hub):
-        return _without_scales(load_file(path))
-    shards = {SAFE_WEIGHTS_NAME}
-    if index := find_file(place, SAFE_WEIGHTS_INDEX_NAME, **hub):
-        weight_map = json.loads(Path(index).read_bytes())["weight_map"]
-        shards = {shard for name, shard in weight_map.items() if name.startswith("drafter.")}
-    weights: dict[str, Tensor] = {}
-    for shard in shards:
-        with safe_open(cached_file(place, shard, **hub), "pt") as file:
-            names = [name for name in list(file.keys()) if name.startswith("drafter.")]
-            weights |= {name.removeprefix("drafter."): file.get_tensor(name) for name in names}
-    return weights
+def _in_checkpoint(place: str, path: str, hub: dict[str, Any]) -> dict[str, Tensor]:
+    """Reads the drafter's tensors from a checkpoint. `path` is its one file of weights, or the index of its shards."""
+    shards: set[Any] = {path}
+    if path.endswith(".json"):
+        weight_map = json.loads(Path(path).read_bytes())["weight_map"]
+        needed = {shard for name, shard in weight_map.items() if name.startswith("drafter.")}
+        shards = {cached_file(place, shard, **hub) for shard in needed}
+    files = [safe_open(shard, "pt") for shard in shards]
+    names = [(file, name) for file in files for name in list(file.keys()) if name.startswith("drafter.")]
+    return {name.removeprefix("drafter."): file.get_tensor(name) for file, name in names}

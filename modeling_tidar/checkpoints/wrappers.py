@@ -1,7 +1,5 @@
 """Takes the stock causal LM out of a multimodal model, or out from under a PEFT adapter."""
 
-import importlib
-import inspect
 import json
 import os
 import warnings
@@ -13,31 +11,14 @@ import torch
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
-from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, is_peft_available
 
 from ..backbone.adapter import Backbone
 from ..internals import forget_adapter
 from ..runners.probe import differ
 from .downloads import find_file
 
-_ADAPTED = "base_model.model."
 _QUANTIZED = ("hf_quantizer", "is_quantized", "quantization_method", "is_loaded_in_4bit", "is_loaded_in_8bit")
-_NOT_TEXT = ("pixel_values", "input_features", "image_", "video_", "audio_")
-
-
-def check_text_only(inputs: dict[str, Any]) -> None:
-    for name, value in inputs.items():
-        if name.startswith(_NOT_TEXT) and value is not None:
-            raise ValueError(f"A TiDAR model reads only text, and was given {name}. Use the stock model for that.")
-
-
-def drop_token_types(backbone: nn.Module, inputs: dict[str, Any]) -> None:
-    """A multimodal model's processor marks each token as text, which the language model has no use for."""
-    for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
-        if name not in inspect.signature(backbone.forward).parameters and (
-            inputs[name] is None or not inputs[name].any()
-        ):
-            del inputs[name]
 
 
 def say_left_out(model_type: str, parts: Iterable[str]) -> None:
@@ -90,9 +71,10 @@ def language_model_of(whole: Any) -> PreTrainedModel:
 def base_of_adapter(name: str | os.PathLike[str], **hub: Any) -> tuple[str, dict[str, str]] | None:
     """If a folder or repository holds a PEFT adapter and no model, returns its base model and that one's `revision`."""
     try:
-        if find_file(name, CONFIG_NAME, **hub) or not (path := find_file(name, ADAPTER_CONFIG_NAME, **hub)):
-            return None
-    except (HfHubHTTPError, HFValidationError):  # Loading it is going to say so.
+        path = find_file(name, CONFIG_NAME, ADAPTER_CONFIG_NAME, **hub)
+    except (HfHubHTTPError, HFValidationError):  # It names nothing, and loading it is going to say so.
+        return None
+    if path is None or not path.endswith(ADAPTER_CONFIG_NAME):
         return None
     settings = json.loads(Path(path).read_bytes())
     if not (base := settings.get("base_model_name_or_path")) or str(base) == str(name):
@@ -100,49 +82,18 @@ def base_of_adapter(name: str | os.PathLike[str], **hub: Any) -> tuple[str, dict
     return base, {"revision": settings["revision"]} if settings.get("revision") else {}
 
 
-def with_tokenizer(name: str, place: dict[str, str]) -> tuple[str, dict[str, str]]:
-    """Returns where a model's tokenizer is. An adapter that has none uses its base model's."""
-    base = base_of_adapter(name, **place)
-    return base if base and not find_file(name, "tokenizer_config.json", **place) else (name, place)
-
-
 def with_adapter(base: nn.Module, name: str | os.PathLike[str], **hub: Any) -> nn.Module:
     """Returns the `PeftModel`. A tensor of the adapter that finds no place is an error."""
-    try:
-        peft = importlib.import_module("peft")  # The code in a checkpoint must load without it.
-    except ImportError:
-        raise ImportError(f"{str(name)!r} is an adapter, which needs the package peft.") from None
+    if not is_peft_available():
+        raise ImportError(f"{str(name)!r} is an adapter, which needs the package peft.")
+    from peft import PeftModel
+
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
         try:
-            return peft.PeftModel.from_pretrained(base, str(name), **hub)
+            return PeftModel.from_pretrained(base, str(name), **hub)
         except UserWarning as error:
             raise ValueError(f"The adapter {str(name)!r} does not fit its base model: {error!s:.300}") from None
-
-
-def renames_of_stock_adapter(backbone: nn.Module, saved: Iterable[str]) -> dict[str, str]:
-    """Returns the name within a TiDAR model for each tensor of an adapter of the stock model, multimodal or not."""
-    stock = tuple(f"{_ADAPTED}{name}." for name, _ in backbone.named_children())
-    names = {name: name.replace(".language_model.", ".", 1) for name in saved}
-    return {
-        old: new.replace(_ADAPTED, f"{_ADAPTED}backbone.", 1) for old, new in names.items() if new.startswith(stock)
-    }
-
-
-def merge_injected(stock: Any) -> Any:
-    """Merges an adapter that Transformers has loaded into a model. A checkpoint would not hold its layers."""
-    if vars(stock).pop("peft_config", None):
-        for name, layer in reversed(list(stock.named_modules())):
-            if hasattr(layer, "unload_and_optionally_merge_module"):
-                merged_layer = layer.unload_and_optionally_merge_module(
-                    merge=True, safe_merge=False, adapter_names=None
-                )
-                stock.set_submodule(name, merged_layer)
-            elif hasattr(layer, "merge") and hasattr(layer, "get_base_layer"):
-                layer.merge()
-                stock.set_submodule(name, layer.get_base_layer())
-        forget_adapter(stock)
-    return stock
 
 
 def is_peft_model(model: object) -> bool:
@@ -150,9 +101,17 @@ def is_peft_model(model: object) -> bool:
 
 
 def merged(model: Any) -> PreTrainedModel:
-    """Returns the stock model with the adapter in its weights."""
-    if model.active_peft_config.is_prompt_learning:
-        raise ValueError("An adapter that learns a prompt cannot be merged into a backbone.")
-    stock = model.merge_and_unload()
-    vars(stock).pop("peft_config", None)
-    return stock
+    """Returns the stock model, with the adapter of a `PeftModel`, or one that Transformers loaded, in its weights."""
+    if is_peft_model(model):
+        if model.active_peft_config.is_prompt_learning:
+            raise ValueError("An adapter that learns a prompt cannot be merged into a backbone.")
+        model = model.merge_and_unload()
+    if vars(model).pop("peft_config", None):
+        for name, layer in reversed(list(model.named_modules())):
+            if unload := getattr(layer, "unload_and_optionally_merge_module", None):
+                model.set_submodule(name, unload(merge=True, safe_merge=False, adapter_names=None))
+            elif hasattr(layer, "merge") and hasattr(layer, "get_base_layer"):
+                layer.merge()
+                model.set_submodule(name, layer.get_base_layer())
+        forget_adapter(model)
+    return model

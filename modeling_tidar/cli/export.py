@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 from ..checkpoints.drafter_files import DRAFTER_SUBFOLDER
+from ..checkpoints.saving import STAGING, replacing
 from ..configuration_tidar import TiDARConfig
 from ..packaged.model import TiDARForCausalLM
 from .models import Commands, load_tokenizer, read_config
@@ -28,7 +29,7 @@ def add_to(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     folder = Path(args.folder)
-    if folder.exists() and any(folder.iterdir()):
+    if folder.exists() and any(path.name != STAGING for path in folder.iterdir()):
         raise FileExistsError(f"{folder} is not empty.")
     if args.int8 and not (args.drafter or args.vllm):
         raise ValueError("--int8 goes with --drafter or --vllm.")
@@ -39,12 +40,15 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("vLLM cannot run a model with d_input.")
     if args.drafter:
         model.save_drafter(folder, int8=args.int8)
-    else:
-        load_tokenizer(args).save_pretrained(folder)
-        model.to_backbone().save_pretrained(folder)
-    print(f"Saved the {'drafter' if args.drafter else 'stock model and its tokenizer'} in {folder}")
+        print(f"Saved the drafter in {folder}")
+        return
+    with replacing(folder, r"config\.json") as staging:
+        load_tokenizer(args).save_pretrained(staging)
+        model.to_backbone().save_pretrained(staging)
+        if args.vllm:
+            # From here on it is the drafter of a fixed model: the one that was just written.
+            model.config.freeze_backbone, model.config.backbone_source = True, {"name": str(folder.resolve())}
+            model.save_drafter(staging / DRAFTER_SUBFOLDER, int8=args.int8)
+    print(f"Saved the stock model and its tokenizer in {folder}")
     if args.vllm:
-        # From here on it is the drafter of a fixed model: the one that was just written.
-        model.config.freeze_backbone, model.config.backbone_source = True, {"name": str(folder.resolve())}
-        model.save_drafter(folder / DRAFTER_SUBFOLDER, int8=args.int8)
         print(shlex.join(["vllm", "serve", str(folder), "--speculative-config", '{"method": "tidar"}']))

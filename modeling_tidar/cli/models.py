@@ -11,16 +11,14 @@ from typing import Any, Protocol
 import torch
 from transformers import (
     AutoConfig,
-    AutoTokenizer,
     PreTrainedConfig,
     PreTrainedTokenizerBase,
 )
 
-from ..checkpoints.alone import find_backbone
-from ..checkpoints.conversion import check_saved_config
+from ..checkpoints.conversion import check_saved_config, tokenizer_of
 from ..checkpoints.downloads import place_in
-from ..checkpoints.drafter_files import bundled_backbones, is_drafter_alone
-from ..checkpoints.wrappers import base_of_adapter, with_tokenizer
+from ..checkpoints.drafter_files import bundled_backbones, find_backbone, is_drafter_alone
+from ..checkpoints.wrappers import base_of_adapter
 from ..checks import check_number
 from ..configuration_tidar import TiDARConfig
 from ..drafting.options import LAYOUTS, Options
@@ -119,7 +117,8 @@ def read_config(name: str, **place: Any) -> PreTrainedConfig:
     try:
         check_saved_config(name, **place)
     except OSError as error:
-        if isinstance(error, PermissionError) or path.is_dir() or len(path.parts) == 1 or not path.parent.is_dir():
+        is_refused = isinstance(error, PermissionError | ConnectionError)
+        if is_refused or path.is_dir() or len(path.parts) == 1 or not path.parent.is_dir():
             raise
         raise FileNotFoundError(f"No such folder: {name}. The Hub has no such model at hand either.") from error
     name, place = base_of_adapter(name, **place) or (name, place)
@@ -135,8 +134,8 @@ def backbone_of(args: argparse.Namespace) -> tuple[str, dict[str, str]]:
 
 
 def load_tokenizer(args: argparse.Namespace) -> PreTrainedTokenizerBase:
-    name, place = with_tokenizer(*backbone_of(args))
-    tokenizer = AutoTokenizer.from_pretrained(name, **place)
+    name, place = backbone_of(args)
+    tokenizer = tokenizer_of(name, place)
     if not tokenizer("a", add_special_tokens=False)["input_ids"]:
         raise FileNotFoundError(f"{name} holds no tokenizer.")
     return tokenizer

@@ -29,12 +29,10 @@ def _attend(
     return output.view(rows, heads, slots, -1).transpose(1, 2).contiguous(), None
 
 
-AttentionInterface.register(_NAME, _attend)
-
-
 def attend_by_products(view: nn.Module, decoder: PreTrainedModel) -> None:
     """Makes a view of `decoder` use this attention in place of SDPA. Modules that the two share stay as they are."""
     if attention_of(decoder.config) == "sdpa" and decoder.is_backend_compatible():
+        AttentionInterface.register(_NAME, _attend)
         config, shared = copy.copy(decoder.config), set(decoder.modules())
         set_attention(config, _NAME)
         for module in view.modules():

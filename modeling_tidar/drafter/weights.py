@@ -15,7 +15,7 @@ from ..backbone.adapter import Backbone
 from ..backbone.view import shape_of
 
 # The name of an update's tensor in any file: first what leads to the `MaskLoRAs`, then its name there.
-_UPDATE_NAME = r"((?:(?:.*\.)?drafter\.(?:original_module\.|modules_to_save\.[^.]+\.)?)?updates\.)(.+)"
+_LORA_NAME = r"((?:(?:.*\.)?drafter\.(?:original_module\.|modules_to_save\.[^.]+\.)?)?updates\.)(.+)"
 
 
 @dataclass(frozen=True)
@@ -81,12 +81,15 @@ class MaskLoRAs(nn.Module):
             updates.append(LoRA(down, up, [self.outputs[name] for name in group]))
         return updates
 
-    def match_names(self, saved: Collection[str]) -> dict[str, str]:
+    def renames(self, saved: Collection[str]) -> dict[str, str]:
         """Prepares to load tensors with the `saved` names, and returns the present name of each that has another.
 
-        Format 1 named an update by its position: "3.down". Format 2 lists a group's layers in the order of the rows
-        of `up`. Where that is not the order of the backbone's modules, this module takes on the saved order.
+        The names may be those in a drafter's file, a checkpoint or an adapter. Format 1 named a LoRA by its position:
+        "3.down". Later formats list a group's layers in the order of the rows of `up`. Where that is not the order of
+        the backbone's modules, this module takes on the saved order.
         """
+        parts = [found.groups() for name in saved if (found := re.fullmatch(_LORA_NAME, name))]
+        saved = {name for _, name in parts}
         weights = list(self.named_parameters())
         groups = [
             next((order for order in itertools.permutations(group) if _names_of(order)[1] in saved), group)
@@ -99,7 +102,7 @@ class MaskLoRAs(nn.Module):
                 delattr(self, old)
                 self.register_parameter(name, weight)
         by_position = {f"{index // 2}.{name.rpartition('-')[2]}": name for index, name in enumerate(names)}
-        return {name: by_position[name] for name in saved if name in by_position}
+        return {prefix + old: prefix + by_position[old] for prefix, old in parts if old in by_position}
 
 
 class PreviousTokenHead(nn.Module):
@@ -158,7 +161,7 @@ class Drafter(nn.Module):
 
     def _sampled(self) -> list[float] | None:
         weight = self.mask_embeddings.weight
-        return None if weight.is_meta or hasattr(weight, "device_mesh") else weight[-1, :16].bfloat16().tolist()
+        return weight[-1, :16].bfloat16().tolist() if is_at_hand(weight) else None
 
     def mark_untrained(self) -> None:
         self._first_sample = self._sampled()
@@ -175,22 +178,17 @@ class Drafter(nn.Module):
         masks = self.mask_embeddings(torch.arange(self.block_size, device=tokens.device))
         return torch.cat([tokens, masks.to(tokens).repeat(len(tokens), blocks, 1)], dim=1)
 
-    def renames(self, saved: Collection[str]) -> dict[str, str]:
-        """Prepares to load tensors with the `saved` names, and returns the present name of each that has another.
-
-        The names may be those in a drafter's own file, in a checkpoint or in an adapter.
-        """
-        parts = [found.groups() for name in saved if (found := re.fullmatch(_UPDATE_NAME, name))]
-        present = self.updates.match_names({own for _, own in parts})
-        return {prefix + own: prefix + present[own] for prefix, own in parts if own in present}
-
 
 def _rename_before_loading(drafter: Drafter, tensors: dict[str, Tensor], prefix: str, *_: object) -> None:
     """Lets `load_state_dict` take older names. Trainer resumes without `strict`, and would pass over them."""
-    prefix += "updates."
-    renames = drafter.updates.match_names({name.removeprefix(prefix) for name in tensors if name.startswith(prefix)})
-    for old, new in renames.items():
+    saved = [name.removeprefix(prefix) for name in tensors if name.startswith(prefix)]
+    for old, new in drafter.updates.renames(saved).items():
         tensors[prefix + new] = tensors.pop(prefix + old)
+
+
+def is_at_hand(weight: Tensor) -> bool:
+    """Whether a weight can be read. An offloaded one cannot, and a sharded one would wait for the other processes."""
+    return not (weight.is_meta or hasattr(weight, "device_mesh"))
 
 
 def first_not_finite(tensors: dict[str, Tensor]) -> str | None:

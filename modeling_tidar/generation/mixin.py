@@ -22,7 +22,7 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 from transformers.generation.streamers import BaseStreamer
 
 from ..backbone.stock_cache import extend_cache
-from ..checkpoints.wrappers import check_text_only, drop_token_types
+from ..checks import check_text_only, drop_token_types
 from ..drafter.parts import ModelParts
 from ..drafting.costs import Costs
 from ..drafting.options import Options

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..backbone.positions import Positions
+from ..configuration_tidar import TiDARConfig
 from ..layout import Layout
-from .settings import LossSettings
 
 IGNORE = -100
 
@@ -30,12 +30,12 @@ class Targets:
     weights: Tensor
 
 
-def longest_row(config: LossSettings) -> int:
+def longest_row(config: TiDARConfig) -> int:
     """Returns the most tokens in a training row. Under `full_context` its masks take half of the positions."""
     return Positions.of(config.text_config).limit // (2 if config.training_mask == "full_context" else 1)
 
 
-def _block_starts(config: LossSettings, depth: Tensor, labelled: Tensor, training: bool) -> Tensor:
+def _block_starts(config: TiDARConfig, depth: Tensor, labelled: Tensor, training: bool) -> Tensor:
     """Returns (rows, tokens), true at the first token of each block. `depth` counts from each document's start."""
     if training and config.num_anchors:
         draw = torch.rand(labelled.shape, device=depth.device).masked_fill(~labelled, -1)
@@ -49,7 +49,7 @@ def _block_starts(config: LossSettings, depth: Tensor, labelled: Tensor, trainin
 
 
 def hang_blocks(
-    config: LossSettings, labels: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, training: bool
+    config: TiDARConfig, labels: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, training: bool
 ) -> tuple[Layout, Targets]:
     """Lays out a batch. A document starts wherever `position_ids` do not go up by one."""
     rows, width = labels.shape

@@ -8,8 +8,8 @@ from torch.nn.functional import cross_entropy, nll_loss
 from torch.utils.checkpoint import checkpoint
 
 from ..backbone.output_head import OutputHead
+from ..configuration_tidar import TiDARConfig
 from .blocks import IGNORE, Targets
-from .settings import LossSettings
 
 
 def joint_loss(ar_loss: Tensor, diffusion_loss: Tensor, alpha: float) -> Tensor:
@@ -22,7 +22,7 @@ def label_losses(
     masks: Tensor,
     targets: Targets,
     logits: Tensor | None,
-    config: LossSettings,
+    config: TiDARConfig,
     with_metrics: bool,
     vocabulary: int | None,
 ) -> Tensor:

@@ -9,13 +9,13 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from ..backbone.chains import Chains
 from ..backbone.training_masks import training_masks
+from ..configuration_tidar import TiDARConfig
 from ..drafter.masked_decoder import MaskedDecoder
 from ..drafter.parts import ModelParts
 from ..layout import Layout
 from .blocks import IGNORE, hang_blocks
 from .lines import correct_slots, follow_lines
 from .loss import label_losses
-from .settings import LossSettings
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Scores:
 
 def score(
     model: ModelParts,
-    config: LossSettings,
+    config: TiDARConfig,
     embeds: Tensor,
     attention_mask: Tensor | None,
     position_ids: Tensor | None,

@@ -1,16 +1,53 @@
 """`TiDARForCausalLM`, as the package exports it."""
 
+import contextlib
+import copy
+import functools
+import json
+import os
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from huggingface_hub import CommitInfo
+from huggingface_hub.errors import HfHubHTTPError
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import GENERATION_CONFIG_NAME
+
 from .. import modeling_tidar
+from ..backbone.adapter import Backbone
+from ..checkpoints.conversion import load_backbone, settings_of, source_of
+from ..checkpoints.downloads import hub_options_in, loading, place_in
+from ..checkpoints.drafter_files import find_backbone, find_drafter, is_drafter_alone, read_drafter, write_drafter
+from ..checkpoints.publishing import hide_local_paths, upload
+from ..checkpoints.remote_code import flat_code
+from ..checkpoints.saving import SOURCE_FILE
+from ..checks import check_choice
+from ..configuration_tidar import SETTING_NAMES, SIZE_NAMES, TiDARConfig
+from ..internals import attention_of, mark_initialized
+from ..runners.probe import check_backbone
 from .runners import TunedRunners
+
+# What the Auto classes add to a call. `trust_remote_code` stops here: it was not given for a model that a file names.
+_FROM_AUTO = ("_from_auto", "_commit_hash", "adapter_kwargs", "name_or_path", "trust_remote_code", "proxies")
 
 
 class TiDARForCausalLM(modeling_tidar.TiDARForCausalLM):
     """A causal LM that drafts by diffusion and checks its guesses autoregressively, in one forward.
 
-    It adds the native and the compiled runner to the class that checkpoints carry.
+    To the class that checkpoints carry it adds conversion, drafters without their backbone, cards and faster runners.
     """
 
     _runners_type = TunedRunners
+    _code = staticmethod(flat_code)
+
+    def __init__(self, config: TiDARConfig, _backbone: PreTrainedModel | None = None) -> None:
+        super().__init__(config, _backbone)
+        # Loading builds the model without weights, from a checkpoint that has passed this check before.
+        if _backbone is None and self.backbone.device.type != "meta":
+            check_backbone(self._parts)
 
     @classmethod
     def is_remote_code(cls) -> bool:
@@ -19,3 +56,148 @@ class TiDARForCausalLM(modeling_tidar.TiDARForCausalLM):
     @property
     def _runners(self) -> TunedRunners:
         return super()._runners  # type: ignore[return-value]
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        """Loads a checkpoint as any Transformers model does, or a drafter with the backbone that it was made for."""
+        source, hub, is_drafter = pretrained_model_name_or_path, hub_options_in(kwargs) | place_in(kwargs), False
+        with contextlib.suppress(HfHubHTTPError, ValueError):  # Transformers is going to say that it names nothing.
+            is_drafter = source is not None and is_drafter_alone(source, **hub)
+        if is_drafter:
+            return cls._from_drafter(source, kwargs)
+        with contextlib.nullcontext() if source is None else loading(source, (GENERATION_CONFIG_NAME,), hub):
+            loaded = super().from_pretrained(source, *args, **kwargs)
+        config = (loaded[0] if isinstance(loaded, tuple) else loaded).config
+        if (path := Path(str(source), hub.get("subfolder", ""), SOURCE_FILE)).is_file() and not config.backbone_source:
+            config.backbone_source = json.loads(path.read_bytes())
+        return loaded
+
+    @classmethod
+    def _from_drafter(cls, source: str | os.PathLike[str], kwargs: dict[str, Any]) -> Any:
+        """Does `from_pretrained` for a drafter without its backbone. `revision` and `subfolder` are the drafter's."""
+        if (kwargs.get("adapter_kwargs") or {}).get("_adapter_model_path"):
+            raise ValueError(f"Load the drafter {str(source)!r} first, then the adapter by PeftModel.from_pretrained.")
+        hub, place = hub_options_in(kwargs), place_in(kwargs)
+        config = kwargs.get("config") or find_drafter(source, dict, **hub, **place)[1]
+        name, backbone_place = find_backbone(source, config, **hub)
+        left_out = (*_FROM_AUTO, "config", "revision", "subfolder", "output_loading_info")
+        given = {key: getattr(config, key) for key in SETTING_NAMES}
+        given |= {"attn_implementation": attention_of(config)} if attention_of(config) else {}
+        given |= {key: value for key, value in kwargs.items() if key not in left_out}
+        given |= {f"drafter_{key}": value for key, value in place.items()}
+        model = cls.from_backbone(name, drafter=source, trust_remote_code=False, **given, **backbone_place)
+        nothing: dict[str, set[str]] = {f"{kind}_keys": set() for kind in ("missing", "unexpected", "mismatched")}
+        return (model, nothing | {"error_msgs": []}) if kwargs.get("output_loading_info") else model
+
+    @classmethod
+    def from_backbone(
+        cls,
+        backbone: str | os.PathLike[str] | PreTrainedModel,
+        *,
+        drafter: str | os.PathLike[str] | None = None,
+        drafter_revision: str | None = None,
+        drafter_subfolder: str | None = None,
+        strict_drafter: bool = True,
+        **kwargs: Any,
+    ) -> Self:
+        """Converts a stock causal LM, and returns the result in eval mode.
+
+        Args:
+            backbone: A Hub id, a folder, or a model, which is copied. Of a multimodal model it takes the language
+                model, and a PEFT adapter is merged into its base model.
+            drafter: A folder or Hub id that holds a drafter trained for this backbone, or "bundled".
+            drafter_revision: The branch, tag or commit of the drafter's repository.
+            drafter_subfolder: The drafter's folder within that.
+            strict_drafter: False also takes a drafter that was made for a backbone with other weights, such as the
+                model that this one was fine-tuned or quantized from.
+            kwargs: Arguments of `TiDARConfig`, such as `block_size` and `freeze_backbone`. The others, such as
+                `dtype`, go to the backbone's `from_pretrained`. `token`, `cache_dir`, `local_files_only` and
+                `force_download` hold for the drafter too.
+        """
+        settings = {name: kwargs.pop(name) for name in SETTING_NAMES if name in kwargs}
+        for name in kwargs.keys() & SIZE_NAMES:
+            raise ValueError(f"{name}={kwargs[name]!r} was given beside a backbone, which has its own sizes.")
+        check_choice("strict_drafter", strict_drafter, (True, False))
+        place = place_in({"revision": drafter_revision, "subfolder": drafter_subfolder})
+        if place and drafter in (None, "bundled"):
+            raise ValueError(f"drafter_{min(place)} needs a Hub id or a folder as drafter, got {drafter!r}.")
+        sizes = functools.partial(settings_of, backbone, kwargs)
+        saved = None if drafter is None else read_drafter(drafter, sizes, **place, **hub_options_in(kwargs))
+        settings = settings if saved is None else saved.settings(settings)
+        with warnings.catch_warnings(action="ignore"):
+            TiDARConfig(**settings)  # Refuses a bad setting before the download.
+        stock = load_backbone(backbone, kwargs)
+        if saved is not None:
+            saved.check_made_for(stock, strict_drafter)
+        config = TiDARConfig(stock.config, dtype=stock.dtype, **settings)
+        config.backbone_source = source_of(backbone, kwargs) if config.freeze_backbone else None
+        mark_initialized(stock)
+        model = cls(config, modeling_tidar.unfrozen(stock))
+        model._update_fingerprint()
+        model.generation_config = copy.deepcopy(stock.generation_config)
+        if model.generation_config.use_cache is False:
+            model.generation_config.use_cache = True  # Fine-tuning often leaves it off, and drafting needs it.
+        model._move_added(stock.device)
+        if saved is not None:
+            model.drafter.load_state_dict(saved.weights)
+        else:
+            with torch.no_grad():
+                ids = torch.arange(min(1024, config.vocab_size), device=stock.device)
+                model.drafter.mask_embeddings.weight += Backbone(stock).embed(ids).mean(0)
+            model.drafter.mark_untrained()
+        del saved  # The probe brings the backbone's weights into memory, which sets the peak.
+        check_backbone(model._parts)
+        return model.eval()
+
+    def _complete(self, staging: Path) -> None:
+        """Trainer uploads config.json as it is. So the folder of a backbone goes into a file that it leaves out."""
+        super()._complete(staging)
+        if (staging / "config.json").exists() and (source := hide_local_paths(staging / "config.json")):
+            (staging / SOURCE_FILE).write_text(json.dumps(source), encoding="utf-8")
+
+    def save_pretrained(
+        self, save_directory: str | os.PathLike[str], is_main_process: bool = True, *args: Any, **kwargs: Any
+    ) -> None:
+        """Saves a checkpoint as the parent class does. `push_to_hub=True` then uploads those files, and no others."""
+        folder, pushes = Path(save_directory), kwargs.pop("push_to_hub", False)
+        if pushes and kwargs.get("distributed_checkpoint"):
+            raise ValueError("A distributed_checkpoint cannot be pushed. Save the gathered weights for that.")
+        if (written := self._save(folder, is_main_process, *args, **kwargs)) and pushes:
+            options = {key: kwargs[key] for key in kwargs.keys() & {"private", "token", "commit_message", "create_pr"}}
+            with tempfile.TemporaryDirectory() as links:
+                for path in written:
+                    Path(links, path.name).symlink_to(path.resolve())
+                upload(Path(links), kwargs.get("repo_id", folder.name), self.model_tags or (), **options)
+
+    def push_to_hub(  # type: ignore[override]
+        self,
+        repo_id: str,
+        *,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        max_shard_size: int | str = "50GB",
+        tags: list[str] | str | None = None,
+        **options: Any,
+    ) -> CommitInfo:
+        """Uploads a checkpoint, a card and the `tokenizer` if given. The other arguments are those of any model."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_pretrained(folder, max_shard_size=max_shard_size)
+            if tokenizer is not None:
+                tokenizer.save_pretrained(folder)
+            tags = [*(self.model_tags or ()), *([tags] if isinstance(tags, str) else tags or ())]
+            return upload(Path(folder), repo_id, tags, **options)
+
+    def save_drafter(self, folder: str | os.PathLike[str], *, int8: bool = False) -> None:
+        """Saves the drafter of a frozen backbone alone, for `from_pretrained` or `from_backbone(..., drafter=folder)`.
+
+        `int8` stores its matrices in 8 bits, with a scale for each row.
+        """
+        self._update_fingerprint()
+        write_drafter(self.config, self.drafter, Path(folder), int8)
+
+    def push_drafter(
+        self, repo_id: str, *, int8: bool = False, private: bool | None = None, token: str | None = None
+    ) -> str:
+        """Uploads what `save_drafter` writes, with a card, to the Hub. Returns the address of the commit."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_drafter(folder, int8=int8)
+            return upload(Path(folder), repo_id, ["tidar"], private=private, token=token).commit_url

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..backbone.obstacles import local_window, obstacle_in, short_sliding_window
 from ..drafter.parts import ModelParts
 from ..drafting.plan import Plan
 from ..drafting.tree import Guess, Tree
@@ -53,7 +54,7 @@ def _depends_on_slots(model: ModelParts, tokens: list[int]) -> bool:
     Each layer's own input is compared. In the logits, weak layers would hide the fault below their rounding.
     """
     backbone, size, runner = model.backbone, model.drafter.block_size, plain_runner(model)
-    blocks = 3 + (_FAR + backbone.local_window) // size
+    blocks = 3 + (_FAR + local_window(backbone.config)) // size
     slots, tree = 2 + blocks * size, Tree([Guess(tokens[1])], [-1], [0] * blocks)
     with _watching_twins(backbone.decoder, slots, [2, slots - 2 * size, slots - size]) as gaps:
         runner.run(Plan().add(runner.open(), tree, tokens[:1]))
@@ -71,7 +72,7 @@ def _looks_ahead(model: ModelParts, tokens: list[int]) -> bool:
 
 def _steps_differ(model: ModelParts, tokens: list[int]) -> bool:
     """Whether two steps, over some wrong guesses and the cache, differ from a causal pass."""
-    backbone, runner, siblings = model.backbone, plain_runner(model), 8 + model.backbone.local_window
+    backbone, runner, siblings = model.backbone, plain_runner(model), 8 + local_window(model.backbone.config)
     if backbone.is_recurrent:
         parents, path = [-1, 0, 1, 2, 3], [0, 1, 2]
     else:
@@ -95,11 +96,11 @@ def check_backbone(model: ModelParts) -> None:
     if backbone.positions.limit < 4:
         raise ValueError(f"A backbone needs at least 4 positions, got {backbone.positions.limit}.")
     refusal = f"{type(backbone.stock).__name__} cannot be a TiDAR backbone: "
-    if obstacle := backbone.obstacle():
+    if obstacle := obstacle_in(backbone):
         raise ValueError(f"{refusal}{obstacle}.")
     tokens = [(7 * index + 3) % backbone.config.vocab_size for index in range(16)]
     try:
-        with model.in_eval_mode(), backbone.short_sliding_window():
+        with model.in_eval_mode(), short_sliding_window(backbone.config):
             is_wrong = any(test(model, tokens) for test in (_steps_differ, _depends_on_slots, _looks_ahead))
     except Exception as error:
         raise ValueError(f"{refusal}it fails when given our attention mask and cache ({error!r}).") from error

@@ -54,7 +54,7 @@ def _earlier(chosen: dict[str, Any]) -> TiDARConfig | None:
     if "drafter" not in chosen:
         return None
     place = place_in(chosen, "drafter_")
-    return find_drafter(chosen["drafter"], lambda: settings_of(chosen["backbone"], chosen, {}), **place)[1]
+    return find_drafter(chosen["drafter"], lambda: settings_of(chosen["backbone"], chosen), **place)[1]
 
 
 def _collator(tokenizer: PreTrainedTokenizerBase) -> DataCollatorForSeq2Seq:

@@ -3,11 +3,12 @@
 import contextlib
 from typing import Any
 
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
 from ..backbone.training_masks import MOST_DENSE_SLOTS
+from ..checkpoints.conversion import tokenizer_of
 from ..checkpoints.downloads import place_in
-from ..checkpoints.wrappers import base_of_adapter, with_tokenizer
+from ..checkpoints.wrappers import base_of_adapter
 from ..checks import check_has_config
 from ..configuration_tidar import TiDARConfig
 from ..internals import attention_of
@@ -19,8 +20,7 @@ def load_tokenizer(settings: dict[str, Any]) -> PreTrainedTokenizerBase:
         raise ValueError("The recipe needs model.backbone or, to train from scratch, model.tokenizer.")
     if "backbone" in settings and not base_of_adapter(settings["backbone"], **place_in(settings)):
         check_has_config(settings["backbone"], settings.get("subfolder"))
-    name, place = with_tokenizer(name, place_in(settings))
-    tokenizer = AutoTokenizer.from_pretrained(name, **place)
+    tokenizer = tokenizer_of(name, place_in(settings))
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return tokenizer
 

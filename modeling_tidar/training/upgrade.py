@@ -33,7 +33,7 @@ def _upgrade_file(source: Path, target: Path, drafter: Drafter) -> bool:
         return name
 
     _renamed(state, collect)
-    if renames := drafter.renames(names):
+    if renames := drafter.updates.renames(names):
         torch.save(_renamed(state, lambda name: renames.get(name, name)), target)
     return bool(renames)
 

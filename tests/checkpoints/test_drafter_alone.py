@@ -152,7 +152,7 @@ def test_drafters_load_from_the_hub(model, tmp_path):
     with Hub() as hub:
         hub.repos |= {"me/stock": files("stock"), "me/stock@old": files("old"), "me/drafter@small": drafter(1)}
         hub.repos |= dict.fromkeys(("me/drafter", "me/closed", "me/half-closed"), drafter(4) | drafter(2, "more/"))
-        hub.closed = {"me/closed", "me/half-closed/drafter.safetensors"}
+        hub.refused = {"me/closed": 403, "me/half-closed/drafter.safetensors": 403}
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         settings = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1", "HF_TOKEN": "hf_test"}
         try:
