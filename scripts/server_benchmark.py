@@ -80,7 +80,7 @@ class Server:
                 # The client shares the cores, so it parses only the chunks that it needs.
                 if line.startswith(b"data: {") and (not wait or b"completion_tokens" in line):
                     chunk = json.loads(line[6:])
-                    if not wait and any(own["delta"].get("content") for own in chunk["choices"]):
+                    if not wait and any(choice["delta"].get("content") for choice in chunk["choices"]):
                         wait = time.perf_counter() - start
                     tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
         if not tokens:
@@ -99,7 +99,7 @@ def generate(model: Any, tokenizer: Any, max_tokens: int, prompt: str) -> Answer
 def prompts_of(name: str | None) -> Iterator[str]:
     """Yields from each category in turn. When all are used, it goes through them again with a number in front."""
     rows = public_prompts() if name == "public" else read_prompts(name, "prompt") if name else default_prompts()
-    groups = [[prompt for category, prompt in rows if category == own] for own in sorted({row[0] for row in rows})]
+    groups = [[prompt for category, prompt in rows if category == kind] for kind in sorted({row[0] for row in rows})]
     mixed = list(filter(None, itertools.chain(*itertools.zip_longest(*groups))))
     return (f"{lap}. " * bool(lap) + prompt for lap in itertools.count() for prompt in mixed)
 
@@ -121,7 +121,7 @@ def main() -> None:
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND", help="it listens on {port}")
     args = parser.parse_args()
     ours = [sys.executable, "-m", "modeling_tidar", "serve", "--model", args.model, "--drafter", args.drafter]
-    commands = {"tidar serve": shlex.join(ours) + " --port {port}"} | dict(own.split("=", 1) for own in args.peer)
+    commands = {"tidar serve": shlex.join(ours) + " --port {port}"} | dict(peer.split("=", 1) for peer in args.peer)
     model, prompts = TiDARForCausalLM.from_backbone(args.model, drafter=args.drafter), prompts_of(args.prompts)
     alone = functools.partial(generate, model, AutoTokenizer.from_pretrained(args.model), args.max_tokens)
     alone("Count to forty.")
@@ -133,10 +133,10 @@ def main() -> None:
             names = [*servers, *["generate"] * (clients == 1)]
             rounds: dict[str, list[tuple[float, list[Answer]]]] = {name: [] for name in names}
             for turn in range(ROUNDS[clients]):
-                own = list(itertools.islice(prompts, 2 * clients))
+                asked = list(itertools.islice(prompts, 2 * clients))
                 for name in names[turn % len(names) :] + names[: turn % len(names)]:
                     with servers[name].running() if name in servers else contextlib.nullcontext():
-                        rounds[name].append(run_round(servers[name].ask if name in servers else alone, own, clients))
+                        rounds[name].append(run_round(servers[name].ask if name in servers else alone, asked, clients))
             speeds = {}
             for name, parts in rounds.items():
                 answers = [answer for _, part in parts for answer in part]

@@ -1,7 +1,11 @@
 """A tiny model that has learned a few chats by heart, with reasoning and tool calls, and a server for it."""
 
 import contextlib
+import json
+import re
 import socket
+import subprocess
+import sys
 import threading
 import time
 
@@ -84,7 +88,7 @@ class Served:
         import httpx
         import openai
 
-        self.service, self.port, self.url = server._service, port, f"http://127.0.0.1:{port}"
+        self.server, self.service, self.port, self.url = server, server._service, port, f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=60)
 
@@ -102,15 +106,44 @@ class Served:
 
 @contextlib.contextmanager
 def serving(folder, *flags):
-    server, _ = make_server(_build_parser().parse_args(["serve", "--model", str(folder), "--name", "tiny", *flags]))
+    args = _build_parser().parse_args(["serve", "--model", str(folder), "--name", "tiny", *flags])
+    server, _ = make_server(args, args.host)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         served = Served(server, listener.getsockname()[1])
-        (thread := threading.Thread(target=server.run, args=[listener], daemon=True)).start()
+        served.listener = listener
+        served.thread = threading.Thread(target=server.run, args=[listener], daemon=True)
+        served.thread.start()
         try:
             yield served
         finally:
             served.client.close()
             served.http.close()
             server.stop()
-            thread.join(60)
+            served.thread.join(60)
+
+
+@contextlib.contextmanager
+def serving_in_a_process(folder, *flags):
+    """Starts `tidar serve` as a user would. Gives the process, a client and the port."""
+    import httpx
+
+    command = [sys.executable, "-m", "modeling_tidar", "serve", "--model", str(folder), "--port", "0", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            port = int(re.search(r"native runner.* http://127\.0\.0\.1:(\d+)/v1", process.stdout.readline())[1])
+            with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as http:
+                yield process, http, port
+        finally:
+            process.kill()
+
+
+def send(port, body):
+    """Returns the connection of a chat request that nobody reads."""
+    connection, raw = socket.socket(), json.dumps(body).encode()
+    connection.settimeout(60)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.connect(("127.0.0.1", port))
+    head = b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(raw)
+    connection.sendall(head + raw)
+    return connection

@@ -4,26 +4,16 @@ import argparse
 import contextlib
 import importlib
 import math
-import signal
 import sys
-import time
 from collections.abc import Iterator
 
-from ..checks import check_number
 from ..data.chats import Turn
 from ..data.rendering import Template
-from ..serve.choice import Choice
+from ..serve.answer import Answer
 from ..serve.sampling import Sampling
 from ..serve.service import Service
-from .colours import coloured
-from .models import (
-    Commands,
-    add_answer_arguments,
-    add_model_arguments,
-    add_tune_argument,
-    generation_options,
-    start_service,
-)
+from .answers import add_terminal_arguments, check_terminal_arguments, print_answer, start_service
+from .models import Commands
 
 _HELP = "/clear forgets the conversation, and /exit or Ctrl-D ends it. Ctrl-C stops an answer. \\ continues a line."
 
@@ -36,12 +26,7 @@ def add_to(commands: Commands) -> None:
         epilog="example: tidar chat --show-drafts",
     )
     parser.add_argument("--system", metavar="TEXT", help="the system prompt")
-    parser.add_argument("--seed", type=int, help="makes sampling repeat")
-    parser.add_argument(
-        "--show-drafts", action="store_true", help="print each finished answer, coloured by where each token came from"
-    )
-    add_tune_argument(parser)
-    add_answer_arguments(add_model_arguments(parser), max_new_tokens=1024)
+    add_terminal_arguments(parser, max_new_tokens=1024)
     parser.set_defaults(run=run)
 
 
@@ -67,46 +52,20 @@ def _messages() -> Iterator[str]:
             yield message
 
 
-def _write(service: Service, choice: Choice, streams: bool) -> str:
-    """Writes an answer until it ends or the user presses Ctrl-C, and returns its text."""
-    text, is_over = "", False
-    # An exception in the middle of a step would leave the cache half changed.
-    usual = signal.signal(signal.SIGINT, lambda *_: setattr(choice, "is_cancelled", True))
-    try:
-        service.submit([choice])
-        while not (is_over or choice.is_cancelled):
-            for _, delta in service.step():
-                if delta.error is not None:
-                    raise delta.error
-                text, is_over = text + delta.content, delta.is_last
-                print(delta.content * streams, end="", flush=True)
-        service.wake()
-        service.step()  # Lets go of a cancelled choice.
-    finally:
-        signal.signal(signal.SIGINT, usual)
-    return text
-
-
-def _answer(service: Service, prompt: list[int], most: int, args: argparse.Namespace) -> str:
-    choice = Choice(prompt, Sampling(most, args.temperature, seed=args.seed))
-    text = _write(service, choice, streams=not args.show_drafts)
-    seconds, usage = time.monotonic() - choice.began, choice.usage
-    print(coloured(service.tokenizer, choice.tokens, choice.sources) if args.show_drafts else "", flush=True)
-    print(
-        f"{usage.written} tokens{' (the most that it had room for)' * (usage.written == most)}, "
-        f"{usage.written / max(1, usage.steps):.2f} tokens a forward, {usage.written / seconds:.1f} tokens a second, "
-        f"{usage.cached} of the prompt's {len(prompt)} cached",
-        file=sys.stderr,
-    )
-    return text
+def _answer(service: Service, prompt: list[int], max_tokens: int, args: argparse.Namespace) -> str:
+    """Prints the answer to a prompt and its speed, and returns its content."""
+    sampling = Sampling(max_tokens, args.temperature, seed=args.seed)
+    answer = Answer(service.rules, prompt, sampling, service.rules.chat_parser(prompt))
+    speed, count = print_answer(service, answer, args.show_drafts), len(answer.tokens)
+    length = f"{count} tokens" + " (the most that it had room for)" * (count == max_tokens)
+    print(f"{length}, {speed}, {answer.cached} of the prompt's {len(prompt)} cached", file=sys.stderr)
+    return "".join(content for _, content in answer.pieces)
 
 
 def run(args: argparse.Namespace) -> None:
-    generation_options(args)
-    if args.seed is not None:
-        check_number("--seed", args.seed, 0, 2**63, whole=True)
-    service = start_service(args, rows=1, cache_bytes=math.inf, cache_rows=1, chats=True)
-    template, limit = Template(service.tokenizer), service.limits.positions.drafting_limit
+    check_terminal_arguments(args)
+    service = start_service(args, max_rows=1, cache_bytes=math.inf, cache_rows=1, chats=True)
+    template, limit = Template(service.rules.tokenizer), service.limits.positions.limit
     start: list[Turn] = [{"role": "system", "content": args.system}] if args.system else []
     if start and not template.shows_role([*start, {"role": "user", "content": "a"}], None, "system"):
         raise ValueError("This model's chat template does not show a system prompt.")

@@ -2,24 +2,15 @@
 
 import argparse
 import sys
-import time
 
-import torch
-from transformers import TextStreamer
-
-from ..checks import check_number
 from ..data.prompts import encode_prompt
-from .colours import coloured
-from .models import (
-    Commands,
-    add_answer_arguments,
-    add_model_arguments,
-    add_tune_argument,
-    generation_options,
-    load_model,
-    load_tokenizer,
-    prepare,
-)
+from ..serve.answer import Answer
+from ..serve.parsers import Parser
+from ..serve.sampling import Sampling
+from .answers import add_terminal_arguments, check_terminal_arguments, print_answer, start_service
+from .models import Commands
+
+_TOP_K = 50  # What `model.generate` samples with, where the generation config has none.
 
 
 def add_to(commands: Commands) -> None:
@@ -30,43 +21,24 @@ def add_to(commands: Commands) -> None:
         epilog='example: tidar generate "Why is the sky blue?" --show-drafts',
     )
     parser.add_argument("prompt", help="the prompt, or - to read it from standard input")
-    add_tune_argument(parser)
-    parser.add_argument("--seed", type=int, help="makes sampling repeat")
-    parser.add_argument(
-        "--show-drafts", action="store_true", help="print the finished answer, coloured by where each token came from"
-    )
-    add_answer_arguments(add_model_arguments(parser), max_new_tokens=256, raw=True)
+    add_terminal_arguments(parser, max_new_tokens=256, raw=True)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:
-    sampling, drafting = generation_options(args)
-    if args.seed is not None:
-        check_number("--seed", args.seed, 0, 2**63, whole=True)
-    prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
-    if not prompt.strip():
+    check_terminal_arguments(args)
+    text = sys.stdin.read() if args.prompt == "-" else args.prompt
+    if not text.strip():
         raise ValueError("The prompt is empty.")
-    prompt.encode()  # Bytes that are not UTF-8 get a clearer error here than from the tokenizer.
-    tokenizer, model = load_tokenizer(args), load_model(args)
-    ids = torch.tensor([encode_prompt(tokenizer, prompt, chat=not args.raw)], device=model.device)
-    model._parts.backbone.positions.check(ids.shape[1], "prompt")
-    prepare(model, args)
-    if args.seed is not None:
-        torch.manual_seed(args.seed)
-    start = time.perf_counter()
-    output = model.generate(
-        ids,
-        attention_mask=torch.ones_like(ids),
-        max_new_tokens=args.max_new_tokens,
-        streamer=None if args.show_drafts else TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
-        return_dict_in_generate=True,
-        **sampling | drafting,
-    )
-    seconds, stats = time.perf_counter() - start, output.draft_stats
-    if args.show_drafts:
-        print(coloured(tokenizer, output.sequences[0, ids.shape[1] :].tolist(), stats.sources[0]), flush=True)
-    print(
-        f"\n{stats.tokens} tokens, {stats.tokens_per_forward:.2f} tokens a forward, "
-        f"{stats.tokens / seconds:.1f} tokens a second, {stats.runner} runner",
-        file=sys.stderr,
-    )
+    text.encode()  # Bytes that are not UTF-8 get a clearer error here than from the tokenizer.
+    service = start_service(args, max_rows=1, cache_bytes=0)
+    rules, is_chat = service.rules, bool(service.rules.tokenizer.chat_template) and not args.raw
+    prompt = encode_prompt(rules.tokenizer, text) if is_chat else rules.encode(text)
+    max_tokens = min(args.max_new_tokens, max(1, service.limits.positions.limit - len(prompt)))
+    top_k = _TOP_K if service.model.generation_config.top_k is None else None
+    sampling = Sampling(max_tokens, args.temperature, top_k=top_k, seed=args.seed)
+    answer = Answer(rules, prompt, sampling, rules.chat_parser(prompt) if is_chat else Parser(), continues=not is_chat)
+    speed = print_answer(service, answer, args.show_drafts)
+    if answer.is_cancelled:
+        raise KeyboardInterrupt
+    print(f"\n{len(answer.tokens)} tokens, {speed}, {service.runner_name} runner", file=sys.stderr)

@@ -22,10 +22,8 @@ from ..checkpoints.wrappers import base_of_adapter
 from ..checks import check_number
 from ..configuration_tidar import TiDARConfig
 from ..drafting.options import LAYOUTS, Options
-from ..generation.options import option_values
 from ..packaged.model import TiDARForCausalLM
 from ..runners.native.pages import ReleasingWeights
-from ..serve.service import Service
 
 BUNDLED_BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # On a GPU the plain runner's step is bound by Python, at some tens of milliseconds. A CPU reads this much in that time.
@@ -210,14 +208,3 @@ def prepare(model: TiDARForCausalLM, args: argparse.Namespace) -> None:
         optimize(model, None)
     if not reason or args.drafting in (None, "auto"):
         model._runners.prepare(model._parts)
-
-
-def start_service(args: argparse.Namespace, chats: bool = False, **sizes: Any) -> Service:
-    """Loads a model, and returns its `Service` with these `sizes`. One that `chats` needs a chat template."""
-    tokenizer = load_tokenizer(args)
-    if chats and not tokenizer.chat_template:
-        raise ValueError(f"{args.model} has no chat template. Use `tidar generate`.")
-    model = load_model(args)
-    prepare(model, args)
-    vars(model.generation_config).update(option_values(drafting_options(args), model.generation_config))
-    return Service(model, tokenizer, **sizes)

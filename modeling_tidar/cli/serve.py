@@ -5,6 +5,7 @@ import gc
 import importlib.util
 import ipaddress
 import os
+import re
 import signal
 import socket
 import sys
@@ -12,12 +13,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ..checks import check_number
-from .models import Commands, add_model_arguments, add_tune_argument, drafting_options, start_service
+from .answers import start_service
+from .models import Commands, add_model_arguments, add_tune_argument, drafting_options
 
 if TYPE_CHECKING:
     from ..serve.server import Server
 
-_NEEDS = ("fastapi", "uvicorn", "openai", "llguidance", "prometheus_client")
+_NEEDS = ("fastapi", "uvicorn", "llguidance", "prometheus_client")
 
 
 def add_to(commands: Commands) -> None:
@@ -30,7 +32,10 @@ def add_to(commands: Commands) -> None:
     add: Callable[..., object] = parser.add_argument
     add("--host", default="127.0.0.1", help="default: %(default)s, which only this machine can reach")
     add("--port", type=int, default=8000, help="0 picks a free one; default: %(default)s")
-    add("--api-key", metavar="KEY", help="what clients must send; default: the variable TIDAR_API_KEY, or none")
+    several = {"action": "extend", "nargs": "+", "default": []}
+    add("--api-key", **several, metavar="KEY", help="clients must send one; default: those in TIDAR_API_KEY, or none")
+    add("--allow-origin", **several, metavar="ORIGIN", help="web pages that may call, such as http://localhost:3000")
+    add("--allow-host", **several, metavar="NAME", help="the host names that a proxy passes on to a loopback server")
     add("--name", help="what requests call the model; default: --model")
     add("--max-length", type=int, metavar="N", help="tokens of a prompt and its answer; default: the model's limit")
     add("--max-rows", type=int, default=32, metavar="N", help="answers that are written at once; default: %(default)s")
@@ -51,13 +56,17 @@ def _check(args: argparse.Namespace) -> None:
     for name, low in least.items():
         if getattr(args, name) is not None:
             check_number(f"--{name.replace('_', '-')}", getattr(args, name), low, whole=name != "temperature")
-    if (key := _api_key(args)) is not None and not (key.isascii() and key.isprintable() and key.split() == [key]):
+    if not all(re.fullmatch("[!-~]+", key) for key in _api_keys(args)):
         raise ValueError("An API key must be ASCII text without spaces, and cannot be empty.")
+    for origin in args.allow_origin:
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\sA-Z]+", origin):
+            raise ValueError(f"--allow-origin takes * or a lower-case scheme://host[:port], got {origin!r}.")
     drafting_options(args)
 
 
-def _api_key(args: argparse.Namespace) -> str | None:
-    return os.environ.get("TIDAR_API_KEY") if args.api_key is None else args.api_key
+def _api_keys(args: argparse.Namespace) -> list[str]:
+    variable = os.environ.get("TIDAR_API_KEY")
+    return args.api_key or ([] if variable is None else variable.split() or [""])
 
 
 def _bound(host: str, port: int) -> socket.socket:
@@ -71,19 +80,21 @@ def _bound(host: str, port: int) -> socket.socket:
     return listener
 
 
-def make_server(args: argparse.Namespace) -> tuple["Server", str]:
-    """Loads the model. Returns its server, and a description."""
+def make_server(args: argparse.Namespace, address: str) -> tuple["Server", str]:
+    """Loads the model. Returns its server, which is to listen on the IP `address`, and a description."""
+    from ..serve.access import Access
     from ..serve.intake import Intake
     from ..serve.server import Server
 
-    service = start_service(args, rows=args.max_rows, cache_bytes=args.cache_mb * 1024**2)
-    config, limit = service.model.generation_config, service.limits.positions.drafting_limit
+    service = start_service(args, max_rows=args.max_rows, cache_bytes=args.cache_mb * 1024**2)
+    config, limit = service.model.generation_config, service.limits.positions.limit
     if (args.max_length or limit) > limit:
         raise ValueError(f"--max-length is {args.max_length}, and the model has {limit} positions.")
     temperature = (config.do_sample and config.temperature) or 1.0 if args.temperature is None else args.temperature
     intake = Intake(service, args.name or args.model, args.max_length or limit, args.max_new_tokens, temperature)
     description = f"{intake.name} ({service.runner_name} runner, up to {intake.max_length:,} tokens)"
-    return Server(service, intake, args.max_queue, _api_key(args)), description
+    access = Access(address, _api_keys(args), args.allow_origin, [args.host, *args.allow_host])
+    return Server(service, intake, args.max_queue, access), description
 
 
 def _on_first_signal(stop: Callable[[], None]) -> None:
@@ -100,9 +111,9 @@ def _on_first_signal(stop: Callable[[], None]) -> None:
 def run(args: argparse.Namespace) -> None:
     _check(args)
     with _bound(args.host, args.port) as listener:
-        server, description = make_server(args)
         host, port = listener.getsockname()[:2]
-        if not (ipaddress.ip_address(host).is_loopback or _api_key(args)):
+        server, description = make_server(args, host)
+        if not (ipaddress.ip_address(host).is_loopback or _api_keys(args)):
             print("Anyone who can reach this machine can use the model. Set --api-key.", file=sys.stderr)
         gc.freeze()  # A full collection would otherwise go through all of torch and Transformers, between two steps.
         _on_first_signal(server.stop)

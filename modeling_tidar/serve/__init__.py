@@ -1,1 +1,1 @@
-"""Answers many requests at once: over HTTP in OpenAI's format, or in the terminal."""
+"""Writes answers for `tidar generate`, `tidar chat` and `tidar serve`, and serves them in OpenAI's dialect."""

@@ -1,4 +1,4 @@
-"""The fields of a request. One that is not named here is refused, and null is the same as leaving a field out."""
+"""A request in OpenAI's dialect. A field that is not named here is refused, and null is the same as leaving it out."""
 
 import json
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -8,13 +8,15 @@ import pydantic_core
 from pydantic import Field
 
 from .errors import ApiError
+from .limits import check_json, too_deep
 
-MOST_CHOICES = 32
+MAX_CHOICES = 32
 _Schema = dict[str, Any]
 _Count = Annotated[int, Field(ge=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _TopCount = Annotated[int, Field(ge=0, le=20)]
+_TokenId = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
 
@@ -34,11 +36,13 @@ class _Object(pydantic.BaseModel):
     def _without_idle_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {
-            name: value
+        active = [
+            (name, value)
             for name, value in given.items()
             if value is not None and name not in cls.ignored and value not in cls.refused.get(name, ())
-        }
+        ]
+        # Each unknown field costs an error, and one is enough.
+        return dict(sorted(active, key=lambda item: item[0] not in cls.model_fields)[: len(cls.model_fields) + 1])
 
 
 def _joined(content: Any) -> Any:
@@ -77,7 +81,7 @@ class Message(_Object):
     refusal: str | None = None
     reasoning_content: str | None = None
     name: str | None = None
-    tool_calls: list[_ToolCall] = []
+    tool_calls: Annotated[list[_ToolCall], Field(fail_fast=True)] = []
     tool_call_id: str | None = None
 
     @pydantic.model_validator(mode="after")
@@ -130,7 +134,7 @@ class Body(_Object):
 
     model: str | None = None
     max_tokens: _Count | None = None
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: _Share | None = None
     top_k: Annotated[int, Field(ge=0)] | None = None
@@ -138,11 +142,15 @@ class Body(_Object):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     frequency_penalty: _Penalty = 0.0
     presence_penalty: _Penalty = 0.0
-    logit_bias: dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: Annotated[dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)] = {}
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: Annotated[list[_Stop], Field(max_length=16), pydantic.BeforeValidator(_listed)] = []
+    stop: Annotated[list[_Stop], Field(max_length=16, fail_fast=True), pydantic.BeforeValidator(_listed)] = []
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
+    # Requests that differ in one of these share no cached prefix.
+    user: str | None = None
+    safety_identifier: str | None = None
+    cache_salt: Annotated[str, Field(min_length=1)] | None = None
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
@@ -150,10 +158,13 @@ class Body(_Object):
         try:
             given = pydantic_core.from_json(raw, allow_inf_nan=False)
         except ValueError as error:
+            if "recursion limit" in str(error):
+                raise too_deep(None) from None
             hint = " It may hold half of a character, such as \\ud83d alone." * ("escape" in str(error))
             raise ApiError(f"The body is not JSON: {error}.{hint}") from None
         if not isinstance(given, dict):
             raise ApiError("The body must be a JSON object.")
+        check_json(given | {"prompt": None})  # A prompt may have any number of token ids.
         try:
             return cls.model_validate(given)
         except pydantic.ValidationError as error:
@@ -182,19 +193,19 @@ def _tool_choice(value: Any) -> Any:
 
 class ChatBody(Body):
     ignored = (
-        *("user", "safety_identifier", "metadata", "store", "service_tier"),
+        *("metadata", "store", "service_tier"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
     )
     refused = {
         **dict.fromkeys(("audio", "moderation", "web_search_options"), ()),
         **{"modalities": (["text"],), "verbosity": ("medium",), "functions": ([],), "function_call": ("none",)},
     }
-    messages: Annotated[list[Message], Field(min_length=1, max_length=4096)]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=4096, fail_fast=True)]
     max_completion_tokens: _Count | None = None
     logprobs: bool = False
     top_logprobs: _TopCount = 0
     response_format: _ResponseFormat = _ResponseFormat(type="text")
-    tools: Annotated[list[Tool], Field(max_length=128)] = []
+    tools: Annotated[list[Tool], Field(max_length=128, fail_fast=True)] = []
     tool_choice: Annotated[str | list[str], pydantic.BeforeValidator(_tool_choice)] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
@@ -205,15 +216,16 @@ def _prompts(value: Any) -> Any:
     """Returns a list of prompts, each of them a text or a list of token ids."""
     is_one = not isinstance(value, list) or (value and type(value[0]) is int)
     prompts = [value] if is_one else value
-    if not all(isinstance(own, str) or (isinstance(own, list) and {*map(type, own)} <= {int}) for own in prompts):
-        raise ValueError("must be a text, a list of token ids, or a list of either")
+    for prompt in prompts:
+        if not (isinstance(prompt, str) or (isinstance(prompt, list) and {*map(type, prompt)} <= {int})):
+            raise ValueError("must be a text, a list of token ids, or a list of either")
     return prompts
 
 
 class CompletionBody(Body):
-    ignored = ("user", "metadata")
+    ignored = ("metadata",)
     refused = {"suffix": ("",)}
-    prompt: Annotated[list[str | list[int]], Field(min_length=1), pydantic.BeforeValidator(_prompts)]
+    prompt: Annotated[list[Any], Field(min_length=1, max_length=MAX_CHOICES), pydantic.BeforeValidator(_prompts)]
     best_of: _Count | None = None
     echo: bool = False
     logprobs: _TopCount | None = None

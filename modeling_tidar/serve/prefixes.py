@@ -1,58 +1,111 @@
-"""Keeps the cache of finished rows, for later prompts that start with the same tokens."""
+"""The prefix cache: lets a prompt start from the KV cache of an earlier text that starts with the same tokens."""
 
-from typing import NamedTuple
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from ..engine.request import Request
 from ..runners.interface import Runner
+from .answer import Answer
+from .privacy import Privacy
+
+# A request waits for another to prefill their common start, if that saves it this many tokens.
+_WORTH_WAITING = 32
 
 
-def shared_length(one: np.ndarray, other: np.ndarray) -> int:
-    """Returns how many tokens two texts start with in common."""
-    length = min(len(one), len(other))
-    differences = np.flatnonzero(one[:length] != other[:length])
-    return int(differences[0]) if len(differences) else length
+@dataclass
+class _Text:
+    """The text of a cache row.
 
+    Attributes:
+        ends: The positions at which its prompt and its answer end.
+        frequencies: Tells apart the rotary frequencies that it was prefilled with, where they depend on its length.
+        computed: For a parked row, how many of the tokens it holds.
+        size: For a parked row, its bytes.
+    """
 
-class _Kept(NamedTuple):
     tokens: np.ndarray
-    size: int
+    privacy: Privacy
+    ends: tuple[int, ...]
+    frequencies: int
+    computed: int = 0
+    size: int = 0
+
+    def match(self, earlier: "_Text") -> int:
+        """Returns how many of its tokens may come from the KV cache of an `earlier` text."""
+        if self.frequencies != earlier.frequencies:
+            return 0
+        length = min(len(self.tokens), len(earlier.tokens))
+        differences = np.flatnonzero(self.tokens[:length] != earlier.tokens[:length])
+        return self.privacy.allowed(earlier.privacy, int(differences[0]) if len(differences) else length, earlier.ends)
 
 
 class Prefixes:
-    """Parked rows of a runner. Past `budget` bytes or `most` rows, the one that was used longest ago goes."""
+    """The engine's `PrefixCache`. Past `max_bytes` or `max_rows`, the parked row that was used longest ago goes.
 
-    def __init__(self, runner: Runner, budget: float, most: int) -> None:
-        self._runner, self._budget, self._most = runner, budget, most
-        self._rows: dict[int, _Kept] = {}
+    Attributes:
+        size: The bytes of all parked rows.
+    """
+
+    def __init__(self, runner: Runner, answers: Mapping[Request, Answer], max_bytes: float, max_rows: int) -> None:
+        self._runner, self._answers, self._max_bytes, self._max_rows = runner, answers, max_bytes, max_rows
+        self._parked: dict[int, _Text] = {}
+        self._admitted = weakref.WeakKeyDictionary[Request, _Text]()
         self.size = 0
 
-    def usable(self, shared: int, held: int) -> int:
-        """Returns how much can be copied of a row that holds so many tokens, given how many a prompt shares."""
-        return 0 if self._runner.limits.is_recurrent and shared < held else min(shared, held)
+    def _usable(self, match: int, computed: int) -> int:
+        """Returns how much of a match a row can give. A recurrent layer has a state only for the row's last token."""
+        return 0 if self._runner.limits.is_recurrent and match < computed else min(match, computed)
 
-    def find(self, tokens: np.ndarray) -> tuple[int, int]:
-        """Returns the most of `tokens` that a row starts with, and that row, which then counts as used."""
-        usable = (
-            (self.usable(shared_length(tokens, own.tokens), len(own.tokens)), row) for row, own in self._rows.items()
-        )
-        length, row = max(usable, default=(0, 0))
-        if length:
-            self._rows[row] = self._rows.pop(row)
-        return length, row
+    def find(self, request: Request, running: Sequence[Request]) -> tuple[int, int] | None:
+        """Returns the parked or running row that gives the most tokens, and how many. None is to wait for more."""
+        answer, tokens, positions = self._answers[request], request.rows[0].tokens, self._runner.limits.positions
+        frequencies = positions.rescales_at(len(tokens)) * (len(tokens) if positions.rope_type == "dynamic" else 1)
+        text = _Text(np.array(tokens), answer.privacy, (len(answer.prompt),), frequencies)
+        earlier = [(row, parked, parked.computed) for row, parked in self._parked.items()]
+        earlier += [(other.rows[0].number, self._admitted[other], other.rows[0].computed) for other in running]
+        length = row = coming = 0
+        for number, other, computed in earlier:
+            match = min(text.match(other), len(tokens) - 1)  # The last token must run, for its logits.
+            length, row = max((length, row), (self._usable(match, computed), number))
+            coming = coming if number in self._parked or self._runner.limits.is_recurrent else max(coming, match)
+        if coming >= length + _WORTH_WAITING:
+            return None
+        if length and row in self._parked:
+            self._parked[row] = self._parked.pop(row)
+        self._admitted[request], answer.cached = text, answer.cached if answer.tokens else length
+        return row, length
 
-    def keep(self, row: int, text: np.ndarray) -> None:
-        """Takes over an open row, whose cache holds the start of `text`."""
-        tokens = text[: self._runner.length(row)].copy()
-        if self.find(tokens)[0] == len(tokens) or (size := self._runner.park(row)) > self._budget:
+    def keep(self, request: Request, row: int) -> None:
+        """Parks a finished row, unless another holds all that it does. Closes those that it makes needless."""
+        answer = self._answers[request]
+        # A step may have gone on past the stop string or the token that ended the answer.
+        tokens = np.array(answer.prompt + answer.tokens if answer.delta.is_last else request.sampler.ids[0].tolist())
+        ends = len(answer.prompt), max(len(answer.prompt), len(tokens) - 1)
+        text = _Text(tokens, answer.privacy, ends, self._admitted.pop(request).frequencies, self._runner.length(row))
+        is_needless = any(self._covers(parked, text) for parked in self._parked.values())
+        text.size = 0 if is_needless else self._runner.park(row)
+        if is_needless or text.size > self._max_bytes:
             return self._runner.close(row)
-        for other, kept in list(self._rows.items()):
-            if shared_length(tokens, kept.tokens) == len(kept.tokens):
-                self._drop(other)
-        self._rows[row], self.size = _Kept(tokens, size), self.size + size
-        while self.size > self._budget or len(self._rows) > self._most:
-            self._drop(next(iter(self._rows)))
+        for other in [other for other, parked in self._parked.items() if self._covers(text, parked)]:
+            self._close(other)
+        self._parked[row], self.size = text, self.size + text.size
+        while self.size > self._max_bytes or len(self._parked) > self._max_rows:
+            self.evict()
 
-    def _drop(self, row: int) -> None:
-        self.size -= self._rows.pop(row).size
+    def evict(self) -> bool:
+        """Closes the parked row that was used longest ago. Returns False if there is none."""
+        if not self._parked:
+            return False
+        self._close(next(iter(self._parked)))
+        return True
+
+    def _covers(self, one: _Text, other: _Text) -> bool:
+        """Whether `one` can give all that `other` holds. This keeps to privacy too, since /metrics shows the size."""
+        return self._usable(other.match(one), one.computed) >= min(other.computed, other.ends[1])
+
+    def _close(self, row: int) -> None:
+        self.size -= self._parked.pop(row).size
         self._runner.close(row)

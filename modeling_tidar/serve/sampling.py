@@ -1,10 +1,10 @@
-"""How a choice picks its tokens."""
+"""How an answer picks its tokens."""
 
 import copy
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -26,13 +26,17 @@ class Constraint(Protocol):
     def forced(self, text: Tensor, most: int, ends: Collection[int]) -> list[int]: ...
 
 
+# Makes the constraint of one answer, given the length of its prompt.
+NewConstraint: TypeAlias = Callable[[int], Constraint]
+
+
 @dataclass(frozen=True)
 class Sampling:
-    """Settings by OpenAI's names. Where one is None, the model's generation config holds.
+    """Sampling parameters by OpenAI's names. Where one is None, the model's generation config holds.
 
     Attributes:
         logprobs: How many of the likeliest tokens to report beside each. None reports no log-probabilities.
-        constraint: Given the prompt's length, makes what holds the answer to a grammar.
+        constraint: Holds the answer to a grammar.
     """
 
     max_tokens: int
@@ -46,7 +50,7 @@ class Sampling:
     logit_bias: dict[int, float] = field(default_factory=dict)
     seed: int | None = None
     logprobs: int | None = None
-    constraint: Callable[[int], Constraint] | None = None
+    constraint: NewConstraint | None = None
 
 
 class _Offsets:

@@ -1,14 +1,19 @@
 """Runs the HTTP server beside the service."""
 
+import asyncio
 import socket
 import threading
+import time
 
 import uvicorn
 
+from .access import Access
 from .app import make_app
 from .exchange import Exchange
 from .intake import Intake
 from .service import Service
+
+MAX_STALL_SECONDS = 30
 
 
 class Server:
@@ -18,27 +23,42 @@ class Server:
     them sleep between the parts of a step.
     """
 
-    def __init__(self, service: Service, intake: Intake, queue: int, api_key: str | None) -> None:
-        self._service, self._exchange = service, Exchange(service, queue)
-        app = make_app(intake, self._exchange, api_key)
-        self._http = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="warning", timeout_keep_alive=75))
-        self._is_over = False
+    def __init__(self, service: Service, intake: Intake, max_queue: int, access: Access) -> None:
+        self._service, self._exchange = service, Exchange(service, max_queue)
+        app = make_app(intake, self._exchange, access)
+        config = uvicorn.Config(app, lifespan="off", ws="none", log_level="warning", timeout_keep_alive=75)
+        self._http, self._is_over = uvicorn.Server(config), False
 
     def run(self, listener: socket.socket) -> None:
         """Serves until `stop` has been called and the open requests are answered."""
-        thread = threading.Thread(target=self._listen, args=[listener], name="http", daemon=True)
+        thread = threading.Thread(target=asyncio.run, args=[self._listen(listener)], name="http", daemon=True)
         thread.start()
         while not self._is_over:
             self._exchange.deliver(self._service.step())
         thread.join()
 
-    def _listen(self, listener: socket.socket) -> None:
-        try:
-            self._http.run([listener])
-        finally:
-            self._is_over = True
-            self._service.wake()
-
     def stop(self) -> None:
         """Takes no more connections. A signal handler may call it."""
         self._http.should_exit = True
+
+    async def _listen(self, listener: socket.socket) -> None:
+        watchdog = asyncio.create_task(self._drop_stalled_readers())
+        try:
+            await self._http.serve([listener])
+        finally:
+            watchdog.cancel()
+            self._is_over = True
+            self._service.wake()
+
+    async def _drop_stalled_readers(self) -> None:
+        """Drops each client that takes none of its response for too long. It would hold memory, and a shutdown."""
+        stalls: dict[asyncio.Transport, tuple[int, float]] = {}  # The unsent bytes, and since when they are that many.
+        while True:
+            await asyncio.sleep(MAX_STALL_SECONDS / 30)
+            earlier, stalls, now = stalls, {}, time.monotonic()
+            for transport in [connection.transport for connection in self._http.server_state.connections]:
+                if unsent := transport.get_write_buffer_size():
+                    before, since = earlier.get(transport, (0, now))
+                    stalls[transport] = unsent, since if unsent == before else now
+                    if now - stalls[transport][1] >= MAX_STALL_SECONDS:
+                        transport.abort()

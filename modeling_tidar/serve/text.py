@@ -1,71 +1,91 @@
 """Turns an answer's tokens into text as they come, and ends it at a stop string."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from transformers import PreTrainedTokenizerBase
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 # After this many tokens without a whole character at their end, the bytes are taken to be no text.
-_MOST_WAITING = 32
+_MAX_PENDING = 32
 
 
-class Text:
-    """Gives out text once it is certain: its characters are whole, and it is not the start of a stop string.
+class Detokenizer:
+    """Decodes token by token, and holds back a character until it is whole.
+
+    `tokenizers.decoders.DecodeStream` cannot take its place: it raises where a byte-fallback token breaks a character,
+    as a model may at any time, and it takes no tokenizer that is written in Python.
 
     Args:
-        tokenizer: Decodes.
+        tokenizer: The model's.
         before: The tokens that the text continues, if any. They decide whether its first word has a space.
-        stops: The text ends before the first of these.
-        hidden: Tokens that give no text.
-
-    Attributes:
-        decoded: The number of characters so far.
-        given: How many of them have been given out.
-        is_stopped: Whether a stop string has come.
     """
 
-    def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, before: list[int], stops: Sequence[str], hidden: Collection[int]
-    ) -> None:
-        self._tokenizer, self._stops, self._hidden = tokenizer, stops, hidden
-        self.decoded, self.given, self.is_stopped = 0, 0, False
-        self._waiting: list[int] = []
-        self._held = ""
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, before: list[int]) -> None:
+        self._tokenizer = tokenizer
+        self._pending: list[int] = []
         # A character has at most four bytes, so one of these starts with a whole one.
         ends = (before[-count:] for count in range(1, 5))
-        self._go_on_from(next((end for end in ends if not self._decode(end).startswith(_BROKEN)), []))
+        self._continue_after(next((end for end in ends if not self._decode(end).startswith(_BROKEN)), []))
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
-    def _go_on_from(self, tokens: list[int]) -> None:
-        self._context, self._known = tokens, len(self._decode(tokens))
+    def _continue_after(self, tokens: list[int]) -> None:
+        self._context, self._context_length = tokens, len(self._decode(tokens))
 
     def add(self, token: int) -> str:
-        """Returns the text that has become certain."""
-        if token in self._hidden:
+        """Returns the characters that this token completes."""
+        self._pending.append(token)
+        text = self.pending_text()
+        if text.endswith(_BROKEN) and len(self._pending) < _MAX_PENDING:
             return ""
-        self._waiting.append(token)
-        new = self._decode(self._context + self._waiting)[self._known :]
-        if new.endswith(_BROKEN) and len(self._waiting) < _MOST_WAITING:
-            return ""
-        self._go_on_from(self._waiting)
-        self._waiting = []
-        return self._give(new, is_last=False)
+        self._continue_after(self._pending)
+        self._pending = []
+        return text
 
-    def end(self) -> str:
-        """Returns what was held back."""
+    def pending_text(self) -> str:
+        """Returns the text of the tokens that are held back."""
+        return self._decode(self._context + self._pending)[self._context_length :]
+
+
+class TextFilter:
+    """Passes text on up to the first of `stops`, and holds back what may be the start of one.
+
+    If it `trims`, the white space at both ends of the whole text is dropped.
+
+    Attributes:
+        received: The number of characters so far, hidden ones aside.
+        released: How many of those are certain to precede any stop string.
+        is_stopped: Whether a stop string has come.
+    """
+
+    def __init__(self, stops: Sequence[str] = (), trims: bool = False) -> None:
+        self._stops, self._trims = stops, trims
+        self.received, self.released, self.is_stopped = 0, 0, False
+        self._held = ""
+        self._shown: list[str] = []  # For each character that is held, itself, or nothing if it is hidden.
+        self._trailing_space = ""
+
+    def add(self, text: str, is_hidden: bool = False, is_last: bool = False) -> str:
+        """Returns the text that has become certain. Text that `is_hidden` can match a stop string, and is not shown."""
         if self.is_stopped:
             return ""
-        return self._give(self._decode(self._context + self._waiting)[self._known :], is_last=True)
-
-    def _give(self, new: str, is_last: bool) -> str:
-        text, self.decoded = self._held + new, self.decoded + len(new)
+        if self._trims and not self.received:
+            text = text.lstrip()
+        self.received += 0 if is_hidden else len(text)
+        self._shown += [""] * len(text) if is_hidden else text
+        text = self._held + text
         if found := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
             end, self.is_stopped = min(found), True
         elif is_last or not self._stops:
             end = len(text)
         else:
             end = next(at for at in range(len(text) + 1) if any(stop.startswith(text[at:]) for stop in self._stops))
-        self._held, self.given = text[end:], self.given + end
-        return text[:end]
+        certain = "".join(self._shown[:end])
+        self._held, self._shown, self.released = text[end:], self._shown[end:], self.released + len(certain)
+        return self._trimmed(certain) if self._trims else certain
+
+    def _trimmed(self, text: str) -> str:
+        text = self._trailing_space + text
+        self._trailing_space = text[len(text.rstrip()) :]
+        return text.rstrip()

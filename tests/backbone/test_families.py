@@ -15,7 +15,7 @@ from modeling_tidar.drafting.tree import Guess, Tree
 from modeling_tidar.internals import CACHE
 from modeling_tidar.objective.blocks import hang_blocks
 from modeling_tidar.objective.scoring import run_rows
-from modeling_tidar.serve.choice import Choice
+from modeling_tidar.serve.answer import Answer
 from modeling_tidar.serve.sampling import Sampling
 from modeling_tidar.serve.service import Service
 
@@ -167,19 +167,19 @@ def test_a_long_prompt_beside_a_short_one_is_recorded_in_pieces(monkeypatch):
 @needs_rollback
 def test_a_server_reuses_a_hybrids_row_only_as_a_whole():
     model = trained("qwen3_5_text")
-    service = Service(model, make_tokenizer(), rows=2, cache_bytes=1e9)
-    service.ends = set()
+    service = Service(model, make_tokenizer(), max_rows=2, cache_bytes=1e9)
+    service.rules.end_tokens = set()
 
     def write(prompt):
-        service.submit([choice := Choice(prompt, Sampling(6, 0.0), streams=False)])
+        service.submit([answer := Answer(service.rules, prompt, Sampling(6, 0.0), streams=False)])
         while not service.step():
             pass
-        assert choice.tokens == model.backbone.generate(torch.tensor([prompt]), max_new_tokens=6)[0, -6:].tolist()
-        return choice
+        assert answer.tokens == model.backbone.generate(torch.tensor([prompt]), max_new_tokens=6)[0, -6:].tolist()
+        return answer
 
     first = write(start := text(1, 40)[0].tolist())
-    assert write(start + first.tokens + [5]).usage.cached == 45
-    assert write([*start[:38], 1, 2]).usage.cached == 0
+    assert write(start + first.tokens + [5]).cached == 45
+    assert write([*start[:38], 1, 2]).cached == 0
 
 
 @needs_rollback

@@ -112,17 +112,20 @@ def test_overrides_are_typed(name):
 def test_generate_prints_the_stock_answer_and_its_speed(guesser, capsys, flags):
     assert main(["generate", "a b c", "--raw", "--model", "tidar", "--max-new-tokens", "20", *flags]) == 0
     out, err = capsys.readouterr()
-    expected = guesser.backbone.generate(torch.tensor([[4, 5, 6]]), max_new_tokens=20)[0, 3:]
-    assert re.sub(r"\033\[\d+m", "", out).splitlines()[0] == make_tokenizer().decode(expected, skip_special_tokens=True)
-    assert re.search(r"20 tokens, [\d.]+ tokens a forward, [\d.]+ tokens a second, native runner\n$", err)
+    expected = guesser.backbone.generate(torch.tensor([[4, 5, 6]]), max_new_tokens=20, eos_token_id=1)[0]
+    whole = make_tokenizer().decode(expected, skip_special_tokens=True)
+    assert "a b c" + re.sub(r"\033\[\d+m", "", out).splitlines()[0] == whole
+    assert re.search(
+        rf"{len(expected) - 3} tokens, [\d.]+ tokens a forward, [\d.]+ tokens a second, native runner\n$", err
+    )
     assert "Not using" not in err
 
 
 def test_generate_takes_quantized_weights(capsys):
     assert main(["generate", "a b c", "--raw", "--model", "tidar", "--max-new-tokens", "20", "--weights", "int4"]) == 0
     model = AutoModel.from_pretrained("tidar").optimize_for_generation(weights="int4")
-    expected = model.generate(torch.tensor([[4, 5, 6]]), max_new_tokens=20)[0, 3:]
-    assert capsys.readouterr().out.splitlines()[0] == make_tokenizer().decode(expected, skip_special_tokens=True)
+    expected = model.generate(torch.tensor([[4, 5, 6]]), max_new_tokens=20, eos_token_id=1)[0]
+    assert "a b c" + capsys.readouterr().out == make_tokenizer().decode(expected, skip_special_tokens=True) + "\n"
 
 
 def test_generate_says_why_its_runner_is_not_native(capsys):

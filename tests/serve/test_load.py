@@ -5,19 +5,19 @@ import random
 import re
 import signal
 import socket
-import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from served import CITY, COUNT, SKY, serving, user, wait_until
+from served import CITY, COUNT, SKY, send, serving, serving_in_a_process, user, wait_until
 
 from modeling_tidar.runners.native.runner import NativeRunner
 from modeling_tidar.serve import sampling
 
 openai = pytest.importorskip("openai")
-httpx = pytest.importorskip("httpx")
+pytest.importorskip("httpx")
 pytest.importorskip("llguidance")
 CHAT = "/v1/chat/completions"
 ENDLESS = {"logit_bias": {"0": -100}, "max_tokens": 2000}
@@ -39,26 +39,10 @@ def answer_of(http, body):
     return re.sub(r'"id": "\w+"', "", json.dumps(response.json()["choices"]))
 
 
-def send(port, body):
-    """Returns the connection of a request that nobody reads."""
-    connection, raw = socket.create_connection(("127.0.0.1", port), timeout=60), json.dumps(body).encode()
-    connection.sendall(b"POST %s HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%s" % (CHAT.encode(), len(raw), raw))
-    return connection
-
-
 @pytest.fixture
 def command(chat_folder):
-    """Starts `tidar serve` as a user would. Gives the process, a client and the port."""
-    flags = ["serve", "--model", str(chat_folder), "--port", "0", "--cache-mb", "4"]
-    with subprocess.Popen(
-        [sys.executable, "-m", "modeling_tidar", *flags], stdout=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            port = int(re.search(r"native runner.* http://127\.0\.0\.1:(\d+)/v1", process.stdout.readline())[1])
-            with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as http:
-                yield process, http, port
-        finally:
-            process.kill()
+    with serving_in_a_process(chat_folder, "--cache-mb", "4") as started:
+        yield started
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the memory of a process")
@@ -97,6 +81,24 @@ def test_sigterm_finishes_what_is_running(command):
         *_, usage, done = filter(None, lines)
     assert json.loads(usage[6:])["usage"]["completion_tokens"] == 2000 and done == "data: [DONE]"
     assert process.wait(60) == 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_stops_reading_is_dropped_and_a_slow_one_is_not(chat_folder, monkeypatch, stream):
+    body = {"messages": user("a"), "stream": stream, "logprobs": True, "top_logprobs": 20} | ENDLESS
+    with serving(chat_folder) as served:
+        served.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # Connections inherit it.
+        with send(served.port, body | {"max_tokens": 150}), send(served.port, body | {"max_tokens": 150}) as slow:
+            wait_until(lambda: served.metric('tidar_choices_total{reason="length"}') == 2)
+            served.server.stop()
+            received = b"".join(slow.recv(2048) for _ in range(40))
+            monkeypatch.setattr("modeling_tidar.serve.server.MAX_STALL_SECONDS", 1.5)
+            while part := slow.recv(2048):  # That takes longer than the limit.
+                received += part
+                time.sleep(0.03)
+            assert (b"data: [DONE]" if stream else b'"total_tokens"') in received and len(received) > 200_000
+            served.thread.join(20)
+            assert not served.thread.is_alive()
 
 
 @pytest.fixture
@@ -141,7 +143,7 @@ def test_a_request_that_fails_takes_no_other_with_it(served, gate, monkeypatch, 
 
     def failing_run(runner, plan):
         outputs = run(runner, plan)
-        if any(runner.length(row) > 600 for row in plan.rows):
+        if any(runner.length(part.row) > 600 for part in plan.rows):
             raise MemoryError("Out of memory.")
         return outputs
 

@@ -23,8 +23,8 @@ def refusal(response, status=400):
     return openai.types.ErrorObject.model_validate(response.json()["error"])
 
 
-def schema(own):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": own}}}
+def schema(body):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": body}}}
 
 
 def test_each_of_openais_fields_is_taken_or_known_to_change_nothing_or_refused():
@@ -33,7 +33,10 @@ def test_each_of_openais_fields_is_taken_or_known_to_change_nothing_or_refused()
     for body, theirs in ((ChatBody, openai.types.chat), (CompletionBody, openai.types)):
         names = set(typing.get_type_hints(theirs.completion_create_params.CompletionCreateParamsStreaming))
         ours = {*body.model_fields, *body.ignored, *body.refused}
-        assert ours - names == {"top_k", "min_p", "repetition_penalty"} | {"metadata"} - names
+        assert (
+            ours - names
+            == {"top_k", "min_p", "repetition_penalty", "cache_salt", "metadata", "safety_identifier"} - names
+        )
         for name in names - ours:  # One that is newer than the server.
             with pytest.raises(Exception, match=f"cannot honour the field '{name}'"):
                 body.parse(
@@ -114,13 +117,13 @@ def test_a_request_can_name_no_file_and_no_other_model(served, chat_folder, tmp_
 
 def test_a_large_body_is_refused_before_it_has_come(served):
     with socket.create_connection(("127.0.0.1", served.port), timeout=60) as connection:
-        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 99999999999\r\n\r\n")
+        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99999999999\r\n\r\n")
         assert connection.recv(12) == b"HTTP/1.1 413"
     assert "limit" in refusal(served.http.post(COMPLETE, content=iter([b" " * 2**20] * 3)), 413).message
 
 
 def test_all_but_health_needs_the_api_key(chat_folder, monkeypatch):
-    monkeypatch.setenv("TIDAR_API_KEY", "sesame")
+    monkeypatch.setenv("TIDAR_API_KEY", "barley sesame")
     with serving(chat_folder) as served:
         for key in (
             {},
@@ -131,8 +134,36 @@ def test_all_but_health_needs_the_api_key(chat_folder, monkeypatch):
             for method, path in (("POST", CHAT), ("POST", COMPLETE), ("GET", "/v1/models"), ("GET", "/metrics")):
                 assert refusal(served.http.request(method, path, headers=key), 401).code == "invalid_api_key"
         assert served.http.get("/health").json() == {"status": "ok"}
-        served.client.api_key = "sesame"
-        assert served.complete("a", max_tokens=1).usage.completion_tokens == 1
+        for served.client.api_key in ("barley", "sesame"):
+            foreign = {"Origin": "https://other.example", "Host": "other.example"}
+            assert served.complete("a", max_tokens=1, extra_headers=foreign).usage.completion_tokens == 1
+
+
+def test_without_a_key_only_the_allowed_origins_and_hosts_get_in(chat_folder):
+    page, body = "http://localhost:3000", '{"prompt": "a", "max_tokens": 1}'
+    with serving(chat_folder, "--allow-origin", page, "--allow-host", "Proxy.example") as served:
+        for headers in ({"Origin": "https://other.example"}, {"Origin": "null"}, {"Origin": "http://localhost:3001"}):
+            assert refusal(served.http.post(COMPLETE, content=body, headers=headers), 403).code == "origin_not_allowed"
+            assert refusal(served.http.options(CHAT, headers=headers | {"Access-Control-Request-Method": "POST"}), 403)
+        for host in ("other.example", f"localhost.other.example:{served.port}", "127.0.0.1.other.example", ""):
+            assert refusal(served.http.get("/v1/models", headers={"Host": host}), 403).code == "host_not_allowed"
+        for host in ("LOCALHOST", "[::1]:80", "127.0.0.2:9", "proxy.example:443"):
+            assert served.http.post(COMPLETE, content=body, headers={"Host": host}).status_code == 200
+        assert served.http.post(COMPLETE, content=body, headers={"Origin": served.url}).status_code == 200
+
+        asked = {"Origin": page, "Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-a"}
+        assert served.http.options(CHAT, headers=asked).headers["access-control-allow-headers"] == "x-a"
+        for content, status in ((body, 200), ("{", 400)):
+            response = served.http.post(COMPLETE, content=content, headers={"Origin": page})
+            assert (response.status_code, response.headers["access-control-allow-origin"]) == (status, page)
+
+
+def test_a_server_on_the_network_takes_any_host_but_no_page_from_it():
+    from modeling_tidar.serve.access import Access
+
+    Access("0.0.0.0").check_browser({"host": "box.example"})
+    with pytest.raises(Exception, match=r"origin .* is not allowed"):
+        Access("0.0.0.0").check_browser({"host": "box.example", "origin": "http://box.example"})
 
 
 def test_what_a_template_would_drop_is_refused(chat_folder, tmp_path):
@@ -175,7 +206,8 @@ def test_a_model_without_a_template_or_a_byte_vocabulary_still_completes(tmp_pat
     [
         (["--port", "70000"], "--port must be"),
         (["--max-rows", "0"], "--max-rows must be"),
-        (["--api-key", ""], "cannot be empty"),
+        (["--api-key", "a", ""], "cannot be empty"),
+        (["--allow-origin", "http://localhost:3000/"], "scheme://host"),
         (["--port", "0", "--max-length", "5000"], "the model has 2048 positions"),
         (["--port", "TAKEN"], "Cannot listen on 127.0.0.1"),
     ],
@@ -189,12 +221,12 @@ def test_bad_flags_get_a_message(chat_folder, capsys, flags, message):
 
 def test_a_schema_that_cannot_be_honoured_gets_its_reason(served):
     either = {"oneOf": [{"type": "object", "required": [name]} for name in "ab"]}
-    for own, reason in (({"type": "string", "pattern": "^(?!x).*$"}, "look-around"), (either, "Use anyOf")):
-        assert reason in refusal(served.http.post(CHAT, json={"messages": user("a")} | schema(own))).message
+    for body, reason in (({"type": "string", "pattern": "^(?!x).*$"}, "look-around"), (either, "Use anyOf")):
+        assert reason in refusal(served.http.post(CHAT, json={"messages": user("a")} | schema(body))).message
 
 
 def test_a_stalled_upload_gets_a_408(served, monkeypatch):
-    monkeypatch.setattr("modeling_tidar.serve.app.MOST_UPLOAD_SECONDS", 0.05)
+    monkeypatch.setattr("modeling_tidar.serve.app.MAX_UPLOAD_SECONDS", 0.05)
     with socket.create_connection(("127.0.0.1", served.port), timeout=60) as connection:
-        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 50\r\n\r\n{")
+        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 50\r\n\r\n{")
         assert connection.recv(100).startswith(b"HTTP/1.1 408")

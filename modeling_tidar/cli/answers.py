@@ -1,0 +1,90 @@
+"""What `tidar generate`, `tidar chat` and `tidar serve` share: their service, and an answer in the terminal."""
+
+import argparse
+import signal
+import sys
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from ..checks import check_number
+from ..generation.options import option_values
+from ..serve.answer import Answer
+from ..serve.service import Service
+from .models import (
+    add_answer_arguments,
+    add_model_arguments,
+    add_tune_argument,
+    drafting_options,
+    generation_options,
+    load_model,
+    load_tokenizer,
+    prepare,
+)
+
+_COLOURS = {"model": "\033[0m", "mask": "\033[32m", "lookup": "\033[36m"}
+
+
+def start_service(args: argparse.Namespace, chats: bool = False, **sizes: Any) -> Service:
+    """Loads a model, and returns its `Service` with these `sizes`. One that `chats` needs a chat template."""
+    tokenizer = load_tokenizer(args)
+    if chats and not tokenizer.chat_template:
+        raise ValueError(f"{args.model} has no chat template. Use `tidar generate`.")
+    model = load_model(args)
+    prepare(model, args)
+    vars(model.generation_config).update(option_values(drafting_options(args), model.generation_config))
+    return Service(model, tokenizer, **sizes)
+
+
+def add_terminal_arguments(parser: argparse.ArgumentParser, max_new_tokens: int, raw: bool = False) -> None:
+    parser.add_argument("--seed", type=int, help="makes sampling repeat")
+    parser.add_argument(
+        "--show-drafts", action="store_true", help="print the finished answer, coloured by where each token came from"
+    )
+    add_tune_argument(parser)
+    add_answer_arguments(add_model_arguments(parser), max_new_tokens, raw)
+
+
+def check_terminal_arguments(args: argparse.Namespace) -> None:
+    generation_options(args)
+    if args.seed is not None:
+        check_number("--seed", args.seed, 0, 2**63, whole=True)
+
+
+def _coloured(pieces: Iterable[str], sources: list[str]) -> str:
+    text = "".join(_COLOURS[source] + piece for piece, source in zip(pieces, sources, strict=False) if piece)
+    return text and text + _COLOURS["model"]
+
+
+def print_answer(service: Service, answer: Answer, show_drafts: bool) -> str:
+    """Writes an answer until it ends or Ctrl-C cancels it, and returns its speed. Reasoning goes to standard error."""
+    answer.streams, is_over, is_reasoning = not show_drafts, False, False
+
+    def show(reasoning: str, content: str) -> None:
+        nonlocal is_reasoning
+        is_reasoning = is_reasoning or bool(reasoning)
+        print(reasoning, end="\n\n" * (is_reasoning and bool(content)), file=sys.stderr, flush=True)
+        print(content, end="", flush=True)
+        is_reasoning = is_reasoning and not content
+
+    # An exception in the middle of a step would leave the KV cache half changed.
+    usual = signal.signal(signal.SIGINT, lambda *_: setattr(answer, "is_cancelled", True))
+    try:
+        service.submit([answer])
+        while not (is_over or answer.is_cancelled):
+            for _, delta in service.step():
+                if delta.error is not None:
+                    raise delta.error
+                is_over = delta.is_last
+                if answer.streams:
+                    show(delta.reasoning, delta.content)
+        seconds, count = time.monotonic() - answer.began, len(answer.tokens)
+        service.wake()
+        service.step()  # Lets go of a cancelled answer.
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    if show_drafts:
+        show(*(_coloured((piece[side] for piece in answer.pieces), answer.sources) for side in (0, 1)))
+        print("\n\n" + "  ".join(colour + source for source, colour in _COLOURS.items()), end=_COLOURS["model"])
+    print(flush=True)
+    return f"{count / max(1, answer.steps):.2f} tokens a forward, {count / seconds:.1f} tokens a second"
