@@ -287,14 +287,10 @@ def drop_cublas_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
 
 
-def onednn_takes_bfloat16() -> bool:
-    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
-
-
-def onednn_pack(weight: Tensor) -> Tensor:
-    """Returns an (outputs, inputs) weight in the order that oneDNN reads fastest for a few slots."""
-    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 16)
-
-
-def onednn_linear(hidden: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(hidden.contiguous(), packed, bias, "none", [], "")
+def abandon_graph_pool(device: torch.device, pool: Any) -> None:
+    """Stops CUDA's allocator from serving the graph pool of a capture that has failed, if it still does."""
+    try:
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+    except RuntimeError:  # The capture has got far enough to do that itself.
+        return
+    torch._C._cuda_releasePool(device.index, pool)

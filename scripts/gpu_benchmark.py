@@ -30,8 +30,7 @@ from modeling_tidar.bench.measure import Batch, measure, speed, tokens_per_forwa
 from modeling_tidar.drafting.plan import Plan, SamplingParams
 from modeling_tidar.drafting.tree import Guess, Tree
 from modeling_tidar.engine.engine import Engine
-from modeling_tidar.runners.compiled.arena import Arena
-from modeling_tidar.runners.compiled.preparation import CompiledRunners
+from modeling_tidar.runners.compiled.runner import CompiledRunner
 
 SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 SHAPES = {
@@ -46,7 +45,6 @@ _prepared: list[Callable[[], Any]] = []  # In a part's own process.
 
 
 def build(shape: str, args: argparse.Namespace) -> Any:
-    CompiledRunners.fixed_shapes_on = (args.device,)
     family, vocabulary, sizes = SHAPES[shape]
     settings = dict(zip(SIZES, sizes, strict=True)) | {
         "vocab_size": vocabulary,
@@ -81,10 +79,8 @@ def prepare_steps(shape: str, args: argparse.Namespace) -> None:
         tree = Tree([Guess(1)] * tokens, [-1] + [0] * (tokens - 1), [0] * (slots // 2 // BLOCK_SIZE))
         jobs[slots] = partial(runner.run, Plan().add(row, tree, params=SamplingParams()))
     late = model._runners.new(model._parts, "compiled")
-    entries = [own[:, :1].expand(-1, LONG, -1) for own in runner.entries(row)]
-    jobs["late"] = partial(
-        late.run, Plan().add(late.open(entries), Tree([Guess(1)], [-1], []), params=SamplingParams())
-    )
+    kv = [part[:, :1].expand(-1, LONG, -1) for part in runner.read_kv(row)]
+    jobs["late"] = partial(late.run, Plan().add(late.open(kv), Tree([Guess(1)], [-1], []), params=SamplingParams()))
     time_steps(jobs, 3)
     _prepared.append(partial(time_steps, jobs, 15))
 
@@ -98,7 +94,7 @@ def time_steps(jobs: dict[Any, Callable[[], Any]], rounds: int) -> dict[Any, flo
             start = time.perf_counter()
             job()
             times[name].append(1000 * (time.perf_counter() - start))
-    medians = {name: statistics.median(own) for name, own in times.items()}
+    medians = {name: statistics.median(found) for name, found in times.items()}
     return medians | {"stock": (medians["all"] - medians["first"]) / NEW_TOKENS}
 
 
@@ -120,7 +116,7 @@ def prepare_trained(shape: str, args: argparse.Namespace) -> None:
 
 
 def host_milliseconds(engine: Callable[..., Any], prompts: list[list[int]]) -> float:
-    """Returns the median time of a step, less that from the launch of its graphs until their results have come."""
+    """Returns the median time of a step, less the runner's part of it. What is left has the waits for guesses."""
     waits, steps = [0.0], list[float]()
 
     def waiting(method: Callable[..., Any], *arguments: Any) -> Any:
@@ -137,7 +133,7 @@ def host_milliseconds(engine: Callable[..., Any], prompts: list[list[int]]) -> f
     def timed(owner: type, name: str, timer: Callable[..., Any]) -> Any:
         return mock.patch.object(owner, name, autospec=True, side_effect=partial(timer, getattr(owner, name)))
 
-    with timed(Arena, "run", waiting), timed(Arena, "fetch", waiting), timed(Engine, "step", stepping):
+    with timed(CompiledRunner, "run", waiting), timed(Engine, "step", stepping):
         for prompt in prompts:
             engine([prompt], 128)
     return 1000 * statistics.median(steps)
@@ -150,11 +146,11 @@ def time_trained(model: Any, prompts: list[list[int]]) -> tuple[list[str], float
     engines = {name: make(name, drafting=ours) for name in ("stock", "off", "tidar", "sampled")}
     engines["tree of 64"] = make("tidar", drafting=ours | {"drafting": "tree", "draft_slots": 64})
     for name, prompt in itertools.product(("sampled", "off", "tidar", "tree of 64"), prompts):
-        engines[name]([prompt], 128)  # It captures its graphs. The first to sample drops some of the others'.
+        engines[name]([prompt], 128)  # It captures its graphs.
     runs = measure(engines, [Batch("", [prompt]) for prompt in prompts], 128, 1)
     lines = [
-        f"| {name} | {speed(own):.0f} | {speed(own) / speed(runs['off']):.2f} | {tokens_per_forward(own) or 1:.2f} |"
-        for name, own in runs.items()
+        f"| {name} | {speed(ran):.0f} | {speed(ran) / speed(runs['off']):.2f} | {tokens_per_forward(ran) or 1:.2f} |"
+        for name, ran in runs.items()
     ]
     return lines, host_milliseconds(engines["tree of 64"], prompts)
 
@@ -177,7 +173,7 @@ def report(args: argparse.Namespace, steps: dict[str, dict[Any, float]], lines: 
     print(f"| {' | '.join(heads)} | host's share at 64 |\n" + "| --- " * (len(heads) + 1) + "|")
     for shape, ms in steps.items():
         figures = [ms["stock"], *(ms[slots] for slots in SLOTS), ms["late"], ms[1] / ms["stock"], ms[64] / ms[1]]
-        print(f"| {shape} | {' | '.join(f'{own:.2f}' for own in figures)} | {host / (host + ms[64]):.0%} |")
+        print(f"| {shape} | {' | '.join(f'{figure:.2f}' for figure in figures)} | {host / (host + ms[64]):.0%} |")
     print(f"\n| trained for {args.train_seconds:g} s | tokens a second | over off | tokens a forward |")
     print("| --- " * 4 + "|", *lines, f"\nThe host takes {host:.2f} ms of its steps with trees of 64 slots.", sep="\n")
 
@@ -186,7 +182,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"))
     parser.add_argument("--shapes", nargs="*", default=list(SHAPES)[:2], choices=SHAPES)
-    parser.add_argument("--drafter", action="store_true", help="add low-rank updates and the previous-token head")
+    parser.add_argument("--drafter", action="store_true", help="add LoRAs and the previous-token head")
     parser.add_argument("--trained", default="small", choices=SHAPES, help="the shape of the model that is trained")
     parser.add_argument("--train-seconds", type=float, default=60)
     parser.add_argument("--train-rows", type=int, default=64, help="rows in a training step")

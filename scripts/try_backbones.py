@@ -30,9 +30,7 @@ from modeling_tidar.drafting.tree import Guess, Tree
 from modeling_tidar.objective.blocks import hang_blocks
 from modeling_tidar.objective.scoring import run_rows
 from modeling_tidar.runners.chain import plain_runner
-from modeling_tidar.runners.compiled.check import compile_checked
-from modeling_tidar.runners.compiled.cpu_runner import CompiledRunner
-from modeling_tidar.runners.compiled.tuning import Tuning
+from modeling_tidar.runners.compiled.preparation import CompiledRunners
 from modeling_tidar.runners.probe import differ
 
 VOCABULARY = 64
@@ -147,7 +145,7 @@ def fault_in_bfloat16(stock: Any, ids: torch.Tensor, is_refused: bool) -> str | 
 def runners_of(model: Any) -> str:
     """The compiled runner is checked without the compiler, which would take hours."""
     with contextlib.suppress(RuntimeError), torch.compiler.set_stance("force_eager"):
-        compile_checked(model._parts, tuning := Tuning(model._parts, None), lambda own: CompiledRunner(own, tuning))
+        CompiledRunners(model._parts)
         return "compiled, plain" if model._runners.why_not_native(model._parts) else "native, compiled, plain"
     if model._parts.backbone.is_recurrent:
         return "plain, with chains"

@@ -9,10 +9,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from modeling_tidar.runners.compiled.graphs import Graphs
-from modeling_tidar.runners.compiled.preparation import CompiledRunners
+from modeling_tidar.runners.compiled import preparation
+from modeling_tidar.runners.compiled.native_products import NativeProjection
+from modeling_tidar.runners.measure import measure_costs
 
-_CAPTURE = Graphs.capture
 READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__"}
 # These wait for the device, or copy to it from memory that a replay would not read again.
 UNCAPTURABLE = {"_local_scalar_dense", "nonzero", "masked_select", "lift_fresh", "unique", "equal", "multinomial"}
@@ -49,7 +49,7 @@ class Calls(TorchDispatchMode):
 
 
 def _tensors(tree):
-    return [own for own in tree_leaves(tree) if isinstance(own, torch.Tensor)]
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def _place(tensor):
@@ -57,14 +57,27 @@ def _place(tensor):
 
 
 class Graph:
-    """A graph holds only addresses. So this fails if an input has moved, changed its shape or been freed."""
+    """Stands in for `CUDAGraph`. A graph holds only addresses, so this fails if an input has moved or been freed."""
 
-    def __init__(self, step):
-        step()
-        with Reads() as reads, Calls() as calls:
-            self._output = step()
-        assert not reads.found and not UNCAPTURABLE & set(calls.names)
-        numbers, self._inputs, self.names = {}, {}, calls.names
+    def __init__(self, gpu):
+        self._gpu, self._modes, self._reads, self._calls = gpu, contextlib.ExitStack(), Reads(), Calls()
+
+    def capture_begin(self, pool=None, capture_error_mode="global"):
+        gpu = self._gpu
+        assert gpu.current_stream is not None and pool not in gpu.open_pools | gpu.released_pools
+        self._pool, gpu.can_draw = pool, False
+        gpu.open_pools.add(pool)
+        self._modes.enter_context(self._reads), self._modes.enter_context(self._calls)
+
+    def capture_end(self):
+        """As torch 2.11's does, it raises for a spoiled capture before it has told the allocator and the generator."""
+        self._modes.close()
+        gpu, calls = self._gpu, self._calls.found
+        if self._reads.found or UNCAPTURABLE & set(self._calls.names):
+            raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
+        gpu.open_pools.remove(self._pool)
+        gpu.can_draw, gpu.captures = True, gpu.captures + 1
+        numbers, self._inputs = {}, {}
 
         def number(tensor, is_result=False):
             if id(tensor) not in numbers:
@@ -73,22 +86,53 @@ class Graph:
                     self._inputs[numbers[id(tensor)]] = weakref.ref(tensor), _place(tensor)
             return numbers[id(tensor)]
 
-        self._calls = [
+        self._program = [
             (operator, tree_map_only(torch.Tensor, number, (args, kwargs)), [number(t, True) for t in _tensors(result)])
-            for operator, args, kwargs, result in calls.found
+            for operator, args, kwargs, result in calls
         ]
+        self._output = calls[-1][-1] if calls else torch.empty(0)
         self._last = number(self._output)
+        calls.clear()
+        if self._last not in self._inputs:
+            self._output.fill_(torch.nan)  # A capture computes nothing.
 
     @torch.no_grad()
-    def __call__(self):
+    def replay(self):
         with _disable_current_modes(), torch._C.DisableTorchFunction():
             values = {number: held() for number, (held, _) in self._inputs.items()}
-            assert all(own is not None and _place(own) == self._inputs[at][1] for at, own in values.items())
-            for operator, arguments, results in self._calls:
+            assert all(tensor is not None and _place(tensor) == self._inputs[at][1] for at, tensor in values.items())
+            for operator, arguments, results in self._program:
                 args, kwargs = tree_map_only(_Number, values.__getitem__, arguments)
                 values.update(zip(results, _tensors(operator(*args, **kwargs)), strict=True))
             with torch.inference_mode():
-                return self._output.copy_(values[self._last])
+                self._output.copy_(values[self._last])
+
+
+class Gpu:
+    """Stands in for `torch.cuda`, with the state that a failed capture can spoil. None is the default stream."""
+
+    def __init__(self):
+        self.current_stream, self.can_draw, self.captures = None, True, 0
+        self.open_pools, self.released_pools = set(), set()
+        self.CUDAGraph, self.Stream, self.graph_pool_handle = lambda: Graph(self), lambda _: object(), object
+        self.device, self.synchronize, self.empty_cache = contextlib.nullcontext, lambda: None, lambda: None
+
+    @contextlib.contextmanager
+    def stream(self, stream):
+        before, self.current_stream = self.current_stream, stream
+        try:
+            yield
+        finally:
+            self.current_stream = before
+
+    def end_allocating(self, device, pool):
+        if pool not in self.open_pools:
+            raise RuntimeError("endAllocatePool: not currently recording to mempool_id")
+        self.open_pools.remove(pool)
+
+    @property
+    def is_usable(self):
+        return self.current_stream is None and self.can_draw and not self.open_pools
 
 
 class FakeCuda(TorchFunctionMode):
@@ -100,18 +144,18 @@ class FakeCuda(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         try:
             result = function(*args, **kwargs or {})
-            assert all(own.is_cuda for own in _tensors(result)), function
+            assert all(tensor.is_cuda for tensor in _tensors(result)), function
             return result
         except RuntimeError as error:
             if "not linked with support" not in str(error):
                 raise
         tensors = _tensors(args)
-        (device,) = {own.device for own in tensors}
-        for own in tensors:
-            own.fake_device = torch.device("cpu")
+        (device,) = {tensor.device for tensor in tensors}
+        for tensor in tensors:
+            tensor.fake_device = torch.device("cpu")
         result = function(*args, **kwargs or {})
-        for own in tensors + _tensors(result):
-            own.fake_device = device
+        for tensor in tensors + _tensors(result):
+            tensor.fake_device = device
         return result
 
 
@@ -120,15 +164,16 @@ class _Number(int):
 
 
 @contextlib.contextmanager
-def fixed_shapes(recorded=True):
-    """Gives the compiled runner its GPU form. If `recorded`, nothing is compiled, and this yields the graphs so far."""
-    graphs = []
-
-    def capture(_, step):
-        graphs.append(Graph(step))
-        return graphs[-1]
-
-    with pytest.MonkeyPatch.context() as patch, torch.compiler.set_stance("force_eager" if recorded else "default"):
-        patch.setattr(CompiledRunners, "fixed_shapes_on", ("cpu", "cuda"))
-        patch.setattr(Graphs, "capture", capture if recorded else _CAPTURE)
-        yield graphs
+def recorded_graphs():
+    """Has the compiled runner treat the CPU as a GPU, and yields the stand-in for that. Nothing is compiled."""
+    gpu = Gpu()
+    private = {"_cuda_endAllocateToPool": gpu.end_allocating, "_cuda_clearCublasWorkspaces": lambda: None}
+    private["_cuda_releasePool"] = lambda device, pool: gpu.released_pools.add(pool)
+    with pytest.MonkeyPatch.context() as patch, torch.compiler.set_stance("force_eager"):
+        patch.setattr(preparation.CompiledRunners, "graphs_on", ("cpu", "cuda"))
+        patch.setattr(NativeProjection, "takes", staticmethod(lambda layer: False))
+        patch.setattr("modeling_tidar.runners.compiled.graphs.cuda", gpu)
+        patch.setattr(preparation, "measure_costs", lambda *arguments, repeats: measure_costs(*arguments, repeats=1))
+        for name, function in private.items():
+            patch.setattr(torch._C, name, function, raising=False)
+        yield gpu

@@ -183,15 +183,6 @@ def test_freezing_is_switched_on_for_a_while():
     assert not torch._inductor.config.freezing
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_onednn_multiplies_by_packed_weights():
-    layer, hidden = nn.Linear(8, 5).requires_grad_(False), torch.randn(3, 8)
-    torch.testing.assert_close(
-        internals.onednn_linear(hidden, internals.onednn_pack(layer.weight), layer.bias), layer(hidden)
-    )
-    assert isinstance(internals.onednn_takes_bfloat16(), bool)
-
-
 def test_peft_loads_adapters_through_the_function_that_we_wrap(tmp_path, monkeypatch):
     peft, calls = pytest.importorskip("peft"), []
     model = peft.get_peft_model(convert(), peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["drafter"]))

@@ -18,11 +18,11 @@ class Noise(NamedTuple):
     """The random numbers that will pick a token. A token whose number is near 0 is far more likely to win.
 
     Attributes:
-        uniforms: (vocabulary,) Numbers from 0 to 1, in float64.
+        uniforms: (vocabulary,) Numbers from 0 to 1, in float64. They are a tensor if a runner picks on its device.
         weight: What to multiply their Gumbel noise by, before it is added to a mask's logits.
     """
 
-    uniforms: np.ndarray
+    uniforms: np.ndarray | Tensor
     weight: float
 
 
@@ -87,8 +87,9 @@ def _shortlist(logits: Tensor) -> Tensor:
 def top_offers(logits: Tensor, width: int, noise: Noise | None, ids: Tensor | None = None) -> list[dict[int, float]]:
     """Returns the `width` likeliest tokens of each line of `logits`. `ids` are the tokens of its columns."""
     if noise:
-        uniforms = torch.from_numpy(noise.uniforms)[... if ids is None else ids.cpu()]
-        logits = logits.cpu() - noise.weight * uniforms.neg().log1p().neg().log()
+        uniforms = torch.as_tensor(noise.uniforms)
+        uniforms = uniforms if ids is None else uniforms[ids.to(uniforms.device)]
+        logits = logits.to(uniforms.device) - noise.weight * uniforms.neg().log1p().neg().log()
     chances, top = logits.float().softmax(-1).topk(min(width, logits.shape[1]))
     tokens = top if ids is None else ids[top]
     return [dict(zip(*pair, strict=True)) for pair in zip(tokens.tolist(), chances.tolist(), strict=True)]

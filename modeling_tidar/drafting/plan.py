@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from ..drafter.parts import ModelParts
 from .options import LAYOUTS, MAX_SLOTS
 from .tree import Tree
 
-DRAWS_AHEAD = 16
 # Tokens with their shares among them, likeliest first.
 Likely = list[tuple[int, float]]
 
@@ -56,22 +55,18 @@ class Limits:
         return cls(*sizes, pads, reach=drafter.reach, is_untrained=drafter.is_untrained, grain=grain)
 
 
-class Draws(Protocol):
-    """The random numbers of a row's next `DRAWS_AHEAD` tokens."""
+class SamplingParams(NamedTuple):
+    """How to pick a row's next tokens. A runner that cannot apply one of the processors leaves them to the host.
 
-    def fill(self, ring: Tensor) -> int:
-        """Brings the (`DRAWS_AHEAD`, vocabulary) `ring` up to date, and returns the line of the next token."""
+    Attributes:
+        processors: Turn logits into scores.
+        text: The tokens that a repetition penalty counts, up to the root.
+        draw: From a count and the vocabulary's size to the random numbers of the next tokens. None is greedy.
+    """
 
-
-@dataclass(frozen=True)
-class SamplingParams:
-    """How to pick a token from logits alone. Without `draws` it is the likeliest. 0 for `top_k` keeps all."""
-
-    draws: Draws | None = None
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
+    processors: Sequence[Any] = ()
+    text: Any = ()
+    draw: Callable[[int, int], list[Tensor]] | None = None
 
 
 class RowPlan(NamedTuple):

@@ -106,7 +106,7 @@ class Engine:
         limits = self.runner.limits
         rows = [(part, row, count) for part in group for row, count in part.counts.items()]
         states = [
-            row.state(part.request.options if part.may_draft else NO_GUESSES, limits, part.request.sampler.most_at_once)
+            row.state(part.request.options if part.may_draft else NO_GUESSES, limits, part.request.sampler.tokens_left)
             for part, row, _ in rows
         ]
         prices = Prices.of(states, limits, self.costs, self.fairness)

@@ -5,47 +5,20 @@ import math
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import (
-    EosTokenCriteria,
-    LogitsProcessorList,
-    MaxLengthCriteria,
-    MinPLogitsWarper,
-    PrefixConstrainedLogitsProcessor,
-    StoppingCriteriaList,
-    TemperatureLogitsWarper,
-    TopKLogitsWarper,
-    TopPLogitsWarper,
-)
+from transformers import EosTokenCriteria, LogitsProcessorList, MaxLengthCriteria, StoppingCriteriaList
+from transformers.generation.logits_process import PrefixConstrainedLogitsProcessor, TemperatureLogitsWarper
 from transformers.generation.streamers import BaseStreamer
 
 from ..drafting.block import Noise
-from ..drafting.plan import DRAWS_AHEAD, SamplingParams, likeliest
+from ..drafting.plan import SamplingParams, likeliest
 from ..drafting.source import Foresight
 from ..internals import with_allowed_tokens
 from .grammar import Grammar
-from .noise import CAPTURING, NoiseAhead, NoiseRing, can_draw_ahead, default_generator
-
-# The processors that `SamplingParams` stand for, in their order, with the name of the setting of each.
-_ON_DEVICE = {
-    TemperatureLogitsWarper: "temperature",
-    TopKLogitsWarper: "top_k",
-    TopPLogitsWarper: "top_p",
-    MinPLogitsWarper: "min_p",
-}
-
-
-def _settings_of(processors: LogitsProcessorList) -> dict[str, Any] | None:
-    """Returns the settings of the `SamplingParams` that does what `processors` do, if there is one."""
-    kinds = list(map(type, processors))
-    ends = {(getattr(own, "min_tokens_to_keep", 1), getattr(own, "filter_value", -math.inf)) for own in processors}
-    if kinds != [kind for kind in _ON_DEVICE if kind in kinds] or ends - {(1, -math.inf)}:
-        return None
-    return {_ON_DEVICE[type(own)]: getattr(own, _ON_DEVICE[type(own)]) for own in processors}
+from .noise import CAPTURING, NoiseAhead, can_draw_ahead, exponentials, uniforms
 
 
 @dataclass
@@ -87,28 +60,35 @@ class Sampler:
         self._needs_each_token = records or others != [MaxLengthCriteria] or len(self.ids) > 1
         self.takes_runs = not (self._needs_each_token or self.samples or self.processors)
         self.device = self.ids.device
-        self.params: SamplingParams | None = None
-        self._draws: NoiseRing | None = None
         ends = [criterion.eos_token_id for criterion in self.criteria if type(criterion) is EosTokenCriteria]
-        self._ends = {token for own in ends for token in own.flatten().tolist()}
+        self._ends = {token for tokens in ends for token in tokens.flatten().tolist()}
         self._max_length = self.criteria.max_length or sys.maxsize
         self._noise: NoiseAhead | None = None
+        self._padding: int | None = None  # The tokens that a repetition penalty skips, once a runner may pick.
 
     def offer_params(self, device: torch.device) -> None:
-        """Sets `params`, for a runner to pick by on `device`, unless the host has to see each token."""
-        samples_there = self.samples and self.device == device  # Stock `generate` samples where the prompt is.
-        if self.takes_runs:
-            self.params = SamplingParams()
-        elif samples_there and not self._needs_each_token and (settings := _settings_of(self.processors)) is not None:
-            self._draws = NoiseRing(self.generator or default_generator(self.device))
-            self.params = SamplingParams(self._draws, **settings)
+        """Lets a runner pick on `device`, unless the host has to see each token."""
+        if self._needs_each_token or (self.samples and self.device != device):  # Stock samples where the prompt is.
+            return
+        self._padding = sum(int(getattr(step, "prompt_ignore_length", None) or 0) for step in self.processors)
+        if self.samples:
+            default = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+            self._noise = NoiseAhead(self.generator or default, exponentials)
+
+    @property
+    def params(self) -> SamplingParams | None:
+        """How a runner is to pick the next tokens. None unless `offer_params` has allowed it."""
+        if self._padding is None:
+            return None
+        text = self.ids.cpu().numpy()[0, self._padding :]
+        return SamplingParams(self.processors, text, self._noise.ahead if self._noise else None)
 
     def foresight(self, vocabulary: int) -> Foresight:
         """Returns what a guesser may know of the next tokens. Call it once, before the first token is picked."""
         if len(self.ids) > 1:
             return Foresight()
-        if self.samples and self.ids.is_cpu and self.params is None and can_draw_ahead():
-            self._noise = NoiseAhead(self.generator or torch.default_generator)
+        if self.samples and self.ids.is_cpu and self._noise is None and can_draw_ahead():
+            self._noise = NoiseAhead(self.generator or torch.default_generator, uniforms)
         kinds = list(map(type, self.processors))
         if PrefixConstrainedLogitsProcessor in kinds:
             index, self.processors = kinds.index(PrefixConstrainedLogitsProcessor), LogitsProcessorList(self.processors)
@@ -120,11 +100,6 @@ class Sampler:
     def tokens_left(self) -> int:
         """The most tokens that a row may still get."""
         return self._max_length - self.ids.shape[1]
-
-    @property
-    def most_at_once(self) -> int:
-        """The most tokens that a row may get from one step."""
-        return self.tokens_left if self._draws is None else min(self.tokens_left, DRAWS_AHEAD)
 
     def writes(self, row: int) -> bool:
         """Whether a row needs another token."""
@@ -138,16 +113,10 @@ class Sampler:
             logits = by_row[0].to(self.ids.device, torch.float32, copy=True)[None]
         else:
             logits = torch.zeros(len(self.ids), len(next(iter(by_row.values()))), device=self.ids.device)
-            for row, own in by_row.items():
-                logits[row] = own
+            for row, line in by_row.items():
+                logits[row] = line
         scores = self.processors(self.ids, logits)  # type: ignore[arg-type]
-        if self._noise is not None:
-            tokens = self._noise.sample(scores.softmax(-1))
-        elif self.samples:
-            with CAPTURING if scores.is_cuda and self.generator is None else contextlib.nullcontext():
-                tokens = torch.multinomial(scores.softmax(-1), 1, generator=self.generator)[:, 0]
-        else:
-            tokens = likeliest(scores)
+        tokens = self._sample(scores.softmax(-1)) if self.samples else likeliest(scores)
         if self.logprobs is not None:
             self.logprobs.append(float(scores[0].log_softmax(-1)[tokens[0]]))
         if len(by_row) < len(self.ids):
@@ -160,13 +129,19 @@ class Sampler:
         self._append(tokens[:, None])
         return tokens.tolist()
 
+    def _sample(self, probabilities: Tensor) -> Tensor:
+        if self._noise is not None and (tokens := self._noise.sample(probabilities)) is not None:
+            return tokens
+        with CAPTURING if probabilities.is_cuda and self.generator is None else contextlib.nullcontext():
+            return torch.multinomial(probabilities, 1, generator=self.generator)[:, 0]
+
     def take_run(self, tokens: list[int]) -> int:
         """Appends at most `tokens_left` tokens, and stops after an end-of-text token. Returns how many it took.
 
         That is none if they were sampled with numbers that someone else has drawn since.
         """
         count = next((index + 1 for index, token in enumerate(tokens) if token in self._ends), len(tokens))
-        if self._draws is not None and not self._draws.take(count):
+        if self._noise is not None and not self._noise.take(count):
             return 0
         # The text stays on the host from here on. Even there NumPy is quicker, since a step leaves the caches cold.
         run = np.array([tokens[:count]])
@@ -189,7 +164,7 @@ class Sampler:
 class _SamplersForesight(Foresight):
     def __init__(self, sampler: Sampler, vocabulary: int) -> None:
         self._sampler, self._vocabulary = sampler, vocabulary
-        temperatures = [own.temperature for own in sampler.processors if type(own) is TemperatureLogitsWarper]
+        temperatures = [step.temperature for step in sampler.processors if type(step) is TemperatureLogitsWarper]
         self._weight = math.prod(temperatures)  # Dividing logits by it is the same as multiplying the noise.
 
     def forced(self, most: int) -> list[int]:
@@ -198,5 +173,7 @@ class _SamplersForesight(Foresight):
         return tokens if all(0 <= token < self._vocabulary for token in tokens) else []
 
     def noise(self, depth: int) -> Noise | None:
-        uniforms = self._sampler._noise.peek(depth, self._vocabulary) if self._sampler._noise else None
-        return None if uniforms is None else Noise(uniforms, self._weight)
+        if (noise := self._sampler._noise) is None or not noise.is_foreseeable:
+            return None
+        numbers = noise.ahead(depth + 1, self._vocabulary)[depth]
+        return Noise(numbers.numpy() if noise.draw is uniforms else -numbers.double().neg().expm1(), self._weight)

@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from recorded import fixed_shapes
+from recorded import recorded_graphs
 from reference import block_logits, block_states
 from tiny import VOCAB, convert, noise
 
@@ -18,7 +18,7 @@ from modeling_tidar.drafting.tree import Guess, Tree
 from modeling_tidar.internals import CACHE
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
-RUNNERS = ["plain", "native", "compiled", "compiled, fixed shapes"]
+RUNNERS = ["plain", "native", "compiled", "compiled, with graphs"]
 
 
 @pytest.fixture(scope="module", params=RUNNERS)
@@ -26,7 +26,7 @@ def prepared(request):
     torch.manual_seed(0)
     model = convert(freeze_backbone=True, drafter_rank=4)
     model.backbone.config.max_position_embeddings = 1024
-    with fixed_shapes() if "fixed" in request.param else contextlib.nullcontext():
+    with recorded_graphs() if "graphs" in request.param else contextlib.nullcontext():
         if "compiled" in request.param:
             model.optimize_for_generation()._runners.new(model._parts, "compiled")
         yield model, request.param.split(",")[0]

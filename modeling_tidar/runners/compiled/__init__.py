@@ -1,1 +1,1 @@
-"""The compiled runner: the step over packed weights, under `torch.compile`."""
+"""The compiled runner: the backbone's code under `torch.compile`, on any device, and as CUDA graphs on a GPU."""

@@ -1,6 +1,7 @@
-"""The attention of the compiled runner. It only reads the cache, and takes the slots of all rows in one line."""
+"""Attention over the paged KV cache, for the slots of all rows in one line."""
 
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -8,51 +9,70 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from ...namespace import NAMESPACE
-from .layers import StepState
 
-ATTENTION = f"{NAMESPACE}_step"
+ATTENTION = f"{NAMESPACE}_paged"
 
 
-# As an operator it is opaque to the compiler, so that one compiled step serves any rows, slots and cache length.
-@torch.library.custom_op(f"{NAMESPACE}::attention", mutates_args=())
-def portable_attention(
-    query: Tensor, key: Tensor, value: Tensor, store: Tensor, seen: Tensor, layer: int, scale: float
-) -> Tensor:
-    """Returns (slots, heads, width) for a (heads, slots, width) query, key and value, with all rows' slots in a line.
+class PassTensors(NamedTuple):
+    """What the layers need in one pass through the decoder, besides the arguments that Transformers hands down.
 
-    `seen` is (rows, 1, entries + slots of a row, slots of a row).
+    Attributes:
+        is_mask: (rows * slots,) True where the LoRAs apply. It is empty in a pass without masks.
+        written: (rows * slots,) The page that gets each slot's keys and values.
+        table: (rows, keys) The pages that each row's attention reads.
+        buffers: The cache buffer of each layer.
     """
-    rows, _, keys, slots = seen.shape
-    heads, shared = len(query), len(key)
-    query, key, value = (part.unflatten(1, (rows, slots)).transpose(0, 1) for part in (query, key, value))
-    if keys > slots:
-        key = torch.cat([store[2 * layer, :rows, :, : keys - slots], key], dim=2)
-        value = torch.cat([store[2 * layer + 1, :rows, :, : keys - slots], value], dim=2)
-    # Heads that share their keys go along the query axis, which saves a copy of the keys for each.
-    mask = seen.mT.repeat(1, 1, heads // shared, 1)
-    output = scaled_dot_product_attention(query.reshape(rows, shared, -1, key.shape[-1]), key, value, mask, scale=scale)
-    return output.reshape(rows, heads, slots, -1).transpose(1, 2).reshape(rows * slots, heads, -1).contiguous()
+
+    is_mask: Tensor
+    written: Tensor
+    table: Tensor
+    buffers: list[Tensor]
 
 
-portable_attention.register_fake(lambda query, *_: query.new_empty(query.shape[1], query.shape[0], query.shape[2]))
+@dataclass
+class PassState:
+    """What the layers of one view of the decoder share while it runs. `layer` counts the calls of attention."""
+
+    tensors: PassTensors = field(init=False)
+    layer: int = 0
 
 
-def scale_of(query: Tensor, kwargs: dict[str, Any]) -> float:
-    """Returns the scale of the scores. Raises `NotImplementedError` if a layer asks for more than that."""
-    for name in ("softcap", "s_aux", "position_bias"):
-        if kwargs.get(name) is not None:
-            raise NotImplementedError(f"its attention has a {name}")
-    return kwargs.get("scaling") or query.shape[-1] ** -0.5
+def _paged_attention(
+    query: Tensor, fresh: Tensor, buffer: Tensor, written: Tensor, table: Tensor, mask: Tensor, scale: float
+) -> Tensor:
+    """Writes the `fresh` keys and values to the cache, gathers the pages of `table`, and attends to those.
+
+    `query` and the result are (rows * slots, heads, width). `fresh` is (rows * slots, 2, KV heads, width), and the
+    additive `mask` is (rows, 1, slots, keys).
+    """
+    (rows, _, slots, _), (_, _, kv_heads, width) = mask.shape, fresh.shape
+    buffer.index_copy_(0, written, fresh)
+    keys, values = buffer.index_select(0, table.flatten()).unflatten(0, table.shape).permute(2, 0, 3, 1, 4)
+    # The heads of one KV head go along the query axis. With a mask, SDPA would otherwise copy the keys for each.
+    grouped = query.unflatten(0, (rows, slots)).transpose(1, 2).reshape(rows, kv_heads, -1, width)
+    mask = mask.repeat(1, 1, query.shape[1] // kv_heads, 1)
+    output = scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
+    return output.unflatten(2, (-1, slots)).permute(0, 3, 1, 2, 4).contiguous().view(query.shape)
+
+
+# The compiler does not look into an operator, so one compiled decoder serves all numbers of rows, slots and keys.
+paged_attention = torch.library.custom_op(f"{NAMESPACE}::paged_attention", _paged_attention, mutates_args=["buffer"])
+paged_attention.register_fake(lambda query, *_: query.new_empty(query.shape))
 
 
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    state: StepState = module.tidar_state  # type: ignore[assignment]
-    operators, scale = getattr(torch.ops, NAMESPACE), scale_of(query, kwargs)
-    output = operators.attention(query[0], key[0], value[0], state.store, attention_mask, len(state.fresh) // 2, scale)
-    state.fresh += [key[0], value[0]]
-    return output[None], None
+    for name in ("softcap", "s_aux", "position_bias"):
+        if kwargs.get(name) is not None:
+            raise NotImplementedError(f"its attention has a {name}")
+    state: PassState = module.tidar_state  # type: ignore[assignment]
+    _, written, table, buffers = state.tensors
+    buffer, scale = buffers[state.layer], kwargs.get("scaling") or query.shape[-1] ** -0.5
+    state.layer += 1
+    query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
+    fresh = torch.stack([key, value], 1)
+    return paged_attention(query.contiguous(), fresh, buffer, written, table, attention_mask, scale)[None], None
 
 
 AttentionInterface.register(ATTENTION, _attend)

@@ -1,84 +1,108 @@
-"""A cache at a fixed address."""
+"""A paged KV cache with one token in each page, so that its size follows the sum of the rows' lengths."""
 
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Sequence
 
+import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
-from ..cache import KVCache
-from .shapes import MOST_SLOTS, rounded_keys, rounded_rows
+# Two pages belong to no row. Padding reads the first, which stays zero, and writes the second, which nothing reads.
+ZERO_PAGE, TRASH_PAGE, _RESERVED = 0, 1, 2
+# The cache may take this share of the device's free memory. The rest is for a step's activations and logits.
+_MEMORY_SHARE = 0.75
+# Growing moves the buffers, which ends every CUDA graph. So they get half again what is needed, in whole steps.
+_GROWTH, _GROWTH_STEP = 1.5, 1024
 
 
-def move_entries(whole: Tensor, places: Tensor, sources: Tensor, targets: Tensor) -> None:
-    whole[:, places, :, targets] = whole[:, places, :, sources]
+def free_memory(device: torch.device) -> int:
+    """Returns the bytes that tensors on a device can still take. A device that does not tell shares the host's."""
+    module = torch.get_device_module(device)
+    if not hasattr(module, "mem_get_info"):
+        return psutil.virtual_memory().available
+    return module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device)
 
 
-class FixedCache(KVCache):
-    """Each place of `whole` has `MOST_SLOTS` entries before its row's. A step writes its fresh ones at their end.
+class PagedCache:
+    """Holds the keys and values of all rows. They never move between pages, and rows may share the pages of a prefix.
 
-    So attention reads one run of memory, and what it must not see of a row is still zero. The cache moves only to
-    grow, and first calls `before_moving`.
+    Args:
+        like: For each layer, a (KV heads, any length, width) tensor with the dtype and the device of its keys.
 
     Attributes:
-        moves: The fresh entries that were kept and have yet to join their rows, as `move_entries` takes them.
+        buffers: For each layer, (pages, 2, KV heads, width) keys and values.
+        pages: For each row, the page of each of its tokens.
+        generation: Changes whenever the buffers get new addresses.
     """
 
-    def __init__(self, empty: Tensor, before_moving: Callable[[], None]) -> None:
-        super().__init__([empty])
-        self.whole, self._before_moving = empty, before_moving
-        self.moves: list[tuple[int, int, int]] = []
+    def __init__(self, like: Sequence[Tensor]) -> None:
+        self.buffers = [keys.new_zeros(_RESERVED, 2, keys.shape[0], keys.shape[2]) for keys in like]
+        self.page_bytes = sum(buffer[0].nbytes for buffer in self.buffers)
+        self.pages: dict[int, np.ndarray] = {}
+        self.generation, self._granted = 0, 0
+        self._users = np.ones(_RESERVED, np.int32)  # How many rows hold each page.
+        self._numbers = itertools.count()
 
-    def keep(self, kept: list[list[int]], slots: int) -> None:
-        """Appends to the rows in the first places, after a step of so many `slots`. The next step moves the entries."""
-        for place, (row, own) in enumerate(zip(self._rows, kept, strict=False)):
-            first = MOST_SLOTS + self.lengths[row]
-            self.moves += [(place, MOST_SLOTS - slots + slot, target) for target, slot in enumerate(own, first)]
-            self.lengths[row] += len(own)
+    def has_room(self, tokens: int) -> bool:
+        """Whether so many tokens are within the budget. The device is slow to ask, so a yes covers some more."""
+        if tokens > self._granted:
+            self._granted = min(self._budget(), tokens + _GROWTH_STEP)
+        return tokens <= self._granted
 
-    def settle(self) -> None:
-        """Makes the moves now."""
-        if self.moves:
-            move_entries(self.whole, *torch.tensor(self.moves, device=self.whole.device).T)
-            self.moves = []
+    def _budget(self) -> int:
+        return int(_MEMORY_SHARE * (len(self._users) + free_memory(self.buffers[0].device) // self.page_bytes))
 
-    def clear(self) -> None:
-        if self._rows:
-            self.whole.zero_()
-            self._rows, self.lengths, self.moves = [], {}, []
+    def free_pages(self, count: int) -> np.ndarray:
+        """Returns `count` pages that no row holds, and grows if it must. They stay free until `extend` takes them."""
+        free = np.flatnonzero(self._users == 0)
+        if len(free) < count:
+            needed = len(self._users) - len(free) + count
+            wanted = max(needed, min(_GROWTH * needed, self._budget()))
+            self._resize(math.ceil(wanted / _GROWTH_STEP) * _GROWTH_STEP)
+            free = np.flatnonzero(self._users == 0)
+        return free[:count]
+
+    @torch.inference_mode(False)  # Later calls may be outside it.
+    def _resize(self, size: int) -> None:
+        """Moves one layer at a time, so that the old cache and the new one are never both whole in memory."""
+        held, self.generation = min(size, len(self._users)), self.generation + 1
+        for layer, old in enumerate(self.buffers):
+            moved = old.new_empty(size, *old.shape[1:])
+            moved[:held] = old[:held]
+            self.buffers[layer] = moved
+        self._users = np.pad(self._users[:held], (0, size - held))
+
+    def open(self, pages: np.ndarray) -> int:
+        """Returns a new row, which starts with the tokens in these pages."""
+        self.pages[row := next(self._numbers)] = pages[:0]
+        self.extend(row, pages)
+        return row
+
+    def extend(self, row: int, pages: np.ndarray) -> None:
+        """Appends the tokens in these pages to a row."""
+        self._users[pages] += 1
+        self.pages[row] = np.concatenate([self.pages[row], pages])
 
     def close(self, row: int) -> None:
-        self.settle()
-        super().close(row)
+        self._users[self.pages.pop(row)] -= 1
 
-    def entries(self, row: int) -> list[Tensor]:
-        self.settle()
-        return super().entries(row)
+    def clear(self, frees: bool) -> None:
+        """Closes all rows. With `frees`, it gives its memory back too."""
+        self.pages, self._users[_RESERVED:], self._granted = {}, 0, 0
+        if frees:
+            self._resize(_RESERVED)
 
-    def _swap(self, one: int, other: int) -> None:
-        if one != other:
-            self.settle()
-        super()._swap(one, other)
+    def write(self, kv: Sequence[Tensor]) -> np.ndarray:
+        """Fills and returns free pages. `kv` is each layer's keys, then its values, all (KV heads, length, width)."""
+        pages = self.free_pages(kv[0].shape[1])
+        index = torch.from_numpy(pages).to(self.buffers[0].device)
+        for buffer, keys, values in zip(self.buffers, kv[::2], kv[1::2], strict=True):
+            buffer[index] = torch.stack([keys, values]).permute(2, 0, 1, 3).detach().to(buffer)
+        return pages
 
-    def _needed(self) -> tuple[int, int]:
-        return len(self._rows), max(self.lengths.values(), default=0) + 1
-
-    def reserve(self, keys: int) -> None:
-        """Makes room for a step whose attention reads so many keys."""
-        places, capacity = self._needed()
-        self._resize(places, max(capacity, keys))
-
-    def _resize(self, places: int, capacity: int) -> None:
-        layers, held_places, heads, held_capacity, width = self.stores[0].shape
-        places, capacity = rounded_rows(places), rounded_keys(capacity)
-        if places <= held_places and capacity <= held_capacity:
-            return
-        # It keeps what it had, unless many short rows and one long one would make it huge.
-        if max(places, held_places) * max(capacity, held_capacity) <= 2 * places * capacity:
-            places, capacity = max(places, held_places), max(capacity, held_capacity)
-        self._before_moving()
-        with torch.inference_mode(False):  # Later calls may be outside it.
-            whole = self.whole.new_zeros(layers, places, heads, MOST_SLOTS + capacity, width)
-            store = whole[..., MOST_SLOTS:, :]
-        old = self.whole[:, :places, :, : MOST_SLOTS + capacity]
-        whole[:, : old.shape[1], :, : old.shape[3]] = old
-        self.whole, self.stores = whole, [store]
+    def read(self, row: int) -> list[Tensor]:
+        """Returns a copy of a row, as `write` takes it. An empty row gives an empty list."""
+        index = torch.from_numpy(self.pages[row]).to(self.buffers[0].device)
+        return [part for buffer in self.buffers for part in buffer[index].permute(1, 2, 0, 3)] if len(index) else []

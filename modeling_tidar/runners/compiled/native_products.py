@@ -1,20 +1,22 @@
-"""The native products, for the compiled runner of a family that the native runner does not know."""
+"""The native runner's matrix products, for the compiled runner on a CPU."""
 
 import itertools
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...backbone.view import weight_of
+from ...drafter.weights import LoRA
+from ...namespace import NAMESPACE
 from ..native import library
 from ..native.matrices import Matrices
+from ..native.obstacles import DTYPES
 from .projections import Projection
 
-# An operator takes only tensors and numbers, so it finds its weights by a number.
+# An operator takes only tensors and numbers, so it finds its packed weights by a number.
 _PROJECTIONS: weakref.WeakValueDictionary[int, "NativeProjection"] = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
 _thread = threading.local()
@@ -23,37 +25,45 @@ _thread = threading.local()
 def _project(hidden: Tensor, is_mask: Tensor | None, number: int, outputs: int) -> Tensor:
     if not hasattr(_thread, "workspace"):
         _thread.workspace = library.cpp.Workspace()
-    masks = None if is_mask is None else is_mask.numpy()
+    masks = is_mask.numpy() if is_mask is not None and is_mask.numel() else None
     return torch.from_numpy(
         _thread.workspace.project(_PROJECTIONS[number].core, hidden.numpy(), masks, torch.get_num_threads())
     )
 
 
 # `custom_op` would add more time to each call than a small product takes.
-_OPERATORS = torch.library.Library("tidar_native", "DEF")
-_OPERATORS.define("project(Tensor hidden, Tensor? is_mask, int number, int outputs) -> Tensor")
-_OPERATORS.impl("project", _project, "CPU")
-_OPERATORS.impl("project", lambda hidden, is_mask, number, outputs: hidden.new_empty(hidden.shape[0], outputs), "Meta")
+_OPERATORS = torch.library.Library(NAMESPACE, "FRAGMENT")
+_OPERATORS.define("native_product(Tensor hidden, Tensor? is_mask, int number, int outputs) -> Tensor")
+_OPERATORS.impl("native_product", _project, "CPU")
+_OPERATORS.impl("native_product", lambda hidden, _, __, outputs: hidden.new_empty(hidden.shape[0], outputs), "Meta")
+native_product = getattr(torch.ops, NAMESPACE).native_product.default
 
 
 class NativeProjection(Projection):
-    """Reads weights where they lie if it can, and otherwise copies them."""
+    """Reads weights where they lie if it can. It copies those that are transposed, as GPT-2's, or fit bfloat16."""
 
-    core: Any
+    def __init__(self, layers: Sequence[nn.Module], lora: LoRA | None) -> None:
+        super().__init__(layers, lora)
+        self.number = next(_NUMBERS)
+        _PROJECTIONS[self.number] = self
 
-    def pack(self) -> None:
-        if not hasattr(self, "number"):
-            self.number = next(_NUMBERS)
-            _PROJECTIONS[self.number] = self
-        weights = [weight_of(layer).detach().contiguous() for layer in self.layers]
+    @staticmethod
+    def takes(layer: nn.Module) -> bool:
+        weight = weight_of(layer)
+        return library.cpp is not None and weight.is_cpu and weight.dtype in DTYPES and weight.shape[1] % 8 == 0
+
+    def load(self) -> list[Tensor]:
+        matrices, weights = Matrices(library.instruction_set()), [weight_of(layer) for layer in self.layers]
         biases = [getattr(layer, "bias", None) for layer in self.layers]
-        self.core = Matrices(library.instruction_set()).projection(weights, biases, None, self.update)
+        self.core = matrices.projection([weight.contiguous() for weight in weights], biases, None, self.lora)
+        if not all(weight.is_contiguous() for weight in weights):
+            return weights + ([self.lora.down, self.lora.up] if self.lora else [])
+        return matrices.exact_copies
 
-    @classmethod
-    def takes(cls, layer: torch.nn.Module) -> bool:
-        return weight_of(layer).shape[1] % 8 == 0
+    def recast(self) -> None:
+        """The native products read a LoRA of any dtype."""
 
-    def forward(self, hidden: Tensor, is_mask: Tensor | None) -> Sequence[Tensor]:
+    def forward(self, hidden: Tensor, is_mask: Tensor | None = None) -> Sequence[Tensor]:
         lines = hidden.detach().reshape(-1, hidden.shape[-1]).float().contiguous()
-        output = torch.ops.tidar_native.project(lines, is_mask, self.number, sum(self.outputs))
+        output = native_product(lines, is_mask, self.number, sum(self.outputs))
         return output.to(hidden.dtype).view(*hidden.shape[:-1], -1).split(self.outputs, -1)

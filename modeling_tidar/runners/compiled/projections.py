@@ -1,4 +1,4 @@
-"""The projections of the compiled runner: a group's layers and its low-rank update as one product."""
+"""The linear layers that share an input, and their LoRA, as one operator."""
 
 from collections.abc import Sequence
 
@@ -7,90 +7,48 @@ from torch import Tensor, nn
 
 from ...backbone.view import weight_of
 from ...drafter.weights import LoRA
-from ...internals import onednn_linear, onednn_pack, onednn_takes_bfloat16
 from ...namespace import NAMESPACE
 
 
+@torch.library.custom_op(f"{NAMESPACE}::lora_product", mutates_args=())
+def lora_product(hidden: Tensor, weights: list[Tensor], down: Tensor, up: Tensor, is_mask: Tensor) -> Tensor:
+    """Returns the outputs of all `weights`, side by side. With an empty `is_mask`, the LoRA costs no kernel."""
+    output = hidden.new_empty(len(hidden), len(up))
+    for weight, part in zip(weights, output.split(list(map(len, weights)), 1), strict=True):
+        torch.mm(hidden, weight.T, out=part)
+    if len(is_mask):
+        output.addmm_((hidden @ down.T).mul_(is_mask[:, None]), up.T)
+    return output
+
+
+lora_product.register_fake(lambda hidden, weights, down, up, _: hidden.new_empty(hidden.shape[0], up.shape[0]))
+
+
 class Projection(nn.Module):
-    """The form for accelerators: it reads the model's own weights, and so takes no memory."""
+    """Computes a group of linear layers on any device. It reads the backbone's weights where they lie."""
 
-    def __init__(self, layers: Sequence[nn.Module], update: LoRA | None) -> None:
+    def __init__(self, layers: Sequence[nn.Module], lora: LoRA | None) -> None:
         super().__init__()
-        self.layers, self.update = list(layers), update
+        self.layers, self.lora = list(layers), lora
         self.outputs = [len(weight_of(layer)) for layer in layers]
-        self.weight: Tensor | None = None
-        self.bias: Tensor | None = None
-        self.down: Tensor | None = None
-        self.pack()
 
-    @classmethod
-    def takes(cls, layer: nn.Module) -> bool:
-        """Whether this form can compute a layer."""
-        return True
+    def load(self) -> list[Tensor]:
+        """Finds the weights, and returns those of which it has made a copy that only another `load` renews."""
+        self.weights = [weight_of(layer).detach() for layer in self.layers]
+        if self.lora is not None:
+            self.down, self.up = (part.detach().to(self.weights[0]) for part in (self.lora.down, self.lora.up))
+        return []
 
-    def pack(self) -> None:
-        """Reads the weights again."""
+    def recast(self) -> None:
+        """Renews in place its copy of a LoRA whose dtype is not the backbone's."""
+        if self.lora is not None and self.lora.up.dtype != self.up.dtype:
+            self.down.copy_(self.lora.down)
+            self.up.copy_(self.lora.up)
 
-    def forward(self, hidden: Tensor, is_mask: Tensor | None) -> Sequence[Tensor]:
-        """Returns the output of each layer. `is_mask`, (slots,), says where the update applies."""
-        outputs = [layer(hidden) for layer in self.layers]
-        if self.update is None or is_mask is None:
-            return outputs
-        changes = self.update(hidden)
-        return [output + change.where(is_mask[:, None], 0) for output, change in zip(outputs, changes, strict=True)]
-
-    def _joined(self) -> tuple[Tensor, Tensor | None]:
-        """Returns the weight and the bias of one layer that gives the outputs of all."""
-        weights = [weight_of(layer).detach() for layer in self.layers]
-        weight = weights[0] if len(weights) == 1 else torch.cat(weights)
-        biases: list[Tensor | None] = [getattr(layer, "bias", None) for layer in self.layers]
-        if all(bias is None for bias in biases):
-            return weight, None
-        sized = zip(biases, self.outputs, strict=True)
-        return weight, torch.cat([weight.new_zeros(n) if bias is None else bias.detach() for bias, n in sized])
-
-
-def _finite(up: Tensor, dtype: torch.dtype) -> Tensor:
-    """Once `up` is joined to the weight, tokens multiply it by zero, which would not remove a NaN or an infinity."""
-    return up.detach().to(dtype).nan_to_num(0, 0, 0)
-
-
-# The compiler takes oneDNN's own operator only with weights that are constants, which could never be packed again.
-@torch.library.custom_op(f"{NAMESPACE}::packed_linear", mutates_args=(), tags=[torch.Tag.flexible_layout])
-def _packed_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return onednn_linear(hidden, weight, bias)
-
-
-_packed_linear.register_fake(lambda hidden, weight, bias: hidden.new_empty(*hidden.shape[:-1], weight.shape[0]))
-
-
-class OneDnnProjection(Projection):
-    """For a CPU. The input is [x, x down] on masks and [x, 0] on tokens, and the weight [W, up]."""
-
-    def pack(self) -> None:
-        weight, self.bias = self._joined()
-        if self.update is not None:
-            self.down = self.update.down.detach().to(weight.dtype, copy=True)
-            weight = torch.cat([weight, _finite(self.update.up, weight.dtype)], dim=1)
-        self.weight = onednn_pack(weight)
-
-    def forward(self, hidden: Tensor, is_mask: Tensor | None) -> Sequence[Tensor]:
-        if self.down is not None and is_mask is not None:
-            # The compiler fuses a multiply and a sum. A product of its own would cost more in its call than its work.
-            low = (hidden[..., None, :].float() * self.down.float()).sum(-1).where(is_mask[:, None], 0)
-            hidden = torch.cat([hidden, low.to(hidden.dtype)], dim=-1)
-        output = getattr(torch.ops, NAMESPACE).packed_linear(hidden, self.weight, self.bias)
-        return output.split(self.outputs, -1)
-
-
-def as_layer(weight: nn.Parameter) -> nn.Linear:
-    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-    layer.weight = weight
-    return layer
-
-
-def best_projection(device: torch.device, dtype: torch.dtype) -> type[Projection]:
-    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
-        return Projection
-    packs = dtype == torch.float32 or (dtype == torch.bfloat16 and onednn_takes_bfloat16())
-    return OneDnnProjection if packs else Projection
+    def forward(self, hidden: Tensor, is_mask: Tensor | None = None) -> Sequence[Tensor]:
+        """Returns the output of each layer. `is_mask`, (slots,), says where the LoRA applies, and may be empty."""
+        if self.lora is None or is_mask is None:
+            return [layer(hidden) for layer in self.layers]
+        output = lora_product(hidden.reshape(-1, hidden.shape[-1]), self.weights, self.down, self.up, is_mask)
+        parts = zip(output.view(*hidden.shape[:-1], -1).split(self.outputs, -1), self.layers, strict=True)
+        return [part if layer.bias is None else part + layer.bias for part, layer in parts]  # type: ignore[operator]

@@ -1,4 +1,4 @@
-"""The compiled runner with fixed shapes, against the stock model: on a GPU, and on a CPU with a stand-in for graphs."""
+"""The compiled runner with CUDA graphs, against the stock model: on a GPU, and on a CPU with a stand-in for graphs."""
 
 import contextlib
 import copy
@@ -7,13 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from recorded import fixed_shapes
+from recorded import recorded_graphs
 from tiny import DEVICES, FAMILIES, fit, left_padded, text
 from transformers import ContinuousBatchingConfig, GenerationConfig, LogitsProcessorList
 
-from modeling_tidar.runners.compiled.runner import FixedRunner
-
-pytestmark = pytest.mark.usefixtures("without_native")
+pytestmark = [pytest.mark.usefixtures("without_native"), pytest.mark.filterwarnings("error:.*CUDA graph")]
 SAMPLINGS = [
     {"do_sample": False},
     {"do_sample": True, "top_k": 0},
@@ -22,19 +20,20 @@ SAMPLINGS = [
     {"do_sample": True, "top_k": 0, "temperature": 2.0, "top_p": 0.8},
     {"do_sample": True, "top_k": 6, "temperature": 4.0, "top_p": 0.7, "min_p": 0.1},
     {"do_sample": False, "repetition_penalty": 1.5},
+    {"do_sample": True, "repetition_penalty": 1.3, "top_k": 5, "temperature": 0.7, "top_p": 0.8},
     {"do_sample": True, "no_repeat_ngram_size": 6},
 ]
 
 
 @pytest.fixture(scope="module", params=DEVICES)
 def device(request):
-    with fixed_shapes() if request.param == "cpu" else contextlib.nullcontext():
+    with recorded_graphs() if request.param == "cpu" else contextlib.nullcontext():
         yield request.param
 
 
 def optimized(model, device):
     model = copy.deepcopy(model).to(device).optimize_for_generation()
-    assert isinstance(model._runners.new(model._parts, "compiled"), FixedRunner)
+    assert model._runners.new(model._parts, "compiled").limits.picks_on
     return model
 
 
@@ -71,7 +70,7 @@ def test_equal_seeds_give_stock_tokens(model, sampling, drafting):
 @pytest.mark.parametrize("sampling", SAMPLINGS[:2])
 @pytest.mark.parametrize("drafting", ["linear", "quadratic", "tree"])
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
-def test_guesses_from_the_device_are_as_good_as_the_plain_runners(models, device, family, drafting, sampling):
+def test_guesses_are_as_good_as_the_plain_runners(models, device, family, drafting, sampling):
     model = models(family)
     options = {"drafting": drafting, "draft_lookup": False, "max_new_tokens": 60} | sampling
     ours = plain = 0
@@ -91,7 +90,7 @@ def test_auto_and_trees_of_256_slots_give_stock_tokens(model):
 def test_a_long_prompt_and_a_growing_cache_give_stock_tokens(model, monkeypatch):
     monkeypatch.setattr(model.backbone.config, "max_position_embeddings", 2048)
     for sampling in SAMPLINGS[:2]:
-        as_stock(model, text(1, 470), drafting="tree", max_new_tokens=70, **sampling)
+        as_stock(model, text(1, 1000), drafting="tree", max_new_tokens=50, **sampling)
 
 
 def test_a_batch_gives_each_row_its_own_tokens_whatever_the_others_do(model):
@@ -100,13 +99,29 @@ def test_a_batch_gives_each_row_its_own_tokens_whatever_the_others_do(model):
 
     def answers(most, **options):
         batching = ContinuousBatchingConfig(seed=3, max_requests_per_batch=most)
-        return [own.generated_tokens for own in model.generate_batch(prompts, config, batching, **options).values()]
+        return [
+            result.generated_tokens for result in model.generate_batch(prompts, config, batching, **options).values()
+        ]
 
     assert answers(18, runner="compiled", drafting="tree", draft_slots=16) == answers(1, runner="plain", drafting="off")
-    batch = {name: own.to(model.device) for name, own in left_padded(list(map(torch.tensor, prompts[:5]))).items()}
-    options = {"max_new_tokens": 20, "eos_token_id": 17, "pad_token_id": 0}
+    batch = {name: ids.to(model.device) for name, ids in left_padded(list(map(torch.tensor, prompts[:5]))).items()}
+    options = {"max_new_tokens": 20, "eos_token_id": 17, "pad_token_id": 0, "repetition_penalty": 1.4}
     found = model.generate(**batch, runner="compiled", drafting="tree", **options)
     assert torch.equal(found, model.backbone.generate(**batch, **options))
+
+
+@pytest.mark.parametrize("sampling", SAMPLINGS[6:8])
+def test_a_repetition_penalty_stays_on_the_device_and_skips_padding(model, sampling, monkeypatch):
+    monkeypatch.setattr("modeling_tidar.engine.sampler.Sampler.pick", lambda *_: pytest.fail("The host has picked."))
+    prompt = torch.cat([torch.tensor([[8, 9, 10, 11]]), torch.tensor([[1, 2, 3]])], 1)
+    mask = (torch.arange(7, device=model.device) >= 4).long()[None]
+    assert as_stock(model, prompt, drafting="tree", attention_mask=mask, **sampling).tokens_per_forward > 1.2
+
+
+def test_embeddings_as_a_prompt_give_stock_tokens(model):
+    inputs = {"inputs_embeds": model.get_input_embeddings()(text(1, 9).to(model.device)), "max_new_tokens": 12}
+    found = model.generate(**inputs, runner="compiled", drafting="tree", repetition_penalty=1.5)
+    assert torch.equal(found, model.backbone.generate(**inputs, repetition_penalty=1.5))
 
 
 def test_numbers_that_a_streamer_or_a_processor_draws_are_not_used_again(model):
@@ -130,9 +145,9 @@ def test_threads_and_inference_mode_share_a_model(model):
     options = {"max_new_tokens": 30, "drafting": "tree", "runner": "compiled"}
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(torch.inference_mode()(lambda prompt: model.generate(prompt, **options)), prompts))
-    for prompt, own in zip(prompts, found, strict=True):
-        assert torch.equal(own, model.backbone.generate(prompt, max_new_tokens=30))
-        assert torch.equal(own, model.generate(prompt, **options))
+    for prompt, ids in zip(prompts, found, strict=True):
+        assert torch.equal(ids, model.backbone.generate(prompt, max_new_tokens=30))
+        assert torch.equal(ids, model.generate(prompt, **options))
 
 
 def test_weights_that_change_or_move_are_followed(model):
@@ -155,16 +170,7 @@ def test_a_drafter_that_gives_nan_changes_no_token(models):
     up.copy_(saved)
 
 
-@pytest.mark.parametrize("family", [own for own in FAMILIES if own not in ("llama", "qwen2", "qwen3", "mixtral")])
-def test_every_dense_family_has_fixed_shapes(guessers, family):
-    with fixed_shapes():
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in ("llama", "qwen2", "qwen3", "mixtral")])
+def test_every_dense_family_can_be_captured(guessers, family):
+    with recorded_graphs():
         as_stock(optimized(guessers(family), "cpu"), text(1, 9), drafting="tree")
-
-
-def test_one_compiled_step_serves_every_shape(guesser):
-    with fixed_shapes(recorded=False):
-        model = optimized(guesser, "cpu")
-        with torch.compiler.set_stance("fail_on_recompile"):
-            for drafting in ("off", "tree"):
-                as_stock(model, text(1, 30), drafting=drafting)
-                as_stock(model, text(5, 9), drafting=drafting)

@@ -8,11 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from tiny import DEVICES, FAMILIES, fit, left_padded, text
+from tiny import DEVICES, FAMILIES, convert, fit, left_padded, stock_model, text
+from torch.profiler import profile
 from transformers import AutoModel
 
+from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.drafting.plan import Plan
 from modeling_tidar.drafting.tree import Guess, Tree
+from modeling_tidar.internals import CACHE
+from modeling_tidar.runners.compiled.decoder import compiled_decode
 
 pytestmark = pytest.mark.usefixtures("without_native")
 OPTIONS = {"max_new_tokens": 30, "return_dict_in_generate": True}
@@ -32,13 +36,15 @@ def uncompiled():
         yield
 
 
-def assert_as_plain(tuned, inputs, **options):
+def assert_as_plain(tuned, inputs, ran="compiled", **options):
+    """Checks that the runner `ran` is chosen, and that it writes and drafts as the plain runner does."""
     found, inputs = [], {name: part.to(tuned.device) for name, part in inputs.items()}
-    for model in (tuned, copy.deepcopy(tuned)):
+    for runner in ("auto", "plain"):
         torch.manual_seed(2)
-        found.append(model.generate(**inputs, **OPTIONS | options))
-    assert torch.equal(found[0].sequences, found[1].sequences)
-    assert options["drafting"] == "auto" or found[0].draft_stats == found[1].draft_stats
+        found.append(tuned.generate(**inputs, runner=runner, **OPTIONS | options))
+    ours, plain = (output.draft_stats for output in found)
+    assert (ours.runner, plain.runner) == (ran, "plain") and torch.equal(found[0].sequences, found[1].sequences)
+    assert options["drafting"] == "auto" or (ours.forwards, ours.sources) == (plain.forwards, plain.sources)
 
 
 @pytest.mark.parametrize("drafting", ["off", "linear", "quadratic", "tree", "auto"])
@@ -53,16 +59,17 @@ def test_the_tuned_path_gives_the_plain_paths_tokens_and_drafts_without_compilin
 @pytest.mark.parametrize("stance", ["default", "force_eager"])
 def test_threads_share_a_compiled_model(tuned, stance):
     prompts = [text(1, length).to(tuned.device) for length in (3, 11, 20, 7)]
+    options = {"max_new_tokens": 60, "drafting": "tree", "runner": "compiled"}
     with torch.compiler.set_stance(stance), ThreadPoolExecutor(4) as pool:
-        found = list(pool.map(lambda prompt: tuned.generate(prompt, max_new_tokens=60, drafting="tree"), prompts))
-    for prompt, own in zip(prompts, found, strict=True):
-        assert torch.equal(own, tuned.backbone.generate(prompt, max_new_tokens=60))
+        found = list(pool.map(torch.inference_mode()(lambda prompt: tuned.generate(prompt, **options)), prompts))
+    for prompt, ids in zip(prompts, found, strict=True):
+        assert torch.equal(ids, tuned.backbone.generate(prompt, max_new_tokens=60))
 
 
 def test_runners_that_live_at_once_share_no_state_and_later_ones_build_none(tuned):
     def states(count):
         runners = [tuned._runners.new(tuned._parts, "compiled") for _ in range(count)]
-        return {id(runner.packed_layers.state) for runner in runners}
+        return {runner.cache for runner in runners}
 
     first = states(8)
     tuned.generate(text(1, 5).to(tuned.device), max_new_tokens=3)
@@ -70,8 +77,27 @@ def test_runners_that_live_at_once_share_no_state_and_later_ones_build_none(tune
     assert states(8) == first
 
 
-def test_the_cache_grows(tuned):
-    assert_as_plain(tuned, {"input_ids": text(1, 9)}, drafting="tree", max_new_tokens=300)
+def test_the_compiled_code_writes_a_growing_cache_in_place_and_makes_no_copy_of_it(tuned):
+    runner = tuned._runners.new(tuned._parts, "compiled")
+    runner.cache.free_pages(50_000)
+    plan = Plan().add(row := runner.open(), Tree([Guess(3)], [-1], [0]), [1, 2])
+    with torch.no_grad(), torch.compiler.set_stance("fail_on_recompile"), profile(profile_memory=True) as profiler:
+        runner.run(plan)
+    runner.keep([[0]])
+    stock = tuned.backbone(torch.tensor([[1, 2, 3]]))[CACHE].layers[1].values[0]
+    torch.testing.assert_close(runner.read_kv(row)[3], stock)
+    events = profiler.events()
+    assert any("Torch-Compiled Region" in event.name for event in events)
+    assert 0 < max(event.cpu_memory_usage for event in events) < runner.cache.buffers[0].nbytes / 100
+
+
+def test_a_changed_attribute_leaves_no_stale_compiled_code(tuned, monkeypatch):
+    inputs = {"input_ids": text(1, 9)}
+    before = tuned.generate(**inputs, **OPTIONS).sequences
+    monkeypatch.setattr(tuned.backbone.model.layers[1].post_attention_layernorm, "variance_epsilon", 1e4)
+    monkeypatch.setattr(tuned.backbone.model.layers[0].self_attn, "scaling", -3.0)
+    assert_as_plain(tuned, inputs, drafting="tree")
+    assert not torch.equal(tuned.generate(**inputs, **OPTIONS).sequences, before)
 
 
 def test_saving_and_converting_give_the_original_weights(tuned, guesser, tmp_path):
@@ -80,18 +106,69 @@ def test_saving_and_converting_give_the_original_weights(tuned, guesser, tmp_pat
     torch.testing.assert_close(tuned.to_backbone().cpu().state_dict(), guesser.backbone.state_dict(), rtol=0, atol=0)
 
 
-def test_changed_weights_are_packed_again(tuned):
+def test_changed_weights_and_buffers_are_followed_without_compiling_again(tuned):
     saved, inputs = copy.deepcopy(tuned.state_dict()), {"input_ids": text(1, 9)}
-    fit(tuned, lambda: text(4, 20).flip(1).to(tuned.device), 10, 0.02)
-    assert_as_plain(tuned, inputs, drafting="tree")
-    tuned.backbone.model.layers[0].mlp.down_proj.weight.data.mul_(-3)
-    assert_as_plain(tuned, inputs, drafting="tree")
+    tuned.generate(**inputs, **OPTIONS)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        fit(tuned, lambda: text(4, 20).flip(1), 10, 0.02)
+        assert_as_plain(tuned, inputs, drafting="tree")
+        weight, frequencies = (
+            tuned.backbone.model.layers[0].mlp.down_proj.weight,
+            tuned.backbone.model.rotary_emb.inv_freq,
+        )
+        weight.data = -3 * weight.data
+        frequencies.mul_(-1)
+        assert_as_plain(tuned, inputs, drafting="tree")
+    frequencies.mul_(-1)
     tuned.load_state_dict(saved)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@torch.no_grad()
+def test_an_edit_of_one_value_reaches_each_copy_of_a_weight(family, uncompiled):
+    """GPT-2's weights are copied to be transposed, and the others because they fit bfloat16."""
+    model, prompt = convert(family, drafter_rank=4).bfloat16().float().optimize_for_generation(), text(1, 5)
+    options = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True, "runner": "compiled"}
+    for name, weight in model.backbone.named_parameters():
+        if weight.ndim == 2 and ".1." not in name:
+            weight.data[1, 3] += 0.51
+            found = model.generate(prompt, **options).logits[0]
+            torch.testing.assert_close(found, model.backbone(prompt).logits[:, -1], atol=1e-5, rtol=1e-5, msg=name)
+
+
+def test_an_interrupt_while_compiling_again_leaves_no_half_of_it(guesser, uncompiled, monkeypatch):
+    model, started = copy.deepcopy(guesser).optimize_for_generation(), []
+
+    def interrupt_once():
+        started.append(compiled_decode())
+        if len(started) == 1:
+            raise KeyboardInterrupt
+        return started[-1]
+
+    monkeypatch.setattr("modeling_tidar.runners.compiled.preparation.compiled_decode", interrupt_once)
+    model.backbone.model.layers[0].self_attn.scaling = -3.0
+    with pytest.raises(KeyboardInterrupt):
+        model.generate(text(1, 5), **OPTIONS)
+    assert_as_plain(model, {"input_ids": text(1, 9)}, drafting="tree")
+    assert len(started) == 2
+
+
+def test_a_long_prompt_under_longrope_gets_the_frequencies_of_its_end(uncompiled):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 600, "factor": 2.0}
+    rope |= {"short_factor": [1.0] * 16, "long_factor": [7.0] * 16}
+    stock = stock_model(rope_parameters=rope, max_position_embeddings=1200, initializer_range=0.3)
+    model, ids = TiDARForCausalLM.from_backbone(stock).optimize_for_generation(), text(1, 700)
+    runner, (*before, root) = model._runners.new(model._parts, "compiled"), ids[0].tolist()
+    with torch.no_grad():
+        (output,) = runner.run(Plan().add(runner.open(), Tree([Guess(root)], [-1], []), before))
+        torch.testing.assert_close(output.logits, model.backbone(ids).logits[:, -1], atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_compiled_bfloat16_step_gives_the_plain_logits(guesser, device):
-    model = copy.deepcopy(guesser).to(device, torch.bfloat16).optimize_for_generation()
+    model = copy.deepcopy(guesser).to(device, torch.bfloat16)
+    model.drafter.float()
+    model.optimize_for_generation()
     trees = [Tree([Guess(3), Guess(4), Guess(9)], [-1, 0, 0], [0, 2]), Tree([Guess(7), Guess(8)], [-1, 0], [1, 0])]
     for change in (1, -1):
         model.drafter.updates()[0].up.data.mul_(change)
@@ -99,14 +176,14 @@ def test_the_compiled_bfloat16_step_gives_the_plain_logits(guesser, device):
         for name in ("compiled", "plain"):
             runner, plan = model._runners.new(model._parts, name), Plan()
             for tree in trees:
-                plan.add(runner.open(), tree)
+                plan.add(runner.open(), tree, needs_mask_logits=True)
             with torch.no_grad():
                 runner.run(plan)
                 runner.keep([[0, 2], [0]])
-                logits.append([(output.token_logits, output.block(1).logits()) for output in runner.run(plan)])
+                logits.append([(output.logits, output.mask_logits) for output in runner.run(plan)])
         torch.testing.assert_close(*logits, atol=0.15, rtol=0.02)
     stats = model.generate(text(1, 9).to(device), drafting="tree", draft_lookup=False, **OPTIONS).draft_stats
-    assert stats.tokens_per_forward > 1.5
+    assert stats.runner == "compiled" and stats.tokens_per_forward > 1.5
 
 
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family != "llama"])
@@ -115,11 +192,11 @@ def test_every_family_can_be_tuned(guessers, family, uncompiled):
     assert_as_plain(model, {"input_ids": text(1, 9)}, drafting="quadratic")
 
 
-def test_without_the_native_products_it_packs_the_weights_itself(guesser, uncompiled, monkeypatch):
+def test_without_the_native_products_it_reads_the_models_weights(guessers, uncompiled, monkeypatch):
     monkeypatch.setattr("modeling_tidar.runners.native.library.cpp", None)
-    model = copy.deepcopy(guesser).optimize_for_generation()
-    assert not model._runners.compiled.tuning.is_native
-    assert_as_plain(model, {"input_ids": text(1, 9)}, drafting="tree")
+    for family in ("llama", "gpt2"):
+        model = copy.deepcopy(guessers(family)).optimize_for_generation()
+        assert_as_plain(model, {"input_ids": text(1, 9)}, drafting="tree")
 
 
 def test_an_interrupt_while_measuring_leaves_the_plain_runner(guesser, uncompiled, monkeypatch):
@@ -128,7 +205,7 @@ def test_an_interrupt_while_measuring_leaves_the_plain_runner(guesser, uncompile
 
     model = copy.deepcopy(guesser)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("modeling_tidar.generation.runners.measure_costs", interrupt)
+        patch.setattr("modeling_tidar.runners.compiled.preparation.measure_costs", interrupt)
         model.optimize_for_generation()
     assert model.generate(text(1, 5), **OPTIONS).draft_stats.runner == "plain"
 
@@ -136,7 +213,7 @@ def test_an_interrupt_while_measuring_leaves_the_plain_runner(guesser, uncompile
 def test_a_change_of_dtype_falls_back_to_the_plain_path(guesser, uncompiled):
     model = copy.deepcopy(guesser).optimize_for_generation().double()
     with pytest.warns(UserWarning, match="optimize_for_generation again"):
-        assert_as_plain(model, {"input_ids": text(1, 9)}, drafting="tree")
+        assert_as_plain(model, {"input_ids": text(1, 9)}, ran="plain", drafting="tree")
     with pytest.raises(ValueError, match=r"runner='compiled' cannot run: .* dtype or device has changed"):
         model.generate(text(1, 9), runner="compiled", **OPTIONS)
 
@@ -165,5 +242,5 @@ def test_without_a_compiler_it_says_so_and_runs_the_plain_path(guessers, tmp_pat
 def test_autocast_leaves_the_tuned_step_alone(tuned):
     prompt = text(1, 9).to(tuned.device)
     with torch.autocast(tuned.device.type, torch.bfloat16):
-        found = tuned.generate(prompt, max_new_tokens=20, drafting="tree")
+        found = tuned.generate(prompt, max_new_tokens=20, drafting="tree", runner="compiled")
     assert torch.equal(found, tuned.backbone.generate(prompt, max_new_tokens=20))
