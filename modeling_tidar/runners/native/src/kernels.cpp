@@ -83,20 +83,21 @@ void multiply(const Weights& weights, int first_row, const Inputs& inputs, const
 }
 
 int queries(Format format) {
-  return with_attention(format, [](auto own) { return own.kQueries; });
+  return with_attention(format, [](auto attention) { return attention.kQueries; });
 }
 
 void put_entry(const Entries& entries, int index, const float* key, const float* value) {
-  with_attention(entries.format, [&](auto own) { own.put(entries, index, key, value); });
+  with_attention(entries.format, [&](auto attention) { attention.put(entries, index, key, value); });
 }
 
 void get_entry(const Entries& entries, int index, float* key, float* value) {
-  with_attention(entries.format, [&](auto own) { own.get(entries, index, key, value); });
+  with_attention(entries.format, [&](auto attention) { attention.get(entries, index, key, value); });
 }
 
 void attend(const Entries& entries, const Query* queries, int count, float factor, float cap, float* scratch,
             size_t stride) {
-  with_attention(entries.format, [&](auto own) { own.attend(entries, queries, count, factor, cap, scratch, stride); });
+  with_attention(entries.format,
+                 [&](auto attention) { attention.attend(entries, queries, count, factor, cap, scratch, stride); });
 }
 
 }  // namespace

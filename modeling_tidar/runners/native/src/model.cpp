@@ -16,9 +16,9 @@ bool fits(const Branch& branch, const Model& model, int outputs, int inputs) {
 template <class Visit>
 void for_each_matrix(const Model& model, Visit visit) {
   for (const auto& layer : model.layers)
-    for (const Projection* own :
+    for (const Projection* projection :
          {&layer.attention.in, &layer.attention.out, &layer.feed_forward.in, &layer.feed_forward.out})
-      for (const Linear& linear : own->layers()) visit(linear.weight);
+      for (const Linear& linear : projection->layers()) visit(linear.weight);
   for (const Linear& linear : model.head.layers()) visit(linear.weight);
 }
 

@@ -77,12 +77,12 @@ void Projector::project(ThreadPool& pool, const Projection& projection, int slot
     const int row = index * kTaskRows, rows = std::min(kTaskRows, layer->weight.rows() - row);
     for (int slot = 0; layer->bias.data && slot < slots; ++slot)
       kernels.widen(layer->bias, row, rows, outputs + slot * stride + output + row);
-    const Inputs own = inputs_.for_thread(thread);
+    const Inputs arranged = inputs_.for_thread(thread);
     const Update update =
         low.slots ? Update{layer->up.weights(), low_inputs_.for_thread(thread), layer->up.memory_of(index + 1)}
                   : Update{};
-    kernels.multiply(layer->weight.weights(), row, own, {outputs + output, stride, layer->bias.data != nullptr}, ahead,
-                     update);
+    kernels.multiply(layer->weight.weights(), row, arranged, {outputs + output, stride, layer->bias.data != nullptr},
+                     ahead, update);
   });
 }
 

@@ -53,14 +53,14 @@ void Slots::add_tokens(const Part& part, int number, int first_slot) {
 }
 
 void Slots::add_masks(const Model& model, const Part& part, int number, int first_slot) {
-  std::vector<int>& own = by_part_[number];
+  std::vector<int>& of_part = by_part_[number];
   for (int token : part.anchors) {
-    const Slot& anchor = slots_[own[token]];
-    Slot mask{number, int(own.size()), 0, anchor.position, 0, 0, 0};
+    const Slot& anchor = slots_[of_part[token]];
+    Slot mask{number, int(of_part.size()), 0, anchor.position, 0, 0, 0};
     see_from(mask, anchor, part.start + mask.index, model.block_size());
     for (int offset = 1; offset <= model.block_size(); ++offset, ++mask.index) {
       mask.position = std::min(anchor.position + offset, model.mask_limit - 1);
-      own.push_back(first_slot);
+      of_part.push_back(first_slot);
       slots_[first_slot++] = mask;
     }
   }
@@ -79,9 +79,9 @@ void Slots::see_from(Slot& slot, const Slot& ancestor, int first_entry, int entr
 }
 
 Sight Slots::sight(int slot, int window) const {
-  const Slot& own = slots_[slot];
-  const int first = window ? std::max(0, own.viewpoint - window + 1) : 0;
-  return {first, own.shared, own.extra_count, extras_.data() + own.first_extra};
+  const Slot& seer = slots_[slot];
+  const int first = window ? std::max(0, seer.viewpoint - window + 1) : 0;
+  return {first, seer.shared, seer.extra_count, extras_.data() + seer.first_extra};
 }
 
 }  // namespace tidar

@@ -31,8 +31,8 @@ Step::Step(const Model& model, const std::vector<Part>& parts, const std::vector
     widest = std::max({widest, layer.attention.in.outputs(), layer.feed_forward.in.outputs()});
     if (layer.rotary < 0) continue;
     require(layer.rotary < int(angles.size()), "A table of rotary positions is missing.");
-    const Angles& own = angles[layer.rotary];
-    require(last_position < own.positions && 2 * own.pairs <= model.head_width, "The rotary positions do not fit.");
+    const Angles& table = angles[layer.rotary];
+    require(last_position < table.positions && 2 * table.pairs <= model.head_width, "The rotary positions do not fit.");
   }
   for (int part = 0; part < int(parts.size()); ++part) {
     const int entries = parts[part].start + int(slots_.of_part(part).size());

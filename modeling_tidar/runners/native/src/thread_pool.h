@@ -26,7 +26,7 @@ class ThreadPool {
   template <class Work>
   void each(int tasks, const Work& work) {
     hand_out(tasks, &work,
-             [](const void* own, int task, int thread) { (*static_cast<const Work*>(own))(task, thread); });
+             [](const void* erased, int task, int thread) { (*static_cast<const Work*>(erased))(task, thread); });
   }
 
  private:

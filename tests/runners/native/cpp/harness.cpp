@@ -75,8 +75,8 @@ Numbers random_numbers(size_t count, float size) {
 Matrix matrix_of(const Kernels& kernels, const Numbers& values, int rows, Format format, const Numbers& scales) {
   if (format == Format::int8 || format == Format::int4) {
     const Matrix original = matrix_of(kernels, values, rows, Format::bf16);
-    const Vector own = scales.empty() ? Vector() : vector_of(scales, Format::f32);
-    return original.quantized(format, own, allocate(original.bytes_in(format)), 2);
+    const Vector divisors = scales.empty() ? Vector() : vector_of(scales, Format::f32);
+    return original.quantized(format, divisors, allocate(original.bytes_in(format)), 2);
   }
   const auto memory = bytes_for(values, format);
   return {kernels, {memory.get(), format, rows, int(values.size() / rows)}, memory};

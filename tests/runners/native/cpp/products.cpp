@@ -73,16 +73,16 @@ TEST(only_masks_get_the_update_and_all_get_the_bias) {
     Format weights, update;
     int slots, masks;
   };
-  for (auto [own, format, slots, masks] : {Case{Format::f16, Format::f32, 7, 5},
-                                           {Format::int8, Format::int8, 11, 10},
-                                           {Format::bf16, Format::bf16, 35, 5},
-                                           {Format::exact_bf16, Format::exact_bf16, 70, 66},
-                                           {Format::exact_bf16, Format::f32, 3, 1},
-                                           {Format::f32, Format::bf16, 6, 5}}) {
+  for (auto [stored, format, slots, masks] : {Case{Format::f16, Format::f32, 7, 5},
+                                              {Format::int8, Format::int8, 11, 10},
+                                              {Format::bf16, Format::bf16, 35, 5},
+                                              {Format::exact_bf16, Format::exact_bf16, 70, 66},
+                                              {Format::exact_bf16, Format::f32, 3, 1},
+                                              {Format::f32, Format::bf16, 6, 5}}) {
     const Numbers weights = random_numbers(kRows * kColumns), bias = random_numbers(kRows);
     const Numbers down = random_numbers(kRank * kColumns, 0.2), up = random_numbers(kRows * kRank);
     const Numbers inputs = random_numbers(slots * kColumns);
-    const Linear layer{matrix_of(kernels, weights, kRows, own), vector_of(bias, Format::f16),
+    const Linear layer{matrix_of(kernels, weights, kRows, stored), vector_of(bias, Format::f16),
                        matrix_of(kernels, up, kRows, format)};
     const Numbers plain = product(weights, inputs, kColumns),
                   change = product(up, product(down, inputs, kColumns), kRank);

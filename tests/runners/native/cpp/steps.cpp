@@ -47,8 +47,8 @@ TEST(attention_sees_what_it_should) {
 // A model with every feature, whose weights are the same for any instruction set and format.
 std::shared_ptr<Model> random_model(const Kernels& kernels, Format format) {
   rng.seed(1);
-  const auto matrix = [&](int rows, int columns, Format own) {
-    return matrix_of(kernels, random_numbers(rows * columns, 1 / std::sqrt(columns)), rows, own);
+  const auto matrix = [&](int rows, int columns, Format stored) {
+    return matrix_of(kernels, random_numbers(rows * columns, 1 / std::sqrt(columns)), rows, stored);
   };
   const auto projection = [&](int rows, int columns) {
     const Linear layer{matrix(rows, columns, format), vector_of(random_numbers(rows), Format::bf16),
@@ -137,8 +137,8 @@ TEST(any_layout_gives_the_same_bits) {
 }
 
 TEST(all_instruction_sets_agree) {
-  const auto step_of = [](const Kernels& own, Format format) {
-    const auto model = random_model(own, format);
+  const auto step_of = [](const Kernels& variant, Format format) {
+    const auto model = random_model(variant, format);
     Cache cache(model);
     return run(*model, {chain(cache, 0, {3, 1, 4, 1, 5}, {4})});
   };
@@ -194,10 +194,11 @@ TEST(a_block_offers_probabilities_and_survives_anything) {
     Block bare(model, {});
     EXPECT(is_refused([&] { bare.start(pool, workspace, {1}); }));
     EXPECT(is_refused([&] { bare.start_from(random_numbers(kWidth - 1)); }));
-    for (Block* own : {&bare, &block}) {
-      own->start_from(random_numbers(kWidth));
-      own->start(pool, workspace, {1});
-      for (int level = 0; level < 4; ++level) EXPECT(own->offer(pool, workspace, {0, 0}, {2, 3}, 4, {})[1].size() == 4);
+    for (Block* each : {&bare, &block}) {
+      each->start_from(random_numbers(kWidth));
+      each->start(pool, workspace, {1});
+      for (int level = 0; level < 4; ++level)
+        EXPECT(each->offer(pool, workspace, {0, 0}, {2, 3}, 4, {})[1].size() == 4);
     }
     EXPECT(likely_tokens(*model, Numbers(kVocabulary, NAN).data(), 4).empty());
     spoiled.start(pool, workspace, {1, 2});

@@ -127,9 +127,9 @@ struct AmxPages {
           for (int tile = 0; tile < dimensions / kLanes; ++tile)
             store_values(page[tile] + i / 2 * 64, i, load_values(from + tile * kTileBytes, entry));
         }
-        const Words own = pairs_at(weights + index, 0, kPage);
+        const Words pairs = pairs_at(weights + index, 0, kPage);
         // With no stride, all lines of a tile are this query's.
-        mix(reinterpret_cast<const char*>(&own), page[0], 0, 1, dimensions, sums + first, 0);
+        mix(reinterpret_cast<const char*>(&pairs), page[0], 0, 1, dimensions, sums + first, 0);
       }
     for (int first = 0; first < room; first += 32) {
       Floats a = load<Floats>(sums + first), b = load<Floats>(sums + first + kLanes);

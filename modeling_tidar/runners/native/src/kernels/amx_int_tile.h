@@ -40,9 +40,10 @@ struct AmxIntTile : IntTile<format> {
     memset(totals, 0, slots * sizeof totals[0]);
     if constexpr (Vectors::kNibbles) spread(panel, bytes[0]);
     for (size_t group = 0; group <= groups; ++group) {
-      const char* own = panel + group * Vectors::kGroupBytes;
+      const char* stored = panel + group * Vectors::kGroupBytes;
       if (group < groups) {
-        const char* weights = Vectors::kNibbles ? reinterpret_cast<const char*>(bytes[group % 2]) : own + kVectorBytes;
+        const char* weights =
+            Vectors::kNibbles ? reinterpret_cast<const char*>(bytes[group % 2]) : stored + kVectorBytes;
         finish_stores(weights);
         _tile_loadd(4, weights, 128);
         _tile_loadd(5, weights + 64, 128);
@@ -59,10 +60,10 @@ struct AmxIntTile : IntTile<format> {
           _tile_dpbsud(3, 7, 5);
         }
         ahead.next();
-        if (Vectors::kNibbles && group + 1 < groups) spread(own + Vectors::kGroupBytes, bytes[1 - group % 2]);
+        if (Vectors::kNibbles && group + 1 < groups) spread(stored + Vectors::kGroupBytes, bytes[1 - group % 2]);
       }
       if (group) {
-        const Words scales = load<Words>(own - Vectors::kGroupBytes);
+        const Words scales = load<Words>(stored - Vectors::kGroupBytes);
         const Input* input = inputs + group - 1;
         for (int slot = 0; slot < slots; ++slot, input += groups) {
           const Words start = splat_word(input->start);
@@ -100,8 +101,8 @@ struct AmxIntTile : IntTile<format> {
     Streams ahead(next, size_t(parts_of(inputs.slots, 32)) * parts_of(weights.columns, kGroup));
     for (int first = 0; first < inputs.slots; first += 32) {
       claim(outputs, first, lesser(32, inputs.slots - first), first_row);
-      const Outputs own{outputs.data + first * outputs.stride + first_row, outputs.stride, outputs.adds};
-      ahead = run(panel, lesser(kPanelRows, weights.rows - first_row), inputs, first, own, ahead);
+      const Outputs part{outputs.data + first * outputs.stride + first_row, outputs.stride, outputs.adds};
+      ahead = run(panel, lesser(kPanelRows, weights.rows - first_row), inputs, first, part, ahead);
     }
   }
 };

@@ -63,8 +63,8 @@ struct Lines {
          *values = entries.values + index * value_bytes(entries);
     for (int first = 0; first < entries.width; first += kLanes) {
       const int count = lesser(kLanes, entries.width - first);
-      const Floats own = load_some(key + first, count);
-      const Words bits = format == Format::f32 ? Words(own) : Words(nearest_bf16(own)) >> 16;
+      const Floats piece = load_some(key + first, count);
+      const Words bits = format == Format::f32 ? Words(piece) : Words(nearest_bf16(piece)) >> 16;
       for (int lane = 0; lane < count; ++lane, keys += kBytes)
         format == Format::f32 ? store(keys, uint32_t(bits[lane])) : store(keys, uint16_t(bits[lane]));
     }
@@ -93,11 +93,11 @@ struct Lines {
   template <int queries>
   [[gnu::noinline]] static void mix(const float* factors, const char* line, size_t line_stride, int count, float* sums,
                                     bool adds, size_t stride, uintptr_t ahead) {
-    Floats own[queries][2];
+    Floats totals[queries][2];
     TIDAR_UNROLLED
     for (int q = 0; q < queries; ++q) {
-      own[q][0] = adds ? load<Floats>(sums + q * stride) : Floats{};
-      own[q][1] = adds ? load<Floats>(sums + q * stride + kLanes) : Floats{};
+      totals[q][0] = adds ? load<Floats>(sums + q * stride) : Floats{};
+      totals[q][1] = adds ? load<Floats>(sums + q * stride + kLanes) : Floats{};
     }
     Prefetcher prefetcher{ahead, kBytes};
     for (int i = 0; i < count; ++i, line += line_stride) {
@@ -106,11 +106,12 @@ struct Lines {
       TIDAR_UNROLLED
       for (int q = 0; q < queries; ++q) {
         const Floats factor = splat(factors[q * stride + i]);
-        own[q][0] = fused(a, factor, own[q][0]), own[q][1] = fused(b, factor, own[q][1]);
+        totals[q][0] = fused(a, factor, totals[q][0]), totals[q][1] = fused(b, factor, totals[q][1]);
       }
     }
     TIDAR_UNROLLED
-    for (int q = 0; q < queries; ++q) store(sums + q * stride, own[q][0]), store(sums + q * stride + kLanes, own[q][1]);
+    for (int q = 0; q < queries; ++q)
+      store(sums + q * stride, totals[q][0]), store(sums + q * stride + kLanes, totals[q][1]);
   }
 
   static void attend(const Entries& entries, const Query* queries, int count, float factor, float cap, float* scratch,

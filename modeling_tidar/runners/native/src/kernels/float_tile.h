@@ -116,13 +116,14 @@ struct FloatTile {
       Floats totals[kRows / 4][groups];
       TIDAR_UNROLLED
       for (int index = 0; index < groups * kRows / 4; ++index) {
-        const Floats* own = sums[index % groups] + index / groups * 4;
-        totals[index / groups][index % groups] = sums_of_pieces(own[0], own[1], own[2], own[3]);
+        const Floats* four = sums[index % groups] + index / groups * 4;
+        totals[index / groups][index % groups] = sums_of_pieces(four[0], four[1], four[2], four[3]);
       }
       for (int row = first; row < lesser(first + kRows, pass.rows); row += 4)
         for (int slot = 0; slot < pass.slots; ++slot) {
-          const auto own = load<Piece>(reinterpret_cast<const char*>(totals[(row - first) / 4]) + slot * sizeof(Piece));
-          store_some(pass.outputs.data + slot * pass.outputs.stride + row, own, pass.rows - row, pass.outputs.adds);
+          const auto piece =
+              load<Piece>(reinterpret_cast<const char*>(totals[(row - first) / 4]) + slot * sizeof(Piece));
+          store_some(pass.outputs.data + slot * pass.outputs.stride + row, piece, pass.rows - row, pass.outputs.adds);
         }
     }
     return ahead;

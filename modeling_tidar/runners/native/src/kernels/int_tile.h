@@ -117,9 +117,9 @@ struct IntTile {
       Words sums{};
       uint32_t integers[kGroup];
       for (int i = 0; i < kVectors; ++i) {
-        const Words own = as_integers(turned[i] * factor);
-        sums += own;
-        store(integers + i * kLanes, own);
+        const Words levels = as_integers(turned[i] * factor);
+        sums += levels;
+        store(integers + i * kLanes, levels);
       }
       for (int i = 0; i < kGroup; ++i) to->bytes[i] = uint8_t(integers[i]);
       to->start = start_of(sums * uint32_t(-kZero));
@@ -182,8 +182,9 @@ struct IntTile {
     for (int row = first_row; row < end; row += kPanelRows, panel += bytes) {
       for (int pass = 0, slot = 0; pass < passes; ++pass) {
         const int count = parts_of(inputs.slots - slot, passes - pass), rows = lesser(kPanelRows, end - row);
-        const Outputs own{outputs.data + slot * outputs.stride + row, outputs.stride, outputs.adds};
-        with_constant<kMostSlots>(count, [&]<int size>() { ahead = run<size>(panel, rows, inputs, slot, own, ahead); });
+        const Outputs part{outputs.data + slot * outputs.stride + row, outputs.stride, outputs.adds};
+        with_constant<kMostSlots>(count,
+                                  [&]<int size>() { ahead = run<size>(panel, rows, inputs, slot, part, ahead); });
         slot += count;
       }
     }

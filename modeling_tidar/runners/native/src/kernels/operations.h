@@ -79,7 +79,7 @@ TIDAR_INLINE Words dot_bytes(Words sums, Words w, Words x) {
   using Signed = int16_t __attribute__((vector_size(kVectorBytes)));
   const Signed even = Signed(Halves(w) & 0xff) * (Signed(Halves(x) << 8) >> 8);
   const Signed odd = Signed(Halves(w) >> 8) * (Signed(x) >> 8);
-  const auto both_halves = [](Signed own) { return (Integers(Words(own) << 16) >> 16) + (Integers(own) >> 16); };
+  const auto both_halves = [](Signed pairs) { return (Integers(Words(pairs) << 16) >> 16) + (Integers(pairs) >> 16); };
   return sums + Words(both_halves(even) + both_halves(odd));
 }
 

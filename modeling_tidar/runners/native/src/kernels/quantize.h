@@ -73,10 +73,10 @@ size_t task_bytes(Format format, int columns) {
 }
 
 void quantize(const Weights& weights, int first_row, const float* scales, Format format, char* to) {
-  const auto own =
+  const auto quantize_one =
       format == Format::int8 ? quantize_panel<IntTile<Format::int8>> : quantize_panel<IntTile<Format::int4>>;
   for (int row = 0; row < kTaskRows; row += kPanelRows)
-    own(weights, first_row + row, scales, to + task_bytes(format, weights.columns) / kTaskRows * row);
+    quantize_one(weights, first_row + row, scales, to + task_bytes(format, weights.columns) / kTaskRows * row);
 }
 
 }  // namespace

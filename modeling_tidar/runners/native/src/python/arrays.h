@@ -37,7 +37,8 @@ class Result {
 
   NewArray as_array(std::initializer_list<size_t> shape) {
     float* start = data();
-    return {start, shape, nb::capsule(data_.release(), [](void* own) noexcept { delete[] static_cast<float*>(own); })};
+    return {start, shape,
+            nb::capsule(data_.release(), [](void* values) noexcept { delete[] static_cast<float*>(values); })};
   }
 
  private:
