@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from threading import Thread
 from typing import Any
 
@@ -59,10 +60,10 @@ class LlamaProcess(ProcessPoolExecutor):
         except BrokenProcessPool as error:
             raise ValueError("llama.cpp has crashed. docs/command-line.md tells how to build it.") from error
 
-    def load(self, paths: Iterable[str | os.PathLike[str]]) -> dict[str, str]:
+    def load(self, paths: Iterable[str | Path]) -> dict[str, str]:
         """Loads GGUF files, and returns their paths by llama.cpp's name for their precision, such as "Q8_0"."""
         files: dict[str, str] = {}
-        for path in map(os.fspath, paths):
+        for path in map(str, paths):
             if (file_type := self.call(_file_type, path)) in files:
                 raise ValueError(f"--gguf takes one file of each type, and two are {file_type}.")
             files[file_type] = path
