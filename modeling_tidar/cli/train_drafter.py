@@ -32,7 +32,7 @@ def add_to(commands: Commands) -> None:
     add(
         "--prompts",
         metavar="FILE",
-        help="prompts or chats like those you expect; the model adds its own if time allows",
+        help="prompts or chats like those you expect; the model writes more if time allows",
     )
     add("--minutes", type=float, default=30, metavar="N", help="for the whole job; default: %(default)s")
     add("--output", metavar="FOLDER", help="default: the model's name, with -drafter")
@@ -66,6 +66,6 @@ def run(args: argparse.Namespace) -> None:
     print(f"Saved the drafter in {folder}", flush=True)
     gc.collect()  # The trainer's hooks keep its model alive.
     model = TiDARForCausalLM.from_pretrained(folder).to(torch.accelerator.current_accelerator(True) or "cpu")
-    print(verdict(model, held_out.prompts, held_out.max_new_tokens, 0.6 * for_verdict))
+    print(verdict(model, *held_out, 0.6 * for_verdict))
     name = f"./{folder}" if str(folder).startswith("-") else str(folder)
     print(f'Next: tidar generate "Why is the sky blue?" --model {shlex.quote(name)}')

@@ -1,5 +1,6 @@
 """Opens users' files, compressed or not, and reads JSON without changing a value."""
 
+import contextlib
 import json
 import math
 import re
@@ -34,28 +35,23 @@ def find_column(columns: Collection[str], name: str) -> str | None:
     return found[0] if found else None
 
 
-def open_file(path: Path, mode: str = "rt") -> fsspec.core.OpenFile:
+@contextlib.contextmanager
+def open_file(path: Path) -> Iterator[IO[str]]:
+    """Opens UTF-8 text. Other bytes, and a damaged archive, raise a `ValueError` that names the file."""
     compression = _COMPRESSIONS.get(path.suffix.lower())
     if compression not in fsspec.available_compressions():
         raise ImportError(f"Reading {path} needs another package: pip install zstandard")
-    return fsspec.core.OpenFile(fsspec.filesystem("file"), str(path), mode, compression, "utf-8-sig", newline="")
-
-
-def check_text(path: Path) -> None:
-    """Raises `ValueError` unless a file is UTF-8 text to its end."""
-    number = 0
-    with open_file(path, "rb") as file:
-        try:
-            for line in file:
-                number += 1
-                line.decode()
-        except UnicodeDecodeError as error:
-            around = line[max(0, error.start - 30) : error.start + 30]
-            raise ValueError(f"{path} is not UTF-8: line {number} has {around!r}. Save it as UTF-8.") from error
-        except Exception as error:  # Each kind of compression raises another class.
-            raise ValueError(f"Cannot read {path} past line {number}: {error}") from error
-    if not number:
-        raise ValueError(f"{path} is empty.")
+    local = fsspec.filesystem("file")
+    try:
+        with fsspec.core.OpenFile(local, str(path), "rt", compression, "utf-8-sig", newline="") as file:
+            yield file
+    except UnicodeDecodeError as error:
+        around = error.object[max(0, error.start - 30) : error.start + 30]
+        raise ValueError(f"{path} is not UTF-8: it holds {around!r}. Save it as UTF-8.") from error
+    except ValueError:
+        raise
+    except Exception as error:  # Each kind of compression raises another class.
+        raise ValueError(f"Cannot read {path}: {error}") from error
 
 
 class _Typed(float):

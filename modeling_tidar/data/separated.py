@@ -27,7 +27,9 @@ def _find_header(path: Path, names: Collection[str]) -> tuple[int, dict[str, Any
     """Looks for one of `names`. Returns the number of lines above the header, and the arguments of `csv.reader`."""
     with open_file(path) as file:
         lines = list(itertools.islice(file, _TITLE_LINES))
-    refusal = f"{path} has no header with a column named {' or '.join(names)}. It starts {''.join(lines[:1])!r:.200}."
+    if not lines:
+        raise ValueError(f"{path} has no rows.")
+    refusal = f"{path} has no header with a column named {' or '.join(names)}. It starts {lines[0][:200]!r}."
     separators = "\t" * (suffix_of(path) == ".tsv") + _SEPARATORS
     for (start, line), separator in itertools.product(enumerate(lines), separators):
         cells = _filled_cells(line, separator)

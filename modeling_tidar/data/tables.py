@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import datasets
 from datasets.fingerprint import Hasher
 
-from .files import ENDINGS, check_text, file_format, find_column, json_rows
+from .files import ENDINGS, file_format, find_column, json_rows, open_file
 from .separated import separated_rows
 
 Stored: TypeAlias = "datasets.Dataset | datasets.IterableDataset"
@@ -59,7 +59,6 @@ def _without_filling(value: Any) -> Any:
 
 def _rows_in(paths: list[Path], names: Collection[str]) -> Iterator[Cells]:
     for path in paths:
-        check_text(path)
         yield from separated_rows(path, names) if file_format(path) == "csv" else json_rows(path)
 
 
@@ -133,7 +132,9 @@ def open_table(
 def _load_file(path: Path, builder: str, split: str, streaming: bool) -> Stored:
     options = {"cache_dir": _cache_for([path])}
     if builder == "text":
-        check_text(path)
+        with open_file(path) as file:  # Datasets would not name the file, and a stream would fail in mid-run.
+            if not sum(1 for _ in file):
+                raise ValueError(f"{path} has no rows.")
         options["encoding"] = "utf-8-sig"
     try:
         pattern = glob.escape(str(path.absolute()))

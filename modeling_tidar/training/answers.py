@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import json
-from collections.abc import Iterable, Sequence
+import os
 from pathlib import Path
 
 import datasets
@@ -19,20 +19,23 @@ from .rows import Row, awaits_answer
 _WORTH_TUNING = 500
 
 
-def read_answers(path: Path) -> dict[tuple[int, ...], list[int]]:
-    """Returns the answers written so far by prompt. A line that a crash has damaged is passed over, or cut off."""
-    if not path.exists():
-        return {}
-    written = path.read_bytes()
-    whole = written[: written.rfind(b"\n") + 1]
-    with path.open("r+b") as file:
-        file.truncate(len(whole))
-    answers = {}
-    for line in whole.splitlines():
-        with contextlib.suppress(ValueError):
-            row = json.loads(line)
-            answers[tuple(row["prompt_ids"])] = row["answer_ids"]
-    return answers
+class AnswerFile(dict[tuple[int, ...], list[int]]):
+    """The answers that are kept in a file, by prompt. A line that a crash has damaged is passed over, or cut off."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, written = path, path.read_bytes() if path.exists() else b""
+        if written and not written.endswith(b"\n"):
+            os.truncate(path, written.rfind(b"\n") + 1)
+        for line in written.split(b"\n")[:-1]:
+            with contextlib.suppress(ValueError):
+                row = json.loads(line)
+                self[tuple(row["prompt_ids"])] = row["answer_ids"]
+
+    def add(self, answers: dict[tuple[int, ...], list[int]], is_writer: bool = True) -> None:
+        self.update(answers)
+        if is_writer:
+            with self.path.open("a", encoding="utf-8") as file:
+                file.writelines(json.dumps({"prompt_ids": key, "answer_ids": answers[key]}) + "\n" for key in answers)
 
 
 def answer(model: TiDARForCausalLM, prompts: list[list[int]], max_new_tokens: int, batch_size: int) -> list[list[int]]:
@@ -48,17 +51,11 @@ def answer(model: TiDARForCausalLM, prompts: list[list[int]], max_new_tokens: in
     return [result.generated_tokens for result in results.values()]
 
 
-def add_answers(path: Path, prompts: Iterable[Sequence[int]], answers: Iterable[list[int]]) -> None:
-    rows = ({"prompt_ids": prompt, "answer_ids": own} for prompt, own in zip(prompts, answers, strict=True))
-    with path.open("a", encoding="utf-8") as file:
-        file.write("".join(json.dumps(row) + "\n" for row in rows))
-
-
 def write_answers(
     model: TiDARForCausalLM, prompts: list[list[int]], path: Path, max_new_tokens: int, batch_size: int
 ) -> list[list[int]]:
     """Returns a greedy answer for each prompt. Each batch is added to `path`, where a second call resumes."""
-    answers = read_answers(path)
+    answers = AnswerFile(path)
     wanted = dict.fromkeys(map(tuple, prompts))
     missing = sorted((prompt for prompt in wanted if prompt not in answers), key=len)
     if len(missing) >= _WORTH_TUNING and model._runners.why_not_native(model._parts):
@@ -67,8 +64,7 @@ def write_answers(
         for start in range(0, len(missing), batch_size):
             batch = missing[start : start + batch_size]
             written = answer(model, list(map(list, batch)), max_new_tokens, batch_size)
-            add_answers(path, batch, written)
-            answers.update(zip(batch, written, strict=True))
+            answers.add(dict(zip(batch, written, strict=True)))
             bar.update(len(batch))
     return [answers[tuple(prompt)] for prompt in prompts]
 

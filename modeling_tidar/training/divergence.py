@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 
@@ -41,8 +42,10 @@ class StopWhenNotFinite(TrainerCallback):
         """Tries the weights that may be saved next. They can be finite, and yet so large that the next loss is not."""
         if self.batch and (control.should_save or control.should_evaluate or control.should_training_stop):
             with torch.no_grad(), torch.random.fork_rng([] if args.device.type == "cpu" else [args.device]):
-                weights = [own.to_local() if hasattr(own, "to_local") else own for own in self.model.parameters()]
-                sizes = [torch.linalg.vector_norm(own, math.inf).to(args.device) for own in weights if own.numel()]
+                shards = [
+                    weight.to_local() if isinstance(weight, DTensor) else weight for weight in self.model.parameters()
+                ]
+                sizes = [torch.linalg.vector_norm(shard, math.inf).to(args.device) for shard in shards if shard.numel()]
                 self._check("A weight, or its square,", torch.stack(sizes).float().max().square(), args, state)
                 self.model(**self.batch)
             loss, self.loss, self.batch = self.loss, 0.0, {}

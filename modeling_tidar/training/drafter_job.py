@@ -5,7 +5,6 @@ import functools
 import shutil
 import statistics
 import time
-from dataclasses import dataclass
 from typing import Any
 
 import datasets
@@ -22,7 +21,7 @@ from ..objective.blocks import longest_row
 from ..packaged.model import TiDARForCausalLM
 from .drafter_plan import DrafterPlan, Job, batch_size_for, model_settings, training_settings
 from .drafter_rows import DrafterRows, given_prompts
-from .folder import identity_of, writing_into
+from .folder import identity_of
 from .hardware import batch_size_on
 from .models import build_model, load_tokenizer
 from .muon import Muon
@@ -30,18 +29,12 @@ from .recipe import DataSettings, Recipe
 from .rows import Row, TrainingRows
 from .run import fit, new_trainer, say, training_arguments
 
+# In tokens. They keep a row quick to write and to train on.
 _LONGEST_ROW, _LONGEST_ANSWER = 768, 160
+# Even a very short job takes some steps. A job with few rows ends early, since a drafter learns them by heart.
 _LEAST_STEPS, _MOST_PASSES = 10, 4
 # Rows of other lengths, logs and checkpoints add to the time of a step.
 _OVERHEAD = 1.08
-
-
-@dataclass(frozen=True)
-class HeldOut:
-    """Prompts that a job has not trained on, and the length of its answers."""
-
-    prompts: list[list[int]]
-    max_new_tokens: int
 
 
 def _agreed(value: Any) -> Any:
@@ -121,9 +114,9 @@ def _write_rows(rows: DrafterRows, plan: DrafterPlan, job: Job) -> None:
     say(args, f"Training on {size}: {steps:,} steps, about {steps * step_seconds / 60:.1f} minutes.")
 
 
-def train_drafter(job: Job) -> HeldOut | None:
-    """Trains a drafter and saves it, or resumes doing so. Only the first of several processes gets the result."""
-    folder, data = job.folder, DataSettings(job.prompts or "the model's own prompts", answers="own")
+def train_drafter(job: Job) -> tuple[list[list[int]], int] | None:
+    """Trains and saves a drafter, or resumes. The first process gets held-out prompts, and the length of an answer."""
+    folder, data = job.folder, DataSettings(job.prompts or "prompts that the model writes", answers="own")
     table = TrainingRows(data, takes_text_as_prompts=True) if job.prompts else None
     asked = job.asked | {"the prompts": job.prompts and identity_of(job.prompts)}
     asked |= {"prompts whose hash is": table and table.digest()}
@@ -150,7 +143,7 @@ def train_drafter(job: Job) -> HeldOut | None:
         _write_rows(rows, plan, job)
         if args.should_save:
             plan.save(folder)
-    held_out = HeldOut(rows.unseen_prompts(), data.max_new_tokens)
+    held_out = rows.unseen_prompts(), data.max_new_tokens
 
     recipe = Recipe(settings, data, (plan.training or {}) | place)
     trainer = new_trainer(recipe, training_arguments(recipe), model, tokenizer)
@@ -158,8 +151,7 @@ def train_drafter(job: Job) -> HeldOut | None:
     fit(trainer, model)
     if not args.should_save:
         return None
-    with writing_into(folder) as unfinished:
-        model.save_drafter(unfinished, int8=job.int8)
+    model.save_drafter(folder, int8=job.int8)
     for checkpoint in (folder / "run").glob("checkpoint-*"):
         shutil.rmtree(checkpoint)
     return held_out

@@ -57,7 +57,7 @@ class Job:
     Attributes:
         chosen: The part of a recipe's `model` section that names the backbone, and a drafter to go on from.
         prompts: The user's data, if any.
-        folder: Where the drafter goes. The job's own files are in its folder `run`.
+        folder: Where the drafter goes. The job's other files are in its folder `run`.
         int8: Whether to store the drafter in 8 bits.
         asked: What a resumed job may not change, besides the prompts.
         start: The `time.monotonic()` at which the job began or was resumed.

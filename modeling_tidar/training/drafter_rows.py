@@ -1,4 +1,4 @@
-"""The rows of `tidar train-drafter`: the user's prompts and then the backbone's own, with its answers."""
+"""The rows of `tidar train-drafter`: the user's prompts, then prompts that the backbone writes, and its answers."""
 
 import itertools
 import random
@@ -12,12 +12,13 @@ from transformers import PreTrainedTokenizerBase, TrainingArguments
 from ..data.batches import stops_of
 from ..data.prompts import encode_prompt
 from ..packaged.model import TiDARForCausalLM
-from .answers import add_answers, answer, read_answers
+from .answers import AnswerFile, answer
 from .hardware import batch_size_on
 from .prompt_writer import PromptWriter
 from .recipe import DataSettings
 from .rows import Row, TrainingRows, answered
 
+# The most prompts that are kept from training, to measure the drafter on. They are at most a fifth of the user's.
 HELD_OUT = 16
 
 
@@ -50,12 +51,12 @@ class DrafterRows:
         args: TrainingArguments,
         path: Path,
     ) -> None:
-        self.model, self.tokenizer, self.data, self.args, self.path = model, tokenizer, data, args, path
+        self.model, self.tokenizer, self.data, self.args = model, tokenizer, data, args
         self.room = data.max_length - data.max_new_tokens
         self.writer = PromptWriter(model, tokenizer, self.room)
         count = min(HELD_OUT, len(given) // 5)
         with args.main_process_first(local=False):
-            self.answers = read_answers(path)
+            self.answers = AnswerFile(path)
         self.held_out = given[:count]
         waiting = [prompt for prompt in given[count:] if tuple(prompt) not in self.answers]
         self._waiting = iter(waiting[args.process_index :: args.world_size])
@@ -63,27 +64,24 @@ class DrafterRows:
         first = 1 + zlib.crc32(str(model.drafter.mask_embeddings.weight.tolist()).encode()) // 2
         self._seeds = itertools.count(first + len(self.answers) * args.world_size + args.process_index, args.world_size)
 
-    def _own_prompts(self, count: int, seed: int) -> list[list[int]]:
+    def _written_prompts(self, count: int, seed: int) -> list[list[int]]:
         prompts = (encode_prompt(self.tokenizer, text) for text in self.writer.write(count, seed))
         return [prompt for prompt in prompts if 0 < len(prompt) <= self.room]
 
     def unseen_prompts(self) -> list[list[int]]:
         """Returns prompts that were not trained on."""
-        return self.held_out or [own for own in self._own_prompts(HELD_OUT, 0) if tuple(own) not in self.answers]
+        return self.held_out or [ids for ids in self._written_prompts(HELD_OUT, 0) if tuple(ids) not in self.answers]
 
     def write(self, count: int) -> int:
         """Has each process write up to `count` rows. Returns how many are new."""
-        args, before = self.args, len(self.answers)
         prompts = list(itertools.islice(self._waiting, count))
         if len(prompts) < count:
-            prompts += self._own_prompts(count - len(prompts), next(self._seeds))
+            prompts += self._written_prompts(count - len(prompts), next(self._seeds))
         written = answer(self.model, prompts, self.data.max_new_tokens, batch_size_on(self.model.device))
         pairs = gather_object(list(zip(map(tuple, prompts), written, strict=True)))
-        new = {prompt: own for prompt, own in pairs if prompt not in self.answers and list(prompt) not in self.held_out}
-        self.answers |= new
-        if args.should_save:
-            add_answers(self.path, new, new.values())
-        return len(self.answers) - before
+        new = {prompt: ids for prompt, ids in pairs if prompt not in self.answers and list(prompt) not in self.held_out}
+        self.answers.add(new, self.args.should_save)
+        return len(new)
 
     def rows(self) -> list[Row]:
-        return [answered(list(prompt), own) for prompt, own in self.answers.items()]
+        return [answered(list(prompt), ids) for prompt, ids in self.answers.items()]

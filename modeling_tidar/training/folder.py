@@ -1,12 +1,9 @@
-"""A run's folder: whether it may be used, and how its files are written whole."""
+"""A run's folder: whether it may be used, and the record of the settings and the data that the run began with."""
 
-import contextlib
 import dataclasses
 import json
 import os
-import shutil
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,32 +24,14 @@ def read_json(path: Path) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
-@contextlib.contextmanager
-def writing_into(folder: Path, is_writer: bool = True) -> Iterator[Path]:
-    """Yields a place to write files in, which the process that `is_writer` then moves into `folder`, each one whole."""
-    place = folder / _UNFINISHED
-    if is_writer:
-        place.mkdir(parents=True, exist_ok=True)
-        for left in _files_in(place):
-            left.unlink()
-    yield place
-    if is_writer:
-        # Without its config, no one takes part of a model for all of it.
-        for path in sorted(_files_in(place), key=lambda path: path.name == "config.json"):
-            with path.open("r+b") as file:
-                os.fsync(file.fileno())
-            (target := folder / path.relative_to(place)).parent.mkdir(exist_ok=True)
-            path.replace(target)
-        shutil.rmtree(place)
-
-
-def _files_in(place: Path) -> list[Path]:
-    return [path for path in place.rglob("*") if path.is_file()]
-
-
 def write_json(path: Path, value: dict[str, Any]) -> None:
-    with writing_into(path.parent) as place:
-        (place / path.name).write_text(json.dumps(value, indent=2), encoding="utf-8")
+    """Writes a file whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with (unfinished := path.with_name(f"{_UNFINISHED}.json")).open("w", encoding="utf-8") as file:
+        json.dump(value, file, indent=2)
+        file.flush()
+        os.fsync(file.fileno())
+    unfinished.replace(path)
 
 
 def is_finished(folder: Path) -> bool:
@@ -67,7 +46,7 @@ def identity_of(source: str) -> str:
 
 
 def is_unused(folder: Path) -> bool:
-    return not folder.exists() or all(path.name == _UNFINISHED for path in folder.iterdir())
+    return not folder.exists() or all(path.stem == _UNFINISHED for path in folder.iterdir())
 
 
 def check_folder(folder: Path) -> None:

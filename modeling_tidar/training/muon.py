@@ -39,7 +39,7 @@ class Muon(torch.optim.AdamW):
         tables.add(model.get_output_embeddings().weight)  # type: ignore[operator]
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         groups = [
-            {"params": [own for own in weights if (own.ndim == 2 and own not in tables) == is_matrix]}
+            {"params": [weight for weight in weights if (weight.ndim == 2 and weight not in tables) == is_matrix]}
             | {"is_matrix": is_matrix, "weight_decay": args.weight_decay * is_matrix}
             for is_matrix in (True, False)
         ]
@@ -49,8 +49,9 @@ class Muon(torch.optim.AdamW):
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         matrices = self.param_groups[0]
         by_shape = defaultdict(list)
-        for weight in (own for own in matrices["params"] if own.grad is not None):
-            by_shape[weight.shape, weight.device].append(weight)
+        for weight in matrices["params"]:
+            if weight.grad is not None:
+                by_shape[weight.shape, weight.device].append(weight)
         for (shape, _), weights in by_shape.items():
             directions = torch.stack([self._direction(weight, matrices["betas"][0]) for weight in weights])
             for weight, update in zip(weights, _orthogonal(directions), strict=True):

@@ -1,4 +1,4 @@
-"""Has a backbone write prompts, by sampling the user's turn of its own chat template."""
+"""Has a backbone write prompts, by sampling the user's turn of its chat template."""
 
 import random
 import re
@@ -25,6 +25,7 @@ _OPENINGS = (
     "|Write a JavaScript function|Write a SQL query|Fix this code:\n```python\ndef {}"
     "|Finish this function:\n\ndef {}_|Finish this function:\n\n```python\ndef get_{}(|What does this code do?\n```"
 )
+# The most tokens that the model adds to an opening.
 _LONGEST = 64
 
 
@@ -54,7 +55,7 @@ class PromptWriter:
         """Returns up to `count` prompts."""
         draw, tokenizer = random.Random(seed), self.tokenizer
         openings = [self._opening(draw) for _ in range(count)]
-        starts = tokenizer([self.before + own for own in openings], add_special_tokens=not self.before)["input_ids"]
+        starts = tokenizer([self.before + text for text in openings], add_special_tokens=not self.before)["input_ids"]
         sampling = {"do_sample": True, "temperature": 0.8, "top_k": 50, "drafting": "off"}
         config = GenerationConfig(max_new_tokens=self.longest, eos_token_id=sorted(self.stops) or -1, **sampling)
         batching = ContinuousBatchingConfig(seed=seed, max_requests_per_batch=batch_size_on(self.model.device))
@@ -64,7 +65,7 @@ class PromptWriter:
         ):
             # Decoded alone, the first new token may lose its space.
             tokens = [token for token in result.generated_tokens if token not in self.stops]
-            head, whole = (str(tokenizer.decode(start[-1:] + own, skip_special_tokens=True)) for own in ([], tokens))
+            head, whole = (str(tokenizer.decode(start[-1:] + ids, skip_special_tokens=True)) for ids in ([], tokens))
             text = opening + whole.removeprefix(head)
             if len(tokens) == self.longest and (sentences := re.match(r".*[.?!:\n](?=\s)", text, re.DOTALL)):
                 text = sentences[0]

@@ -12,9 +12,10 @@ from typing import Any
 
 from huggingface_hub import HfApi
 from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
-from transformers.utils.hub import create_and_tag_model_card
 
-from ..packaged.model import TiDARForCausalLM
+from ..checkpoints.publishing import upload
+from ..checkpoints.remote_code import flat_code
+from ..checkpoints.saving import write_code
 
 _MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json")
 
@@ -22,18 +23,18 @@ _MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors", "
 class PushToHub(TrainerCallback):
     """Creates the repository at once, and uploads the model of each checkpoint unless `hub_strategy` is "end"."""
 
-    def __init__(self, model: TiDARForCausalLM, tokenizer: PreTrainedTokenizerBase, args: TrainingArguments) -> None:
-        self.model, self.tokenizer, self.args, self.api = model, tokenizer, args, HfApi(token=args.hub_token)
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, args: TrainingArguments) -> None:
+        self.tokenizer, self.args, self.api = tokenizer, args, HfApi(token=args.hub_token)
         name = args.hub_model_id or Path(str(args.output_dir)).absolute().name
         self.repo_id = self.api.create_repo(name, private=args.hub_private_repo, exist_ok=True).repo_id
-        self.upload: Future[None] | None = None
+        self.pending: Future[None] | None = None
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         checkpoint = Path(str(args.output_dir), f"checkpoint-{state.global_step}")
-        is_due = args.hub_always_push or self.upload is None or self.upload.done()
+        is_due = args.hub_always_push or self.pending is None or self.pending.done()
         # A checkpoint that FSDP has saved in shards has no config, and holds no model that could be loaded.
         if args.hub_strategy != "end" and is_due and (checkpoint / "config.json").exists():
-            self.upload = self.push(checkpoint, f"Training in progress, step {state.global_step}")
+            self.pending = self.push(checkpoint, f"Training in progress, step {state.global_step}")
 
     def push(self, folder: Path, message: str) -> Future[None]:
         """Copies the model in `folder`, and uploads the copy in the background, after any earlier one."""
@@ -41,13 +42,10 @@ class PushToHub(TrainerCallback):
         for path in (path for pattern in _MODEL_FILES for path in folder.glob(pattern)):
             shutil.copy(path, staging.name)
         self.tokenizer.save_pretrained(staging.name)
+        write_code(flat_code(), Path(staging.name))
         return self.api.run_as_future(self._upload, staging, message)
 
     def _upload(self, staging: TemporaryDirectory[str], message: str) -> None:
+        token, revision = self.args.hub_token, self.args.hub_revision
         with staging as folder:
-            card = create_and_tag_model_card(self.repo_id, self.model.model_tags, self.args.hub_token)
-            card.save(Path(folder, "README.md"))
-            self.model._before_upload(folder, self.repo_id)
-            self.api.upload_folder(
-                repo_id=self.repo_id, folder_path=folder, commit_message=message, revision=self.args.hub_revision
-            )
+            upload(Path(folder), self.repo_id, ["tidar"], token=token, revision=revision, commit_message=message)

@@ -14,7 +14,7 @@ from ..objective.blocks import longest_row
 from ..packaged.model import TiDARForCausalLM
 from .answers import with_answers
 from .divergence import DivergedError, StopWhenNotFinite
-from .folder import RECORD, RESULTS, check_folder, checked_record, write_json, writing_into
+from .folder import RECORD, RESULTS, check_folder, checked_record, write_json
 from .logs import BothLosses
 from .models import build_model, load_tokenizer, use_flex
 from .muon import Muon
@@ -123,7 +123,7 @@ def train(recipe: Recipe) -> Path:
     model = build_model(recipe.model, tokenizer)
     dataset = _tokenize(rows, recipe, model, tokenizer, args)
     trainer = new_trainer(recipe, args, model, tokenizer)  # Before the answers, since it refuses some settings.
-    hub = PushToHub(model, tokenizer, args) if recipe.training.get("push_to_hub") and not args.process_index else None
+    hub = PushToHub(tokenizer, args) if recipe.training.get("push_to_hub") and not args.process_index else None
     if hub:
         trainer.add_callback(hub)
     with args.main_process_first(local=False):
@@ -138,10 +138,8 @@ def train(recipe: Recipe) -> Path:
         say(args, "Training with flex attention. model.attn_implementation=sdpa switches that off.")
     metrics = fit(trainer, model)
     rows.report(functools.partial(say, args))
-    with writing_into(folder, args.should_save) as place:
-        trainer.save_model(str(place))
-        if args.should_save:
-            trainer.state.save_to_json(str(place / "trainer_state.json"))
+    trainer.save_state()
+    trainer.save_model()
     if hub:  # Before the run counts as finished, so that the same command tries a failed upload again.
         hub.push(folder, "End of training").result()
     if args.should_save:

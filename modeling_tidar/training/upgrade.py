@@ -39,12 +39,11 @@ def _upgrade_file(source: Path, target: Path, drafter: Drafter) -> bool:
 
 
 def _has_old_names(shards: Path) -> bool:
-    names = FileSystemReader(shards).read_metadata().state_dict_metadata
-    return any(".updates.0.down" in name for name in names)
+    return any(".updates.0.down" in name for name in FileSystemReader(shards).read_metadata().state_dict_metadata)
 
 
 def upgrade_checkpoint(checkpoint: Path, drafter: Drafter) -> list[str]:
-    """Renames the updates in FSDP's weights and optimizer state, and returns the names of the files that changed.
+    """Renames the drafter's LoRAs in FSDP's weights and optimizer state. Returns the names of the changed files.
 
     Each is replaced only once its successor is whole. `drafter` gives the names, and needs no weights.
     """
@@ -60,15 +59,10 @@ def upgrade_checkpoint(checkpoint: Path, drafter: Drafter) -> list[str]:
                 continue
             if path.is_dir():
                 torch_save_to_dcp(new, shards)
-                _replace_shards(path, shards)
+                aside = path.rename(path.with_name(f".format-1-{path.name}"))
+                shards.rename(path)
+                shutil.rmtree(aside)
             else:
                 new.replace(path)
         changed.append(path.name)
     return changed
-
-
-def _replace_shards(folder: Path, new: Path) -> None:
-    aside = folder.with_name(f".format-1-{folder.name}")
-    folder.rename(aside)
-    new.rename(folder)
-    shutil.rmtree(aside)

@@ -76,7 +76,7 @@ def random_chats(count, lengths):
     texts = (
         [" ".join(draw.sample(WORDS, draw.randint(1, 2))) for _ in range(draw.choice(lengths))] for _ in range(count)
     )
-    return [chat(*own, system=draw.choice([None, "the oak"])) for own in texts]
+    return [chat(*turns, system=draw.choice([None, "the oak"])) for turns in texts]
 
 
 @pytest.mark.parametrize("adds_a_space", [False, True])

@@ -187,7 +187,9 @@ def test_balancing_lets_categories_take_turns(read):
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": \n', "Cannot read"),
         ("a.jsonl", '{"prompt": ["a"]}', "Row 1: 'prompt' must be text"),
         ("a.jsonl", '{"messages": "a"}', "Row 1: messages must be a list"),
-        ("a.jsonl", "", "is empty"),
+        ("a.jsonl", "", "no rows"),
+        ("a.csv", "", "no rows"),
+        ("a.txt", "", "no rows"),
         ("a.xlsx", "PK", "Cannot tell the format"),
     ],
 )

@@ -108,7 +108,7 @@ def test_two_processes_make_the_update_of_one(folder, case):
     assert main([*command(case, 8, 1, f"one-{case}"), "training.fsdp=false"]) == 0
     torch.testing.assert_close(weights(folder / case), weights(folder / f"one-{case}"))
     halfway = weights(folder / case / "checkpoint-2")
-    assert not torch.equal(*(own["drafter.mask_embeddings.weight"] for own in (halfway, weights(folder / case))))
+    assert not torch.equal(*(state["drafter.mask_embeddings.weight"] for state in (halfway, weights(folder / case))))
     config = json.loads((folder / case / "config.json").read_text())
     assert config["architectures"] == ["TiDARForCausalLM"]
     assert (folder / case / "modeling_tidar.py").exists()

@@ -3,17 +3,16 @@
 import json
 import shutil
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import Mock, call
 
 import datasets
 import pytest
 import torch
-from huggingface_hub import HfApi, ModelCard
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub import HfApi
 from tiny import make_tokenizer, text
-from transformers import AutoModel, AutoTokenizer, Trainer
+from transformers import AutoModel, AutoTokenizer, PreTrainedModel, Trainer
 
-from modeling_tidar import TiDARForCausalLM
+from modeling_tidar.checkpoints import publishing
 from modeling_tidar.cli import main
 
 RECIPE = """
@@ -50,8 +49,8 @@ def stopped_after(step, folder):
     assert train("training.output_dir=whole") == 0
     (folder / "run").mkdir()
     shutil.copy("whole/recipe.json", "run")
-    for own in range(max(1, step - 1), step + 1):
-        shutil.copytree(f"whole/checkpoint-{own}", f"run/checkpoint-{own}")
+    for kept in range(max(1, step - 1), step + 1):
+        shutil.copytree(f"whole/checkpoint-{kept}", f"run/checkpoint-{kept}")
 
 
 def assert_resumes():
@@ -147,20 +146,15 @@ def uploads(monkeypatch):
     """The files of each upload, by name. Nothing leaves the process."""
     uploads = []
 
-    def upload_folder(api, *, repo_id, folder_path, commit_message, revision):
+    def upload_folder(api, *, repo_id, folder_path, commit_message, revision, **_):
         assert (repo_id, revision, api.token) == ("me/run", "trial", "secret-token")
         uploads.append({path.name: path.read_bytes() for path in Path(folder_path).rglob("*") if path.is_file()})
 
     monkeypatch.setattr(HfApi, "create_repo", Mock(return_value=Mock(repo_id="me/run")))
     monkeypatch.setattr(HfApi, "upload_folder", upload_folder)
-    monkeypatch.setattr(ModelCard, "load", lambda name, load=ModelCard.load, **_: load_local_card(name, load))
+    monkeypatch.setattr(HfApi, "create_branch", Mock())
+    monkeypatch.setattr(publishing, "find_file", Mock(return_value=None))
     return uploads
-
-
-def load_local_card(name, load):
-    if not Path(name).is_file():
-        raise EntryNotFoundError("The repository has no card.")
-    return load(name)
 
 
 PUSH = [f"training.{setting}" for setting in ("push_to_hub=true", "hub_revision=trial", "hub_token=secret-token")]
@@ -168,11 +162,11 @@ PUSH = [f"training.{setting}" for setting in ("push_to_hub=true", "hub_revision=
 
 @pytest.mark.parametrize("strategy", ["end", "every_save", "checkpoint", "all_checkpoints"])
 def test_a_push_holds_the_model_its_tokenizer_and_its_card_and_nothing_else(folder, uploads, strategy):
-    (folder / "patients.txt.jsonl").write_text('{"prompt": "a b"}\n{"prompt": "c d"}')
-    paths = [f"data.source={folder}/patients.txt.jsonl", f"model.backbone={folder}/stock"]
+    (folder / "patients.jsonl").write_text('{"prompt": "a b"}\n{"prompt": "c d"}')
+    paths = [f"data.source={folder}/patients.jsonl", f"model.backbone={folder}/stock"]
     settings = [f"hub_strategy={strategy}", "hub_always_push=true", "hub_private_repo=true", "max_steps=2"]
     assert train(*paths, *PUSH, *(f"training.{setting}" for setting in settings)) == 0
-    HfApi.create_repo.assert_called_once_with("run", private=True, exist_ok=True)
+    assert HfApi.create_repo.call_args_list[0] == call("run", private=True, exist_ok=True)
     assert len(uploads) == (1 if strategy == "end" else 3)
     model = {"config.json", "generation_config.json", "model.safetensors", "README.md"}
     tokenizer = {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
@@ -186,6 +180,7 @@ def test_a_push_holds_the_model_its_tokenizer_and_its_card_and_nothing_else(fold
         (folder / "hub" / name).write_bytes(content)
     torch.testing.assert_close(*(AutoModel.from_pretrained(name).state_dict() for name in ("run", "hub")))
     assert AutoTokenizer.from_pretrained("hub")("a")["input_ids"] == [4]
+    assert uploads[-1]["modeling_tidar.py"] == (folder / "run/modeling_tidar.py").read_bytes()
     assert "TiDAR" in uploads[-1]["README.md"].decode()
 
 
@@ -199,14 +194,14 @@ def test_the_same_command_tries_a_failed_push_again(folder, uploads, monkeypatch
 
 
 def test_a_kill_while_the_model_is_saved_leaves_no_part_of_it(folder, monkeypatch):
-    def save_and_die(model, place, *args, original=TiDARForCausalLM.save_pretrained, **kwargs):
+    def save_and_die(model, place, *args, original=PreTrainedModel.save_pretrained, **kwargs):
         original(model, place, *args, **kwargs)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(TiDARForCausalLM, "save_pretrained", save_and_die)
+        patch.setattr(PreTrainedModel, "save_pretrained", save_and_die)
         assert train("training.save_strategy=no") == 130
-    assert [path.name for path in (folder / "run").iterdir() if path.is_file()] == ["recipe.json"]
+    assert {path.name for path in (folder / "run").iterdir()} == {"recipe.json", "trainer_state.json"}
     assert train("training.save_strategy=no") == 0
     assert all(path.is_file() for path in (folder / "run").iterdir())
 
@@ -266,17 +261,17 @@ def test_no_is_a_strategy(folder):
 
 @pytest.mark.parametrize("answers", ["logged", "own"])
 def test_the_backbone_answers_open_questions_and_may_rewrite_the_rest(guesser, folder, capsys, monkeypatch, answers):
-    turns = [{"role": role, "content": own} for role, own in [("user", "a"), ("assistant", "t t"), ("user", "b")]]
+    turns = [{"role": role, "content": text} for role, text in [("user", "a"), ("assistant", "t t"), ("user", "b")]]
     (folder / "rows.jsonl").write_text(json.dumps({"messages": turns}))
     trained = []
     monkeypatch.setattr(
         Trainer,
         "train",
-        lambda own, fit=Trainer.train, **kwargs: trained.extend(own.train_dataset) or fit(own, **kwargs),
+        lambda self, fit=Trainer.train, **kwargs: trained.extend(self.train_dataset) or fit(self, **kwargs),
     )
     assert train(f"data.answers={answers}", "training.max_steps=1") == 0
     first, second = [3, 4, 1, 3], [3, 4, 1, 3, 23, 23, 1, 3, 5, 1, 3]
-    own = [guesser.backbone.generate(torch.tensor([ids]), max_new_tokens=6)[0].tolist() for ids in (first, second)]
-    assert [row["input_ids"] for row in trained] == (own if answers == "own" else own[1:])
-    assert trained[-1]["labels"][4:] == ([-100] * 3 if answers == "own" else [23, 23, 1]) + [-100] * 4 + own[1][11:]
+    stock = [guesser.backbone.generate(torch.tensor([ids]), max_new_tokens=6)[0].tolist() for ids in (first, second)]
+    assert [row["input_ids"] for row in trained] == (stock if answers == "own" else stock[1:])
+    assert trained[-1]["labels"][4:] == ([-100] * 3 if answers == "own" else [23, 23, 1]) + [-100] * 4 + stock[1][11:]
     assert ("data.answers=own" in capsys.readouterr().err) == (answers == "logged")

@@ -28,7 +28,7 @@ def folder(guesser, tmp_path, monkeypatch):
     stock.config.max_position_embeddings = 48
     stock.save_pretrained("stock")
     make_tokenizer().save_pretrained("stock")
-    prompts = [make_tokenizer().decode(own.clamp(min=4)) for own in text(20, 5)]
+    prompts = [make_tokenizer().decode(ids.clamp(min=4)) for ids in text(20, 5)]
     (tmp_path / "prompts.csv").write_text("\n".join(["prompt", *prompts]))
     return tmp_path
 
@@ -49,7 +49,7 @@ def clock(monkeypatch):
         monkeypatch.setattr(module, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr(drafter_rows, "answer", taking(drafter_rows.answer, lambda model, prompts, *_: len(prompts)))
     monkeypatch.setattr(
-        TiDARForCausalLM, "_summed", taking(TiDARForCausalLM._summed, lambda _, own, __: len(own.labelled))
+        TiDARForCausalLM, "_summed", taking(TiDARForCausalLM._summed, lambda _, batch, __: len(batch.labelled))
     )
     return now
 
@@ -186,7 +186,7 @@ def test_a_model_writes_different_prompts_that_end_with_the_users_turn(family):
 
 def test_muon_moves_weights_as_pytorchs_optimizers_do(folder):
     models = [TiDARForCausalLM.from_backbone("stock", freeze_backbone=True) for _ in range(2)]
-    models[1].load_state_dict(before := {name: own.clone() for name, own in models[0].state_dict().items()})
+    models[1].load_state_dict(before := {name: weight.clone() for name, weight in models[0].state_dict().items()})
     table, *matrices = models[1].drafter.parameters()
     optimizers = [
         Muon(models[0], TrainingArguments("run", learning_rate=0.01, weight_decay=0.1, use_cpu=True)),
