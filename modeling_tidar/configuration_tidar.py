@@ -73,7 +73,7 @@ class TiDARConfig(PreTrainedConfig):
         training_mask: `"prefix"`, or `"full_context"`, under which a model cannot learn to draft.
         d_input: The width of `inputs_embeds`, when they are features that need a linear projection.
         freeze_backbone: Train the drafter alone.
-        drafter_rank: The rank of the update that applies to masks only, up to 4,096. 32 with a frozen backbone,
+        drafter_rank: The rank of the LoRA that applies to masks only, up to 4,096. 32 with a frozen backbone,
             otherwise 0.
         previous_token_head: Correct each mask given the tokens guessed before it. On with a frozen backbone.
         head_reach: How many tokens that head guesses past a block's last mask, or without a block, up to 8. Above 0

@@ -74,8 +74,7 @@ class ModelOverrides(PreTrainedModel):
 def _rename_in_adapters() -> None:
     """Has PEFT ask a TiDAR model for the present names of an adapter's tensors. Other models are not affected.
 
-    PEFT looks up the tensors of `modules_to_save` before any hook of the model runs, and Trainer resumes through a
-    call that takes no mapping of names.
+    PEFT matches the names before any hook of the model runs, and Trainer resumes through a call that takes no mapping.
     """
     load = sys.modules["peft.peft_model"].set_peft_model_state_dict
 
@@ -186,8 +185,8 @@ def with_allowed_tokens(processor: Any, wrap: Callable[[Any], _Wrapper]) -> tupl
 
 def response_template_of(tokenizer: Any, model_type: str) -> dict[str, Any] | None:
     """Returns how to parse a model's answers: the tokenizer's own way, or the one that `transformers serve` knows."""
-    if own := getattr(tokenizer, "response_template", None):
-        return own
+    if template := getattr(tokenizer, "response_template", None):
+        return template
     from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS as known
 
     return next((template for kinds, template in known.items() if model_type in kinds), None)
@@ -224,12 +223,12 @@ def callable_alone(layer: nn.Module) -> Callable[[Tensor], Tensor]:
 
     Before torch 2.13 such a call waits for the rest of the group, and the next forward finds no weights.
     """
-    own: Any = layer
+    sharded: Any = layer
     if not hasattr(layer, "unshard") or torch.__version__ >= "2.13":
         return layer
 
     def call(hidden: Tensor) -> Tensor:
-        waiting = own._get_fsdp_state()._modules_to_run_forward
+        waiting = sharded._get_fsdp_state()._modules_to_run_forward
         with layer.register_forward_pre_hook(lambda *_: waiting.intersection_update({layer})):
             return layer(hidden)
 

@@ -16,7 +16,6 @@ from transformers.utils import can_return_tuple
 
 from .backbone.adapter import Backbone
 from .backbone.attention_masks import check_attention
-from .backbone.fingerprint import fingerprint
 from .checkpoints.saving import (
     MODEL_CLASS,
     STAGING,
@@ -44,6 +43,12 @@ def unfrozen(stock: PreTrainedModel) -> PreTrainedModel:
     for weight in stock.parameters():
         weight.requires_grad_(weight.is_floating_point())
     return stock
+
+
+def _rename_before_loading(model: "TiDARForCausalLM", tensors: dict[str, Tensor], *_: object) -> None:
+    """Lets `load_state_dict` take older names. Trainer resumes without `strict`, and would pass over them."""
+    for old, new in model._renames(tensors).items():
+        tensors[new] = tensors.pop(old)
 
 
 @dataclass
@@ -77,13 +82,7 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         config.text_config = self.backbone.config
         config.auto_map = dict.fromkeys(("AutoModel", "AutoModelForCausalLM"), MODEL_CLASS)
         config.auto_map["AutoConfig"] = "configuration_tidar.TiDARConfig"
-        self.drafter = Drafter(
-            Backbone(self.backbone),
-            config.block_size,
-            config.drafter_rank,
-            config.previous_token_head,
-            config.head_reach,
-        )
+        self.drafter = Drafter(Backbone(self.backbone), config)
         width = self.drafter.mask_embeddings.embedding_dim
         self.input_projection = nn.Linear(config.d_input, width) if config.d_input else None
         # In half precision small steps round to nothing. But FSDP needs one dtype for all weights that train.
@@ -92,6 +91,7 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         self.post_init()
         self._freeze()
         self.add_model_tags("tidar")
+        self.register_load_state_dict_pre_hook(_rename_before_loading)
 
     @property
     def _parts(self) -> ModelParts:
@@ -128,25 +128,16 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         Those are the drafter's in an older format, and all in an adapter of the stock model, multimodal or not.
         """
         stock = tuple(f"{_ADAPTED}{name}." for name, _ in self.backbone.named_children())
+        ours = tuple(name.replace(_ADAPTED, f"{_ADAPTED}backbone.") for name in stock)  # Mamba has a `backbone` too.
         renames = self.drafter.updates.renames(saved)
         for name in saved:
-            if (text_only := name.replace(".language_model.", ".", 1)).startswith(stock):
+            if (text_only := name.replace(".language_model.", ".", 1)).startswith(stock) and not name.startswith(ours):
                 renames[name] = text_only.replace(_ADAPTED, f"{_ADAPTED}backbone.", 1)
         return renames
 
     def _freeze(self) -> None:
         if self.config.freeze_backbone:
             self.backbone.requires_grad_(False)
-
-    def _update_fingerprint(self) -> None:
-        """Samples a frozen backbone again, since a merged adapter may have changed it.
-
-        Offloaded or sharded weights give fewer values, and then the old sample stays.
-        """
-        if self.config.freeze_backbone:
-            self.config.backbone_fingerprint = max(
-                fingerprint(self.backbone), self.config.backbone_fingerprint or [], key=len
-            )
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -187,7 +178,6 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
     def _save(self, folder: Path, is_main_process: bool, *args: Any, **kwargs: Any) -> list[Path]:
         """Saves a checkpoint, and returns the files that this process wrote."""
         keep_custom_options(self.generation_config)
-        self._update_fingerprint()
         # Trainer cannot resume from the older tensor names under which mixtures of experts are saved by default.
         kwargs.setdefault("save_original_format", False)
         names, written = checkpoint_names(self._code(), kwargs.get("variant")), []

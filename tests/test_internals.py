@@ -2,6 +2,7 @@
 
 import inspect
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -49,14 +50,14 @@ def test_what_we_override_exists():
     for name in ("_supports_sdpa", "_supports_flex_attn", "_auto_class"):
         assert hasattr(PreTrainedModel, name)
     ours, stock = (
-        list(inspect.signature(own).parameters) for own in (TiDARForCausalLM._decode, GenerationMixin._sample)
+        list(inspect.signature(method).parameters) for method in (TiDARForCausalLM._decode, GenerationMixin._sample)
     )
     assert ours[:-1] == stock[:-1]
 
 
 def test_a_lost_override_is_reported_on_import(tmp_path):
     code = "import pytest, transformers\ndel transformers.GenerationMixin._sample\n"
-    code += "with pytest.warns(UserWarning) as seen:\n    import modeling_tidar\nprint(*(own.message for own in seen))"
+    code += "with pytest.warns(UserWarning) as seen:\n    import modeling_tidar\nprint(*(w.message for w in seen))"
     assert "has no _sample, so TiDAR may not draft" in run_python("-c", code, folder=tmp_path)
 
 
@@ -173,8 +174,8 @@ def test_hooks_and_a_replaced_forward_are_seen_but_not_those_that_record_outputs
 
 def test_a_prefix_processor_takes_another_function():
     processor = PrefixConstrainedLogitsProcessor(lambda row, ids: [1], 1)
-    twin, _ = internals.with_allowed_tokens(processor, lambda own: lambda row, ids: [own(row, ids)[0] + 1])
-    assert [int(own(noise(1, 2), torch.zeros(1, 4)).argmax()) for own in (processor, twin)] == [1, 2]
+    twin, _ = internals.with_allowed_tokens(processor, lambda allowed: lambda row, ids: [allowed(row, ids)[0] + 1])
+    assert [int(either(noise(1, 2), torch.zeros(1, 4)).argmax()) for either in (processor, twin)] == [1, 2]
 
 
 def test_freezing_is_switched_on_for_a_while():
@@ -183,13 +184,26 @@ def test_freezing_is_switched_on_for_a_while():
     assert not torch._inductor.config.freezing
 
 
-def test_peft_loads_adapters_through_the_function_that_we_wrap(tmp_path, monkeypatch):
-    peft, calls = pytest.importorskip("peft"), []
-    model = peft.get_peft_model(convert(), peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["drafter"]))
-    model.save_pretrained(tmp_path)
-    monkeypatch.setattr(TiDARForCausalLM, "_renames", lambda _, names: calls.append(1) or {})
-    model.load_adapter(tmp_path, "default")
-    assert calls == [1]
+PEFT_PATCH = """
+import peft, pytest, sys
+from safetensors.torch import load_file
+from transformers import AutoModel
+import modeling_tidar
+
+stock_function, tensors = peft.set_peft_model_state_dict, load_file(f"{sys.argv[1]}/adapter/adapter_model.safetensors")
+lora = peft.LoraConfig(r=2, target_modules=["down_proj"], modules_to_save=["drafter"])
+model = peft.get_peft_model(AutoModel.from_pretrained(f"{sys.argv[1]}/llama"), lora)
+with pytest.raises(KeyError, match="drafter.updates"):  # Once PEFT takes these names, delete `_rename_in_adapters`.
+    stock_function(model, tensors)
+model.load_adapter(f"{sys.argv[1]}/adapter", "default")
+saved = tensors["base_model.model.drafter.updates.0.up"]
+assert saved.any() and model.drafter.updates()[0].up.equal(saved)
+"""
+
+
+def test_peft_takes_an_older_adapter_through_our_wrapper_and_not_without_it(tmp_path):
+    pytest.importorskip("peft")
+    run_python("-c", PEFT_PATCH, Path(__file__).parent / "checkpoints/format_1", folder=tmp_path)
 
 
 def test_a_model_without_a_response_template_gets_the_one_that_transformers_knows():
@@ -206,6 +220,15 @@ def test_a_shallow_copy_runs_a_forward_that_was_bound_to_the_original_on_its_own
     assert (module(torch.tensor(-3)), twin(torch.tensor(-3))) == (-2, 1)
 
 
-@pytest.mark.skipif(not torch.version.cuda, reason="needs a build for CUDA")
-def test_cublas_can_be_told_to_drop_its_workspaces():
-    assert callable(torch._C._cuda_clearCublasWorkspaces)
+def test_torch_declares_the_function_that_drops_cublas_workspaces():
+    (name,) = (name for name in internals.drop_cublas_workspaces.__code__.co_names if "Cublas" in name)
+    assert f"def {name}() -> None" in (Path(torch.__file__).parent / "_C/__init__.pyi").read_text()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_dropping_cublas_workspaces_frees_their_memory():
+    matrix = torch.ones(8, 8, device="cuda")
+    torch.mm(matrix, matrix)
+    before = torch.cuda.memory_allocated()
+    internals.drop_cublas_workspaces()
+    assert torch.cuda.memory_allocated() < before

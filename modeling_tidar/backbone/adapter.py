@@ -64,14 +64,14 @@ class Backbone:
         """The layers of attention that scale a query by the index of its slot, as some of Llama 4's do."""
         if not getattr(self.config, "attn_temperature_tuning", False):
             return []
-        return [name for name, own in self.decoder.named_modules() if not getattr(own, "use_rope", True)]
+        return [name for name, module in self.decoder.named_modules() if not getattr(module, "use_rope", True)]
 
     def query_scale(self, positions: Tensor) -> Tensor:
-        """Returns what those layers are to scale by, at these positions."""
+        """Returns the factor by which the `heated` layers scale the queries at these positions."""
         return torch.log1p(torch.floor((positions + 1.0) / self.config.floor_scale)) * self.config.attn_scale + 1
 
     def why_only_plain(self) -> str | None:
-        """Returns what needs the plain runner's view of the decoder, if anything does."""
+        """Returns why only the plain runner can run this model, if that is so."""
         if self.is_recurrent:
             return "it has recurrent or convolutional layers"
         if self.reads_ids or self.heated:
@@ -90,7 +90,7 @@ class Backbone:
     @property
     def device(self) -> torch.device:
         """Where inputs go. Offloaded weights are nowhere, and their hooks move the inputs."""
-        return next((own.device for own in self.stock.parameters() if not own.is_meta), torch.device("cpu"))
+        return next((weight.device for weight in self.stock.parameters() if not weight.is_meta), torch.device("cpu"))
 
     def head(self) -> OutputHead:
         """Returns the function from the decoder's hidden states to logits."""
@@ -101,7 +101,7 @@ class Backbone:
         return projection_groups(self.decoder)
 
     def attention_masks(self, layout: Layout, dtype: torch.dtype, cached: Tensor | None = None) -> AttentionMasks:
-        """Returns a layout's additive attention masks. `cached` is (rows, entries), true where the cache is filled."""
+        """Returns a layout's additive attention masks. `cached` is (rows, length), true where the cache is filled."""
         return attention_masks(self.config, layout, dtype, cached)
 
     @property

@@ -41,7 +41,7 @@ def window_of(config: PreTrainedConfig, kind: str | None) -> int | None:
 def attention_masks(
     config: PreTrainedConfig, layout: Layout, dtype: torch.dtype, cached: Tensor | None = None
 ) -> AttentionMasks:
-    """Returns the additive (rows, 1, slots, entries + slots) attention mask, or one for each kind of layer."""
+    """Returns the additive (rows, 1, slots, cache length + slots) attention mask, or one for each kind of layer."""
     check_attention(attention_of(config))
     return for_each_window(config, lambda window: additive(sees(layout, cached, window)[:, None], dtype))
 

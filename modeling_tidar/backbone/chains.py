@@ -51,7 +51,9 @@ class Chains:
         groups = defaultdict(list)
         for chain, slots in enumerate(self.tokens):
             groups[len(slots).bit_length() if self.past is None else 0].append(chain)
-        self.groups = [(own, self._padded([self.tokens[chain] for chain in own])) for own in groups.values()]
+        self.groups = [
+            (members, self._padded([self.tokens[chain] for chain in members])) for members in groups.values()
+        ]
         # A layer reads a lone token in place, which has no backward pass.
         self.masks = self._padded([slots for slots, _ in self.blocks], least=2) if self.blocks else None
 
@@ -60,7 +62,7 @@ class Chains:
         width = max(least, *map(len, lines))
         rectangle = [[*line, *[line[-1]] * (width - len(line))] for line in lines]
         real = [row * width + place for row, line in enumerate(lines) for place in range(len(line))]
-        slots, places = (torch.tensor(own, device=self.device) for own in (rectangle, real))
+        slots, places = (torch.tensor(values, device=self.device) for values in (rectangle, real))
         return slots, places, slots.flatten()[places]
 
     @classmethod

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+_ROUNDING = 0.004  # Rounding to bfloat16 moves a weight by less than this share.
+
 
 def sample_weights(weights: Iterable[Tensor], per_tensor: int) -> list[Tensor]:
     """Returns a few evenly spaced values from each weight that is not offloaded."""
@@ -16,7 +18,7 @@ def sample_weights(weights: Iterable[Tensor], per_tensor: int) -> list[Tensor]:
 def _sample_matrices(matrices: Sequence[Tensor]) -> list[float]:
     # Reading a sharded weight would wait for the other processes, which need not be saving. A quantized one is packed.
     chosen = matrices[:: max(1, len(matrices) // 8)][:8]
-    whole = [own for own in chosen if own.is_floating_point() and not hasattr(own, "__tensor_flatten__")]
+    whole = [matrix for matrix in chosen if matrix.is_floating_point() and not hasattr(matrix, "__tensor_flatten__")]
     return [value for sample in sample_weights(whole, 8) for value in sample.tolist()]
 
 
@@ -26,13 +28,14 @@ def fingerprint(backbone: PreTrainedModel) -> list[float]:
     The matrices are taken in the order of their names. The embeddings are left out, since they may be resized.
     """
     weights, embeddings = dict(backbone.base_model.named_parameters()), backbone.get_input_embeddings().weight
-    return _sample_matrices([own for _, own in sorted(weights.items()) if own.ndim > 1 and own is not embeddings])
+    return _sample_matrices(
+        [weight for _, weight in sorted(weights.items()) if weight.ndim > 1 and weight is not embeddings]
+    )
 
 
 def has_other_weights(backbone: PreTrainedModel, saved: list[float]) -> bool:
     """Whether a `saved` fingerprint is of another model. Where weights are offloaded or packed, there is no telling."""
-    as_in_format_1 = _sample_matrices([own for own in backbone.base_model.parameters() if own.ndim > 1][1:])
+    as_in_format_1 = _sample_matrices([weight for weight in backbone.base_model.parameters() if weight.ndim > 1][1:])
     expected = torch.tensor(saved)
-    found = [torch.tensor(own) for own in (fingerprint(backbone), as_in_format_1) if len(own) == len(saved)]
-    # Rounding to bfloat16 moves a weight by under 0.4%.
-    return bool(found) and all((expected - own).norm() > 0.004 * expected.norm() for own in found)
+    found = [torch.tensor(sample) for sample in (fingerprint(backbone), as_in_format_1) if len(sample) == len(saved)]
+    return bool(found) and all((expected - sample).norm() > _ROUNDING * expected.norm() for sample in found)

@@ -56,17 +56,18 @@ class _Memory:
         """Returns the state of a row after `offset` of the call's `length` tokens."""
         left = length - offset
         return {
-            key: own[row, :, offset : own.shape[-1] - left] if key[0] == "conv" else own[-1 - left][row]
-            for key, own in self.after.items()
+            key: held[row, :, offset : held.shape[-1] - left] if key[0] == "conv" else held[-1 - left][row]
+            for key, held in self.after.items()
             if key[0] in kinds
         }
 
 
 def _stacked(states: list[State]) -> State:
-    """A text that has no state yet starts from zeros."""
-    like = {key: own for state in states for key, own in state.items()}
+    """Stacks the states of several texts into one batch. A text that has no state yet gets zeros."""
+    like = {key: tensor for state in states for key, tensor in state.items()}
     return {
-        key: torch.stack([state[key] if key in state else own * 0 for state in states]) for key, own in like.items()
+        key: torch.stack([state[key] if key in state else tensor * 0 for state in states])
+        for key, tensor in like.items()
     }
 
 
@@ -88,13 +89,13 @@ def _recording(
 
 
 def _training(mixer: nn.Module, hidden: Tensor, points: list[tuple[int, int]]) -> tuple[Tensor, list[State]]:
-    """The same from an empty state. Recording has no backward pass, so no gradient passes a recurrent state."""
+    """Returns the mixer's output from an empty state, and its states at `points`. Recurrent ones get no gradient."""
     output = mixer(hidden, cache=(memory := _Memory({})))
     states = [memory.state(*point, hidden.shape[1], ["conv"]) for point in points]
     if points and any(kind == "recurrent" for kind, _ in memory.after):
         with torch.no_grad():
             recorded = _recording(mixer, hidden[:, : max(offset for _, offset in points)], {}, points)[1]
-        states = [own | convolved for own, convolved in zip(recorded, states, strict=True)]
+        states = [recurrent | convolved for recurrent, convolved in zip(recorded, states, strict=True)]
     return output, states
 
 
@@ -104,14 +105,14 @@ def mix(name: str, mixer: nn.Module, for_masks: Callable[..., Tensor], chains: C
     wanted = {*chains.kept, *(point for _, point in chains.blocks if point.offset)}
     for members, (slots, places, targets) in chains.groups:
         rows = {chain: row for row, chain in enumerate(members)}
-        own = [point for point in wanted if point.chain in rows]
-        points = [(rows[point.chain], point.offset) for point in own]
+        here = [point for point in wanted if point.chain in rows]
+        points = [(rows[point.chain], point.offset) for point in here]
         if chains.past is None:
             output, found = _training(mixer, flat[slots], points)
         else:
             past = _stacked([chains.past[chain].get(name, {}) for chain in members])
             output, found = _recording(mixer, flat[slots], past, points)
-        states.update(zip(own, found, strict=True))
+        states.update(zip(here, found, strict=True))
         parts.append((output, places, targets))
     if chains.masks is not None:
         slots, places, targets = chains.masks

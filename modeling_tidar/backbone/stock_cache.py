@@ -28,7 +28,7 @@ class RecordingCache(DynamicCache):
         return torch.cat([keys, key_states], dim=-2), torch.cat([values, value_states], dim=-2)
 
 
-def entries_of(cache: DynamicCache, row: int, padding: int) -> list[Tensor]:
+def row_of_cache(cache: DynamicCache, row: int, padding: int) -> list[Tensor]:
     """Returns one row's keys and values after its `padding`, each (heads, length, width). Empty if it has none."""
     if cache.get_seq_length() <= padding:
         return []
@@ -37,12 +37,12 @@ def entries_of(cache: DynamicCache, row: int, padding: int) -> list[Tensor]:
 
 
 def extend_cache(cache: DynamicCache, rows: list[list[Tensor]], paddings: list[int]) -> None:
-    """Adds the entries of `rows` that `cache` lacks. Each row starts after its padding, and short rows end in zeros."""
+    """Adds what `cache` lacks of the keys and values in `rows`, each after its padding. Short rows end in zeros."""
     held = cache.get_seq_length()
-    length = max(padding + entries[0].shape[1] for entries, padding in zip(rows, paddings, strict=True))
+    length = max(padding + kv[0].shape[1] for kv, padding in zip(rows, paddings, strict=True))
 
     def new_part(index: int) -> Tensor:
-        parts = [(entries[index], padding) for entries, padding in zip(rows, paddings, strict=True)]
+        parts = [(kv[index], padding) for kv, padding in zip(rows, paddings, strict=True)]
         return torch.stack([pad(part, (0, 0, left - held, length - left - part.shape[1])) for part, left in parts])
 
     for layer in range(len(rows[0]) // 2):

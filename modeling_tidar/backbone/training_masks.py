@@ -46,31 +46,34 @@ def _listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _block_mask(slots: Slots, start: int, stop: int, window: int | None) -> BlockMask:
-    """Judges each tile by its extreme slots. Where they leave a doubt, the kernel applies the rule to each pair."""
+    """Returns flex attention's mask. A tile is skipped or taken whole where its extreme slots settle who sees whom."""
     index = torch.arange(stop, device=slots.reach.device)[None]
-    (view_low, view_high), (own_low, own_high), (depth_low, depth_high) = (
-        (end[:, :, None] for end in _span(own[:, start:stop])) for own in (slots.viewpoint, slots.block, slots.depth)
+    (view_low, view_high), (group_low, group_high), (depth_low, depth_high) = (
+        (end[:, :, None] for end in _span(field[:, start:stop]))
+        for field in (slots.viewpoint, slots.block, slots.depth)
     )
     (key_low, key_high), (reach_low, reach_high), (block_low, block_high), (key_depth_low, key_depth_high) = (
-        (end[:, None] for end in _span(own[:, :stop])) for own in (index, slots.reach, slots.block, slots.depth)
+        (end[:, None] for end in _span(field[:, :stop])) for field in (index, slots.reach, slots.block, slots.depth)
     )
     some = (key_low <= view_high) & (view_low < reach_high)
     every = (key_high <= view_low) & (view_high < reach_low)
     if window is not None:
         some &= key_depth_high >= first_seen(depth_low, window)
         every &= key_depth_low >= first_seen(depth_high, window)
-    some |= (own_high >= block_low.clamp(min=0)) & (block_high >= (0 if slots.full_context else own_low.clamp(min=0)))
+    some |= (group_high >= block_low.clamp(min=0)) & (
+        block_high >= (0 if slots.full_context else group_low.clamp(min=0))
+    )
     # A tile that sticks out past the end is left to the kernel's own checks.
     every[:, (stop - start) // _TILE :] = False
     every[:, :, stop // _TILE :] = False
 
     # The compiled kernel takes the tensors that the rule reads as inputs. As a number, `start` would be compiled in.
-    own = dataclasses.replace(slots, block=slots.block.contiguous())
+    rule = dataclasses.replace(slots, block=slots.block.contiguous())
     first = torch.full((), start, device=index.device)
     return BlockMask.from_kv_blocks(
         *_listed(some & ~every),
         *_listed(every),
         BLOCK_SIZE=_TILE,
-        mask_mod=lambda row, _, slot, key: own.sees(row, slot + first, key, window),
+        mask_mod=lambda row, _, slot, key: rule.sees(row, slot + first, key, window),
         seq_lengths=(stop - start, stop),
     )

@@ -37,10 +37,9 @@ def is_plain_linear(layer: nn.Module) -> bool:
     return type(layer) in (nn.Linear, Conv1D) and not hasattr(layer.weight, "__tensor_flatten__")
 
 
-def shape_of(layer: nn.Module) -> tuple[int, int]:
+def shape_of(layer: Any) -> tuple[int, int]:
     """Returns a linear layer's outputs and inputs. A quantized weight may have another shape."""
-    own: Any = layer
-    return (own.nf, own.nx) if isinstance(layer, Conv1D) else (own.out_features, own.in_features)
+    return (layer.nf, layer.nx) if isinstance(layer, Conv1D) else (layer.out_features, layer.in_features)
 
 
 def weight_of(layer: nn.Module) -> Tensor:
@@ -61,6 +60,7 @@ class Call(nn.Module):
 
 
 def put(twin: Callable[[str], nn.Module], name: str, module: nn.Module) -> None:
+    """Puts `module` at `name` in a view, whose modules `twin` returns."""
     parent, _, last = name.rpartition(".")
     children_of(twin(parent))[last] = module
 
@@ -96,7 +96,7 @@ class _Member(nn.Module):
 
 
 def twins_of(model: nn.Module) -> Callable[[str], nn.Module]:
-    """Returns what copies the module with a name, once, into a copy of `model`. That copy has the empty name."""
+    """Returns a function from a submodule's name to its shallow copy, within one such copy of `model`, named ""."""
     twins = {"": shallow_copy(model)}
 
     def twin(name: str) -> nn.Module:
@@ -116,7 +116,7 @@ def view_of(
     groups: list[tuple[str, ...]],
     projections: Sequence[Callable[[Tensor], Sequence[Tensor]]],
 ) -> nn.Module:
-    """Returns the view of `twins_of` a decoder, in which each of `projections` computes one of `groups`."""
+    """Returns the decoder's copy that `twin` belongs to, with each of `projections` in place of one of `groups`."""
     for group, projection in zip(groups, projections, strict=True):
         shared = _Shared(projection)
         for index, name in enumerate(group):

@@ -62,8 +62,7 @@ class SavedDrafter:
             return self.weights
         with torch.device("meta"):
             loras = MaskLoRAs(Backbone(AutoModelForCausalLM.from_config(self.config.text_config)), rank=1)
-        renames = loras.renames(self.weights)
-        return {renames.get(name, name): weight for name, weight in self.weights.items()}
+        return loras.renamed(self.weights)
 
 
 def _misfit(source: str, backbone: PreTrainedConfig) -> str:

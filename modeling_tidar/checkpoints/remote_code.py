@@ -41,7 +41,7 @@ def _statements(module: tuple[str, ...], seen: set[tuple[str, ...]]) -> Iterator
             source = (*module[: -node.level], *str(node.module).split("."))
             yield from () if source in seen else _statements(source, seen)
             node.module, node.level = _file_of(source), 1
-    lines[0], start = "\n\n" + lines[0].replace('"""', f'"""{"/".join(module)}.py: ', 1), 0
+    lines[0], start = "\n" + lines[0].replace('"""', f'"""{"/".join(module)}.py: ', 1), 0
     for node in body:
         yield _Statement(_file_of(module), "\n".join(lines[start : node.end_lineno]), node)
         start = node.end_lineno or start

@@ -47,12 +47,13 @@ def language_model_of(whole: Any) -> PreTrainedModel:
         config.tie_word_embeddings = whole.get_output_embeddings().weight is decoder.get_input_embeddings().weight
         with torch.device("meta"):
             stock = AutoModelForCausalLM.from_config(config)
-        setattr(stock, next(name for name, own in stock.named_children() if own is Backbone(stock).decoder), decoder)
+        setattr(
+            stock, next(name for name, child in stock.named_children() if child is Backbone(stock).decoder), decoder
+        )
         stock.set_output_embeddings(whole.get_output_embeddings())
         stock.config = decoder.config
-    if any(own.is_meta for own in stock.parameters()) != any(own.is_meta for own in decoder.parameters()) or differ(
-        stock.eval()(input_ids=ids, use_cache=False).logits, expected
-    ):
+    is_empty, is_offloaded = (any(weight.is_meta for weight in part.parameters()) for part in (stock, decoder))
+    if is_empty != is_offloaded or differ(stock.eval()(input_ids=ids, use_cache=False).logits, expected):
         raise ValueError(f"{kind} cannot be a TiDAR backbone: its language model alone gives other logits.")
     stock.generation_config, stock.name_or_path = whole.generation_config, whole.name_or_path
     stock.config.name_or_path, stock.config.dtype = whole.name_or_path, decoder.dtype

@@ -35,6 +35,6 @@ def run(args: argparse.Namespace) -> None:
     config = read_config(args.backbone or args.checkpoint)
     with torch.device("meta"):
         stock = AutoModelForCausalLM.from_config(config.text_config if isinstance(config, TiDARConfig) else config)
-        drafter = Drafter(Backbone(stock), block_size=1, rank=1, previous_token_head=False, reach=0)
+        drafter = Drafter(Backbone(stock), TiDARConfig(stock.config, drafter_rank=1))
     changed = upgrade_checkpoint(checkpoint, drafter)
     print(f"Upgraded {', '.join(changed)} in {checkpoint}" if changed else f"{checkpoint} needs no upgrade.")

@@ -1,4 +1,4 @@
-"""Runs a backbone's decoder with the drafter's low-rank updates, without changing the backbone."""
+"""Runs a backbone's decoder with the drafter's LoRAs, without changing the backbone."""
 
 import functools
 from dataclasses import dataclass, field
@@ -14,49 +14,48 @@ from ..backbone.chains import Chains
 from ..backbone.mixers import mix, mixers_of
 from ..backbone.view import RECORDING_FLAGS, Call, put, twins_of, view_of
 from ..internals import CACHE, attention_of, install_recording_hooks
-from .attention import attend_by_products
 from .parts import ModelParts
 from .weights import LoRA
 
 
 @dataclass
 class _Forward:
-    """The forward that is running: its first `tokens` of `slots` slots are tokens, and get no update."""
+    """The forward that is running: its first `tokens` of `slots` slots are tokens, and get no LoRA."""
 
     tokens: int = 0
     slots: int = 0
-    updates: list[LoRA] = field(default_factory=list)
+    loras: list[LoRA] = field(default_factory=list)
     chains: Chains | None = None
     query_scale: Tensor | None = None
     moved: dict[int, LoRA] = field(default_factory=dict)
 
-    def update(self, group: int, hidden: Tensor) -> LoRA:
+    def lora(self, group: int, hidden: Tensor) -> LoRA:
         """A LoRA may have another dtype or device than its layers. Generation converts it once."""
-        update = self.updates[group]
-        if (update.down.device, update.down.dtype) == (hidden.device, hidden.dtype) or torch.is_grad_enabled():
-            return update
+        lora = self.loras[group]
+        if (lora.down.device, lora.down.dtype) == (hidden.device, hidden.dtype) or torch.is_grad_enabled():
+            return lora
         if group not in self.moved:
-            self.moved[group] = LoRA(update.down.to(hidden), update.up.to(hidden), update.outputs)
+            self.moved[group] = LoRA(lora.down.to(hidden), lora.up.to(hidden), lora.outputs)
         return self.moved[group]
 
 
 class MaskedDecoder:
-    """Runs the decoder on tokens followed by masks, and applies the updates to the masks. It serves one thread.
+    """Runs the decoder on tokens followed by masks, and applies the LoRAs to the masks. It serves one thread.
 
     `options`, such as `output_hidden_states`, go to each of its forwards.
     """
 
     def __init__(self, model: ModelParts, **options: Any) -> None:
-        self.backbone, self.updates, self.options = model.backbone, model.drafter.updates, options
+        self.backbone, self.loras, self.options = model.backbone, model.drafter.updates, options
         decoder = self.decoder = model.backbone.decoder
         if any(options.get(name) or getattr(decoder.config, name, False) for name in RECORDING_FLAGS):
             # Left to itself, each view would add the recording hooks again to the layers that all views share.
             install_recording_hooks(decoder)
         if attention_of(decoder.config) == "flex_attention":
-            # Its kernel for few queries does not compile where they number over 128 for one head of keys.
+            # Its kernel for few queries does not compile where they number over 128 for one KV head.
             self.options = {"kernel_options": {"FORCE_USE_FLEX_ATTENTION": True}} | options
-        # The projections hold this and not `self`, so that the view is freed without the garbage collector.
-        self._block_size = model.drafter.block_size
+        self._block_size, self._tune_view = model.drafter.block_size, model.tune_view
+        # The projections hold `_running` and not `self`, so that the view is freed without the garbage collector.
         self._running, self._heated = _Forward(), model.backbone.heated
 
     @functools.cached_property
@@ -64,11 +63,11 @@ class MaskedDecoder:
         decoder, running, twin = self.decoder, self._running, twins_of(self.decoder)
         projections = [
             functools.partial(_project, [decoder.get_submodule(name) for name in group], index, running)
-            for index, group in enumerate(self.updates.groups)
+            for index, group in enumerate(self.loras.groups)
         ]
-        view = view_of(twin, self.updates.groups, projections)
-        if decoder.training and torch.is_grad_enabled() and self.backbone.device.type == "cpu":
-            attend_by_products(view, decoder)
+        view = view_of(twin, self.loras.groups, projections)
+        if self._tune_view and decoder.training and torch.is_grad_enabled():
+            self._tune_view(view, decoder)
         for name in self._heated:
             vars(twin(name))["attn_temperature_tuning"] = False
             put(twin, f"{name}.q_proj", Call(functools.partial(_scale, twin(name).get_submodule("q_proj"), running)))
@@ -93,10 +92,10 @@ class MaskedDecoder:
 
         Some backbones need the (rows, tokens) `ids` too, and those with recurrent layers need `chains`.
         """
-        running, has_updates = self._running, tokens < embeds.shape[1] and bool(self.updates.groups)
-        running.tokens, running.slots, running.updates = tokens, embeds.shape[1], self.updates() if has_updates else []
+        running, has_loras = self._running, tokens < embeds.shape[1] and bool(self.loras.groups)
+        running.tokens, running.slots, running.loras = tokens, embeds.shape[1], self.loras() if has_loras else []
         running.chains, running.query_scale = chains, self.backbone.query_scale(positions) if self._heated else None
-        decoder = self._view if has_updates or chains or self._heated else self.decoder
+        decoder = self._view if has_loras or chains or self._heated else self.decoder
         return decoder(
             inputs_embeds=embeds,
             position_ids=positions,
@@ -110,16 +109,19 @@ class MaskedDecoder:
 
 
 def _scale(projection: nn.Module, running: _Forward, hidden: Tensor) -> Tensor:
+    """Computes queries, scaled by their positions and not by the indices of their slots."""
     assert running.query_scale is not None
     queries = projection(hidden)
     return (queries * running.query_scale[..., None].to(queries.device)).to(queries.dtype)
 
 
-def _mix(name: str, stock: nn.Module, updated: nn.Module, running: _Forward, hidden: Tensor) -> Tensor:
+def _mix(name: str, stock: nn.Module, with_loras: nn.Module, running: _Forward, hidden: Tensor) -> Tensor:
+    """Runs a recurrent or convolutional layer: the `stock` one on the tokens, and its view on the masks."""
+
     def for_masks(blocks: Tensor, **options: Any) -> Tensor:
         sizes, running.tokens, running.slots = (running.tokens, running.slots), 0, blocks.shape[1]
         try:
-            return updated(blocks, **options)
+            return with_loras(blocks, **options)
         finally:
             running.tokens, running.slots = sizes
 
@@ -128,10 +130,11 @@ def _mix(name: str, stock: nn.Module, updated: nn.Module, running: _Forward, hid
 
 
 def _project(layers: list[nn.Module], group: int, running: _Forward, hidden: Tensor) -> list[Tensor]:
-    if not running.updates:
+    """Returns the output of each of a group's layers, with their LoRA added at the masks."""
+    if not running.loras:
         return [layer(hidden) for layer in layers]
     masks = hidden.reshape(-1, running.slots, hidden.shape[-1])[:, running.tokens :]
-    changes = running.update(group, hidden)(masks)
+    changes = running.lora(group, hidden)(masks)
     outputs = [layer(hidden) for layer in layers]
     if running.tokens:
         changes = tuple(nn.functional.pad(change, (0, 0, running.tokens, 0)) for change in changes)

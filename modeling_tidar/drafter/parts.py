@@ -1,8 +1,9 @@
 """A TiDAR model, as the code below its class sees it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -12,11 +13,15 @@ from .weights import Drafter
 
 @dataclass(frozen=True)
 class ModelParts:
-    """`whole` is the model itself, which holds the other two and carries the user's hooks."""
+    """`whole` is the model itself, which holds the other two and carries the user's hooks.
+
+    `tune_view`, if given, makes a view of the decoder train faster. It gets the view and the decoder.
+    """
 
     whole: nn.Module
     backbone: Backbone
     drafter: Drafter
+    tune_view: Callable[[nn.Module, Any], None] | None = None
 
     @contextlib.contextmanager
     def in_eval_mode(self) -> Iterator[None]:

@@ -13,14 +13,15 @@ from transformers import initialization
 
 from ..backbone.adapter import Backbone
 from ..backbone.view import shape_of
+from ..configuration_tidar import TiDARConfig
 
-# The name of an update's tensor in any file: first what leads to the `MaskLoRAs`, then its name there.
+# The name of a LoRA's tensor in any file: first what leads to the `MaskLoRAs`, then its name there.
 _LORA_NAME = r"((?:(?:.*\.)?drafter\.(?:original_module\.|modules_to_save\.[^.]+\.)?)?updates\.)(.+)"
 
 
 @dataclass(frozen=True)
 class LoRA:
-    """The low-rank update of a group of linear layers that share their input.
+    """The LoRA of a group of linear layers that share their input.
 
     Attributes:
         down: (rank, inputs)
@@ -47,11 +48,11 @@ def _names_of(group: Sequence[str]) -> tuple[str, str]:
 def layers_of(name: str) -> list[str]:
     """Returns the group of layers that one of `_names_of` stands for."""
     first, *siblings = name.rpartition("-")[0].replace("-", ".").split(",")
-    return [first, *(first.removesuffix(first.rpartition(".")[2]) + own for own in siblings)]
+    return [first, *(first.removesuffix(first.rpartition(".")[2]) + sibling for sibling in siblings)]
 
 
 class MaskLoRAs(nn.Module):
-    """The low-rank updates of all groups of layers. Each starts at zero.
+    """The LoRAs of all groups of layers. Each starts at zero.
 
     The tensors are named after their layers. They lie directly in this one module, since PEFT would take a module
     with such a name for one of its `target_modules`.
@@ -69,17 +70,17 @@ class MaskLoRAs(nn.Module):
             self.register_parameter(up, nn.Parameter(torch.empty(sum(shape[0] for shape in shapes), rank)))
 
     def reset_parameters(self) -> None:
-        for update in self.forward():
-            initialization.normal_(update.down, std=(3 * update.down.shape[1]) ** -0.5)
-            initialization.zeros_(update.up)
+        for lora in self.forward():
+            initialization.normal_(lora.down, std=(3 * lora.down.shape[1]) ** -0.5)
+            initialization.zeros_(lora.up)
 
     def forward(self) -> list[LoRA]:
-        """Returns the update of each of `groups`. Calling the module brings in weights that are offloaded."""
-        updates = []
+        """Returns the LoRA of each of `groups`. Calling the module brings in weights that are offloaded."""
+        loras = []
         for group in self.groups:
             down, up = (getattr(self, name) for name in _names_of(group))
-            updates.append(LoRA(down, up, [self.outputs[name] for name in group]))
-        return updates
+            loras.append(LoRA(down, up, [self.outputs[name] for name in group]))
+        return loras
 
     def renames(self, saved: Collection[str]) -> dict[str, str]:
         """Prepares to load tensors with the `saved` names, and returns the present name of each that has another.
@@ -103,6 +104,11 @@ class MaskLoRAs(nn.Module):
                 self.register_parameter(name, weight)
         by_position = {f"{index // 2}.{name.rpartition('-')[2]}": name for index, name in enumerate(names)}
         return {prefix + old: prefix + by_position[old] for prefix, old in parts if old in by_position}
+
+    def renamed(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Returns a drafter's saved weights under their present names."""
+        renames = self.renames(weights)
+        return {renames.get(name, name): weight for name, weight in weights.items()}
 
 
 class PreviousTokenHead(nn.Module):
@@ -142,17 +148,15 @@ class PreviousTokenHead(nn.Module):
 
 
 class Drafter(nn.Module):
-    """An embedding for each mask of a block and, if asked for, low-rank updates and the previous-token head."""
+    """An embedding for each mask of a block and, if asked for, LoRAs and the previous-token head."""
 
-    def __init__(self, backbone: Backbone, block_size: int, rank: int, previous_token_head: bool, reach: int) -> None:
+    def __init__(self, backbone: Backbone, config: TiDARConfig) -> None:
         super().__init__()
-        embedding_width = backbone.embeddings.embedding_dim
-        self.block_size = block_size
-        self.mask_embeddings = nn.Embedding(block_size, embedding_width)
-        self.updates = MaskLoRAs(backbone, rank)
-        width = backbone.output_layer.in_features
-        self.head = PreviousTokenHead(width, embedding_width, reach) if previous_token_head else None
-        self.register_load_state_dict_pre_hook(_rename_before_loading)
+        width, embedding_width = backbone.output_layer.in_features, backbone.embeddings.embedding_dim
+        self.block_size = config.block_size
+        self.mask_embeddings = nn.Embedding(config.block_size, embedding_width)
+        self.updates = MaskLoRAs(backbone, config.drafter_rank)  # Saved files have the LoRAs under this name.
+        self.head = PreviousTokenHead(width, embedding_width, config.head_reach) if config.previous_token_head else None
         self._first_sample: list[float] | None = None
 
     @property
@@ -177,13 +181,6 @@ class Drafter(nn.Module):
             return tokens
         masks = self.mask_embeddings(torch.arange(self.block_size, device=tokens.device))
         return torch.cat([tokens, masks.to(tokens).repeat(len(tokens), blocks, 1)], dim=1)
-
-
-def _rename_before_loading(drafter: Drafter, tensors: dict[str, Tensor], prefix: str, *_: object) -> None:
-    """Lets `load_state_dict` take older names. Trainer resumes without `strict`, and would pass over them."""
-    saved = [name.removeprefix(prefix) for name in tensors if name.startswith(prefix)]
-    for old, new in drafter.updates.renames(saved).items():
-        tensors[prefix + new] = tensors.pop(prefix + old)
 
 
 def is_at_hand(weight: Tensor) -> bool:

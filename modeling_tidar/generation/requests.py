@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, DynamicLayer, GenerationConfig, LogitsProcessorList
 
-from ..backbone.stock_cache import entries_of
+from ..backbone.stock_cache import row_of_cache
 from ..drafting.options import Options
 from ..engine.request import Request
 from ..engine.row import Prompt
@@ -67,7 +67,9 @@ def prompts_of(ids: Tensor, embeds: Tensor | None, inputs: dict[str, Any]) -> li
     for row, padding in enumerate(paddings_of(inputs, len(ids))):
         uncached = given[row, max(padding, int(cache.get_seq_length())) - width :]
         text = ids[row, padding - width :].tolist()
-        prompts.append(Prompt(text, uncached.tolist() if embeds is None else uncached, entries_of(cache, row, padding)))
+        prompts.append(
+            Prompt(text, uncached.tolist() if embeds is None else uncached, row_of_cache(cache, row, padding))
+        )
     return prompts
 
 

@@ -28,6 +28,7 @@ def correct_slots(head: PreviousTokenHead, masks: Tensor, embeds: Tensor, target
 
 
 def _share(weights: Tensor, share: float) -> Tensor:
+    """Scales each row of `weights` to sum to `share`."""
     return weights * (share / weights.sum(1, keepdim=True).clamp(min=1e-9))
 
 

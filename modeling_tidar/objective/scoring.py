@@ -82,8 +82,8 @@ def run_rows(
 
     def run(part: Tensor, start: int, cache: DynamicCache | None) -> BaseModelOutputWithPast:
         stop = start + part.shape[1]
-        positions, own = layout.slot_positions[:, start:stop], None if ids is None else ids[:, start:]
-        return decoder(part, length - start, positions, seen(start, stop), cache, own, chains)
+        positions, part_ids = layout.slot_positions[:, start:stop], None if ids is None else ids[:, start:]
+        return decoder(part, length - start, positions, seen(start, stop), cache, part_ids, chains)
 
     tokens_learn = embeds.requires_grad or any(weight.requires_grad for weight in backbone.stock.parameters())
     # Gradient checkpointing drops the cache that the second of two passes would need.

@@ -36,7 +36,7 @@ def sft_output(scores: Scores, alpha: float) -> SFTOutput:
     ar_losses, diffusion_losses, entropy, is_top1 = scores.by_label
     columns = -joint_loss(ar_losses, diffusion_losses, alpha), entropy.detach(), is_top1.bool()
     labelled = scores.labelled[:, 1:]
-    log_probs, entropy, is_top1 = (own.new_zeros(labelled.shape).masked_scatter(labelled, own) for own in columns)
+    log_probs, entropy, is_top1 = (line.new_zeros(labelled.shape).masked_scatter(labelled, line) for line in columns)
     return SFTOutput(log_probs, entropy, is_top1, labelled, scores.router_loss)
 
 

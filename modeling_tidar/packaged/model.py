@@ -18,6 +18,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from .. import modeling_tidar
 from ..backbone.adapter import Backbone
+from ..backbone.fingerprint import fingerprint
 from ..checkpoints.conversion import load_backbone, settings_of, source_of
 from ..checkpoints.downloads import hub_options_in, loading, place_in
 from ..checkpoints.drafter_files import find_backbone, find_drafter, is_drafter_alone, read_drafter, write_drafter
@@ -26,8 +27,10 @@ from ..checkpoints.remote_code import flat_code
 from ..checkpoints.saving import SOURCE_FILE
 from ..checks import check_choice
 from ..configuration_tidar import SETTING_NAMES, SIZE_NAMES, TiDARConfig
+from ..drafter.parts import ModelParts
 from ..internals import attention_of, mark_initialized
 from ..runners.probe import check_backbone
+from .attention import attend_by_products
 from .runners import TunedRunners
 
 # What the Auto classes add to a call. `trust_remote_code` stops here: it was not given for a model that a file names.
@@ -56,6 +59,20 @@ class TiDARForCausalLM(modeling_tidar.TiDARForCausalLM):
     @property
     def _runners(self) -> TunedRunners:
         return super()._runners  # type: ignore[return-value]
+
+    @property
+    def _parts(self) -> ModelParts:
+        return ModelParts(self, Backbone(self.backbone), self.drafter, attend_by_products)
+
+    def _update_fingerprint(self) -> None:
+        """Samples a frozen backbone again, since a merged adapter may have changed it.
+
+        Offloaded or sharded weights give fewer values, and then the old sample stays.
+        """
+        if self.config.freeze_backbone:
+            self.config.backbone_fingerprint = max(
+                fingerprint(self.backbone), self.config.backbone_fingerprint or [], key=len
+            )
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -139,7 +156,7 @@ class TiDARForCausalLM(modeling_tidar.TiDARForCausalLM):
             model.generation_config.use_cache = True  # Fine-tuning often leaves it off, and drafting needs it.
         model._move_added(stock.device)
         if saved is not None:
-            model.drafter.load_state_dict(saved.weights)
+            model.drafter.load_state_dict(model.drafter.updates.renamed(saved.weights))
         else:
             with torch.no_grad():
                 ids = torch.arange(min(1024, config.vocab_size), device=stock.device)
@@ -162,6 +179,7 @@ class TiDARForCausalLM(modeling_tidar.TiDARForCausalLM):
         folder, pushes = Path(save_directory), kwargs.pop("push_to_hub", False)
         if pushes and kwargs.get("distributed_checkpoint"):
             raise ValueError("A distributed_checkpoint cannot be pushed. Save the gathered weights for that.")
+        self._update_fingerprint()
         if (written := self._save(folder, is_main_process, *args, **kwargs)) and pushes:
             options = {key: kwargs[key] for key in kwargs.keys() & {"private", "token", "commit_message", "create_pr"}}
             with tempfile.TemporaryDirectory() as links:

@@ -35,8 +35,8 @@ class Slots:
 
     def set_cache(self, config: KVCacheConfig, tables: BlockTables, groups: list[list[Any]]) -> None:
         self._config, self._tables, self._groups = config, tables, groups
-        self._blocks = [own.new_zeros(*self.positions.shape, own.shape[1]) for own in tables.input_block_tables]
-        self._entries = make_slot_mappings(len(self._blocks), self.positions.numel(), self.positions.device)
+        self._blocks = [table.new_zeros(*self.positions.shape, table.shape[1]) for table in tables.input_block_tables]
+        self._slot_mappings = make_slot_mappings(len(self._blocks), self.positions.numel(), self.positions.device)
 
     def fill(self, owners: Tensor, positions: Tensor, most_cached: Tensor, padded: int, limit: int) -> None:
         """Sets the first requests, and makes the rest up to `padded` idle.
@@ -55,17 +55,19 @@ class Slots:
         self._longest[:count] = (most_cached[:, None] + self.size).clamp(max=limit)
         for blocks, table in zip(self._blocks, self._tables.input_block_tables, strict=True):
             blocks[:count] = table[:count, None]
-        for own in (self.positions, self._lengths, self._longest, *self._blocks):
-            own[count:padded] = 0
+        for buffer in (self.positions, self._lengths, self._longest, *self._blocks):
+            buffer[count:padded] = 0
         self.is_padding[:count], self.is_padding[count:padded] = False, True
         owners = torch.where(wanted < limit, owners[:, None], -1).flatten()
         starts = self._starts[: len(owners) + 1]
-        self._tables.compute_slot_mappings(owners, starts, self.positions.flatten(), len(owners), out=self._entries)
+        self._tables.compute_slot_mappings(
+            owners, starts, self.positions.flatten(), len(owners), out=self._slot_mappings
+        )
 
     def attention(self, requests: int, longest: int | None, for_capture: bool = False) -> tuple[Any, Any]:
         """Returns the attention's metadata, and where each layer writes. A graph needs one `longest` text for all."""
         count = requests * self.size
-        bounds, entries = self._longest.flatten()[:count], self._entries[:, :count]
+        bounds, mappings = self._longest.flatten()[:count], self._slot_mappings[:, :count]
         metadata = build_attn_metadata(
             self._groups,
             num_reqs=count,
@@ -75,12 +77,12 @@ class Slots:
             max_query_len=1,
             seq_lens=self._lengths.flatten(),
             max_seq_len=longest or int(bounds.max()),
-            block_tables=[own[:requests].flatten(0, 1) for own in self._blocks],
-            slot_mappings=entries,
+            block_tables=[blocks[:requests].flatten(0, 1) for blocks in self._blocks],
+            slot_mappings=mappings,
             kv_cache_config=self._config,
             seq_lens_cpu_upper_bound=bounds,
             positions=self.positions.flatten()[:count],
             is_prefilling=torch.zeros(count, dtype=torch.bool, device="cpu"),
             for_cudagraph_capture=for_capture,
         )
-        return metadata, build_slot_mappings_by_layer(entries, self._config)
+        return metadata, build_slot_mappings_by_layer(mappings, self._config)

@@ -20,7 +20,7 @@ from ..checkpoints.drafter_files import read_drafter
 from ..drafter.weights import PreviousTokenHead
 from .method import check_setup, logger, with_drafter
 from .slots import Slots
-from .view import check_updates_ran, updated_view
+from .view import check_loras_ran, view_with_loras
 
 
 class TiDARSpeculator(DraftModelSpeculator):
@@ -44,7 +44,7 @@ class TiDARSpeculator(DraftModelSpeculator):
             self._head = PreviousTokenHead(len(weights["head.out"]), self._masks.shape[1], saved.config.head_reach)
             self._head.load_state_dict({name: weights[f"head.{name}"] for name in ("mix", "out")})
             self._head.to(self.device, self.dtype)
-        return updated_view(target_model, weights, (torch.arange(self._slots.size) > 0)[:, None].to(self._masks))
+        return view_with_loras(target_model, weights, (torch.arange(self._slots.size) > 0)[:, None].to(self._masks))
 
     def set_attn(
         self, state: Any, cache: Any, tables: Any, buffers: Any, groups: Any, kernel_block_sizes: list[int]
@@ -127,7 +127,7 @@ class TiDARSpeculator(DraftModelSpeculator):
         return drafts
 
     @torch.inference_mode()
-    def _draft(self, requests: int, metadata: Any, entries: Any) -> None:
+    def _draft(self, requests: int, metadata: Any, mappings: Any) -> None:
         slots, count = self._slots, requests * self._slots.size
         roots = self.model.embed_input_ids(slots.roots[:requests])
         embeds = torch.cat([roots[:, None], self._masks.expand(requests, -1, -1)], 1).flatten(0, 1)
@@ -135,14 +135,14 @@ class TiDARSpeculator(DraftModelSpeculator):
             metadata,
             self.vllm_config,
             num_tokens=count,
-            slot_mapping=entries,
+            slot_mapping=mappings,
             batch_descriptor=BatchDescriptor(num_tokens=count),
             is_padding=slots.is_padding[:requests].flatten(),
-            skip_compiled=True,  # The compiled code has no updates.
+            skip_compiled=True,  # The compiled code has no LoRAs.
         ):
             states = self.model(input_ids=None, positions=slots.positions[:requests].flatten(), inputs_embeds=embeds)
         if not self._has_run:
-            check_updates_ran(self.model)
+            check_loras_ran(self.model)
             self._has_run = True
         self._guess(*states.unflatten(0, (requests, -1)).unbind(1))
 

@@ -74,17 +74,19 @@ def test_a_row_gets_stock_tokens_with_guesses_that_are_sometimes_right(model, sa
 def test_a_batch_gets_each_rows_own_tokens(model):
     prompts = [text(1, length)[0] for length in (2, 19, 7)]
     found = model.generate(**left_padded(prompts), max_new_tokens=12, drafting="quadratic", pad_token_id=0)
-    for prompt, own in zip(prompts, found, strict=True):
-        assert torch.equal(own[-12:], model.backbone.generate(prompt[None], max_new_tokens=12)[0, -12:])
+    for prompt, answer in zip(prompts, found, strict=True):
+        assert torch.equal(answer[-12:], model.backbone.generate(prompt[None], max_new_tokens=12)[0, -12:])
     config, prompts = (
         GenerationConfig(max_new_tokens=12, do_sample=True, eos_token_id=17),
-        [own.tolist() for own in prompts],
+        [prompt.tolist() for prompt in prompts],
     )
     answers = []
     for options in ({"drafting": "off"}, {"drafting": "quadratic"}):
         torch.manual_seed(0)
         config.prefill_chunk_size = 5 if answers else None
-        answers.append([own.generated_tokens for own in model.generate_batch(prompts, config, **options).values()])
+        answers.append(
+            [output.generated_tokens for output in model.generate_batch(prompts, config, **options).values()]
+        )
     assert answers[0] == answers[1]
 
 
@@ -96,8 +98,8 @@ def test_training_gives_stock_logits_and_the_drafts_of_generation_which_see_no_a
     mask[1, :13] = 0
     labels = ids.masked_fill(mask == 0, -100)
     logits = model(ids, mask, positions, labels=labels).logits
-    for found, own in ((logits[0, :13], first), (logits[0, 13:], second), (logits[1, 13:], second)):
-        torch.testing.assert_close(found, model.backbone(own[None]).logits[0], **CLOSE)
+    for found, document in ((logits[0, :13], first), (logits[0, 13:], second), (logits[1, 13:], second)):
+        torch.testing.assert_close(found, model.backbone(document[None]).logits[0], **CLOSE)
     layout, _ = hang_blocks(model.config, labels, mask, positions, training=False)
     blocks = model._parts.backbone.head()(run_rows(model._parts, model._embed(ids, None), layout, ids)[1])
     runner, checked = model._runners.new(model._parts, "plain"), 0
@@ -115,14 +117,14 @@ def test_training_gives_stock_logits_and_the_drafts_of_generation_which_see_no_a
 def test_a_frozen_drafter_trains_saves_and_loads(model, tmp_path, checkpointing):
     stock, ids = model.to_backbone(), text(3, 20)
     stock.save_pretrained(tmp_path / "stock")
-    own = TiDARForCausalLM.from_backbone(tmp_path / "stock", freeze_backbone=True, block_size=4, drafter_rank=2)
+    frozen = TiDARForCausalLM.from_backbone(tmp_path / "stock", freeze_backbone=True, block_size=4, drafter_rank=2)
     if checkpointing:
-        own.gradient_checkpointing_enable()
-    before = own(ids, labels=ids).diffusion_loss
-    after = fit(own, lambda: ids, 4)(ids, labels=ids).diffusion_loss
+        frozen.gradient_checkpointing_enable()
+    before = frozen(ids, labels=ids).diffusion_loss
+    after = fit(frozen, lambda: ids, 4)(ids, labels=ids).diffusion_loss
     assert after < before
-    own.save_drafter(tmp_path / "drafter")
-    own.save_pretrained(tmp_path / "whole")
+    frozen.save_drafter(tmp_path / "drafter")
+    frozen.save_pretrained(tmp_path / "whole")
     for name in ("drafter", "whole"):
         loaded = AutoModel.from_pretrained(tmp_path / name)
         torch.testing.assert_close(loaded(ids, labels=ids).diffusion_loss, after)
@@ -133,6 +135,7 @@ def test_bfloat16_passes_the_probe_trains_and_drafts(model):
     half, ids = TiDARForCausalLM.from_backbone(model.to_backbone(), dtype="bfloat16", freeze_backbone=True), text(2, 12)
     output = half(ids, labels=ids)
     output.loss.backward()
+    assert half.drafter.mask_embeddings.weight.grad.abs().sum() > 0
     assert (output.logits.float() - model(ids).logits).norm() < 0.1 * output.logits.float().norm()
     assert half.generate(ids, max_new_tokens=4, drafting="quadratic").shape == (2, 16)
 
@@ -160,8 +163,8 @@ def test_a_long_prompt_beside_a_short_one_is_recorded_in_pieces(monkeypatch):
     monkeypatch.setattr("modeling_tidar.backbone.mixers._PIECE", 4)
     model, prompts = trained("falcon_h1"), [text(1, length)[0] for length in (1, 6, 30)]
     found = model.generate(**left_padded(prompts), max_new_tokens=9, drafting="quadratic", pad_token_id=0)
-    for prompt, own in zip(prompts, found, strict=True):
-        assert torch.equal(own[-9:], model.backbone.generate(prompt[None], max_new_tokens=9)[0, -9:])
+    for prompt, answer in zip(prompts, found, strict=True):
+        assert torch.equal(answer[-9:], model.backbone.generate(prompt[None], max_new_tokens=9)[0, -9:])
 
 
 @needs_rollback

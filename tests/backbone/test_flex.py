@@ -67,8 +67,8 @@ def test_the_tiles_that_a_kernel_reads_give_the_dense_mask(settings, window):
         assert mask.shape == (2, 1, stop - start, stop)
         rule = create_mask(mask.mask_mod, 2, 1, stop - start, stop, "cpu")[:, 0]
         some, every = (
-            tiles_of(*own)[:, : stop - start, :stop]
-            for own in ((mask.kv_num_blocks, mask.kv_indices), (mask.full_kv_num_blocks, mask.full_kv_indices))
+            tiles_of(*listed)[:, : stop - start, :stop]
+            for listed in ((mask.kv_num_blocks, mask.kv_indices), (mask.full_kv_num_blocks, mask.full_kv_indices))
         )
         assert not (some & every).any() and torch.equal(every | (some & rule), dense[:, start:stop, :stop])
 
@@ -77,7 +77,7 @@ def test_the_papers_length_builds_nothing_dense_and_skips_most_tiles():
     layout = packed_layout(4096)
     with Calls() as calls:
         mask = training_masks(flex_config(), layout, torch.bfloat16)(0, 8192)
-    assert max(own.numel() for own in tree_leaves([result for *_, result in calls.found])) < 3 * 8192
+    assert max(tensor.numel() for tensor in tree_leaves([result for *_, result in calls.found])) < 3 * 8192
     assert mask.sparsity() > 70 and mask.full_kv_num_blocks.sum() > mask.kv_num_blocks.sum()
 
 

@@ -46,7 +46,7 @@ def test_format_2_loads_as_it_was(tmp_path):
     model.save_pretrained(tmp_path)
     settings = json.loads((tmp_path / "config.json").read_text()) | {"format_version": 2}
     older = {
-        key: own for key, own in settings.items() if key not in ("head_reach", "loss_vocabulary", "backbone_source")
+        key: value for key, value in settings.items() if key not in ("head_reach", "loss_vocabulary", "backbone_source")
     }
     (tmp_path / "config.json").write_text(json.dumps(older))
     assert loss_of(AutoModel.from_pretrained(tmp_path)) == LOSSES["llama"]
@@ -128,7 +128,7 @@ def test_a_run_under_fsdp_resumes_after_an_upgrade(tmp_path, capsys):
 
 def test_tensors_are_named_after_their_layers(tmp_path):
     convert(freeze_backbone=True, drafter_rank=3).save_drafter(tmp_path)
-    shapes = {name: tuple(own.shape) for name, own in load_file(tmp_path / "drafter.safetensors").items()}
+    shapes = {name: tuple(tensor.shape) for name, tensor in load_file(tmp_path / "drafter.safetensors").items()}
     assert shapes["updates.layers-1-self_attn-q_proj,k_proj,v_proj-up"] == (64 + 32 + 32, 3)
     assert shapes["updates.layers-0-mlp-down_proj-down"] == (3, 96)
 
@@ -149,8 +149,8 @@ def test_another_order_of_modules_does_not_scramble_the_updates(tmp_path, monkey
     converted = TiDARForCausalLM.from_backbone(loaded.backbone, block_size=4, freeze_backbone=True, drafter_rank=2)
     converted.load_state_dict(model.state_dict())
     converted.save_drafter(tmp_path / "again")
-    for own in (loaded, converted, TiDARForCausalLM.from_backbone(loaded.backbone, drafter=tmp_path / "alone")):
-        assert loss_of(own) == pytest.approx(loss_of(model))
+    for other in (loaded, converted, TiDARForCausalLM.from_backbone(loaded.backbone, drafter=tmp_path / "alone")):
+        assert loss_of(other) == pytest.approx(loss_of(model))
     torch.testing.assert_close(*(load_file(tmp_path / name / "drafter.safetensors") for name in ("again", "alone")))
 
 
@@ -168,7 +168,7 @@ def test_a_drafter_that_is_not_finite_is_refused(tmp_path, form, value):
     model.save_pretrained(tmp_path) if form == "checkpoint" else model.save_drafter(tmp_path, int8=form == "int8")
     (path,) = tmp_path.glob("*.safetensors")
     tensors = copy.deepcopy(load_file(path))
-    next(own for name, own in tensors.items() if "head.out" in name and own.is_floating_point())[0, 0] = value
+    next(tensor for name, tensor in tensors.items() if "head.out" in name and tensor.is_floating_point())[0, 0] = value
     save_file(tensors, path, metadata={"format": "pt"})
     with pytest.raises(ValueError, match=r"head\.out holds values that are not finite"):
         TiDARForCausalLM.from_backbone(model.backbone, drafter=tmp_path)
@@ -176,13 +176,13 @@ def test_a_drafter_that_is_not_finite_is_refused(tmp_path, form, value):
         # The backbone in it is still good, so it opens.
         with pytest.warns(UserWarning, match=r"cannot guess: head\.out"):
             loaded, prompt = AutoModel.from_pretrained(tmp_path), noise(1, 4)
-        assert torch.equal(*(own.generate(prompt, max_new_tokens=9) for own in (loaded, model.backbone)))
+        assert torch.equal(*(either.generate(prompt, max_new_tokens=9) for either in (loaded, model.backbone)))
 
 
 def test_a_reader_without_a_backbone_gets_the_present_names():
     saved, model = read_drafter(HERE / "drafter", dict), untrained()
-    model.drafter.load_state_dict(saved.weights)
-    torch.testing.assert_close(saved.named_weights(), dict(model.drafter.state_dict()))
+    whole = AutoModel.from_pretrained(HERE / "llama")
+    torch.testing.assert_close(saved.named_weights(), dict(whole.drafter.state_dict()))
     assert [layers_of(name) for name, _ in model.drafter.updates.named_parameters()][::2] == [
         list(group) for group in model.drafter.updates.groups
     ]

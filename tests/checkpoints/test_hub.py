@@ -85,8 +85,8 @@ def pushed(guessers, tmp_path_factory):
         settings = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1", "HF_TOKEN": "hf_test"}
         try:
             lines = [
-                run_python("-c", SHOW + own, folder=folder, **settings)
-                for own in (PUSH + code_of("docs/publishing.md"), LOAD_WITHOUT_THE_PACKAGE)
+                run_python("-c", SHOW + script, folder=folder, **settings)
+                for script in (PUSH + code_of("docs/publishing.md"), LOAD_WITHOUT_THE_PACKAGE)
             ]
         finally:
             hub.shutdown()

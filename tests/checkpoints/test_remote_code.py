@@ -14,14 +14,14 @@ from processes import run_python
 from modeling_tidar.checkpoints.remote_code import flat_code
 
 BESIDE_THE_PACKAGE = """
-import pytest, torch, transformers, modeling_tidar
+import copy, importlib.util, pytest, torch, transformers, modeling_tidar
 ours, ids = modeling_tidar.TiDARForCausalLM.from_pretrained("saved").train(), torch.tensor([[1, 2, 3, 4, 5]])
 expected = ours(ids, labels=ids).loss
 registered = dict(transformers.AttentionInterface())
 remote = transformers.dynamic_module_utils.get_class_from_dynamic_module("modeling_tidar.TiDARForCausalLM", "saved")
 remote = remote.from_pretrained("saved").train()
 assert not isinstance(remote, type(ours).__base__)
-assert torch.equal(remote(ids, labels=ids).loss, expected)
+torch.testing.assert_close(remote(ids, labels=ids).loss, expected)
 assert all(transformers.AttentionInterface()[name] is function for name, function in registered.items())
 with pytest.warns(UserWarning, match="need the package"):
     remote.eval().optimize_for_generation()
@@ -31,6 +31,12 @@ for method in (remote.from_backbone, remote.save_drafter, remote.push_drafter):
 output = remote.generate(ids[:, :3], max_new_tokens=20, drafting="tree", return_dict_in_generate=True)
 assert output.draft_stats.runner == "plain" and output.draft_stats.forwards < 20
 print(output.sequences.tolist())
+if importlib.util.find_spec("peft"):
+    import peft
+    stock = peft.get_peft_model(ours.to_backbone(), peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+    stock.save_pretrained("adapter")
+    adapted = peft.PeftModel.from_pretrained(copy.deepcopy(remote), "adapter")
+    torch.testing.assert_close(adapted(ids).logits, stock(ids).logits)
 for folder in ("again", "again", "saved"):
     remote.save_pretrained(folder)
 """

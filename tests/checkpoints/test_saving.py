@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from processes import run_on_two_processes
 from safetensors import SafetensorError
 from tiny import convert, make_tokenizer, stock_model
 from transformers import AutoModel
@@ -191,3 +192,37 @@ def test_a_checkpoints_config_names_no_folder_and_its_drafter_still_finds_the_ba
     convert(freeze_backbone=True).save_pretrained(tmp_path / "run")
     assert AutoModel.from_pretrained(tmp_path / "run").config.backbone_source is None
     assert json.loads((tmp_path / "drafter/config.json").read_text())["backbone_source"]["name"].endswith("private")
+
+
+SHARDED = """
+import os, pytest, torch
+from processes import choose_fsdp_on_a_cpu
+from tiny import rows, trainer
+from transformers import AutoModel
+from transformers.distributed import DistributedConfig
+
+model = AutoModel.from_pretrained("start", distributed_config=DistributedConfig(fsdp_size=2))
+with pytest.raises(FileExistsError):
+    model.save_pretrained("taken")
+for _ in range(2):
+    model.save_pretrained("gathered")
+    assert os.path.exists("gathered/modeling_tidar.py") and not os.path.exists("gathered/_unfinished-save")
+    model.save_pretrained("pieces", distributed_checkpoint=True)
+choose_fsdp_on_a_cpu()
+run = trainer(AutoModel.from_pretrained("start"), "trained", rows(), fsdp=True, learning_rate=1e-4)
+run.train()
+run.save_model()
+"""
+
+
+def test_two_processes_save_and_train_a_float32_drafter_over_a_sharded_bfloat16_backbone(tmp_path):
+    model = convert(freeze_backbone=True, dtype="bfloat16")
+    model.save_pretrained(tmp_path / "start")
+    stock_model().save_pretrained(tmp_path / "taken")
+    (tmp_path / "run.py").write_text(SHARDED)
+    run_on_two_processes("run.py", folder=tmp_path)
+    assert_holds(tmp_path / "gathered", model)
+    assert len(list((tmp_path / "pieces").rglob("shard-*.safetensors"))) == 2
+    trained = AutoModel.from_pretrained(tmp_path / "trained")
+    step = (trained.drafter.mask_embeddings.weight - model.drafter.mask_embeddings.weight).abs()
+    assert trained.dtype == torch.bfloat16 and 0 < step.median() < 1e-4  # Less than bfloat16 can tell.

@@ -14,6 +14,7 @@ from modeling_tidar.drafting.tree import Guess, Tree
 from modeling_tidar.internals import CACHE
 from modeling_tidar.objective.blocks import hang_blocks
 from modeling_tidar.objective.scoring import run_rows, score
+from modeling_tidar.packaged import attention
 from modeling_tidar.runners.plain import PlainRunner
 
 
@@ -67,7 +68,7 @@ def test_no_line_of_the_head_leaves_its_document():
     model, ids = convert(freeze_backbone=True, head_reach=3), noise(1, 20)
     positions, other = torch.cat([torch.arange(9), torch.arange(11)])[None], torch.cat([noise(1, 9), ids[:, 9:]], 1)
     scores = [
-        score(model._parts, model.config, model._embed(own, None), None, positions, own, False) for own in (ids, other)
+        score(model._parts, model.config, model._embed(row, None), None, positions, row, False) for row in (ids, other)
     ]
     torch.testing.assert_close(scores[0].by_label[:, 8:], scores[1].by_label[:, 8:])
     assert model.train()(ids, labels=torch.full_like(ids, -100)).loss == 0
@@ -87,11 +88,15 @@ def test_masks_may_be_scored_against_likely_tokens_alone(count):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_attention_of_training_gives_the_gradients_of_sdpa(family):
+def test_the_attention_of_training_gives_the_gradients_of_sdpa(family, monkeypatch):
     model, ids = convert(family, freeze_backbone=True, head_reach=2), noise(2, 13)
     expected = gradients(model, input_ids=ids, labels=ids)
+    calls, attend = [], attention._attend
+    monkeypatch.setattr(attention, "_attend", lambda *args, **kwargs: calls.append(1) or attend(*args, **kwargs))
+    monkeypatch.setattr(attention, "sdpa_attention_forward", None)
     model.backbone.train()
     torch.testing.assert_close(gradients(model, input_ids=ids, labels=ids), expected)
+    assert len(calls) == 2  # The masks' pass through each layer.
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral"])

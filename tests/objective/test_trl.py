@@ -43,7 +43,7 @@ def test_sft_makes_the_update_of_the_stock_trainer(tmp_path, settings, arguments
 
 def test_sft_reports_the_stock_models_entropy_and_accuracy(tmp_path):
     model, data = convert(), rows()
-    expected, found = (sft(own, tmp_path, data).evaluate() for own in (model.to_backbone(), model))
+    expected, found = (sft(either, tmp_path, data).evaluate() for either in (model.to_backbone(), model))
     for name in ("eval_entropy", "eval_mean_token_accuracy"):
         assert found[name] == pytest.approx(expected[name], rel=1e-4)
 
@@ -72,9 +72,9 @@ def test_dpo_after_sft_trains_the_ar_side_as_the_stock_model_and_says_so(tmp_pat
     sft(model, tmp_path, rows())
     pairs = datasets.Dataset.from_list([{"prompt": "a b ", "chosen": "c d ", "rejected": "e a "}] * 2)
 
-    def train(own):
+    def train(policy):
         args, reference = trl.DPOConfig(tmp_path, **ARGUMENTS), copy.deepcopy(untrained)
-        trl.DPOTrainer(own, reference, args, train_dataset=pairs, processing_class=make_tokenizer()).train()
+        trl.DPOTrainer(policy, reference, args, train_dataset=pairs, processing_class=make_tokenizer()).train()
 
     untrained = copy.deepcopy(stock)
     train(stock)

@@ -11,7 +11,7 @@ from recorded import recorded_graphs
 from reference import block_logits, block_states
 from tiny import VOCAB, convert, noise
 
-from modeling_tidar.backbone.stock_cache import entries_of
+from modeling_tidar.backbone.stock_cache import row_of_cache
 from modeling_tidar.drafting.block import Noise
 from modeling_tidar.drafting.plan import Plan
 from modeling_tidar.drafting.tree import Guess, Tree
@@ -133,7 +133,7 @@ def test_embeddings_stand_in_for_tokens(model, runner):
 
 def test_a_stock_cache_goes_in_and_comes_out(model, runner):
     text = noise(1, 8)[0].tolist()
-    shorter, longer = (entries_of(model.backbone(torch.tensor([own]))[CACHE], 0, 0) for own in (text[:7], text))
+    shorter, longer = (row_of_cache(model.backbone(torch.tensor([own]))[CACHE], 0, 0) for own in (text[:7], text))
     row = runner.open(shorter)
     assert_right(model, runner.run(Plan().add(row, root(text[7])))[0], text[:7], root(text[7]))
     runner.keep([[0]])
