@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from .chats import ASKING, Chat, Turn
 from .rendering import MARK, Template
+from .text import special_tokens_around, token_ids
 
 _THOUGHT_END = "</think>"
 
@@ -42,6 +43,7 @@ class ChatTokens:
         self.end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self._stops = {*stops, *self.end}
         self._markers = {*tokenizer.added_tokens_decoder, *self._stops}
+        self._before, self._after = special_tokens_around(tokenizer)
         self._checked = {"user", "assistant"}
 
     def fitted(self, chat: Chat) -> Chat:
@@ -79,7 +81,7 @@ class ChatTokens:
     def prompt(self, chat: Chat, index: int) -> list[int]:
         """Returns what the model sees when it is to write the turn at `index`."""
         if not self.tokenizer.chat_template:
-            return self.tokenizer(chat.turns[0]["content"], verbose=False)["input_ids"]
+            return self._before + token_ids(self.tokenizer, chat.turns[0]["content"]).tolist() + self._after
         return self._template.prompt(chat.turns[:index], chat.tools)
 
     def exchange(self, chat: Chat, index: int) -> tuple[list[int], list[int]]:

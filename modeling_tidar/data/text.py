@@ -62,18 +62,18 @@ def _documents(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> Iterator
             yield np.array(ids, np.int32) if ids else token_ids(tokenizer, text)
 
 
-def _start_of_text(tokenizer: PreTrainedTokenizerBase) -> Ids:
-    """Returns the special tokens that the tokenizer puts before a text."""
+def special_tokens_around(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int]]:
+    """Returns the special tokens that the tokenizer puts before a text, and those that it puts after it."""
     encoded = tokenizer("a", return_special_tokens_mask=True)
-    is_added = encoded["special_tokens_mask"]
-    return np.array(encoded["input_ids"][: is_added.index(0) if 0 in is_added else 0], np.int32)
+    ids, text = encoded["input_ids"], [i for i, is_added in enumerate(encoded["special_tokens_mask"]) if not is_added]
+    return (ids[: text[0]], ids[text[-1] + 1 :]) if text else ([], [])
 
 
 def text_rows(
     tokenizer: PreTrainedTokenizerBase, texts: list[str], end: int | None, length: int
 ) -> list[dict[str, Ids]]:
     """Joins texts, each closed by the token `end`, and cuts them into rows that start as any text does."""
-    start = _start_of_text(tokenizer)
+    start = np.array(special_tokens_around(tokenizer)[0], np.int32)
     no_label, id_parts, label_parts = np.full_like(start, IGNORE), [start[:0]], [start[:0]]
     for document in _documents(tokenizer, texts):
         if np.array_equal(document[: len(start)], start):

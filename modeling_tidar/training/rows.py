@@ -89,7 +89,9 @@ class TrainingRows:
         `stops` are the tokens at which the model's `generate` ends. `can_answer` is whether there is a backbone.
         """
         if self.is_text:
-            return self._map(lambda rows, numbers: self._text_rows(tokenizer, rows, numbers))
+            stored = self._map(lambda rows, numbers: self._text_rows(tokenizer, rows, numbers))
+            # A stream would hand its compact arrays to the collator, which is slow with them.
+            return stored.map(lambda row: {key: row[key].tolist() for key in row}) if self.data.streaming else stored
         for found in self.formats if not tokenizer.chat_template else ():
             for column in filter(None, [found.pop(role, None) for role in ("system", "tools")]):
                 self._note(f"The tokenizer has no chat template, so the column {column!r} is not read.")

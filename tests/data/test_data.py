@@ -59,7 +59,7 @@ def test_files_as_people_save_them_give_the_clean_rows(read, name, content, stre
 @pytest.mark.parametrize("streaming", [False, True])
 def test_compressed_text_opens(read, streaming):
     (row,), _ = read("a.txt.gz", gzip.compress(b"a b\nc\n"), streaming=streaming)
-    assert list(row["input_ids"]) == [4, 5, 6]
+    assert row["input_ids"] == [4, 5, 6]
 
 
 @pytest.mark.parametrize(

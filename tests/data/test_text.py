@@ -40,18 +40,33 @@ def test_windows_give_the_ids_of_the_whole_text(kind, text):
     assert token_ids(tokenizer, text).tolist() == tokenizer(text, add_special_tokens=False)["input_ids"]
 
 
-@pytest.mark.parametrize("streaming", [False, True])
-@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
-def test_a_long_line_never_reaches_the_tokenizer_whole(tmp_path, monkeypatch, name, streaming):
-    tokenizer, text, sizes = chat_tokenizer(None), TEXTS["no spaces"] * 3, []
-    (tmp_path / name).write_text(text if name == "a.txt" else json.dumps({"text": text}), encoding="utf-8")
-    expected = tokenizer(text + ("\n" if name == "a.txt" else "</s>"), add_special_tokens=False)["input_ids"]
+@pytest.fixture
+def sizes(monkeypatch):
+    """The characters in each call of a tokenizer."""
+    sizes = []
 
     def measured(self, texts, call=PreTrainedTokenizerFast.__call__, **options):
         sizes.append(len("".join(texts)))
         return call(self, texts, **options)
 
     monkeypatch.setattr(PreTrainedTokenizerFast, "__call__", measured)
+    return sizes
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
+def test_a_long_line_never_reaches_the_tokenizer_whole(tmp_path, sizes, name, streaming):
+    tokenizer, text = chat_tokenizer(None), TEXTS["no spaces"] * 3
+    (tmp_path / name).write_text(text if name == "a.txt" else json.dumps({"text": text}), encoding="utf-8")
     rows = list(TrainingRows(DataSettings(str(tmp_path / name), streaming=streaming)).tokenized(tokenizer))
+    assert 0 < max(sizes) < len(text) / 10
+    expected = tokenizer(text + ("\n" if name == "a.txt" else "</s>"), add_special_tokens=False)["input_ids"]
     assert [token for row in rows for token in row["input_ids"][1:]] == expected
+
+
+@pytest.mark.parametrize("family", [None, "llama3"])
+def test_nor_does_a_long_prompt(tmp_path, sizes, family):
+    text = TEXTS["no spaces"] * 3
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"prompt": prompt}) for prompt in (text, "a")))
+    assert len(TrainingRows(DataSettings(str(tmp_path / "a.jsonl"))).tokenized(chat_tokenizer(family))) == 1
     assert 0 < max(sizes) < len(text) / 10
