@@ -65,8 +65,9 @@ def _tokenize(
 def training_arguments(recipe: Recipe) -> TrainingArguments:
     """Returns the `training` section, without what Trainer is not to do itself: pushing, and the optimizer "muon"."""
     settings = {key: value for key, value in recipe.training.items() if (key, value) != ("optim", "muon")}
+    settings["push_to_hub"] = False
     try:
-        return TrainingArguments(**settings | {"push_to_hub": False})
+        return TrainingArguments(**settings)
     except TypeError as error:
         raise ValueError(f"A value in the training section has the wrong type: {error}") from error
 
