@@ -39,9 +39,9 @@ class Template:
 
     def render(self, turns: list[Turn], tools: list[Any] | None, opens: bool = False) -> str:
         """Returns the text of a chat, escaped for `encoder.encode`. If it `opens`, it ends with an answer's start."""
-        return self.encoder.render(functools.partial(self._apply, opens=opens), turns, tools)
+        return self.encoder.render(functools.partial(self._render_as_given, opens=opens), turns, tools)
 
-    def _apply(self, turns: Messages, tools: list[Any] | None, opens: bool) -> str:
+    def _render_as_given(self, turns: Messages, tools: list[Any] | None, opens: bool) -> str:
         tokenizer = self.tokenizer
         options: dict[str, Any] = self.variables | {"add_generation_prompt": opens}
         try:
