@@ -28,9 +28,8 @@ def run_python(*arguments, folder, status=0, **environment):
 def run_on_two_processes(*arguments, folder):
     """Runs a script under torchrun. It can import the tests' modules."""
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    return run_python(
-        *launch, "--local-addr=127.0.0.1", *arguments, folder=folder, PYTHONPATH=str(Path(__file__).parent)
-    )
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    return run_python(*launch, "--local-addr=127.0.0.1", *arguments, folder=folder, PYTHONPATH=path)
 
 
 def choose_fsdp_on_a_cpu():

@@ -70,14 +70,6 @@ class Backbone:
         """Returns the factor by which the `heated` layers scale the queries at these positions."""
         return torch.log1p(torch.floor((positions + 1.0) / self.config.floor_scale)) * self.config.attn_scale + 1
 
-    def why_only_plain(self) -> str | None:
-        """Returns why only the plain runner can run this model, if that is so."""
-        if self.is_recurrent:
-            return "it has recurrent or convolutional layers"
-        if self.reads_ids or self.heated:
-            return "its layers read the ids of tokens" if self.reads_ids else "it scales queries by their positions"
-        return None
-
     @property
     def output_layer(self) -> nn.Linear:
         return self.stock.get_output_embeddings()

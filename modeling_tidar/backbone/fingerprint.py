@@ -1,6 +1,6 @@
 """Samples of weights, to tell whether they are still the same."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,17 +9,13 @@ from transformers import PreTrainedModel
 _ROUNDING = 0.004  # Rounding to bfloat16 moves a weight by less than this share.
 
 
-def sample_weights(weights: Iterable[Tensor], per_tensor: int) -> list[Tensor]:
-    """Returns a few evenly spaced values from each weight that is not offloaded."""
-    flat = [weight.detach().flatten() for weight in weights if not weight.is_meta]
-    return [weight[:: max(1, len(weight) // per_tensor) | 1][:per_tensor] for weight in flat]
-
-
 def _sample_matrices(matrices: Sequence[Tensor]) -> list[float]:
+    """Returns 8 evenly spaced values from each of 8 evenly spaced matrices, but for those that cannot be read."""
     # Reading a sharded weight would wait for the other processes, which need not be saving. A quantized one is packed.
-    chosen = matrices[:: max(1, len(matrices) // 8)][:8]
+    chosen = [matrix for matrix in matrices[:: max(1, len(matrices) // 8)][:8] if not matrix.is_meta]
     whole = [matrix for matrix in chosen if matrix.is_floating_point() and not hasattr(matrix, "__tensor_flatten__")]
-    return [value for sample in sample_weights(whole, 8) for value in sample.tolist()]
+    samples = [matrix.flatten()[:: max(1, matrix.numel() // 8) | 1][:8] for matrix in whole]
+    return [value for sample in samples for value in sample.tolist()]
 
 
 def fingerprint(backbone: PreTrainedModel) -> list[float]:

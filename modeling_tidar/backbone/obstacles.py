@@ -1,4 +1,4 @@
-"""What a stock model's config and modules tell the probe, before it runs the model."""
+"""What a stock model's config and modules tell of whether it can be a backbone, and on which runners."""
 
 import contextlib
 from collections.abc import Iterator
@@ -32,6 +32,15 @@ def obstacle_in(backbone: Backbone) -> str | None:
     if any(hasattr(backbone.decoder.get_submodule(names[0]), name) for name in ("dt_proj", "dt_proj_weight")):
         return "Transformers' scan for the first Mamba cannot read several tokens from a given state"
     return None
+
+
+def why_only_plain(backbone: Backbone) -> str | None:
+    """Returns why only the plain runner can run a backbone, if that is so."""
+    if backbone.is_recurrent:
+        return "it has recurrent or convolutional layers"
+    if backbone.reads_ids:
+        return "its layers read the ids of tokens"
+    return "it scales queries by their positions" if backbone.heated else None
 
 
 def local_window(config: PreTrainedConfig) -> int:

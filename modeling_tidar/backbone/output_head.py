@@ -1,6 +1,5 @@
 """From hidden states to logits."""
 
-import copy
 from collections.abc import Callable
 
 import torch
@@ -26,11 +25,6 @@ class OutputHead:
 
     def __call__(self, hidden: Tensor) -> Tensor:
         return self._finish(self.product(hidden.to(self.layer.weight.dtype) if self._narrows else hidden))
-
-    def with_product(self, product: Callable[[Tensor], Tensor]) -> "OutputHead":
-        twin = copy.copy(self)
-        twin.product = product
-        return twin
 
     def restricted(self, ids: Tensor, dtype: torch.dtype | None = None) -> Callable[[Tensor], Tensor]:
         """Returns a head for the tokens `ids` alone, which reads only their rows of the weights, as `dtype`."""

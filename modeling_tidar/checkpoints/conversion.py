@@ -56,7 +56,7 @@ def source_of(backbone: Source, kwargs: dict[str, Any]) -> dict[str, str] | None
         return None
     source = {"name": os.path.abspath(name) if os.path.isdir(name) else name, "subfolder": kwargs.get("subfolder")}
     if not (is_loaded or os.path.exists(name)):
-        hub = hub_options_in(kwargs) | place_in(kwargs) | {"force_download": False}
+        hub: dict[str, Any] = hub_options_in(kwargs) | place_in(kwargs) | {"force_download": False}
         path = find_file(name, "config.json", "adapter_config.json", **hub)
         source["revision"] = extract_commit_hash(path, None) or kwargs.get("revision")
     return {key: value for key, value in source.items() if value}

@@ -119,7 +119,7 @@ def is_drafter_alone(place: str | os.PathLike[str], **hub: Any) -> bool:
     try:
         return bool(find_file(place, DRAFTER_WEIGHTS, **hub)) and not find_file(place, *WHOLE_MODEL, **hub)
     except ConnectionError:
-        cached = hub | {"local_files_only": True}
+        cached: dict[str, Any] = hub | {"local_files_only": True}
         if hub.get("force_download") or not find_file(place, DRAFTER_WEIGHTS, *WHOLE_MODEL, **cached):
             raise
         return is_drafter_alone(place, **cached)

@@ -101,8 +101,8 @@ class TiDARForCausalLM(modeling_tidar.TiDARForCausalLM):
         given = {key: getattr(config, key) for key in SETTING_NAMES}
         given |= {"attn_implementation": attention_of(config)} if attention_of(config) else {}
         given |= {key: value for key, value in kwargs.items() if key not in left_out}
-        given |= {f"drafter_{key}": value for key, value in place.items()}
-        model = cls.from_backbone(name, drafter=source, trust_remote_code=False, **given, **backbone_place)
+        given |= {f"drafter_{key}": value for key, value in place.items()} | backbone_place
+        model = cls.from_backbone(name, drafter=source, trust_remote_code=False, **given)
         nothing: dict[str, set[str]] = {f"{kind}_keys": set() for kind in ("missing", "unexpected", "mismatched")}
         return (model, nothing | {"error_msgs": []}) if kwargs.get("output_loading_info") else model
 

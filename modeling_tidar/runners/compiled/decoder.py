@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ...backbone.attention_masks import AttentionMasks
+from ...backbone.obstacles import why_only_plain
 from ...backbone.output_head import OutputHead
 from ...backbone.view import RECORDING_FLAGS, is_plain_linear, shallow_tree, twins_of, view_of
 from ...drafter.parts import ModelParts
@@ -67,7 +68,7 @@ class CompiledDecoder:
 
     def __init__(self, model: ModelParts) -> None:
         backbone, drafter = model.backbone, model.drafter
-        if reason := backbone.why_only_plain():
+        if reason := why_only_plain(backbone):
             raise NotImplementedError(reason)
         self._decoder, found = shallow_tree(backbone.decoder).eval(), backbone.projection_groups()
         self._groups = drafter.updates.groups or found
