@@ -39,9 +39,10 @@ class Template:
 
     def render(self, turns: list[Turn], tools: list[Any] | None, opens: bool = False) -> str:
         """Returns the text of a chat, escaped for `encoder.encode`. If it `opens`, it ends with an answer's start."""
-        return self.encoder.render(functools.partial(self._render_as_given, opens=opens), turns, tools)
+        return self.encoder.render(functools.partial(self.render_unescaped, opens=opens), turns, tools)
 
-    def _render_as_given(self, turns: Messages, tools: list[Any] | None, opens: bool) -> str:
+    def render_unescaped(self, turns: Messages, tools: list[Any] | None, opens: bool) -> str:
+        """Returns the text of a chat as the template writes it. It is for measuring, and is not safe to tokenize."""
         tokenizer = self.tokenizer
         options: dict[str, Any] = self.variables | {"add_generation_prompt": opens}
         try:

@@ -148,7 +148,7 @@ class Intake:
             if not (shown := template.showing_calls(Chat(turns, tools))):
                 raise ValueError("this model's chat template does not show tool calls.")
             turns = shown
-        self._check_text(template._apply(turns, tools, opens=True), "messages")
+        self._check_text(template.render_unescaped(turns, tools, opens=True), "messages")
         if tools and not template.shows_tools(turns, tools):
             raise ApiError("This model's chat template does not show tools, so it cannot use them.", "tools")
         for role in {turn["role"] for turn in turns} - {"user", "assistant"}:
