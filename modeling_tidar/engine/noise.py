@@ -8,7 +8,6 @@ import functools
 import os
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -47,14 +46,6 @@ def can_draw_ahead() -> bool:
     return tokens == expected.tolist() and torch.equal(ours.get_state(), its.get_state())
 
 
-class _Draw(NamedTuple):
-    """The numbers for one token, and the generator's state before and after them."""
-
-    before: Tensor
-    numbers: Tensor
-    after: Tensor
-
-
 class NoiseAhead:
     """The numbers for one row's next tokens. They come from a copy of `generator`, which moves only in `take`.
 
@@ -66,27 +57,28 @@ class NoiseAhead:
     def __init__(self, generator: torch.Generator, draw: Callable[[int, torch.Generator], Tensor]) -> None:
         self._generator, self._copy = generator, torch.Generator(generator.device)
         self.draw, self.is_foreseeable = draw, True
-        self._draws: list[_Draw] = []
+        self._numbers: list[Tensor] = []
+        self._states = [generator.get_state()]  # The generator's before each token's numbers, and after the last.
 
     def _is_current(self) -> bool:
-        return np.array_equal(self._draws[0].before.numpy(), self._generator.get_state().numpy())
+        return np.array_equal(self._states[0].numpy(), self._generator.get_state().numpy())
 
     def ahead(self, count: int, vocabulary: int) -> list[Tensor]:
         """Returns the (vocabulary,) numbers for each of the next `count` tokens."""
-        if self._draws and not (len(self._draws[0].numbers) == vocabulary and self._is_current()):
-            self._draws, self.is_foreseeable = [], False
-        while len(self._draws) < count:
-            before = self._draws[-1].after if self._draws else self._generator.get_state()
-            numbers = self.draw(vocabulary, self._copy.set_state(before))
-            self._draws.append(_Draw(before, numbers, self._copy.get_state()))
-        return [draw.numbers for draw in self._draws[:count]]
+        if not self._is_current() or any(len(numbers) != vocabulary for numbers in self._numbers):
+            self.is_foreseeable &= not self._numbers
+            self._numbers, self._states = [], [self._generator.get_state()]
+        while len(self._numbers) < count:
+            self._numbers.append(self.draw(vocabulary, self._copy.set_state(self._states[-1])))
+            self._states.append(self._copy.get_state())
+        return self._numbers[:count]
 
     def take(self, count: int) -> bool:
         """Moves the generator past `count` tokens. Returns False, and does not, if someone else has moved it."""
         with _TAKING:
             if is_current := self._is_current():
-                self._generator.set_state(self._draws[count - 1].after)
-                del self._draws[:count]
+                self._generator.set_state(self._states[count])
+                del self._numbers[:count], self._states[:count]
         return is_current
 
     def sample(self, probabilities: Tensor) -> Tensor | None:

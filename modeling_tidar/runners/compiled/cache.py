@@ -1,7 +1,6 @@
 """A paged KV cache with one token in each page, so that its size follows the sum of the rows' lengths."""
 
 import itertools
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -60,7 +59,7 @@ class PagedCache:
         if len(free) < count:
             needed = len(self._users) - len(free) + count
             wanted = max(needed, min(_GROWTH * needed, self._budget()))
-            self._resize(math.ceil(wanted / _GROWTH_STEP) * _GROWTH_STEP)
+            self._resize(int(np.ceil(wanted / _GROWTH_STEP)) * _GROWTH_STEP)
             free = np.flatnonzero(self._users == 0)
         return free[:count]
 
@@ -76,8 +75,8 @@ class PagedCache:
 
     def open(self, pages: np.ndarray) -> int:
         """Returns a new row, which starts with the tokens in these pages."""
-        self.pages[row := next(self._numbers)] = pages[:0]
-        self.extend(row, pages)
+        self.pages[row := next(self._numbers)] = pages
+        self._users[pages] += 1
         return row
 
     def extend(self, row: int, pages: np.ndarray) -> None:

@@ -5,12 +5,11 @@ import functools
 import itertools
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...backbone.attention_masks import AttentionMasks
+from ...backbone.attention_masks import AttentionMasks, map_masks
 from ...backbone.obstacles import why_only_plain
 from ...backbone.output_head import OutputHead
 from ...backbone.view import RECORDING_FLAGS, is_plain_linear, shallow_tree, twins_of, view_of
@@ -33,16 +32,6 @@ def _decode(
     hidden = view(inputs_embeds=embeds, position_ids=positions, attention_mask=seen, use_cache=False)[0]
     del state.tensors  # It would keep the old cache buffers alive while they grow.
     return hidden
-
-
-def _mark_sizes(embeds: Tensor, positions: Tensor, seen: AttentionMasks, tensors: PassTensors) -> None:
-    """Tells the compiler which sizes vary. Those that only our operators compute with may also be 0 or 1."""
-    for tensor, dim in ((embeds, 1), (positions, 1), (tensors.written, 0), *((each, 0) for each in tensors.buffers)):
-        mark_dynamic(tensor, dim)
-    mark_unbacked(tensors.is_mask, [0])
-    mark_unbacked(tensors.table, [0, 1])
-    for mask in seen.values() if isinstance(seen, dict) else [seen]:
-        mark_unbacked(mask, [0, 2, 3])
 
 
 def _projection(layers: Sequence[nn.Module], lora: LoRA | None = None) -> Projection:
@@ -117,8 +106,15 @@ def compiled_decode() -> Callable[..., Tensor]:
     options: dict = {"guard_filter_fn": lambda guards: [False] * len(guards), "size_asserts": False}
     compiled = torch.compile(twin, fullgraph=True, options=options)
 
-    def decode(view: nn.Module, state: PassState, *inputs: Any) -> Tensor:
-        _mark_sizes(*inputs)  # In each call, since any may be the first after a `torch.compiler.reset()`.
-        return compiled(view, state, *inputs)
+    def decode(
+        view: nn.Module, state: PassState, embeds: Tensor, positions: Tensor, seen: AttentionMasks, tensors: PassTensors
+    ) -> Tensor:
+        # Any call may be the first after a `torch.compiler.reset()`, so each says which sizes vary.
+        for tensor, dim in ((embeds, 1), (positions, 1), (tensors.written, 0), *((kv, 0) for kv in tensors.buffers)):
+            mark_dynamic(tensor, dim)
+        mark_unbacked(tensors.is_mask, [0])
+        mark_unbacked(tensors.table, [0, 1])
+        map_masks(lambda mask: mark_unbacked(mask, [0, 2, 3]), seen)
+        return compiled(view, state, embeds, positions, seen, tensors)
 
     return decode

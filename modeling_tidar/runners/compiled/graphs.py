@@ -7,7 +7,6 @@ import contextlib
 import gc
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, cuda
@@ -15,13 +14,8 @@ from torch import Tensor, cuda
 from ...engine.noise import CAPTURING
 from ...internals import abandon_graph_pool, drop_cublas_workspaces
 
-
-class _Captured(NamedTuple):
-    """A graph, with the static buffers that it reads and writes."""
-
-    graph: cuda.CUDAGraph
-    inputs: Tensor
-    output: Tensor
+# A graph, with the static buffers that it reads and writes.
+_Captured = tuple[cuda.CUDAGraph, Tensor, Tensor]
 
 
 @contextlib.contextmanager
@@ -62,9 +56,10 @@ class Graphs:
             self._captured[key] = self._capture(function, static)
         if (captured := self._captured[key]) is None:
             return function(inputs.to(self._device, non_blocking=True))
-        captured.inputs.copy_(inputs, non_blocking=True)
-        captured.graph.replay()
-        return captured.output
+        graph, static, output = captured
+        static.copy_(inputs, non_blocking=True)
+        graph.replay()
+        return output
 
     def _capture(self, function: Callable[[Tensor], Tensor], inputs: Tensor) -> _Captured | None:
         with CAPTURING, cuda.device(self._device):
@@ -87,7 +82,7 @@ class Graphs:
             try:
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
-                    return _Captured(graph, inputs, function(inputs))
+                    return graph, inputs, function(inputs)
                 finally:
                     graph.capture_end()
             except BaseException:

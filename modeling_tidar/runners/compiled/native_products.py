@@ -60,9 +60,6 @@ class NativeProjection(Projection):
             return weights + ([self.lora.down, self.lora.up] if self.lora else [])
         return matrices.exact_copies
 
-    def recast(self) -> None:
-        """The native products read a LoRA of any dtype."""
-
     def forward(self, hidden: Tensor, is_mask: Tensor | None = None) -> Sequence[Tensor]:
         lines = hidden.detach().reshape(-1, hidden.shape[-1]).float().contiguous()
         output = native_product(lines, is_mask, self.number, sum(self.outputs))

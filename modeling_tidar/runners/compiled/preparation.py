@@ -70,13 +70,12 @@ class CompiledRunners:
         `reset` first frees the memory that earlier runners have left.
         """
         with self._lock, torch.inference_mode(False), torch.no_grad():
-            if reset or not (
-                self._assumptions and self._watch.has_same_modules() and self._watch.has_same_weights(model)
-            ):
+            is_compiled = self._assumptions is not None and self._watch.has_same_modules()
+            if reset or not (is_compiled and self._watch.has_same_weights(model)):
                 with model.in_eval_mode():
                     self._follow_changes(model, reset)
-            for projection in self._decoder.projections:
-                projection.recast()
+            for cast, weight in itertools.chain(*(projection.casts for projection in self._decoder.projections)):
+                cast.copy_(weight)  # On a GPU that is cheaper than finding out whether the weight has changed.
             return self._runner(model)
 
     def _follow_changes(self, model: ModelParts, reset: bool) -> None:

@@ -25,25 +25,26 @@ lora_product.register_fake(lambda hidden, weights, down, up, _: hidden.new_empty
 
 
 class Projection(nn.Module):
-    """Computes a group of linear layers on any device. It reads the backbone's weights where they lie."""
+    """Computes a group of linear layers on any device. It reads the backbone's weights where they lie.
+
+    Attributes:
+        casts: Its copies of a LoRA in another dtype than the backbone's, each with its original.
+    """
 
     def __init__(self, layers: Sequence[nn.Module], lora: LoRA | None) -> None:
         super().__init__()
         self.layers, self.lora = list(layers), lora
         self.outputs = [len(weight_of(layer)) for layer in layers]
+        self.casts: list[tuple[Tensor, Tensor]] = []
 
     def load(self) -> list[Tensor]:
         """Finds the weights, and returns those of which it has made a copy that only another `load` renews."""
         self.weights = [weight_of(layer).detach() for layer in self.layers]
         if self.lora is not None:
-            self.down, self.up = (part.detach().to(self.weights[0]) for part in (self.lora.down, self.lora.up))
+            pairs = [(part.detach().to(self.weights[0]), part) for part in (self.lora.down, self.lora.up)]
+            (self.down, _), (self.up, _) = pairs
+            self.casts = [(cast, part) for cast, part in pairs if cast.dtype != part.dtype]
         return []
-
-    def recast(self) -> None:
-        """Renews in place its copy of a LoRA whose dtype is not the backbone's."""
-        if self.lora is not None and self.lora.up.dtype != self.up.dtype:
-            self.down.copy_(self.lora.down)
-            self.up.copy_(self.lora.up)
 
     def forward(self, hidden: Tensor, is_mask: Tensor | None = None) -> Sequence[Tensor]:
         """Returns the output of each layer. `is_mask`, (slots,), says where the LoRA applies, and may be empty."""

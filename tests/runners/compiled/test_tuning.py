@@ -86,18 +86,9 @@ def test_the_compiled_code_writes_a_growing_cache_in_place_and_makes_no_copy_of_
     runner.keep([[0]])
     stock = tuned.backbone(torch.tensor([[1, 2, 3]]))[CACHE].layers[1].values[0]
     torch.testing.assert_close(runner.read_kv(row)[3], stock)
-    events = profiler.events()
-    assert any("Torch-Compiled Region" in event.name for event in events)
-    assert 0 < max(event.cpu_memory_usage for event in events) < runner.cache.buffers[0].nbytes / 100
-
-
-def test_a_changed_attribute_leaves_no_stale_compiled_code(tuned, monkeypatch):
-    inputs = {"input_ids": text(1, 9)}
-    before = tuned.generate(**inputs, **OPTIONS).sequences
-    monkeypatch.setattr(tuned.backbone.model.layers[1].post_attention_layernorm, "variance_epsilon", 1e4)
-    monkeypatch.setattr(tuned.backbone.model.layers[0].self_attn, "scaling", -3.0)
-    assert_as_plain(tuned, inputs, drafting="tree")
-    assert not torch.equal(tuned.generate(**inputs, **OPTIONS).sequences, before)
+    events = profiler.profiler.kineto_results.events()  # These have each allocation, even one that is freed at once.
+    assert any("Torch-Compiled Region" in event.name() for event in events)
+    assert 0 < max(event.nbytes() for event in events) < runner.cache.buffers[0].nbytes / 100
 
 
 def test_saving_and_converting_give_the_original_weights(tuned, guesser, tmp_path):
@@ -108,7 +99,6 @@ def test_saving_and_converting_give_the_original_weights(tuned, guesser, tmp_pat
 
 def test_changed_weights_and_buffers_are_followed_without_compiling_again(tuned):
     saved, inputs = copy.deepcopy(tuned.state_dict()), {"input_ids": text(1, 9)}
-    tuned.generate(**inputs, **OPTIONS)
     with torch.compiler.set_stance("fail_on_recompile"):
         fit(tuned, lambda: text(4, 20).flip(1), 10, 0.02)
         assert_as_plain(tuned, inputs, drafting="tree")
@@ -244,3 +234,12 @@ def test_autocast_leaves_the_tuned_step_alone(tuned):
     with torch.autocast(tuned.device.type, torch.bfloat16):
         found = tuned.generate(prompt, max_new_tokens=20, drafting="tree", runner="compiled")
     assert torch.equal(found, tuned.backbone.generate(prompt, max_new_tokens=20))
+
+
+def test_a_changed_attribute_leaves_no_stale_compiled_code(tuned, monkeypatch):
+    inputs = {"input_ids": text(1, 9)}
+    before = tuned.generate(**inputs, **OPTIONS).sequences
+    monkeypatch.setattr(tuned.backbone.model.layers[1].post_attention_layernorm, "variance_epsilon", 1e4)
+    monkeypatch.setattr(tuned.backbone.model.layers[0].self_attn, "scaling", -3.0)
+    assert_as_plain(tuned, inputs, drafting="tree")
+    assert not torch.equal(tuned.generate(**inputs, **OPTIONS).sequences, before)
