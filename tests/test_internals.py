@@ -232,3 +232,9 @@ def test_dropping_cublas_workspaces_frees_their_memory():
     before = torch.cuda.memory_allocated()
     internals.drop_cublas_workspaces()
     assert torch.cuda.memory_allocated() < before
+
+
+def test_torch_declares_the_functions_that_abandon_a_graph_pool():
+    ending, releasing = (name for name in internals.abandon_graph_pool.__code__.co_names if "Pool" in name)
+    declared = (Path(torch.__file__).parent / "_C/__init__.pyi").read_text()
+    assert all(f"def {name}(device: _int, mempool_id: tuple[_int, _int])" in declared for name in (ending, releasing))

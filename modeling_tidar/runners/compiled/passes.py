@@ -34,10 +34,10 @@ class Segment(NamedTuple):
         return [self._between(*ends) for ends in zip(cuts, [*cuts[1:], None], strict=True)] if cuts[1:] else [self]
 
     def _between(self, start: int, end: int | None) -> "Segment":
-        row, tokens, parents, anchors, root, embeds, *more = self.part
+        row, tokens, parents, anchors, root, embeds, *_ = self.part
         parents, anchors = ([index - start for index in line] for line in (parents[start:end], [] if end else anchors))
         embeds = None if embeds is None else embeds[start:end]
-        part = RowPlan(row, tokens[start:end], parents, anchors, root - start, embeds, *more)
+        part = RowPlan(row, tokens[start:end], parents, anchors, root - start, embeds)
         return Segment(part, np.concatenate([self.past, self.pages[:start]]), self.pages[start:end])
 
 

@@ -123,7 +123,7 @@ class CompiledRunner(Runner):
 
 def _likely(parts: Sequence[RowPlan], logits: Sequence[Tensor]) -> dict[int, list[Likely]]:
     """Returns `RowOutput.likely` by row. Rows that ask for as many tokens share one ranking."""
-    found = {}
+    found: dict[int, list[Likely]] = {}
     for count in {part.likely for part in parts} - {0}:
         rows = {part.row: lines for part, lines in zip(parts, logits, strict=True) if part.likely == count}
         ranked = iter(likely_tokens(torch.cat(list(rows.values())), count))
