@@ -55,7 +55,7 @@ class Grammars:
         self._tokenizer = tokenizer
         self._added = [json.dumps(token.content)[1:-1] for token in tokenizer.added_tokens_decoder.values()]
         self._trial_slots = threading.Semaphore(2)  # Each may take a core and its cap of memory.
-        self._try = functools.lru_cache(maxsize=256)(_run_trial)
+        self._try = functools.lru_cache(maxsize=256)(self._run_trial)
         self._vocabulary: LLTokenizer | str
         try:
             size = max(vocabulary, len(tokenizer))
@@ -85,23 +85,21 @@ class Grammars:
             raise ValueError(self._vocabulary)
         if any(text in grammar for text in self._added):  # Forced, that text would become the special token.
             grammar = '%llguidance {"no_forcing": true}\n' + grammar
-        with self._trial_slots:
-            error = self._try(grammar)
+        error = self._try(grammar)
         if error or (matcher := grammar_trial.new_matcher(self._vocabulary, grammar)).is_error():
             raise ValueError(_explained(error or matcher.get_error()))
         return functools.partial(_Constraint, matcher)
 
-
-def _run_trial(grammar: str) -> str:
-    """Returns why a grammar fails in a process of its own, or nothing."""
-    command = [sys.executable, "-P", grammar_trial.__file__]
-    try:
-        return subprocess.check_output(
-            command, input=grammar, encoding="utf-8", stderr=subprocess.DEVNULL, timeout=_TRIAL_TIMEOUT
-        )
-    except subprocess.SubprocessError:
-        caps = f"{grammar_trial.MAX_SECONDS} seconds and {grammar_trial.MAX_MEGABYTES} MB"
-        return f"the schema is too deep or too complex to compile within {caps}."
+    def _run_trial(self, grammar: str) -> str:
+        """Compiles a grammar in a process of its own, and returns llguidance's error, or nothing."""
+        command, source = [sys.executable, "-P", grammar_trial.__file__], grammar.encode()
+        try:
+            with self._trial_slots:
+                trial = subprocess.run(command, input=source, capture_output=True, timeout=_TRIAL_TIMEOUT, check=True)
+        except subprocess.SubprocessError:
+            caps = f"{grammar_trial.MAX_SECONDS} seconds and {grammar_trial.MAX_MEGABYTES} MB"
+            raise ValueError(f"the schema is too deep or too complex to compile within {caps}.") from None
+        return trial.stdout.decode()
 
 
 def _rule(schema: dict[str, Any]) -> str:

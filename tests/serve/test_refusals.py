@@ -7,7 +7,7 @@ import typing
 
 import pytest
 from served import SKY, serving, user
-from tiny import convert, make_tokenizer
+from tiny import convert, make_tokenizer, stock_model
 
 from modeling_tidar.cli import main
 
@@ -230,3 +230,18 @@ def test_a_stalled_upload_gets_a_408(served, monkeypatch):
     with socket.create_connection(("127.0.0.1", served.port), timeout=60) as connection:
         connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 50\r\n\r\n{")
         assert connection.recv(100).startswith(b"HTTP/1.1 408")
+
+
+def test_a_schema_that_fails_within_the_answer_gets_a_400(served):
+    many = {"anyOf": [{"type": "array", "items": {"const": number}} for number in range(600)]}
+    late = {"type": "array", "prefixItems": [{"type": "boolean"}, many], "minItems": 2}
+    assert "cannot go on" in refusal(served.http.post(CHAT, json={"messages": user("a")} | schema(late))).message
+
+
+def test_a_longrope_model_is_served_with_all_its_positions(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [8.0] * 16, "rope_theta": 100.0}
+    stock_model("phi3", rope_parameters=rope, original_max_position_embeddings=40).save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+    with serving(tmp_path, "--drafting", "off") as served:
+        assert served.complete([5] * 159, max_tokens=1).usage.total_tokens == 160
+        assert refusal(served.http.post(COMPLETE, json={"prompt": [5] * 160})).code == "context_length_exceeded"
