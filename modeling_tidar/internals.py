@@ -242,7 +242,7 @@ def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
 
 def offloading_hooks_of(module: nn.Module) -> list[object]:
     """Returns the objects that Accelerate's `add_hook_to_module` has put around a module's `forward`."""
-    hooks = [module._hf_hook] if "_hf_hook" in vars(module) else []
+    hooks: list[object] = [module._hf_hook] if "_hf_hook" in vars(module) else []
     for hook in hooks:
         hooks += getattr(hook, "hooks", ())  # A `SequentialHook` holds others.
     return hooks

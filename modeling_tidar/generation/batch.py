@@ -3,12 +3,13 @@
 import copy
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
 import torch
+from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import (
     ContinuousBatchingConfig,
@@ -23,7 +24,6 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 
 from ..checks import check_number
 from ..drafter.parts import ModelParts
-from ..drafting.costs import Costs
 from ..drafting.options import Options
 from ..drafting.plan import Limits
 from ..engine.engine import Engine
@@ -32,7 +32,8 @@ from ..engine.row import Prompt
 from ..engine.sampler import Sampler
 from ..engine.stats import DraftStats
 from ..internals import processors_for
-from ..runners.interface import Runner
+from .attachments import attachment_of
+from .mixin import RESCALED, TiDARGenerationMixin
 from .requests import random_streams
 
 # The defaults of `max_requests_per_batch` and `max_batch_tokens`.
@@ -45,7 +46,7 @@ class TiDARBatchOutput(GenerationOutput):
     draft_stats: DraftStats | None = None
 
 
-def check_batch(prompts: list[list[int]], config: GenerationConfig, limits: Limits) -> None:
+def _check_batch(prompts: list[list[int]], config: GenerationConfig, limits: Limits) -> None:
     """Refuses bad input before any work, and warns of settings that this call cannot honour."""
     for index, prompt in enumerate(prompts):
         if isinstance(prompt, str | Integral) or not all(isinstance(token, Integral) for token in prompt):
@@ -92,43 +93,38 @@ def sampler_for(
     return Sampler(ids, processors, criteria, bool(config.do_sample), generator, **more)
 
 
-def _names(index: int, count: int) -> Iterator[str]:
-    """Yields the names of one prompt's `count` answers, as Transformers has them."""
-    yield from (f"req_{index}__child#{child}" for child in range(count - 1))
-    yield f"req_{index}"
+def _new_results(prompts: list[list[int]], count: int, has_timestamps: bool) -> list[TiDARBatchOutput]:
+    """Returns `count` empty results for each prompt, named as Transformers names them."""
+    endings = [*(f"__child#{child}" for child in range(count - 1)), ""]
+    return [
+        TiDARBatchOutput(f"req_{index}{ending}", list(map(int, prompt)), timestamps=[] if has_timestamps else None)
+        for index, prompt in enumerate(prompts)
+        for ending in endings
+    ]
 
 
-def run_batch(
+def _requests_for(
     model: ModelParts,
-    runner: Runner,
-    costs: Costs | None,
-    prompts: list[list[int]],
+    results: list[TiDARBatchOutput],
     config: GenerationConfig,
     options: Options,
     batching: ContinuousBatchingConfig,
-    record_timestamps: bool,
-    progress_bar: bool,
-) -> dict[str, GenerationOutput]:
-    """Answers all prompts, and returns the results by name, in the order of the prompts."""
-    results = {
-        name: TiDARBatchOutput(name, list(map(int, prompt)), timestamps=[] if record_timestamps else None)
-        for index, prompt in enumerate(prompts)
-        for name in _names(index, config.num_return_sequences or 1)
-    }
-    device = model.backbone.device
-    streams = random_streams(len(results), device, batching.seed) if config.do_sample else [None] * len(results)
-    max_prefill = min(filter(None, [batching.max_batch_tokens or MAX_PREFILL, config.prefill_chunk_size]))
-    engine = Engine(runner, costs, batching.max_requests_per_batch or _MAX_ROWS, max_prefill)
-    unfinished: dict[Request, TiDARBatchOutput] = {}
-    # Prompts of like length are prefilled together, which wastes the least on padding. The longest start first.
-    for result, stream in sorted(
-        zip(results.values(), streams, strict=True), key=lambda pair: -len(pair[0].prompt_ids)
-    ):
+) -> dict[Request, TiDARBatchOutput]:
+    """Returns a request for each result, longest prompt first: those of like length waste the least on padding."""
+    count, requests = len(results), {}
+    streams = random_streams(count, model.backbone.device, batching.seed) if config.do_sample else [None] * count
+    for result, stream in zip(results, streams, strict=True):
         prompt, logprobs = result.prompt_ids, list[float]() if batching.return_logprobs else None
         sampler = sampler_for(model, prompt, config, stream, logprobs=logprobs)
-        engine.add(request := Request([Prompt(prompt, prompt)], sampler, options))
-        unfinished[request] = result
-    with tqdm(total=len(results), disable=not progress_bar, desc="Answering", unit="request") as bar:
+        requests[Request([Prompt(prompt, prompt)], sampler, options)] = result
+    return dict(sorted(requests.items(), key=lambda pair: -len(pair[1].prompt_ids)))
+
+
+def _finish(engine: Engine, unfinished: dict[Request, TiDARBatchOutput], shows_progress: bool) -> None:
+    """Runs the requests and fills in their results. Each is let go as it ends."""
+    for request in unfinished:
+        engine.add(request)
+    with tqdm(total=len(unfinished), disable=not shows_progress, desc="Answering", unit="request") as bar:
         while unfinished:
             step_start = time.perf_counter()
             for request in engine.step():
@@ -136,7 +132,6 @@ def run_batch(
                 if request.is_done:
                     del unfinished[request]
                     bar.update()
-    return dict(results)
 
 
 def _record(result: TiDARBatchOutput, request: Request, step_start: float) -> None:
@@ -153,3 +148,47 @@ def _record(result: TiDARBatchOutput, request: Request, step_start: float) -> No
         if request.error is not None:
             result.error = str(request.error)
             warnings.warn(f"{result.request_id} has failed: {result.error}", stacklevel=4)
+
+
+class BatchGenerationMixin(TiDARGenerationMixin):
+    """Adds `generate_batch` with drafting. A checkpoint's code goes without it."""
+
+    @torch.no_grad()
+    def generate_batch(
+        self,
+        inputs: list[list[int]],
+        generation_config: GenerationConfig | None = None,
+        continuous_batching_config: ContinuousBatchingConfig | None = None,
+        record_timestamps: bool = False,
+        progress_bar: bool = False,
+        persistent_manager: bool = False,
+        warmup: bool = True,
+        **kwargs: Any,
+    ) -> dict[str, GenerationOutput]:
+        """Transformers' call for many prompts of any lengths, with drafting. Each result also has `draft_stats`.
+
+        `kwargs` may hold `max_new_tokens` and TiDAR's options. There is no manager to keep or to warm up.
+        """
+        if not len(inputs):
+            return {}
+        config = copy.deepcopy(generation_config or self.generation_config)
+        vars(config).update(self._option_values(kwargs, config))
+        if kwargs.get("max_new_tokens") is not None:
+            config.max_new_tokens = kwargs["max_new_tokens"]
+        batching = continuous_batching_config or config.continuous_batching_config or ContinuousBatchingConfig()
+        model, (options, runner_name) = self._parts, self._read_options(config)
+        prompts = [prompt.tolist() if isinstance(prompt, Tensor) else prompt for prompt in inputs]
+        _check_batch(prompts, config, Limits.of(model, pads=False))
+        attachment, longest = attachment_of(model), longest_text(model, max(prompts, key=len), config)
+        if obstacle := RESCALED if model.backbone.positions.rescales_at(longest) else attachment:
+            self._decline(options, runner_name, obstacle, is_hidden=obstacle == attachment)
+            arguments = continuous_batching_config, record_timestamps, progress_bar, persistent_manager, warmup
+            return super().generate_batch(prompts, config, *arguments, **kwargs)  # type: ignore[misc]
+        max_rows = batching.max_requests_per_batch or _MAX_ROWS
+        max_prefill = min(filter(None, [batching.max_batch_tokens or MAX_PREFILL, config.prefill_chunk_size]))
+        with model.in_eval_mode():  # Transformers' own call switches dropout off too.
+            runner = self._runners.new(model, runner_name)
+            engine = Engine(runner, self._costs(runner, options), max_rows, max_prefill)
+            results = _new_results(prompts, config.num_return_sequences or 1, record_timestamps)
+            _finish(engine, _requests_for(model, results, config, options, batching), progress_bar)
+        return {result.request_id: result for result in results}

@@ -1,15 +1,12 @@
-"""`generate` and `generate_batch`, as clients of the engine."""
+"""`generate`, as a client of the engine."""
 
-import copy
 import functools
 from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 from transformers import (
-    ContinuousBatchingConfig,
     DynamicCache,
     GenerationConfig,
     GenerationMixin,
@@ -18,7 +15,6 @@ from transformers import (
     StoppingCriteriaList,
 )
 from transformers.generation import GenerateDecoderOnlyOutput
-from transformers.generation.continuous_batching.requests import GenerationOutput
 from transformers.generation.streamers import BaseStreamer
 
 from ..backbone.stock_cache import extend_cache
@@ -26,20 +22,18 @@ from ..checks import check_text_only, drop_token_types
 from ..drafter.parts import ModelParts
 from ..drafting.costs import Costs
 from ..drafting.options import Options
-from ..drafting.plan import Limits
 from ..engine.engine import Engine
 from ..engine.sampler import Sampler
 from ..engine.stats import DraftStats
 from ..internals import CACHE, GenerationOverrides, is_users_cache, pad_token_of
 from ..runners.interface import Runner
 from .attachments import attachment_of
-from .batch import check_batch, longest_text, run_batch
 from .options import OPTION_NAMES, decline, option_values, read_options
 from .outputs import StockCall, output_of, sequences_of
 from .requests import make_requests, obstacle_in, paddings_of, prompts_of
 from .runners import Runners
 
-_RESCALED = "a text that may outgrow the original length of its scaled rotary positions"
+RESCALED = "a text that may outgrow the original length of its scaled rotary positions"
 # `generate` passes nothing on to the methods that it calls, and several threads may be in it at once.
 _CALL: ContextVar[StockCall] = ContextVar("call")
 
@@ -188,45 +182,9 @@ class TiDARGenerationMixin(GenerationOverrides):
         # Past it, stock rotates all rows of a batch by the length of the longest, even after that one has finished.
         is_apart = positions.rope_type == "dynamic" and len(ids) == 1
         if positions.rescales_at(config.max_length + width - ids.shape[1]) and not is_apart:
-            return _RESCALED
+            return RESCALED
         if self._parts.backbone.is_recurrent and inputs.get(CACHE) is not None and is_users_cache(inputs[CACHE]):
             return "a given cache with recurrent layers"
         if self._parts.backbone.reads_ids and inputs.get("inputs_embeds") is not None:
             return "inputs_embeds for a model whose layers read the ids of tokens"
         return obstacle_in(config, inputs, width, synced_gpus)
-
-    @torch.no_grad()
-    def generate_batch(
-        self,
-        inputs: list[list[int]],
-        generation_config: GenerationConfig | None = None,
-        continuous_batching_config: ContinuousBatchingConfig | None = None,
-        record_timestamps: bool = False,
-        progress_bar: bool = False,
-        persistent_manager: bool = False,
-        warmup: bool = True,
-        **kwargs: Any,
-    ) -> dict[str, GenerationOutput]:
-        """Transformers' call for many prompts of any lengths, with drafting. Each result also has `draft_stats`.
-
-        `kwargs` may hold `max_new_tokens` and TiDAR's options. There is no manager to keep or to warm up.
-        """
-        if not len(inputs):
-            return {}
-        config = copy.deepcopy(generation_config or self.generation_config)
-        vars(config).update(self._option_values(kwargs, config))
-        if kwargs.get("max_new_tokens") is not None:
-            config.max_new_tokens = kwargs["max_new_tokens"]
-        batching = continuous_batching_config or config.continuous_batching_config or ContinuousBatchingConfig()
-        model, (options, runner_name) = self._parts, self._read_options(config)
-        prompts = [prompt.tolist() if isinstance(prompt, Tensor) else prompt for prompt in inputs]
-        check_batch(prompts, config, Limits.of(model, pads=False))
-        attachment, longest = attachment_of(model), longest_text(model, max(prompts, key=len), config)
-        if obstacle := _RESCALED if model.backbone.positions.rescales_at(longest) else attachment:
-            self._decline(options, runner_name, obstacle, is_hidden=obstacle == attachment)
-            arguments = continuous_batching_config, record_timestamps, progress_bar, persistent_manager, warmup
-            return super().generate_batch(prompts, config, *arguments, **kwargs)  # type: ignore[misc]
-        with model.in_eval_mode():  # Transformers' own call switches dropout off too.
-            runner = self._runners.new(model, runner_name)
-            costs = self._costs(runner, options)
-            return run_batch(model, runner, costs, prompts, config, options, batching, record_timestamps, progress_bar)

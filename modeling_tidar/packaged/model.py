@@ -28,6 +28,7 @@ from ..checkpoints.saving import SOURCE_FILE
 from ..checks import check_choice
 from ..configuration_tidar import SETTING_NAMES, SIZE_NAMES, TiDARConfig
 from ..drafter.parts import ModelParts
+from ..generation.batch import BatchGenerationMixin
 from ..internals import attention_of, mark_initialized
 from ..runners.probe import check_backbone
 from .attention import attend_by_products
@@ -37,7 +38,7 @@ from .runners import TunedRunners
 _FROM_AUTO = ("_from_auto", "_commit_hash", "adapter_kwargs", "name_or_path", "trust_remote_code", "proxies")
 
 
-class TiDARForCausalLM(modeling_tidar.TiDARForCausalLM):
+class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
     """A causal LM that drafts by diffusion and checks its guesses autoregressively, in one forward.
 
     To the class that checkpoints carry it adds conversion, drafters without their backbone, cards and faster runners.

@@ -5,7 +5,7 @@ import copy
 import datasets
 import pytest
 import torch
-from tiny import convert, make_tokenizer, rows, trainer
+from tiny import convert, make_tokenizer, rows, text, trainer
 
 trl = pytest.importorskip("trl")
 ARGUMENTS = {"max_steps": 2, "optim": "sgd", "learning_rate": 0.1, "use_cpu": True, "bf16": False}
@@ -81,3 +81,11 @@ def test_dpo_after_sft_trains_the_ar_side_as_the_stock_model_and_says_so(tmp_pat
     with pytest.warns(UserWarning, match="AR side alone"):
         train(model)
     torch.testing.assert_close(model.backbone.state_dict(), stock.state_dict())
+
+
+def test_a_model_still_drafts_after_sft(guesser, tmp_path):
+    model, prompt = copy.deepcopy(guesser), text(1, 7)
+    sft(model, tmp_path, rows(), learning_rate=1e-4).train()
+    output = model.eval().generate(prompt, max_new_tokens=20, drafting="tree", return_dict_in_generate=True)
+    assert torch.equal(output.sequences, model.backbone.generate(prompt, max_new_tokens=20))
+    assert "mask" in output.draft_stats.sources[0]
