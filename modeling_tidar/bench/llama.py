@@ -125,17 +125,17 @@ class Llama:
             raise RuntimeError(f"llama_decode failed with status {status}.")
         return numpy.ctypeslib.as_array(llama.llama_get_logits(context), (wanted, vocabulary))
 
-    def _sample(self, logits: numpy.ndarray) -> int:
+    def _draw_token(self, logits: numpy.ndarray) -> int:
         if not self.temperature:
             return int(logits.argmax())
         top = torch.from_numpy(logits).topk(min(_TOP_K, len(logits)))
         return int(top.indices[torch.multinomial((top.values / self.temperature).softmax(0), 1)])
 
     def answer(self, prompts: list[list[int]], max_new_tokens: int) -> Answers:
-        answer = [self._sample(self._decode(prompts[0], is_new_text=True)[0])]
+        answer = [self._draw_token(self._decode(prompts[0], is_new_text=True)[0])]
         first_token_at = time.perf_counter()
         while len(answer) < max_new_tokens and answer[-1] not in self.ends:
-            answer.append(self._sample(self._decode(answer[-1:])[0]))
+            answer.append(self._draw_token(self._decode(answer[-1:])[0]))
         return Answers([answer], first_token_at=first_token_at)
 
     def logits(self, prompt: list[int], answer: list[int]) -> numpy.ndarray:

@@ -45,6 +45,8 @@ LEAST_BLOCK_HITS = 0.5
 # The tokens that recycling adds to a step: alone, and beside blocks with at least `GOOD_BLOCK_HITS` right guesses.
 RECYCLING_GAIN, RECYCLING_GAIN_BESIDE_BLOCKS, GOOD_BLOCK_HITS = 0.4, 0.06, 0.7
 RECYCLING_SECONDS = 0.0006
+# What Python spends on growing, planning and walking one guess. It counts only on a GPU, where slots are next to free.
+HOST_SECONDS_PER_GUESS = 2e-5
 # A batch lasts as long as its slowest row, so the worth of a row's token falls with this power of its pace.
 BATCH_FAIRNESS = 8
 # A row's pace starts from this many steps without guesses, so that its first few do not decide it.

@@ -116,7 +116,7 @@ class Sampler:
             for row, line in by_row.items():
                 logits[row] = line
         scores = self.processors(self.ids, logits)  # type: ignore[arg-type]
-        tokens = self._sample(scores.softmax(-1)) if self.samples else likeliest(scores)
+        tokens = self._draw_token(scores.softmax(-1)) if self.samples else likeliest(scores)
         if self.logprobs is not None:
             self.logprobs.append(float(scores[0].log_softmax(-1)[tokens[0]]))
         if len(by_row) < len(self.ids):
@@ -129,7 +129,7 @@ class Sampler:
         self._append(tokens[:, None])
         return tokens.tolist()
 
-    def _sample(self, probabilities: Tensor) -> Tensor:
+    def _draw_token(self, probabilities: Tensor) -> Tensor:
         if self._noise is not None and (tokens := self._noise.sample(probabilities)) is not None:
             return tokens
         with CAPTURING if probabilities.is_cuda and self.generator is None else contextlib.nullcontext():

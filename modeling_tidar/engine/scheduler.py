@@ -106,7 +106,7 @@ class Scheduler:
         kind = self._kind(next(iter(self._turns)))
         requests = [request for request in self._turns if self._kind(request) == kind]
         decoding = [request for request in requests if request.pending == 1]
-        prefilling = self._prefill([request for request in requests if request.pending > 1])
+        prefilling = self._prefill_chunks([request for request in requests if request.pending > 1])
         for request in (*decoding, *(part.request for part in prefilling)):
             self._turns[request] = self._turns.pop(request)
         return [Scheduled(request, dict.fromkeys(request.rows, 1), True) for request in decoding], prefilling
@@ -147,7 +147,7 @@ class Scheduler:
         is_rescaled = positions.rescales_at(request.rows[0].length)
         return request.has_overflowed, request if is_rescaled and positions.rope_type == "dynamic" else is_rescaled
 
-    def _prefill(self, requests: list[Request]) -> list[Scheduled]:
+    def _prefill_chunks(self, requests: list[Request]) -> list[Scheduled]:
         """Takes a chunk of the first request's prompt, and of each other one's that still fits into `max_prefill`."""
         counts: dict[Request, int] = {}
         rows = longest = slots = 0

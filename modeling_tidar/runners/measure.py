@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..drafting.constants import HOST_SECONDS_PER_GUESS
 from ..drafting.costs import Costs
 from ..drafting.guesser import Guesser
 from ..drafting.options import NO_GUESSES
@@ -17,7 +18,7 @@ from ..drafting.source import Foresight, Outcome, Search
 from ..drafting.tree import Guess, Tree
 from .interface import Runner
 
-_LONG_CONTEXT = 512
+_LONG_CONTEXT = 512  # Steps are also timed after this many tokens.
 
 
 class _Stopwatch:
@@ -26,7 +27,6 @@ class _Stopwatch:
     def __init__(self, runner: Runner, kv: list[Tensor] | None = None, rows: int = 1) -> None:
         self.runner, self.rows = runner, [runner.open(kv) for _ in range(rows)]
         self.guessing = math.inf  # The least time that growing guesses has taken.
-        self.guesses = 0
         self._warm: set[tuple[int, int]] = set()
 
     def __call__(self, tokens: int, blocks: int = 0) -> float:
@@ -48,7 +48,7 @@ class _Stopwatch:
         if blocks:
             guesser = Guesser([0], NO_GUESSES, self.runner.limits, self.runner.new_block, Foresight())
             guesser.advance(Outcome(tree, output, [0], [0]))
-            self.guesses = len(guesser.grow(Guess(0), Search(min(block_size - 1, 4), 4)))
+            guesser.grow(Guess(0), Search(min(block_size - 1, 4), 4))
             self.guessing = min(self.guessing, time.perf_counter() - end)
         return end - start
 
@@ -112,6 +112,5 @@ def measure_costs(
     with_block = math.prod(limits.shape(1, 4 + limits.block_size)) if limits.shape else 4 + limits.block_size
     masks = max(0.0, best[short, 4, 1] - costs(with_block))
     per_cached = max(0.0, few - per_pair)
-    # Where the device grows the offers, guessing is all Python. Planning and walking take as long again.
-    costs = dataclasses.replace(costs, per_guess=2 * short.guessing / max(1, short.guesses) if limits.picks_on else 0.0)
+    costs = dataclasses.replace(costs, per_guess=HOST_SECONDS_PER_GUESS if limits.picks_on else 0.0)
     return dataclasses.replace(costs, masks=masks, guessing=short.guessing, per_cached=per_cached, per_pair=per_pair)

@@ -87,5 +87,5 @@ def test_a_model_still_drafts_after_sft(guesser, tmp_path):
     model, prompt = copy.deepcopy(guesser), text(1, 7)
     sft(model, tmp_path, rows(), learning_rate=1e-4).train()
     output = model.eval().generate(prompt, max_new_tokens=20, drafting="tree", return_dict_in_generate=True)
-    assert torch.equal(output.sequences, model.backbone.generate(prompt, max_new_tokens=20))
+    assert torch.equal(output.sequences, model.to_backbone().generate(prompt, max_new_tokens=20))
     assert "mask" in output.draft_stats.sources[0]

@@ -134,7 +134,7 @@ class NativeRunner(Runner):
         largest_tree = max([len(part.tokens) - part.root for part in parts])
         tables = self.model.rotary.up_to(longest, longest + largest_tree + size)
         forward = functools.partial(self._workspace.run, core, tables, threads)
-        spoiled = self._prefill(parts, forward) if sum([part.root for part in parts]) > _CHUNK else set()
+        spoiled = self._run_prompts(parts, forward) if sum([part.root for part in parts]) > _CHUNK else set()
         logits, argmax, states, mask_states, are_finite = forward(parts)
 
         outputs, tokens, masks = [], slice(0), slice(0)
@@ -156,7 +156,7 @@ class NativeRunner(Runner):
             outputs.append(output)
         return outputs
 
-    def _prefill(self, parts: list[_Part], forward: Callable[[list[_Part]], Any]) -> set[int]:
+    def _run_prompts(self, parts: list[_Part], forward: Callable[[list[_Part]], Any]) -> set[int]:
         """Runs prompt tokens in calls of their own until the rest fits one call, and takes them out of `parts`.
 
         Returns the indices of the parts that did not stay finite.
