@@ -72,11 +72,11 @@ class Slots:
 
     def sees(self, row: Tensor, slot: Tensor, key: Tensor, window: int | None = None) -> Tensor:
         """The rule, for indices that broadcast: whether a `slot` attends to the slot `key`."""
-        viewpoint, own, other = self.viewpoint[row, slot], self.block[row, slot], self.block[row, key]
+        viewpoint, block, other = self.viewpoint[row, slot], self.block[row, slot], self.block[row, key]
         sees_token = (key <= viewpoint) & (viewpoint < self.reach[row, key])
         if window is not None:
             sees_token = sees_token & (self.depth[row, key] >= first_seen(self.depth[row, slot], window))
-        sees_mask = (own >= other) & (viewpoint == self.viewpoint[row, key]) if self.full_context else own == other
+        sees_mask = (block >= other) & (viewpoint == self.viewpoint[row, key]) if self.full_context else block == other
         return sees_token | (sees_mask & (other >= 0))
 
     def table(self, cached: Tensor | None = None, window: int | None = None) -> tuple[Tensor, Tensor]:
