@@ -35,8 +35,8 @@ def run(args: argparse.Namespace) -> None:
     rules, is_chat = service.rules, bool(service.rules.tokenizer.chat_template) and not args.raw
     prompt = encode_prompt(rules.tokenizer, text) if is_chat else rules.encode(text)
     max_tokens = min(args.max_new_tokens, max(1, service.limits.positions.limit - len(prompt)))
-    top_k = _TOP_K if service.model.generation_config.top_k is None else None
-    sampling = Sampling(max_tokens, args.temperature, top_k=top_k, seed=args.seed)
+    settings = {"top_k": _TOP_K} if service.model.generation_config.top_k is None else {}
+    sampling = Sampling(max_tokens, args.temperature, settings, seed=args.seed)
     answer = Answer(rules, prompt, sampling, rules.chat_parser(prompt) if is_chat else Parser(), continues=not is_chat)
     speed = print_answer(service, answer, args.show_drafts)
     if answer.is_cancelled:

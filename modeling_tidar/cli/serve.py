@@ -19,7 +19,7 @@ from .models import Commands, add_model_arguments, add_tune_argument, drafting_o
 if TYPE_CHECKING:
     from ..serve.server import Server
 
-_NEEDS = ("fastapi", "uvicorn", "llguidance", "prometheus_client")
+_NEEDS = ("starlette", "uvicorn", "pydantic", "llguidance", "prometheus_client")
 
 
 def add_to(commands: Commands) -> None:
@@ -83,6 +83,7 @@ def _bound(host: str, port: int) -> socket.socket:
 def make_server(args: argparse.Namespace, address: str) -> tuple["Server", str]:
     """Loads the model. Returns its server, which is to listen on the IP `address`, and a description."""
     from ..serve.access import Access
+    from ..serve.app import App
     from ..serve.intake import Intake
     from ..serve.server import Server
 
@@ -94,7 +95,7 @@ def make_server(args: argparse.Namespace, address: str) -> tuple["Server", str]:
     intake = Intake(service, args.name or args.model, args.max_length or limit, args.max_new_tokens, temperature)
     description = f"{intake.name} ({service.runner_name} runner, up to {intake.max_length:,} tokens)"
     access = Access(address, _api_keys(args), args.allow_origin, [args.host, *args.allow_host])
-    return Server(service, intake, args.max_queue, access), description
+    return Server(service, App(service, intake, args.max_queue, access)), description
 
 
 def _on_first_signal(stop: Callable[[], None]) -> None:

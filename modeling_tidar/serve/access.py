@@ -38,7 +38,7 @@ class Access:
     origins: Sequence[str] = ()
     hosts: Sequence[str] = ()
 
-    def key_of(self, headers: Headers) -> str | None:
+    def check_key(self, headers: Headers) -> str | None:
         """Returns the key that a request has come with, or None if the server needs none."""
         if not self.keys:
             return None

@@ -18,6 +18,8 @@ from .privacy import Privacy
 from .sampling import Sampling
 from .text import Detokenizer, TextFilter
 
+_MIN_LOGPROB = -9999.0  # JSON has no infinity, and this is what OpenAI sends in its place.
+
 
 class TextRules:
     """What a model and its tokenizer lay down for all of their answers.
@@ -153,7 +155,7 @@ class Answer:
         if token in self.rules.end_tokens or (special in self.stops and self.parser.is_in_content):
             return self._finish("stop")
         if logits is not None:
-            values = logits.log_softmax(0)
+            values = logits.log_softmax(0).nan_to_num(_MIN_LOGPROB).clamp(min=_MIN_LOGPROB)
             top = values.topk(min(self.sampling.logprobs or 0, len(values)))
             likeliest = list(zip(top.indices.tolist(), top.values.tolist(), strict=True))
             self._held_logprobs.append(Logprob(token, self._content.received, float(values[token]), likeliest))

@@ -1,30 +1,116 @@
-"""The routes."""
+"""The endpoints: they submit a request's answers to the service, and respond with the deltas that come back."""
 
 import asyncio
-import json
+import logging
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Any
+from collections.abc import AsyncIterator, Callable
+from functools import partial
 
 import prometheus_client
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.concurrency import run_in_threadpool
-from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import JSONResponse, StreamingResponse
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
-from . import replies
 from .access import Access
 from .answer import Answer, Delta
 from .errors import ApiError
-from .exchange import Exchange
 from .fields import Body, ChatBody, CompletionBody
 from .intake import Intake
+from .metrics import Metrics
+from .replies import Reply
+from .service import Service
 
+logger = logging.getLogger(__name__)
 MAX_BODY_BYTES, MAX_UPLOAD_SECONDS = 2 * 1024**2, 30
+_Inbox = asyncio.Queue[tuple[Answer, Delta]]
+
+
+class App:
+    """The ASGI application. All of it runs in the event loop. At most `max_queue` answers may wait for a row."""
+
+    def __init__(self, service: Service, intake: Intake, max_queue: int, access: Access) -> None:
+        self._service, self._intake, self._access = service, intake, access
+        self._capacity, self._arriving = service.max_rows + max_queue, 0
+        self._inboxes: dict[Answer, _Inbox] = {}  # For each answer that has not ended, that of its request.
+        self._metrics = Metrics(service, lambda: len(self._inboxes))
+        self._card = {"id": intake.name, "created": int(time.time()), "object": "model", "owned_by": "tidar"}
+        routes = [
+            Route("/v1/chat/completions", partial(self._respond, ChatBody, intake.chat), methods=["POST"]),
+            Route("/v1/completions", partial(self._respond, CompletionBody, intake.completion), methods=["POST"]),
+            Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._models),
+            Route("/metrics", self._report),
+            Route("/health", self._health),
+        ]
+        app = Starlette(routes=routes, exception_handlers=dict.fromkeys((ApiError, HTTPException, Exception), _refuse))
+        self._app = CORSMiddleware(app, access.origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            self._access.check_browser(Headers(scope=scope))
+        except ApiError as error:
+            return await error.response()(scope, receive, send)
+        await self._app(scope, receive, send)
+
+    async def _health(self, _: Request) -> Response:
+        return JSONResponse({"status": "ok"})
+
+    async def _models(self, request: Request) -> Response:
+        self._access.check_key(request.headers)
+        self._intake.check_name(name := request.path_params.get("name"))
+        return JSONResponse(self._card if name else {"object": "list", "data": [self._card]})
+
+    async def _report(self, request: Request) -> Response:
+        self._access.check_key(request.headers)
+        text = prometheus_client.generate_latest(self._metrics.registry)
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    async def _respond(self, kind: type[Body], answers_for: Callable[..., list[Answer]], request: Request) -> Response:
+        """Returns a stream of the answers' deltas, or waits for the only delta of each."""
+        key, raw = self._access.check_key(request.headers), await _receive_body(request)
+        self._check_room(1)
+        self._arriving += 1  # It holds a place in the queue while it is prepared.
+        try:
+            body, answers = await run_in_threadpool(lambda: (parsed := kind.parse(raw), answers_for(parsed, key)))
+        finally:
+            self._arriving -= 1
+        self._check_room(len(answers))
+        self._inboxes |= dict.fromkeys(answers, inbox := _Inbox())
+        self._service.submit(answers)
+        request.state.watcher = asyncio.create_task(self._cancel_on_disconnect(request, answers))
+        reply, deltas = Reply(body, answers, self._intake.name, self._intake.grammars.bytes_of), _deltas(inbox, answers)
+        if body.stream:
+            return StreamingResponse(reply.events(deltas), 200, {"Cache-Control": "no-cache"}, "text/event-stream")
+        return await run_in_threadpool(reply.whole, {answer: delta async for answer, delta in deltas})
+
+    def _check_room(self, count: int) -> None:
+        if count > self._capacity:
+            raise ApiError(f"This server holds at most {self._capacity} choices at once.", "n")
+        if len(self._inboxes) + self._arriving + count > self._capacity:
+            raise ApiError("The server's queue is full. Try again soon.", status=429, code="rate_limit_exceeded")
+
+    async def _cancel_on_disconnect(self, request: Request, answers: list[Answer]) -> None:
+        """ASGI reports a disconnect when the client has left, and also once the response is complete."""
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        for answer in answers:
+            answer.is_cancelled = True
+            self.deliver([(answer, Delta(error=ApiError("The client has left.", status=499)))])
+
+    def deliver(self, deltas: list[tuple[Answer, Delta]]) -> None:
+        """Hands each delta to the request that waits for it, unless its answer has already ended."""
+        for answer, delta in deltas:
+            if answer in self._inboxes:
+                self._inboxes[answer].put_nowait((answer, delta))
+                if delta.is_last:
+                    del self._inboxes[answer]
+                    self._metrics.count(answer, "cancelled" if answer.is_cancelled else delta.finish or "error")
 
 
 async def _receive_body(request: Request) -> bytes:
@@ -38,118 +124,28 @@ async def _receive_body(request: Request) -> bytes:
                 body += part
                 if len(body) > MAX_BODY_BYTES:
                     raise too_large
-    except TimeoutError:
+    except (TimeoutError, ClientDisconnect):
         raise ApiError(f"The body has not come within {MAX_UPLOAD_SECONDS} seconds.", status=408) from None
     return bytes(body)
 
 
-def _event(chunk: replies.Json) -> str:
-    # It stays ASCII, since a client that splits lines as Python does would split an event at U+2028.
-    return f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n"
+async def _deltas(inbox: _Inbox, answers: list[Answer]) -> AsyncIterator[tuple[Answer, Delta]]:
+    """Yields the deltas until all answers have ended. Raises `ApiError` if one fails."""
+    unfinished = len(answers)
+    while unfinished:
+        answer, delta = await inbox.get()
+        if isinstance(error := delta.error, ApiError):
+            raise error
+        if error is not None:
+            logger.error("A request has failed.", exc_info=error)
+            raise ApiError(f"The answer has failed: {str(error) or type(error).__name__}", status=500)
+        unfinished -= delta.is_last
+        yield answer, delta
 
 
-async def _respond(
-    intake: Intake, body: Body, answers: list[Answer], deltas: AsyncIterator[tuple[int, Delta]]
-) -> Response:
-    """Returns a stream of the deltas, or waits for the only delta of each answer."""
-    head, begun = replies.head(body, intake.name), set[int]()
-
-    def choices(index: int, delta: Delta) -> Iterator[replies.Json]:
-        yield from replies.choices(body, answers[index], index, delta, index not in begun, intake.grammars.bytes_of)
-        begun.add(index)
-
-    async def events() -> AsyncIterator[str]:
-        chunk = head | ({"usage": None} if body.stream_options.include_usage else {})
-        try:
-            async for index, delta in deltas:
-                yield "".join(_event(chunk | {"choices": [choice]}) for choice in choices(index, delta))
-        except ApiError as error:
-            yield _event(error.body())
-        else:
-            last = _event(head | {"choices": [], "usage": replies.usage(body, answers)}) if "usage" in chunk else ""
-            yield last + "data: [DONE]\n\n"
-
-    def whole(by_index: dict[int, Delta]) -> Response:
-        all_choices = [choice for index in sorted(by_index) for choice in choices(index, by_index[index])]
-        return JSONResponse(head | {"choices": all_choices, "usage": replies.usage(body, answers)})
-
-    if body.stream:
-        return StreamingResponse(events(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-    return await run_in_threadpool(whole, {index: delta async for index, delta in deltas})
-
-
-async def _refuse(_: Request | None, error: Exception) -> Response:
-    headers = dict(getattr(error, "headers", None) or {})
+async def _refuse(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = ApiError(error.detail, status=error.status_code)
-    elif isinstance(error, ClientDisconnect):
-        error = ApiError("The client has left.", status=499)
-    elif not isinstance(error, ApiError):
+        return JSONResponse(ApiError(error.detail).body(), error.status_code, error.headers)
+    if not isinstance(error, ApiError):
         error = ApiError("The server has failed. Its log has the cause.", status=500)
-    headers |= {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(error.status, {})
-    return JSONResponse(error.body(), error.status, headers)
-
-
-def _guarded(app: ASGIApp, access: Access) -> ASGIApp:
-    """Returns the app with CORS, behind the check of `Origin` and `Host`."""
-    if access.origins:
-        app = CORSMiddleware(app, access.origins, allow_methods=["GET", "POST"], allow_headers=["*"])
-
-    async def guard(scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            access.check_browser(Headers(scope=scope))
-        except ApiError as error:
-            return await (await _refuse(None, error))(scope, receive, send)
-        await app(scope, receive, send)
-
-    return guard
-
-
-def make_app(intake: Intake, exchange: Exchange, access: Access) -> ASGIApp:
-    async def check_key(request: Request) -> None:
-        request.state.key = access.key_of(request.headers)
-
-    app = FastAPI(openapi_url=None)
-    keyed = APIRouter(dependencies=[Depends(check_key)])
-    card = {"id": intake.name, "created": int(time.time()), "object": "model", "owned_by": "tidar"}
-
-    async def answer(request: Request, kind: type[Body], answers_for: Callable[..., list[Answer]]) -> Response:
-        def prepare(raw: bytes) -> tuple[Body, list[Answer]]:
-            body = kind.parse(raw)
-            return body, answers_for(body, request.state.key)
-
-        raw = await _receive_body(request)
-        with exchange.reserving():
-            body, answers = await run_in_threadpool(prepare, raw)
-        return await _respond(intake, body, answers, exchange.submit(answers, request))
-
-    @keyed.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await answer(request, ChatBody, intake.chat)
-
-    @keyed.post("/v1/completions")
-    async def complete(request: Request) -> Response:
-        return await answer(request, CompletionBody, intake.completion)
-
-    @keyed.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [card]}
-
-    @keyed.get("/v1/models/{name:path}")
-    async def model(name: str) -> dict[str, Any]:
-        intake.check_name(name)
-        return card
-
-    @keyed.get("/metrics")
-    async def metrics() -> Response:
-        text = prometheus_client.generate_latest(exchange.metrics.registry)
-        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
-
-    @app.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> dict[str, str]:
-        return {"status": "ok"}
-
-    app.include_router(keyed)
-    for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _refuse)
-    return _guarded(app, access)
+    return error.response()

@@ -2,6 +2,10 @@
 
 from typing import Any
 
+from starlette.responses import JSONResponse
+
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
 
 class ApiError(Exception):
     """A response with an HTTP `status`. `param` names the field at fault."""
@@ -15,3 +19,6 @@ class ApiError(Exception):
         client_kind = "rate_limit_error" if self.status == 429 else "invalid_request_error"
         kind = "server_error" if self.status >= 500 else client_kind
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body(), self.status, _HEADERS.get(self.status))

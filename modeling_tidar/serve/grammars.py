@@ -5,9 +5,9 @@ import json
 import re
 import subprocess
 import sys
-import threading
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeAlias
 
 import llguidance.hf
 import numpy as np
@@ -19,7 +19,6 @@ from . import grammar_trial
 from .errors import ApiError
 from .limits import check_schema
 from .parsers import call_opening
-from .sampling import NewConstraint
 
 # With free white space, a small model may write nothing else. A keyword that llguidance cannot honour is an error.
 _STYLE = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": False}}
@@ -48,14 +47,18 @@ class _Constraint:
         return self._matcher.compute_ff_tokens()[:most]
 
 
+# Makes the constraint of one answer, given the length of its prompt.
+NewConstraint: TypeAlias = Callable[[int], _Constraint]
+
+
 class Grammars:
     """Compiles schemas for one tokenizer. Each call raises `ValueError` for what it cannot hold an answer to."""
 
     def __init__(self, tokenizer: Any, vocabulary: int, end_tokens: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self._added = [json.dumps(token.content)[1:-1] for token in tokenizer.added_tokens_decoder.values()]
-        self._trial_slots = threading.Semaphore(2)  # Each may take a core and its cap of memory.
-        self._try = functools.lru_cache(maxsize=256)(self._run_trial)
+        # Two trials run at once, as each may take a core and its cap of memory. Requests with one schema share one.
+        self._trial = functools.lru_cache(maxsize=256)(functools.partial(ThreadPoolExecutor(2).submit, _run_trial))
         self._vocabulary: LLTokenizer | str
         try:
             size = max(vocabulary, len(tokenizer))
@@ -85,21 +88,23 @@ class Grammars:
             raise ValueError(self._vocabulary)
         if any(text in grammar for text in self._added):  # Forced, that text would become the special token.
             grammar = '%llguidance {"no_forcing": true}\n' + grammar
-        error = self._try(grammar)
+        if (trial := self._trial(grammar)).exception():  # No process could start, which may pass.
+            self._trial.cache_clear()
+        error = trial.result()
         if error or (matcher := grammar_trial.new_matcher(self._vocabulary, grammar)).is_error():
             raise ValueError(_explained(error or matcher.get_error()))
         return functools.partial(_Constraint, matcher)
 
-    def _run_trial(self, grammar: str) -> str:
-        """Compiles a grammar in a process of its own, and returns llguidance's error, or nothing."""
-        command, source = [sys.executable, "-P", grammar_trial.__file__], grammar.encode()
-        try:
-            with self._trial_slots:
-                trial = subprocess.run(command, input=source, capture_output=True, timeout=_TRIAL_TIMEOUT, check=True)
-        except subprocess.SubprocessError:
-            caps = f"{grammar_trial.MAX_SECONDS} seconds and {grammar_trial.MAX_MEGABYTES} MB"
-            raise ValueError(f"the schema is too deep or too complex to compile within {caps}.") from None
-        return trial.stdout.decode()
+
+def _run_trial(grammar: str) -> str:
+    """Compiles a grammar in a process of its own, and returns why that has failed, or nothing."""
+    command = [sys.executable, "-P", grammar_trial.__file__]
+    try:
+        trial = subprocess.run(command, input=grammar.encode(), capture_output=True, timeout=_TRIAL_TIMEOUT, check=True)
+    except subprocess.SubprocessError:
+        caps = f"{grammar_trial.MAX_SECONDS} seconds and {grammar_trial.MAX_MEGABYTES} MB"
+        return f"the schema is too deep or too complex to compile within {caps}."
+    return trial.stdout.decode()
 
 
 def _rule(schema: dict[str, Any]) -> str:

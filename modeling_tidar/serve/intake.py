@@ -14,16 +14,18 @@ from ..data.rendering import Template
 from .answer import Answer
 from .errors import ApiError
 from .fields import MAX_CHOICES, Body, ChatBody, CompletionBody, Message, Tool
-from .grammars import Grammars
-from .limits import check_json, has_more_tokens, too_deep
+from .grammars import Grammars, NewConstraint
+from .limits import check_json, too_deep
 from .parsers import ForcedCallParser, Parser
 from .privacy import Privacy, message_edges
-from .sampling import NewConstraint, Sampling
+from .sampling import Sampling
 from .service import Service
 
-_SAMPLING_FIELDS = ("top_p", "top_k", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "seed")
+_CONFIG_FIELDS = {"top_p", "top_k", "min_p", "repetition_penalty"}
 _COMPLETION_TOKENS = 16  # OpenAI's default.
 _CHARACTERS_PER_TOKEN = 6  # More than prose has. It bounds the work on a prediction, which only gives guesses.
+# A long text is counted in pieces of this many characters. A cut through a word adds a few tokens, at most the slack.
+_PIECE, _SLACK = 16_384, 16
 
 
 @contextlib.contextmanager
@@ -81,6 +83,7 @@ class Intake:
         self.rules, self.tokenizer, self.vocabulary = service.rules, service.rules.tokenizer, service.limits.vocabulary
         self.grammars = Grammars(self.tokenizer, self.vocabulary, self.rules.end_tokens)
         self._template = functools.cache(functools.partial(Template, self.tokenizer))
+        self._template()  # The first requests would otherwise all build it at once.
         self._source = str(self.tokenizer.chat_template)
 
     def check_name(self, name: str | None) -> None:
@@ -122,23 +125,19 @@ class Intake:
         template = self._template(**self._template_variables(body, bool(constraint)))
         with _blaming("messages"):
             turns = self._turns(body, tools, template)
-            prompt = template.prompt(turns, tools)
+            prompt = template.encoder.encode(text := template.render(turns, tools, opens=True))
         if tools and not forces_call:
             self._check_free_calls(body)
         max_tokens = self._room(prompt, "messages", body.max_completion_tokens or body.max_tokens, self.max_tokens)
         if not (privacy := _privacy(body, key)).has_secret:
-            privacy = dataclasses.replace(privacy, message_edges=message_edges(template, turns, tools, prompt))
+            privacy = dataclasses.replace(privacy, message_edges=message_edges(template, turns, tools, text, prompt))
         shared: dict[str, Any] = {"stops": body.stop, "streams": body.stream, "privacy": privacy}
         shared |= {"max_calls": None if body.parallel_tool_calls else 1, "prediction": self._prediction(body)}
-        answers = []
-        for sampling in self._samplings(body, max_tokens, body.top_logprobs if body.logprobs else None, constraint):
-            if constraint:
-                parser = ForcedCallParser() if forces_call else Parser()
-            else:
-                with _blaming("messages"):
-                    parser = self.rules.chat_parser(prompt, tools)
-            answers.append(Answer(self.rules, prompt, sampling, parser, **shared))
-        return answers
+        samplings = self._samplings(body, max_tokens, body.top_logprobs if body.logprobs else None, constraint)
+        free_parser = functools.partial(self.rules.chat_parser, prompt, tools)
+        new_parser = ForcedCallParser if forces_call else Parser if constraint else free_parser
+        with _blaming("messages"):
+            return [Answer(self.rules, prompt, sampling, new_parser(), **shared) for sampling in samplings]
 
     def _turns(self, body: ChatBody, tools: list[Any] | None, template: Template) -> list[Turn]:
         """Returns the messages in a form of which the chat template leaves nothing out, and that is not too long."""
@@ -165,8 +164,12 @@ class Intake:
         return ApiError(message, param, code="context_length_exceeded")
 
     def _check_text(self, text: str, param: str) -> None:
-        if has_more_tokens(self.tokenizer, text, self.max_length):
-            raise self._too_long(param, "more than that")
+        """Refuses a text that is sure to be too long, having tokenized little more than `max_length` tokens of it."""
+        count = 0
+        for end in range(_PIECE, len(text), _PIECE):
+            count += len(self.tokenizer(text[end - _PIECE : end], verbose=False)["input_ids"]) - _SLACK
+            if count > self.max_length:
+                raise self._too_long(param, "more than that")
 
     def _room(self, prompt: list[int], param: str, asked: int | None, default: int | None) -> int:
         """Checks a prompt, and returns the most tokens of its answer."""
@@ -188,9 +191,10 @@ class Intake:
         bias = {int(token): value for token, value in body.logit_bias.items()}
         self._check_ids(list(bias), "logit_bias")
         temperature = self.temperature if body.temperature is None else body.temperature
-        given = {name: getattr(body, name) for name in _SAMPLING_FIELDS}
-        first = Sampling(max_tokens, temperature, logit_bias=bias, logprobs=logprobs, constraint=constraint, **given)
-        return [first if body.seed is None else dataclasses.replace(first, seed=body.seed + i) for i in range(body.n)]
+        settings = body.model_dump(include=_CONFIG_FIELDS, exclude_none=True)
+        offsets = body.frequency_penalty, body.presence_penalty, bias
+        seeds = [None if body.seed is None else body.seed + index for index in range(body.n)]
+        return [Sampling(max_tokens, temperature, settings, *offsets, seed, logprobs, constraint) for seed in seeds]
 
     def _format_constraint(self, body: ChatBody) -> NewConstraint | None:
         if (wanted := body.response_format).type == "text":

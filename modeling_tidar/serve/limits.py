@@ -1,18 +1,14 @@
-"""Limits on what a request may hold, checked before any work that grows with it."""
+"""Limits on the JSON that a request may hold, checked before any work that grows with it."""
 
 import json
 from collections.abc import Iterator
 from typing import Any
-
-from transformers import PreTrainedTokenizerBase
 
 from .errors import ApiError
 
 MAX_DEPTH, MAX_VALUES = 64, 100_000
 MAX_SCHEMA_BYTES, MAX_REFERENCES, MAX_MIN_ITEMS = 64 * 1024, 200, 1000
 MAX_OPTIONAL_PROPERTIES = 400  # llguidance gives up at 500.
-# A long text is counted in pieces of this many characters. A cut through a word adds a few tokens, at most the slack.
-_PIECE, _SLACK = 16_384, 16
 
 
 def _containers(value: Any) -> Iterator[tuple[int, Any]]:
@@ -53,13 +49,3 @@ def check_schema(schema: dict[str, Any]) -> None:
         required = set(map(str, required)) if isinstance(required, list) else set()
         if isinstance(properties, dict) and len(properties.keys() - required) > MAX_OPTIONAL_PROPERTIES:
             raise ValueError(f"an object may have at most {MAX_OPTIONAL_PROPERTIES} optional properties.")
-
-
-def has_more_tokens(tokenizer: PreTrainedTokenizerBase, text: str, limit: int) -> bool:
-    """Whether a text is sure to have more than `limit` tokens. It tokenizes little more than that many."""
-    count = 0
-    for end in range(_PIECE, len(text), _PIECE):
-        count += len(tokenizer(text[end - _PIECE : end], verbose=False)["input_ids"]) - _SLACK
-        if count > limit:
-            return True
-    return False

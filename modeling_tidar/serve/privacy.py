@@ -31,7 +31,7 @@ class Privacy:
 
     owner: Hashable = None
     has_secret: bool = True
-    message_edges: Sequence[int] | None = None
+    message_edges: set[int] | None = None
 
     def allowed(self, earlier: "Privacy", shared: int, ends: Sequence[int]) -> int:
         """Returns how many tokens a prompt may reuse, of the `shared` ones that it starts with like an earlier text.
@@ -42,9 +42,13 @@ class Privacy:
             return 0
         if self.has_secret:
             return shared
-        if self.message_edges is not None and earlier.message_edges is None:
-            return 0  # A completion may be a guess at half a message, and /metrics would show that a chat has used it.
-        return max((edge for edge in (*ends, *(earlier.message_edges or ())) if edge <= shared), default=0)
+        edges = earlier.message_edges or set()
+        if self.message_edges is not None:
+            # The earlier text may be a guess at half a message of this chat, and /metrics would show that it was used.
+            if earlier.message_edges is None:
+                return 0
+            edges = edges & self.message_edges
+        return max((edge for edge in (*ends, *edges) if edge <= shared), default=0)
 
 
 def _marked(turn: Turn) -> Turn:
@@ -54,19 +58,22 @@ def _marked(turn: Turn) -> Turn:
     return turn | {"content": turn["content"].replace(text, _START + text + _END, 1)}
 
 
-def message_edges(template: Template, turns: list[Turn], tools: list[Any] | None, prompt: list[int]) -> list[int]:
-    """Returns the positions in a chat's `prompt` just outside the content of each message, as far as they are sure."""
-    tokenizer, text = template.tokenizer, template.render(turns, tools, True)
+def message_edges(template: Template, turns: list[Turn], tools: Any, text: str, prompt: list[int]) -> set[int]:
+    """Returns the positions in a chat's `prompt` just outside the content of each message, as far as they are sure.
+
+    `text` is what the template has rendered for that prompt.
+    """
+    tokenizer = template.tokenizer
     marked = template.render(list(map(_marked, turns)), tools, True)
     if not tokenizer.is_fast or _MARKS.sub("", marked) != text:
-        return []
+        return set()
     encoding = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     tokens, (starts, ends) = encoding["input_ids"], np.reshape(encoding["offset_mapping"], (-1, 2)).T
     # These tokens differ from the prompt's within a message that spells a special token. So each edge is counted
     # from the nearest added token outside its message, which both have.
     added = list(tokenizer.added_tokens_decoder)
     here, there = ([0, *np.flatnonzero(np.isin(ids, added)).tolist(), len(ids)] for ids in (tokens, prompt))
-    edges = []
+    edges = set()
     for count, mark in enumerate(_MARKS.finditer(marked) if len(here) == len(there) else ()):
         character = mark.start() - count * len(_START)
         if mark[0] == _START:  # A token that lies across an edge belongs to the message.
@@ -75,5 +82,5 @@ def message_edges(template: Template, turns: list[Turn], tools: list[Any] | None
             nearest = bisect.bisect_left(here, edge := bisect.bisect_left(starts, character))
         (first, last), shift = sorted([edge, here[nearest]]), there[nearest] - here[nearest]
         if tokens[first:last] == prompt[first + shift : last + shift]:
-            edges.append(edge + shift)
+            edges.add(edge + shift)
     return edges

@@ -1,10 +1,8 @@
 """How an answer picks its tokens."""
 
 import copy
-from collections import Counter
-from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,70 +12,53 @@ from ..drafter.parts import ModelParts
 from ..engine.sampler import Sampler
 from ..generation.batch import sampler_for
 
+if TYPE_CHECKING:
+    from .grammars import NewConstraint
+
 # Below this, dividing by a temperature may overflow, and the likeliest token is all but certain.
 _COLDEST = 1e-5
 
 
-class Constraint(Protocol):
-    """A logits processor for one row, which also knows the tokens that it will force."""
-
-    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor: ...
-
-    def forced(self, text: Tensor, most: int, ends: Collection[int]) -> list[int]: ...
-
-
-# Makes the constraint of one answer, given the length of its prompt.
-NewConstraint: TypeAlias = Callable[[int], Constraint]
-
-
 @dataclass(frozen=True)
 class Sampling:
-    """Sampling parameters by OpenAI's names. Where one is None, the model's generation config holds.
+    """Sampling parameters by OpenAI's names. For all others, the model's generation config holds.
 
     Attributes:
+        settings: Take the place of the generation config's, such as `top_p`.
         logprobs: How many of the likeliest tokens to report beside each. None reports no log-probabilities.
         constraint: Holds the answer to a grammar.
     """
 
     max_tokens: int
     temperature: float
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: dict[int, float] = field(default_factory=dict)
     seed: int | None = None
     logprobs: int | None = None
-    constraint: NewConstraint | None = None
+    constraint: "NewConstraint | None" = None
 
 
 class _Offsets:
     """Adds `logit_bias`, and takes off the penalties for the tokens of the answer, which starts at `start`."""
 
     def __init__(self, sampling: Sampling, start: int) -> None:
-        self._sampling, self._seen, self._counts = sampling, start, Counter[int]()
-        self._offsets: Tensor | None = None
+        self._sampling, self._start = sampling, start
+        self._biased = torch.tensor(list(sampling.logit_bias), dtype=torch.long)
+        self._biases = torch.tensor(list(sampling.logit_bias.values()))
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
-        sampling = self._sampling
-        if self._offsets is None:
-            self._offsets = torch.zeros_like(scores[0])
-            self._offsets[list(sampling.logit_bias)] = scores.new_tensor(list(sampling.logit_bias.values()))
-        for token in ids[0, self._seen :].tolist():
-            self._counts[token] += 1
-            penalty = sampling.presence_penalty + sampling.frequency_penalty * self._counts[token]
-            self._offsets[token] = sampling.logit_bias.get(token, 0.0) - penalty
-        self._seen = ids.shape[1]
-        return scores + self._offsets
+        scores = scores.index_add(1, self._biased.to(scores.device), self._biases[None].to(scores))
+        written, counts = ids[0, self._start :].unique(return_counts=True)
+        scores[0, written] -= self._sampling.presence_penalty + self._sampling.frequency_penalty * counts
+        return scores
 
 
 def new_sampler(model: ModelParts, defaults: GenerationConfig, prompt: list[int], sampling: Sampling) -> Sampler:
     """Returns a sampler with a random stream of its own. With `logprobs` it records the logits."""
     config, samples = copy.copy(defaults), sampling.temperature >= _COLDEST
-    given = {name: getattr(sampling, name) for name in ("top_p", "top_k", "min_p", "repetition_penalty")}
-    vars(config).update({name: value for name, value in given.items() if value is not None})
+    vars(config).update(sampling.settings)
     vars(config).update(do_sample=samples, temperature=float(sampling.temperature), num_beams=1)
     config.max_new_tokens = sampling.max_tokens
     generator = torch.Generator(model.backbone.device)

@@ -7,10 +7,7 @@ import time
 
 import uvicorn
 
-from .access import Access
-from .app import make_app
-from .exchange import Exchange
-from .intake import Intake
+from .app import App
 from .service import Service
 
 MAX_STALL_SECONDS = 30
@@ -23,19 +20,22 @@ class Server:
     them sleep between the parts of a step.
     """
 
-    def __init__(self, service: Service, intake: Intake, max_queue: int, access: Access) -> None:
-        self._service, self._exchange = service, Exchange(service, max_queue)
-        app = make_app(intake, self._exchange, access)
+    def __init__(self, service: Service, app: App) -> None:
+        self._service, self._app = service, app
         config = uvicorn.Config(app, lifespan="off", ws="none", log_level="warning", timeout_keep_alive=75)
         self._http, self._is_over = uvicorn.Server(config), False
 
     def run(self, listener: socket.socket) -> None:
         """Serves until `stop` has been called and the open requests are answered."""
-        thread = threading.Thread(target=asyncio.run, args=[self._listen(listener)], name="http", daemon=True)
+        runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        loop = runner.get_loop()
+        thread = threading.Thread(target=runner.run, args=[self._listen(listener)], name="http", daemon=True)
         thread.start()
         while not self._is_over:
-            self._exchange.deliver(self._service.step())
+            if deltas := self._service.step():
+                loop.call_soon_threadsafe(self._app.deliver, deltas)
         thread.join()
+        runner.close()
 
     def stop(self) -> None:
         """Takes no more connections. A signal handler may call it."""

@@ -3,7 +3,9 @@
 import json
 import random
 import re
+import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -127,6 +129,26 @@ def test_a_long_prompt_is_refused_after_a_small_part_of_it_is_tokenized(served, 
         assert served.http.post(path, json=body).json()["error"]["code"] == "context_length_exceeded"
     assert served.http.post(CHAT, json=chat(prediction={"type": "content", "content": text})).status_code == 200
     assert 0 < sum(lengths) < 100_000
+
+
+def test_requests_with_one_new_schema_share_one_trial_unless_it_could_not_start(served, monkeypatch):
+    run, trials = subprocess.run, []
+
+    def counted(*arguments, **options):
+        trials.append(arguments)
+        if len(trials) == 1:
+            raise BlockingIOError("There are too many processes.")
+        return run(*arguments, **options)
+
+    def status(_=None):
+        body = with_schema({"const": "shared"})
+        return served.http.post(CHAT, json=body, headers={"Connection": "close"}).status_code
+
+    monkeypatch.setattr(subprocess, "run", counted)
+    assert status() == 500
+    with ThreadPoolExecutor(8) as clients:
+        assert set(clients.map(status, range(8))) == {200}
+    assert len(trials) <= 3  # Two that come in the same instant may both start one.
 
 
 def mutated(value, draw):

@@ -35,6 +35,12 @@ def test_without_a_secret_a_right_guess_at_half_a_message_looks_like_a_wrong_one
     assert cached(served.chat(SECRET[:16], max_tokens=1)) == len(encode("<turn>user:"))
 
 
+def test_without_a_secret_a_chat_makes_no_use_of_a_planted_guess_at_half_its_message(served):
+    served.chat("my pin is 12", max_tokens=1, user="planted")
+    answer = served.chat("my pin is 12 34", max_tokens=1, user="planted")
+    assert cached(answer) == len(served.service.rules.encode("<turn>user:"))
+
+
 def test_without_a_secret_a_next_turn_and_a_common_system_prompt_are_cached(served):
     first = served.chat([*SYSTEM, *user("count")], max_tokens=1)
     question = len(served.service.rules.encode("count<end><turn>assistant:"))
@@ -89,7 +95,8 @@ def test_no_edge_lies_within_a_message_and_one_follows_the_system_prompt(family,
         for role, text in zip(("system", "user", "assistant", "user"), contents, strict=True)
     ]
     prompt = template.prompt(turns, None)
-    starts = [tokenizer.decode(prompt[:edge]) for edge in message_edges(template, turns, None, prompt)]
+    edges = message_edges(template, turns, None, template.render(turns, None, True), prompt)
+    starts = [tokenizer.decode(prompt[:edge]) for edge in edges]
     whole = tokenizer.decode(prompt)
     spans = [(whole.index(text), whole.index(text) + len(text)) for text in map(str.strip, contents)]
     assert not [start for start in starts for first, end in spans if first < len(start) < end]
