@@ -79,7 +79,7 @@ def check_sizes(source: str, drafter: TiDARConfig, backbone: PreTrainedConfig) -
 def write_drafter(config: TiDARConfig, drafter: Drafter, folder: Path, int8: bool) -> None:
     if not config.freeze_backbone or config.d_input:
         raise ValueError("Only a drafter with freeze_backbone=True and no d_input works alone. Use save_pretrained.")
-    if any((folder / name).exists() for name in WHOLE_MODEL):
+    if any(folder.glob("model*.safetensors*")):
         raise FileExistsError(f"{folder} holds a whole model, whose config.json the drafter's would replace.")
     weights = {name: weight.cpu().contiguous() for name, weight in drafter.state_dict().items()}
     if int8:

@@ -20,8 +20,8 @@ MODEL_CLASS = "modeling_tidar.TiDARForCausalLM"
 _STAMP = "# Written by modeling-tidar. A later save replaces this file, unless it has changed. Checksum: "
 _SETTINGS = rf"(|generation_|adapter_)config\.json|model\.safetensors\.index.*\.json|{SOURCE_FILE}"
 _OUR_TENSOR = r"(base_model\.model\.)?(backbone|drafter|input_projection)\.|mask_embeddings\."
-# Without our config, "backbone." proves nothing: stock models such as Mamba use it too.
-_ONLY_OUR_TENSOR = r"(drafter\.)?mask_embeddings\.weight|base_model\.model\.(backbone|drafter)\."
+# Without our config, "backbone." proves nothing: stock models such as Mamba keep their `layers` under it too.
+_ONLY_OUR_TENSOR = r"(drafter\.)?mask_embeddings\.|base_model\.model\.(drafter\.|backbone\.(?!layers\.|embeddings\.))"
 
 
 def checkpoint_names(code: Iterable[str], variant: str | None) -> str:
@@ -31,15 +31,15 @@ def checkpoint_names(code: Iterable[str], variant: str | None) -> str:
     return "|".join([weights, *map(re.escape, ["config.json", "generation_config.json", SOURCE_FILE, *code])])
 
 
-def _stamped(text: str) -> str:
-    """Returns code with a first line that holds the checksum of the rest."""
+def _stamped(name: str, text: str) -> str:
+    """Returns code with a first line that holds a checksum of the rest, and of the `name`, so that no copy passes."""
     text = text.partition("\n")[2] if text.startswith(_STAMP) else text
-    return f"{_STAMP}{zlib.crc32(text.encode()):08x}\n{text}"
+    return f"{_STAMP}{zlib.crc32((name + text).encode()):08x}\n{text}"
 
 
 def write_code(code: Mapping[str, str], folder: Path) -> None:
     for name, text in code.items():
-        (folder / name).write_text(_stamped(text), encoding="utf-8")
+        (folder / name).write_text(_stamped(name, text), encoding="utf-8")
 
 
 def code_in(folder: Path, model_class: str = MODEL_CLASS) -> dict[str, str]:
@@ -79,13 +79,14 @@ def _our_config(folder: Path) -> dict[str, Any] | None:
 def _earlier_save(folder: Path) -> tuple[set[str], set[str]]:
     """Returns the names of the files that our earlier saves wrote, and of those among them that are our code."""
     scripts = {path.name: path.read_text("utf-8", "replace") for path in folder.glob("*.py") if path.is_file()}
-    code = {name for name, text in scripts.items() if text == _stamped(text)}
+    code = {name for name, text in scripts.items() if text == _stamped(name, text)}
     if (config := _our_config(folder)) is None:
         return code, code
-    # Code without a stamp is a user's subclass, which Transformers copies, or is from a release that had no stamps.
-    unstamped = {name for name, text in scripts.items() if not text.startswith(_STAMP)}
-    code |= code_in(folder).keys() & unstamped
-    subclass = code_in(folder, config.get("auto_map", {}).get("AutoModelForCausalLM", MODEL_CLASS)).keys() & unstamped
+    model_code = code_in(folder).keys()
+    if not any(_STAMP in text for text in scripts.values()):  # The release that saved it had no stamps.
+        code |= model_code
+    # Transformers copies the files of a user's subclass, which get no stamp.
+    subclass = code_in(folder, config.get("auto_map", {}).get("AutoModelForCausalLM", MODEL_CLASS)).keys() - model_code
     weights = {path.name for path in folder.glob("*.safetensors") if _holds_tensor(path, _OUR_TENSOR) is not False}
     return code | subclass | weights | {name for name in os.listdir(folder) if re.fullmatch(_SETTINGS, name)}, code
 
@@ -104,18 +105,22 @@ def check_replaceable(folder: Path, pattern: str) -> None:
     _refuse(folder, {path.name for path in folder.glob("*") if re.fullmatch(pattern, path.name)} - ours)
 
 
-def _swap(staging: Path, folder: Path, new: list[str], obsolete: set[str]) -> None:
-    """Moves the old files aside and the `new` ones in. If a move fails, it undoes the others."""
-    aside, moves, done = Path(tempfile.mkdtemp(dir=folder, prefix="_replaced-")), [], []
-    for name in (*new, *obsolete):
-        moves += [(folder / name, aside / name)] if os.path.lexists(folder / name) else []
-        moves += [(staging / name, folder / name)] if name in new else []
+def _swap(staging: Path, folder: Path, new: set[str], obsolete: set[str]) -> None:
+    """Moves all old files aside and only then the `new` ones in, so that a killed process leaves no mix of two saves.
+
+    The config goes last and comes first, since it tells the next save whose the other files are. An error undoes all.
+    """
+    aside = Path(tempfile.mkdtemp(dir=folder, prefix="_replaced-"))
+    names = sorted(new | obsolete, key=lambda name: name == "config.json")
+    moves = [(folder / name, aside / name) for name in names if os.path.lexists(folder / name)]
+    moves += [(staging / name, folder / name) for name in reversed(names) if name in new]
     try:
         for source, target in moves:
-            done.append((source, source.replace(target)))
+            source.replace(target)
     except BaseException:
-        for source, target in reversed(done):
-            target.replace(source)
+        for source, target in reversed(moves):
+            if not os.path.lexists(source):
+                target.replace(source)
         aside.rmdir()
         raise
     shutil.rmtree(aside)
@@ -133,14 +138,13 @@ def replacing(folder: Path, pattern: str) -> Iterator[Path]:
     staging.mkdir(exist_ok=True)
     try:
         yield staging
-        # The config goes first, since it tells the next save whose the other files are.
-        new = sorted(os.listdir(staging), key=lambda name: name != "config.json")
+        new = set(os.listdir(staging))
         ours, code = _earlier_save(folder)
-        _refuse(folder, {*new} - ours - {*filecmp.cmpfiles(staging, folder, {*new} - ours, shallow=False)[0]})
+        _refuse(folder, new - ours - set(filecmp.cmpfiles(staging, folder, new - ours, shallow=False)[0]))
         for path in filter(Path.is_file, staging.rglob("*")):
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
-        obsolete = {name for name in ours if name in code or re.fullmatch(pattern, name)} - {*new}
+        obsolete = {name for name in ours if name in code or re.fullmatch(pattern, name)}
         _swap(staging, folder, new, obsolete if "config.json" in new else set())
     finally:
         shutil.rmtree(staging, ignore_errors=True)

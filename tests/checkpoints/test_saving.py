@@ -9,6 +9,7 @@ import pytest
 import torch
 from processes import run_on_two_processes
 from safetensors import SafetensorError
+from safetensors.torch import save_file
 from tiny import convert, make_tokenizer, stock_model
 from transformers import AutoModel
 
@@ -53,6 +54,50 @@ def test_no_file_of_the_users_is_replaced(model, tmp_path, over_a_save):
         with (folder / name).open("a") as file:
             file.write("# my work\n")
         assert_refused(model.save_pretrained, folder, name)
+
+
+@pytest.mark.parametrize("lines_cut", [0, 1])
+def test_code_that_was_edited_at_its_top_is_not_replaced(model, tmp_path, lines_cut):
+    model.save_pretrained(tmp_path)
+    lines = (tmp_path / "modeling_tidar.py").read_text().splitlines(keepends=True)
+    (tmp_path / "modeling_tidar.py").write_text("".join(["# my work\n", *lines[lines_cut:]]))
+    assert_refused(model.save_pretrained, tmp_path, "modeling_tidar.py")
+
+
+def test_a_copy_of_our_code_under_another_name_stays(model, tmp_path):
+    model.save_pretrained(tmp_path)
+    shutil.copy(tmp_path / "modeling_tidar.py", tmp_path / "backup.py")
+    before = contents(tmp_path)
+    model.save_pretrained(tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_clone_with_other_line_ends_and_linked_weights_is_replaced_and_the_links_target_stays(model, tmp_path):
+    convert(freeze_backbone=True, drafter_rank=3).save_pretrained(clone := tmp_path / "clone")
+    for path in (*clone.glob("*.py"), *clone.glob("*.json")):
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    blob = (clone / "model.safetensors").rename(tmp_path / "blob")
+    (clone / "model.safetensors").symlink_to(blob)
+    before = blob.read_bytes()
+    model.save_pretrained(clone)
+    assert_holds(clone, model)
+    assert blob.read_bytes() == before
+
+
+def test_a_stock_adapter_whose_model_has_a_backbone_too_is_not_replaced(model, tmp_path):
+    name = "base_model.model.backbone.layers.0.mixer.in_proj.lora_A.weight"  # As PEFT names one of Mamba 2's.
+    save_file({name: torch.ones(2, 2)}, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    before = contents(tmp_path)
+    model.add_adapter(pytest.importorskip("peft").LoraConfig(target_modules=["q_proj"]))
+    with pytest.raises(FileExistsError, match="adapter_model.safetensors"):
+        model.save_pretrained(tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_drafter_does_not_take_the_config_of_a_variant(model, tmp_path):
+    model.save_pretrained(tmp_path, variant="other")
+    assert_refused(model.save_drafter, tmp_path, "whole model")
 
 
 @pytest.mark.parametrize("save", SAVES)
@@ -152,13 +197,16 @@ def test_a_save_on_a_full_disk_leaves_the_old_one(model, tmp_path, capsys, full_
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("moves", [0, 1, 2, 7])
-def test_a_save_that_is_interrupted_between_two_files_is_undone(model, tmp_path, monkeypatch, moves):
+@pytest.mark.parametrize("just_after_a_move", [False, True])
+@pytest.mark.parametrize("moves", [0, 1, 2, 7, 25])
+def test_a_save_that_is_interrupted_between_two_files_is_undone(model, tmp_path, monkeypatch, moves, just_after_a_move):
     model.save_pretrained(tmp_path, max_shard_size="100KB")
     before, replace, left = contents(tmp_path), Path.replace, iter([True] * moves + [False])
 
     def interrupted(source, target):
         if not next(left, True):
+            if just_after_a_move:
+                replace(source, target)
             raise KeyboardInterrupt
         return replace(source, target)
 
@@ -166,6 +214,20 @@ def test_a_save_that_is_interrupted_between_two_files_is_undone(model, tmp_path,
     with pytest.raises(KeyboardInterrupt):
         convert().save_pretrained(tmp_path)
     assert contents(tmp_path) == before
+
+
+def test_at_no_moment_does_a_folder_mix_the_shards_of_two_saves(model, tmp_path, monkeypatch):
+    """A process that is killed cannot undo anything, and such a mix would load."""
+    model.save_pretrained(tmp_path, max_shard_size="100KB")
+    old, replace, ages = {path.stat().st_ino for path in tmp_path.glob("model-*")}, Path.replace, set()
+
+    def watched(source, target):
+        ages.add(frozenset(path.stat().st_ino in old for path in tmp_path.glob("model-*")))
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", watched)
+    model.save_pretrained(tmp_path, max_shard_size="100KB")
+    assert len(old) > 1 and frozenset({True}) in ages and frozenset({True, False}) not in ages
 
 
 def test_a_failed_export_can_be_run_again(model, tmp_path, capsys, full_disk):
