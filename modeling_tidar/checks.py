@@ -53,7 +53,6 @@ def check_text_only(inputs: dict[str, Any]) -> None:
 def drop_token_types(backbone: nn.Module, inputs: dict[str, Any]) -> None:
     """A multimodal model's processor marks each token as text, which the language model has no use for."""
     for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
-        if name not in inspect.signature(backbone.forward).parameters and (
-            inputs[name] is None or not inputs[name].any()
-        ):
+        is_all_text = inputs[name] is None or not inputs[name].any()
+        if is_all_text and name not in inspect.signature(backbone.forward).parameters:
             del inputs[name]

@@ -79,25 +79,19 @@ class Slots:
         sees_mask = (block >= other) & (viewpoint == self.viewpoint[row, key]) if self.full_context else block == other
         return sees_token | (sees_mask & (other >= 0))
 
-    def table(self, cached: Tensor | None = None, window: int | None = None) -> tuple[Tensor, Tensor]:
-        """Returns what each slot sees of the cache, (rows, slots, entries), and of the slots, (rows, slots, slots).
+    def table(self, cached: Tensor | None = None, window: int | None = None) -> Tensor:
+        """Returns (rows, slots, length + slots), true where a slot attends to a cached token or to another slot.
 
-        `cached` is (rows, entries), true where the cache is filled. Entry `i` stands at position `i`.
+        `cached` is (rows, length), true where the KV cache is filled. Its token `i` stands at position `i`.
         """
         (rows, slots), device = self.reach.shape, self.reach.device
         slot = torch.arange(slots, device=device)
         of_slots = self.sees(torch.arange(rows, device=device)[:, None, None], slot[:, None], slot, window)
         of_cache = of_slots[..., :0] if cached is None else cached[:, None].expand(-1, slots, -1)
         if window is not None:
-            of_cache = of_cache & (
-                torch.arange(of_cache.shape[2], device=device) >= first_seen(self.depth, window)[..., None]
-            )
-        return of_cache, of_slots
-
-
-def sees(layout: Layout, cached: Tensor | None = None, window: int | None = None) -> Tensor:
-    """Returns (rows, slots, entries + slots), true where a slot attends to a cache entry or another slot."""
-    return torch.cat(layout.slots().table(cached, window), dim=2)
+            cached_positions = torch.arange(of_cache.shape[2], device=device)
+            of_cache = of_cache & (cached_positions >= first_seen(self.depth, window)[..., None])
+        return torch.cat([of_cache, of_slots], dim=2)
 
 
 def walk_tree(parents: list[int], start: int) -> tuple[list[int], list[int]]:

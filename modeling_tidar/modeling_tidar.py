@@ -304,7 +304,8 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         ar_loss, diffusion_loss = scores.by_label.sum(1) / count.to(scores.by_label).clamp(min=1)
         loss = joint_loss(ar_loss, diffusion_loss, self.config.alpha)
         if scores.router_loss is not None:
-            loss = loss + self._parts.backbone.router_loss_weight * scores.router_loss
+            stock: Any = self.backbone
+            loss = loss + stock.router_aux_loss_coef * scores.router_loss
         width = scores.labelled.shape[1]
         states, attentions = (scores.output.get(name) for name in ("hidden_states", "attentions"))
         return TiDAROutput(

@@ -8,14 +8,14 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
 from modeling_tidar import TiDARConfig
-from modeling_tidar.layout import Layout, sees, tree_layout
+from modeling_tidar.layout import Layout, tree_layout
 from modeling_tidar.objective.blocks import hang_blocks
 
 BLOCK_SIZE = 3
 
 
 def draw(axes: Any, title: str, layout: Layout, tokens: str, cached: str = "") -> None:
-    seen = sees(layout, torch.ones(1, len(cached), dtype=torch.bool))[0].long()
+    seen = layout.slots().table(torch.ones(1, len(cached), dtype=torch.bool))[0].long()
     seen[len(tokens) :] *= 2
     masks = [f"m{position}" for position in layout.mask_positions.flatten().tolist()]
     axes.pcolormesh(seen, cmap=ListedColormap(["#edf2f7", "#2b6cb0", "#dd6b20"]), edgecolors="white", linewidth=1)

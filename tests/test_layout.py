@@ -8,7 +8,7 @@ import torch
 from tiny import convert, noise
 
 from modeling_tidar import TiDARConfig
-from modeling_tidar.layout import sees, tree_layout
+from modeling_tidar.layout import tree_layout
 from modeling_tidar.objective.blocks import hang_blocks
 from modeling_tidar.objective.scoring import run_rows
 
@@ -30,7 +30,7 @@ def test_the_mask_of_a_tree_equals_the_loop_written_one(seed):
     for parent in whole:
         positions.append(0 if parent < 0 else positions[parent] + 1)
     expected = reference.sees(whole, [anchor + cached for anchor in anchors], size, positions, window)
-    assert torch.equal(sees(layout, torch.ones(1, cached, dtype=torch.bool), window)[0], expected[cached:])
+    assert torch.equal(layout.slots().table(torch.ones(1, cached, dtype=torch.bool), window)[0], expected[cached:])
     masks = [positions[anchor + cached] + 1 + slot for anchor in anchors for slot in range(size)]
     assert layout.slot_positions[0].tolist() == positions[cached:] + masks
 
@@ -39,7 +39,9 @@ def test_the_mask_of_a_tree_equals_the_loop_written_one(seed):
 def test_the_training_mask_equals_the_loop_written_one(length):
     layout, _ = hang_blocks(TiDARConfig(block_size=4), noise(1, length), None, None, training=False)
     anchors = list(range(-1, length - 1, 4))
-    assert torch.equal(sees(layout)[0], reference.sees(list(range(-1, length - 1)), anchors, 4, range(length)))
+    assert torch.equal(
+        layout.slots().table()[0], reference.sees(list(range(-1, length - 1)), anchors, 4, range(length))
+    )
     assert layout.mask_positions.flatten().tolist() == list(range(4 * len(anchors)))
 
 
@@ -48,7 +50,7 @@ def test_full_context_masks_see_the_whole_row_and_earlier_blocks():
         config = TiDARConfig(block_size=2, max_len=6, training_mask="full_context")
     layout, _ = hang_blocks(config, noise(1, 6), None, None, training=True)
     expected = [[k <= q if q < 6 else k // 2 <= q // 2 for k in range(12)] for q in range(12)]
-    assert sees(layout)[0].tolist() == expected
+    assert layout.slots().table()[0].tolist() == expected
     assert layout.slot_positions[0].tolist() == list(range(12))
     assert config.max_position_embeddings == 12
 

@@ -8,12 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
-from ..layout import Layout
-from .attention_masks import RECURRENT, AttentionMasks, attention_masks, layer_kinds
+from .attention_masks import RECURRENT, layer_kinds
 from .output_head import OutputHead
 from .positions import Positions
-from .view import projection_groups
+
+# Siblings with these names read the same input, so one product can serve them all.
+_JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+# Layers below these names get a changing selection of slots, choose that selection, or read the whole cache.
+_LEFT_ALONE = {"experts", "router", "gate", "kv_b_proj"}
 
 
 class Backbone:
@@ -90,11 +94,13 @@ class Backbone:
 
     def projection_groups(self) -> list[tuple[str, ...]]:
         """Returns the names of the decoder's linear layers, grouped by the input that they share."""
-        return projection_groups(self.decoder)
-
-    def attention_masks(self, layout: Layout, dtype: torch.dtype, cached: Tensor | None = None) -> AttentionMasks:
-        """Returns a layout's additive attention masks. `cached` is (rows, length), true where the cache is filled."""
-        return attention_masks(self.config, layout, dtype, cached)
+        groups: dict[str, list[str]] = {}
+        for name, module in self.decoder.named_modules():
+            if isinstance(module, nn.Linear | Conv1D) and _LEFT_ALONE.isdisjoint(name.split(".")):
+                parent, _, last = name.rpartition(".")
+                leader = next((joined[0] for joined in _JOINED if last in joined), last)
+                groups.setdefault(f"{parent}.{leader}", []).append(name)
+        return list(map(tuple, groups.values()))
 
     @property
     def checkpoints_gradients(self) -> bool:
@@ -108,8 +114,3 @@ class Backbone:
         logits = tuple(layer.view(rows, -1, layer.shape[-1])[:, :length].flatten(0, 1) for layer in router_logits)
         balance = getattr(sys.modules[type(self.stock).__module__], "load_balancing_loss_func", None)
         return balance and balance(logits, self.stock.num_experts, self.stock.num_experts_per_tok, attention_mask)
-
-    @property
-    def router_loss_weight(self) -> float:
-        stock: Any = self.stock
-        return stock.router_aux_loss_coef

@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from transformers import PreTrainedConfig
 
 from ..internals import attention_of
-from ..layout import Chunk, Layout, sees
+from ..layout import Chunk, Layout
 
 AttentionMasks = Tensor | dict[str, Tensor]
 _Mask = TypeVar("_Mask")
@@ -43,7 +43,7 @@ def attention_masks(
 ) -> AttentionMasks:
     """Returns the additive (rows, 1, slots, cache length + slots) attention mask, or one for each kind of layer."""
     check_attention(attention_of(config))
-    return for_each_window(config, lambda window: additive(sees(layout, cached, window)[:, None], dtype))
+    return for_each_window(config, lambda window: additive(layout.slots().table(cached, window)[:, None], dtype))
 
 
 def additive(seen: Tensor, dtype: torch.dtype) -> Tensor:

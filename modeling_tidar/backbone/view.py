@@ -4,6 +4,7 @@ The backbone itself is never patched. So it stays the stock model, and each trai
 of its view, which keeps threads apart and survives the second pass of gradient checkpointing.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,22 +15,6 @@ from transformers.pytorch_utils import Conv1D
 from ..internals import children_of, shallow_copy
 
 RECORDING_FLAGS = ("output_hidden_states", "output_attentions", "output_router_logits")
-# Siblings with these names read the same input, so one product can serve them all.
-_JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-# Layers below these names get a changing selection of slots, choose that selection, or read the whole cache.
-_LEFT_ALONE = {"experts", "router", "gate", "kv_b_proj"}
-
-
-def projection_groups(decoder: nn.Module) -> list[tuple[str, ...]]:
-    """Returns the names of the linear layers in a stock decoder, grouped by the input that they share."""
-    names = [name for name, module in decoder.named_modules() if isinstance(module, nn.Linear | Conv1D)]
-    groups: dict[str, list[str]] = {}
-    for name in names:
-        parent, _, last = name.rpartition(".")
-        if _LEFT_ALONE.isdisjoint(name.split(".")):
-            leader = next((joined[0] for joined in _JOINED if last in joined), last)
-            groups.setdefault(f"{parent}.{leader}", []).append(name)
-    return list(map(tuple, groups.values()))
 
 
 def is_plain_linear(layer: nn.Module) -> bool:
@@ -65,16 +50,15 @@ def put(twin: Callable[[str], nn.Module], name: str, module: nn.Module) -> None:
     children_of(twin(parent))[last] = module
 
 
-class _Shared(nn.Module):
+class _Shared:
     """Runs a group's projection once for the members that ask for it with the same input."""
 
     def __init__(self, projection: Callable[[Tensor], Sequence[Tensor]]) -> None:
-        super().__init__()
         self.projection = projection
         self.input: Tensor | None = None
         self.outputs: dict[int, Tensor] = {}
 
-    def forward(self, hidden: Tensor, member: int) -> Tensor:
+    def __call__(self, hidden: Tensor, member: int) -> Tensor:
         outputs = self.outputs if hidden is self.input else {}
         if member not in outputs:
             outputs = dict(enumerate(self.projection(hidden)))
@@ -83,29 +67,15 @@ class _Shared(nn.Module):
         return outputs[member]
 
 
-class _Member(nn.Module):
-    """Stands in for one linear layer of a group."""
-
-    def __init__(self, shared: _Shared, index: int) -> None:
-        super().__init__()
-        self.shared = shared
-        self.index = index
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        return self.shared.forward(hidden, self.index)
-
-
 def twins_of(model: nn.Module) -> Callable[[str], nn.Module]:
     """Returns a function from a submodule's name to its shallow copy, within one such copy of `model`, named ""."""
     twins = {"": shallow_copy(model)}
 
     def twin(name: str) -> nn.Module:
-        parent = ""
         for path in itertools.accumulate(name.split(".") if name else (), "{}.{}".format):
             if path not in twins:
                 twins[path] = shallow_copy(model.get_submodule(path))
-                children_of(twins[parent])[path.rpartition(".")[2]] = twins[path]
-            parent = path
+                put(twins.__getitem__, path, twins[path])
         return twins[name]
 
     return twin
@@ -120,7 +90,7 @@ def view_of(
     for group, projection in zip(groups, projections, strict=True):
         shared = _Shared(projection)
         for index, name in enumerate(group):
-            put(twin, name, _Member(shared, index))
+            put(twin, name, Call(functools.partial(shared, member=index)))
     return twin("")
 
 

@@ -19,9 +19,10 @@ STAGING, SOURCE_FILE = "_unfinished-save", "_backbone_source.json"
 MODEL_CLASS = "modeling_tidar.TiDARForCausalLM"
 _STAMP = "# Written by modeling-tidar. A later save replaces this file, unless it has changed. Checksum: "
 _SETTINGS = rf"(|generation_|adapter_)config\.json|model\.safetensors\.index.*\.json|{SOURCE_FILE}"
-_OUR_TENSOR = r"(base_model\.model\.)?(backbone|drafter|input_projection)\.|mask_embeddings\."
 # Without our config, "backbone." proves nothing: stock models such as Mamba keep their `layers` under it too.
-_ONLY_OUR_TENSOR = r"(drafter\.)?mask_embeddings\.|base_model\.model\.(drafter\.|backbone\.(?!layers\.|embeddings\.))"
+_ADAPTER_TENSOR = r"base_model\.model\.(drafter\.|input_projection\.|backbone\.(?!layers\.|embeddings\.))"
+_ONLY_OUR_TENSOR = rf"(drafter\.)?mask_embeddings\.|{_ADAPTER_TENSOR}"
+_OUR_TENSOR = rf"(backbone|drafter|input_projection)\.|{_ONLY_OUR_TENSOR}"
 
 
 def checkpoint_names(code: Iterable[str], variant: str | None) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..backbone.attention_masks import attention_masks
 from ..backbone.chains import Chains
 from ..backbone.positions import reset_dynamic_rope
 from ..backbone.stock_cache import RecordingCache
@@ -140,7 +141,7 @@ class PlainRunner(Runner):
         longest, seen = max(lengths), None  # Plain text after an empty cache needs no attention mask.
         if longest or limits.is_recurrent or any(part.drafts for part in batch.rows):
             cached = torch.arange(longest, device=device) < torch.tensor(lengths, device=device)[:, None]
-            seen = backbone.attention_masks(layout, embeds.dtype, cached)
+            seen = attention_masks(backbone.config, layout, embeds.dtype, cached)
         rows = slice(batch.first, batch.first + len(batch.rows))
         cache = RecordingCache([buffer[rows, :, :longest] for buffer in self.cache.buffers] if longest else [])
         if limits.positions.rope_type == "dynamic":

@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_leaves
 
 from modeling_tidar import TiDARConfig, TiDARForCausalLM
 from modeling_tidar.backbone.training_masks import training_masks
-from modeling_tidar.layout import sees
 from modeling_tidar.objective.blocks import hang_blocks
 from modeling_tidar.training.models import use_flex
 
@@ -61,7 +60,7 @@ def tiles_of(counts, columns):
 @pytest.mark.parametrize("settings", [{}, {"num_anchors": 50}, {"training_mask": "full_context"}])
 def test_the_tiles_that_a_kernel_reads_give_the_dense_mask(settings, window):
     layout = packed_layout(700, **settings)
-    dense, slots = sees(layout, window=window), layout.slot_positions.shape[1]
+    dense, slots = layout.slots().table(window=window), layout.slot_positions.shape[1]
     for start, stop in ((0, slots), (0, 700), (700, slots)):
         mask = training_masks(flex_config(window), layout, torch.float32)(start, stop)
         assert mask.shape == (2, 1, stop - start, stop)
@@ -87,7 +86,9 @@ def test_the_compiled_kernel_takes_the_rule():
     query, key, value = torch.randn(3, 2, 2, slots := layout.slot_positions.shape[1], 16)
     mask = training_masks(flex_config(50), layout, torch.float32)(200, slots)
     found = torch.compile(flex_attention, fullgraph=True)(query[:, :, 200:].contiguous(), key, value, block_mask=mask)
-    expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, sees(layout, window=50)[:, None])
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, layout.slots().table(window=50)[:, None]
+    )
     torch.testing.assert_close(found, expected[:, :, 200:], atol=1e-4, rtol=1e-4)
 
 

@@ -84,13 +84,16 @@ def test_a_clone_with_other_line_ends_and_linked_weights_is_replaced_and_the_lin
     assert blob.read_bytes() == before
 
 
-def test_a_stock_adapter_whose_model_has_a_backbone_too_is_not_replaced(model, tmp_path):
+@pytest.mark.parametrize("beside_ours", [False, True])
+def test_a_stock_adapter_whose_model_has_a_backbone_too_is_not_replaced(model, tmp_path, beside_ours):
+    if beside_ours:
+        model.save_pretrained(tmp_path)
     name = "base_model.model.backbone.layers.0.mixer.in_proj.lora_A.weight"  # As PEFT names one of Mamba 2's.
     save_file({name: torch.ones(2, 2)}, tmp_path / "adapter_model.safetensors")
     (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
     before = contents(tmp_path)
     model.add_adapter(pytest.importorskip("peft").LoraConfig(target_modules=["q_proj"]))
-    with pytest.raises(FileExistsError, match="adapter_model.safetensors"):
+    with pytest.raises(FileExistsError, match="adapter_model"):
         model.save_pretrained(tmp_path)
     assert contents(tmp_path) == before
 

@@ -61,7 +61,7 @@ def forward(
     layout, cached = Slots(viewpoint, reach, block, positions.gather(1, viewpoint)), table[:, :-slots] != ZERO_PAGE
 
     def mask_for(window: int | None) -> Tensor:
-        return additive(torch.cat(layout.table(cached, window), 2)[:, None], embeds.dtype)
+        return additive(layout.table(cached, window)[:, None], embeds.dtype)
 
     # The compiled code checks no strides, so each input is a tensor of its own.
     lines = (embeds.flatten(0, 1)[None], positions.flatten()[None], is_mask.flatten()[: None if has_masks else 0])
