@@ -16,7 +16,12 @@ def code_of(page):
 
 
 def run_python(*arguments, folder, status=0, **environment):
-    """Returns the standard output. The process is offline unless told otherwise, and keeps its caches in `folder`."""
+    """Returns the standard output. The process is offline unless told otherwise, and keeps its caches in `folder`.
+
+    A `PYTHONPATH` goes before the present one, which may be what finds the package under test.
+    """
+    if "PYTHONPATH" in environment and (inherited := os.environ.get("PYTHONPATH")):
+        environment["PYTHONPATH"] += os.pathsep + inherited
     defaults = {"HF_HOME": str(folder / "hf"), "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     command = [sys.executable, *map(str, arguments)]
     options = {"cwd": folder, "env": os.environ | defaults | environment, "timeout": 600}
@@ -28,7 +33,7 @@ def run_python(*arguments, folder, status=0, **environment):
 def run_on_two_processes(*arguments, folder):
     """Runs a script under torchrun. It can import the tests' modules."""
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    path = str(Path(__file__).parent)
     return run_python(*launch, "--local-addr=127.0.0.1", *arguments, folder=folder, PYTHONPATH=path)
 
 

@@ -9,7 +9,6 @@ import itertools
 import re
 import secrets
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jinja2
@@ -21,6 +20,8 @@ from .text import token_ids
 Messages = Sequence[dict[str, Any]]
 # The fields of an assistant's message that hold what a model wrote.
 _GENERATED = ("content", "reasoning_content", "reasoning", "thinking")
+# Such as `<think>` and `[/THINK]`. Some templates write them into each answer, but they mark no turn.
+_THINKING_TAG = r"(?i)[<\[][^\s<>\[\]]*think[^\s<>\[\]]*[>\]]"
 
 
 def _any_of(words: Collection[str]) -> str:
@@ -30,28 +31,29 @@ def _any_of(words: Collection[str]) -> str:
     return f"(?:{'|'.join(branches) or '(?!)'})" + "?" * ("" in words)
 
 
-def _plain_chat(tokenizer: PreTrainedTokenizerBase) -> str:
-    """Returns the text of a short chat, which shows how the template begins and ends a turn."""
-    turns = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
-    for chat in (turns, turns[1:]):
+def _plain_chats(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Returns the text of the short chats that the template takes. It shows how each role's turn begins and ends."""
+    text = ""
+    for roles in (("system", "user"), ("user", "assistant", "user"), ("user", "assistant", "tool")):
         with contextlib.suppress(jinja2.TemplateError, TypeError, ValueError):
-            return str(tokenizer.apply_chat_template(chat, tokenize=False))
-    return ""
+            turns = [{"role": role, "content": "a"} for role in roles]
+            text += str(tokenizer.apply_chat_template(turns, tokenize=False))
+    return text
 
 
 class ChatEncoder:
     """Escapes and tokenizes chats for one tokenizer. It never changes the tokenizer, and any thread may call it.
 
-    Control tokens are the special tokens, and the added tags that the template writes or that look like `<|name|>`.
-    An assistant's text keeps those that a model writes within an answer, such as `<think>` and `<tool_call>`.
+    Control tokens are the special tokens, and the added tags that mark a turn or that look like `<|name|>`. Other added
+    tags, such as `<code>` and `<think>`, are words. An assistant's text keeps the control tokens that mark no turn.
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer, self._added = tokenizer, tokenizer.added_tokens_decoder
         # Digits pass unchanged through a template's `trim`, `tojson` and `upper`.
         self._escape = f"{secrets.randbelow(10**16):016}"
-        chat = _plain_chat(tokenizer)
-        written = f"{tokenizer.chat_template} {chat} {getattr(tokenizer, 'chat_control_tokens', '')}"
+        chats = re.sub(_THINKING_TAG, "", _plain_chats(tokenizer))
+        written = f"{chats} {getattr(tokenizer, 'chat_control_tokens', '')}"
         self._controls = {
             token.content: index
             for index, token in self._added.items()
@@ -65,7 +67,7 @@ class ChatEncoder:
         openers = {name[0] for name in self._controls if re.match(r"[^\w\s]", name)}
         self._in_input = re.compile(f"{_any_of(openers)}|(?={self._control.pattern}).", re.DOTALL)
         named = tokenizer.special_tokens_map.values()
-        edges = [name for name in self._controls if (name in chat or name in named) and "think" not in name.lower()]
+        edges = [name for name in self._controls if name in chats or name in named]
         self._in_answer = re.compile(f"(?={_any_of(edges)}).", re.DOTALL)
 
     def _escaped(self, value: Any, pattern: re.Pattern[str]) -> Any:
@@ -90,13 +92,11 @@ class ChatEncoder:
             return text
         return self._rewritten(escaped, lambda name, is_text: name[0] + self._escape * is_text + name[1:])
 
-    def unescaped(self, text: str) -> str:
-        return text.replace(self._escape, "")
-
     def _rewritten(self, text: str, rewrite: Callable[[str, bool], str]) -> str:
         """Removes all escapes, and replaces each control token by `rewrite(token, whether it was escaped)`."""
-        escapes = set(itertools.accumulate(map(len, text.split(self._escape)[:-1])))
-        return self._control.sub(lambda found: rewrite(found[0], found.start() + 1 in escapes), self.unescaped(text))
+        parts = text.split(self._escape)
+        escapes = set(itertools.accumulate(map(len, parts[:-1])))
+        return self._control.sub(lambda found: rewrite(found[0], found.start() + 1 in escapes), "".join(parts))
 
     def encode(self, text: str) -> list[int]:
         """Returns the ids of a text from `render`. No special token is added."""
@@ -128,34 +128,3 @@ class ChatEncoder:
                 meanings[index] = [token.id for letter in name for token in stock.model.tokenize(letter)]
         ids = twin.encode(self._rewritten(text, lambda name, is_text: name if is_text else aliases[name])).ids
         return [meant for index in ids for meant in meanings.get(index, [index])]
-
-
-@dataclass(frozen=True)
-class RenderedChat:
-    """A chat that is not yet tokenized, so that a caller can look at its size first."""
-
-    encoder: ChatEncoder
-    escaped: str
-
-    @property
-    def text(self) -> str:
-        return self.encoder.unescaped(self.escaped)
-
-    def ids(self) -> list[int]:
-        return self.encoder.encode(self.escaped)
-
-
-def render_chat(tokenizer: PreTrainedTokenizerBase, messages: Messages, **template_arguments: Any) -> RenderedChat:
-    """Renders a chat. The arguments are those of `apply_chat_template`, such as `tools` and `add_generation_prompt`."""
-    supplied = {name: template_arguments.pop(name, None) for name in ("tools", "documents")}
-
-    def template(messages: Messages, supplied: dict[str, Any]) -> str:
-        return str(tokenizer.apply_chat_template(list(messages), tokenize=False, **supplied, **template_arguments))
-
-    encoder = ChatEncoder(tokenizer)
-    return RenderedChat(encoder, encoder.render(template, messages, supplied))
-
-
-def encode_chat(tokenizer: PreTrainedTokenizerBase, messages: Messages, **template_arguments: Any) -> list[int]:
-    """Returns the ids of `apply_chat_template`, except that a control token's text in a message stays text."""
-    return render_chat(tokenizer, messages, **template_arguments).ids()

@@ -2,15 +2,15 @@
 
 from transformers import PreTrainedTokenizerBase
 
-from .encoding import encode_chat
 from .files import file_format
+from .rendering import Template
 from .tables import cell_of, in_row, open_table, text_of
 
 
 def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str, chat: bool = True) -> list[int]:
     """Returns the prompt as a user's turn, or as plain text where there is no chat template."""
     if chat and tokenizer.chat_template:
-        return encode_chat(tokenizer, [{"role": "user", "content": prompt}], add_generation_prompt=True)
+        return Template(tokenizer).prompt([{"role": "user", "content": prompt}], None)
     return tokenizer(prompt, verbose=False)["input_ids"]
 
 

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from .chats import Chat, Turn
-from .encoding import ChatEncoder, Messages, RenderedChat
+from .encoding import ChatEncoder, Messages
 
 # Stands for a message's content, to find where a template puts it.
 MARK = "Zq7Mark7qZ"
@@ -54,13 +54,9 @@ class Template:
         except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"the chat template refuses it: {error}") from error
 
-    def rendered_prompt(self, turns: list[Turn], tools: list[Any] | None) -> RenderedChat:
-        """Returns the chat that asks for the next answer, not yet tokenized."""
-        return RenderedChat(self.encoder, self.render(turns, tools, True))
-
     def prompt(self, turns: list[Turn], tools: list[Any] | None) -> list[int]:
         """Returns the tokens that ask for the next answer."""
-        return self.rendered_prompt(turns, tools).ids()
+        return self.encoder.encode(self.render(turns, tools, opens=True))
 
     def showing_calls(self, chat: Chat) -> list[Turn] | None:
         """Returns the turns with their tool calls in a form that the template shows, if there is one.
