@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 import datasets
+import torch
 from tqdm.auto import tqdm
 from transformers import ContinuousBatchingConfig
 
@@ -36,6 +37,11 @@ class AnswerFile(dict[tuple[int, ...], list[int]]):
         if is_writer:
             with self.path.open("a", encoding="utf-8") as file:
                 file.writelines(json.dumps({"prompt_ids": key, "answer_ids": answers[key]}) + "\n" for key in answers)
+
+
+def batch_size_on(device: torch.device) -> int:
+    """Returns how many texts to write at once. On a CPU, more are no faster."""
+    return 64 if device.type == "cpu" else 256
 
 
 def answer(model: TiDARForCausalLM, prompts: list[list[int]], max_new_tokens: int, batch_size: int) -> list[list[int]]:

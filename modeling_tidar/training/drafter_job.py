@@ -1,7 +1,6 @@
 """`tidar train-drafter`: fits writing rows and training on them into a number of minutes."""
 
 import dataclasses
-import functools
 import shutil
 import statistics
 import time
@@ -17,17 +16,17 @@ from ..checkpoints.conversion import settings_of
 from ..checkpoints.downloads import place_in
 from ..checkpoints.drafter_files import find_drafter
 from ..configuration_tidar import TiDARConfig
+from ..data.digest import identity_of
 from ..objective.blocks import longest_row
-from ..packaged.model import TiDARForCausalLM
+from .answers import batch_size_on
 from .drafter_plan import DrafterPlan, Job, batch_size_for, model_settings, training_settings
 from .drafter_rows import DrafterRows, given_prompts
-from .folder import identity_of
-from .hardware import batch_size_on
+from .logs import say
 from .models import build_model, load_tokenizer
 from .muon import Muon
 from .recipe import DataSettings, Recipe
-from .rows import Row, TrainingRows
-from .run import fit, new_trainer, say, training_arguments
+from .rows import TrainingRows
+from .run import fit, new_trainer, training_arguments
 
 # In tokens. They keep a row quick to write and to train on.
 _LONGEST_ROW, _LONGEST_ANSWER = 768, 160
@@ -54,18 +53,12 @@ def _collator(tokenizer: PreTrainedTokenizerBase) -> DataCollatorForSeq2Seq:
     return DataCollatorForSeq2Seq(tokenizer, pad_to_multiple_of=8)  # oneDNN prepares its kernels for each new shape.
 
 
-def _time_steps(
-    model: TiDARForCausalLM,
-    tokenizer: PreTrainedTokenizerBase,
-    args: TrainingArguments,
-    rows: list[Row],
-    batch_size: int,
-    patience: float,
-) -> float:
+def _time_steps(written: DrafterRows, batch_size: int, patience: float) -> float:
     """Returns the seconds of a training step on rows of the mean length. It leaves the weights as they were."""
+    model, args, rows = written.model, written.args, written.rows()
     mean = statistics.fmean(len(row["labels"]) for row in rows)
     typical = sorted(rows, key=lambda row: abs(len(row["labels"]) - mean))
-    batch = _collator(tokenizer)((typical * batch_size)[:batch_size]).to(args.device)
+    batch = _collator(written.tokenizer)((typical * batch_size)[:batch_size]).to(args.device)
     optimizer, times = Muon(model, args), list[float]()
     for group in optimizer.param_groups:
         group["lr"] = 0.0
@@ -86,11 +79,10 @@ def _time_steps(
 def _write_rows(rows: DrafterRows, plan: DrafterPlan, job: Job) -> None:
     """Writes rows until one pass over them would take the rest of the time. A drafter soon learns a row by heart."""
     args, end = rows.args, job.start + job.seconds - plan.seconds
-    time_steps = functools.partial(_time_steps, rows.model, rows.tokenizer, args)
     if not rows.answers and not rows.write(8):
         raise ValueError(f"The model wrote no prompt that fits its {rows.data.max_length} positions. Give --prompts.")
-    batch_size = batch_size_for(2 * job.seconds / time_steps(rows.rows(), 2, 0), args.device)
-    step_seconds = time_steps(rows.rows(), batch_size, min(30, job.seconds / 100))
+    batch_size = batch_size_for(2 * job.seconds / _time_steps(rows, 2, 0), args.device)
+    step_seconds = _time_steps(rows, batch_size, min(30, job.seconds / 100))
     row_seconds, count = _OVERHEAD * step_seconds / (batch_size * args.world_size), 16
     with tqdm(desc="Writing rows", unit="row", initial=len(rows.answers), disable=args.process_index > 0) as bar:
         while (spare := _agreed(end - time.monotonic() - len(rows.answers) * row_seconds)) > 0:
@@ -103,15 +95,15 @@ def _write_rows(rows: DrafterRows, plan: DrafterPlan, job: Job) -> None:
             bar.update(new)
             if args.should_save:
                 dataclasses.replace(plan, seconds=plan.seconds + time.monotonic() - job.start).save(job.folder)
-    step_seconds = _OVERHEAD * (step_seconds + time_steps(rows.rows(), batch_size, min(30, job.seconds / 100))) / 2
+    step_seconds = _OVERHEAD * (step_seconds + _time_steps(rows, batch_size, min(30, job.seconds / 100))) / 2
     steps = _agreed(int((end - time.monotonic()) / step_seconds))
     if steps < _LEAST_STEPS:
-        say(args, f"A step takes {step_seconds:.1f} s, so this job will run over. Give it more --minutes.")
+        say(f"A step takes {step_seconds:.1f} s, so this job will run over. Give it more --minutes.")
     steps = max(_LEAST_STEPS, min(steps, _MOST_PASSES * len(rows.answers) // (batch_size * args.world_size)))
     plan.training = training_settings(steps, batch_size, step_seconds)
     plan.seconds += time.monotonic() - job.start
     size = f"{len(rows.answers):,} answers of {sum(map(len, rows.answers.values())):,} tokens in all"
-    say(args, f"Training on {size}: {steps:,} steps, about {steps * step_seconds / 60:.1f} minutes.")
+    say(f"Training on {size}: {steps:,} steps, about {steps * step_seconds / 60:.1f} minutes.")
 
 
 def train_drafter(job: Job) -> tuple[list[list[int]], int] | None:
@@ -133,7 +125,7 @@ def train_drafter(job: Job) -> tuple[list[list[int]], int] | None:
     given = []
     if table:
         table.data = data
-        given = given_prompts(table, model, tokenizer, functools.partial(say, args))
+        given = given_prompts(table, model, tokenizer)
     if args.world_size > 1:
         torch.distributed.barrier()  # Each process has looked at the folder before the first one writes there.
     if args.should_save:

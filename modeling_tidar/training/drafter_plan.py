@@ -10,7 +10,7 @@ import torch
 
 from ..configuration_tidar import TiDARConfig
 from .folder import is_unused, read_json, write_json
-from .hardware import fast_dtype
+from .muon import fast_dtype
 
 _PLAN = "plan.json"
 # The previous-token head's reach. After 110 steps on SmolLM2-135M, 2 gave 2.13 tokens a forward, and none gave 2.07.

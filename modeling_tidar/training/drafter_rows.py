@@ -3,7 +3,6 @@
 import itertools
 import random
 import zlib
-from collections.abc import Callable
 from pathlib import Path
 
 from accelerate.utils import gather_object
@@ -12,8 +11,8 @@ from transformers import PreTrainedTokenizerBase, TrainingArguments
 from ..data.batches import stops_of
 from ..data.prompts import encode_prompt
 from ..packaged.model import TiDARForCausalLM
-from .answers import AnswerFile, answer
-from .hardware import batch_size_on
+from .answers import AnswerFile, answer, batch_size_on
+from .logs import say
 from .prompt_writer import PromptWriter
 from .recipe import DataSettings
 from .rows import Row, TrainingRows, answered
@@ -22,9 +21,7 @@ from .rows import Row, TrainingRows, answered
 HELD_OUT = 16
 
 
-def given_prompts(
-    rows: TrainingRows, model: TiDARForCausalLM, tokenizer: PreTrainedTokenizerBase, say: Callable[[str], None]
-) -> list[list[int]]:
+def given_prompts(rows: TrainingRows, model: TiDARForCausalLM, tokenizer: PreTrainedTokenizerBase) -> list[list[int]]:
     """Returns the different prompts of a user's file, in a random order that is always the same."""
     prompts = list(dict.fromkeys(tuple(row["input_ids"]) for row in rows.tokenized(tokenizer, stops_of(model))))
     rows.report(say)

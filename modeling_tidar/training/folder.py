@@ -3,11 +3,11 @@
 import dataclasses
 import json
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
-from ..data.digest import file_digest
+from ..data.digest import identity_of
+from .logs import say
 from .recipe import DataSettings, Recipe
 
 RECORD, RESULTS = "recipe.json", "train_results.json"
@@ -36,13 +36,6 @@ def write_json(path: Path, value: dict[str, Any]) -> None:
 
 def is_finished(folder: Path) -> bool:
     return read_json(folder / RESULTS) is not None
-
-
-def identity_of(source: str) -> str:
-    """Returns the name under which a run records its data. A file is known by its content, so that it may move."""
-    if (path := Path(source)).is_file():
-        return f"a file whose SHA-256 starts with {file_digest(path)[:12]}"
-    return path.name if path.is_dir() else source
 
 
 def is_unused(folder: Path) -> bool:
@@ -77,7 +70,7 @@ def _refuse_changes(folder: Path, record: dict[str, Any], fixed: tuple[str, ...]
     """Raises if the record in `folder` differs in a key that starts with one of `fixed`."""
     if (saved := read_json(folder / RECORD)) is None:
         if (folder / RECORD).exists():
-            print(f"{folder / RECORD} is damaged, so these settings are taken to be the run's.", file=sys.stderr)
+            say(f"{folder / RECORD} is damaged, so these settings are taken to be the run's.")
         return
     # A run from before a key existed had its default.
     defaults = {f"data.{field.name}": field.default for field in dataclasses.fields(DataSettings)}

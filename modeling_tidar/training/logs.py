@@ -1,11 +1,21 @@
-"""Adds the two parts of the loss to Trainer's logs."""
+"""What a run tells its user: lines on standard error, and the two parts of the loss in Trainer's logs."""
 
+import os
+import sys
 from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+_PARTS = ("ar_loss", "diffusion_loss")
+
+
+def say(line: str) -> None:
+    """Prints a line from the first process only."""
+    if os.environ.get("RANK", "0") == "0":
+        print(line, file=sys.stderr)
 
 
 class BothLosses(TrainerCallback):
@@ -21,15 +31,13 @@ class BothLosses(TrainerCallback):
             sums = self.sums["" if model.training else "eval_"]
             count = (labels[:, 1:] >= 0).sum()
             sums["labels"] += count
-            for name in ("ar_loss", "diffusion_loss"):
+            for name in _PARTS:
                 sums[name] += output[name].detach() * kwargs.get("num_items_in_batch", count)
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         logs = kwargs["logs"]
         for prefix, sums in self.sums.items():
             if f"{prefix}loss" in logs and (count := sums.pop("labels", 0)):
-                means = {prefix + name: float(total / count) for name, total in sums.items()}
+                means = {prefix + name: float(sums.pop(name) / count) for name in _PARTS}
                 logs.update(means)
                 state.log_history[-1].update(means)
-            if f"{prefix}loss" in logs:
-                sums.clear()

@@ -11,12 +11,20 @@ import torch
 from torch import Tensor, nn
 from transformers import TrainingArguments
 
-from .hardware import fast_dtype
-
 # Five rounds of this polynomial bring a matrix's singular values near 1 (Jordan et al., 2024).
 _POLYNOMIAL, _ROUNDS = (3.4445, -4.7750, 2.0315), 5
 # The size of an update's entries beside the learning rate. It is about that of AdamW's (Liu et al., 2025).
 _SIZE = 0.2
+
+
+def fast_dtype(device: torch.device) -> torch.dtype:
+    """Returns bfloat16 where the device has instructions for it, and otherwise float32."""
+    if device.type == "cpu":
+        flags = torch.cpu.get_capabilities()
+        is_fast = any(flags.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
+    else:
+        is_fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if is_fast else torch.float32
 
 
 def _orthogonal(matrices: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 import json
 import pickle
 import zipfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,8 @@ from safetensors import SafetensorError, safe_open
 from torch.distributed.checkpoint import FileSystemReader
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_pt_utils import LengthGroupedSampler
+
+from .logs import say
 
 # A checkpoint holds one of each line. DeepSpeed keeps all of its state in a folder.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model*", "global_step*")
@@ -47,7 +48,7 @@ def _damage(checkpoint: Path, with_progress: bool) -> str | None:
     return None
 
 
-def last_checkpoint(folder: Path, with_progress: bool = True, say: Callable[[str], None] = print) -> str | None:
+def last_checkpoint(folder: Path, with_progress: bool = True) -> str | None:
     """Returns the newest whole checkpoint, and names newer ones. `with_progress` asks for the optimizer's state too."""
     steps = {path: path.name.removeprefix("checkpoint-") for path in folder.glob("checkpoint-*")}
     for _, path in sorted(((int(step), path) for path, step in steps.items() if step.isdigit()), reverse=True):

@@ -1,15 +1,15 @@
 """Turns a table of text, prompts, completions or chats into `input_ids` and `labels`."""
 
 import dataclasses
+import itertools
 from collections import Counter
-from collections.abc import Callable, Collection
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import datasets
 from transformers import PreTrainedTokenizerBase
 
-from ..data.chats import ASKING, Chat, chat_of
+from ..data.chats import ASKING, chat_of
 from ..data.digest import table_digest
 from ..data.files import file_format
 from ..data.tables import Cells, Stored, Table, cell_of, in_row, open_table, text_of
@@ -77,9 +77,8 @@ class TrainingRows:
         self.table = dataclasses.replace(table, stored=stored)
 
     def digest(self) -> str | None:
-        """Returns a hash of the rows of a folder or a Hub dataset. A file needs none: see `folder.identity_of`."""
-        is_file = Path(self.table.source).is_file()
-        return None if is_file else table_digest(self.table, self.data.name, self.data.split)
+        """Returns a hash of the rows of a folder or a Hub dataset."""
+        return table_digest(self.table, self.data.name, self.data.split)
 
     def tokenized(
         self, tokenizer: PreTrainedTokenizerBase, stops: Collection[int] = (), can_answer: bool = True
@@ -89,25 +88,14 @@ class TrainingRows:
         `stops` are the tokens at which the model's `generate` ends. `can_answer` is whether there is a backbone.
         """
         if self.is_text:
-            stored = self._map(lambda rows, numbers: self._text_rows(tokenizer, rows, numbers))
+            stored = self._map(self._text, lambda texts: self._text_rows(tokenizer, texts))
             # A stream would hand its compact arrays to the collator, which is slow with them.
             return stored.map(lambda row: {key: row[key].tolist() for key in row}) if self.data.streaming else stored
         for found in self.formats if not tokenizer.chat_template else ():
             for column in filter(None, [found.pop(role, None) for role in ("system", "tools")]):
                 self._note(f"The tokenizer has no chat template, so the column {column!r} is not read.")
         tokens = ChatTokens(tokenizer, stops, self._note)
-
-        def convert(rows: list[Cells], numbers: list[int]) -> list[Row]:
-            converted = []
-            for row, number in zip(rows, numbers, strict=True):
-                with in_row(number):
-                    if chat := chat_of(self._cells(row), self._note):
-                        converted += self._chat_rows(tokens, tokens.fitted(chat), can_answer)
-                    else:
-                        self.left_out["empty"] += 1
-            return converted
-
-        return self._map(convert)
+        return self._map(lambda row: self._chat_rows(tokens, row, can_answer), itertools.chain.from_iterable)
 
     def _note(self, note: str) -> None:
         self.notes.setdefault(note, False)
@@ -121,12 +109,17 @@ class TrainingRows:
             say(f"Rows left out as {reason}: {count}")
         self.left_out.clear()
 
-    def _map(self, convert: Callable[[list[Cells], list[int]], list[Any]]) -> Stored:
+    def _map(self, read: Callable[[Cells], Any], join: Callable[[list[Any]], Iterable[Any]]) -> Stored:
+        """Calls `read` on each row of the table, and has `join` make training rows of a batch of its results."""
         # Datasets hashes the function, so that must not hold the rows.
         cells, stored = dataclasses.replace(self.table, stored=None).cells, self.table.stored
 
         def by_column(batch: dict[str, Any], numbers: list[int]) -> dict[str, list[list[int]]]:
-            rows = convert([cells({name: batch[name][i] for name in batch}) for i in range(len(numbers))], numbers)
+            results = []
+            for index, number in enumerate(numbers):
+                with in_row(number):
+                    results.append(read(cells({name: batch[name][index] for name in batch})))
+            rows = list(join(results))
             return {name: [row[name] for row in rows] for name in _FEATURES}
 
         # A cached result would come without the counts of what was left out.
@@ -144,8 +137,12 @@ class TrainingRows:
             cells.pop("completion", None)
         return cells
 
-    def _chat_rows(self, tokens: ChatTokens, chat: Chat, can_answer: bool) -> list[Row]:
+    def _chat_rows(self, tokens: ChatTokens, cells: Cells, can_answer: bool) -> list[Row]:
         """Returns one row for a chat, and another wherever a prompt does not go on from the answer before it."""
+        if not (chat := chat_of(self._cells(cells), self._note)):
+            self.left_out["empty"] += 1
+            return []
+        chat = tokens.fitted(chat)
         data, turns, problem = self.data, chat.turns, None
         rows: list[Row] = []
         wanted = [index for index, turn in enumerate(turns) if index and self._is_wanted(turn)]
@@ -177,12 +174,11 @@ class TrainingRows:
         is_written = (turn["content"] or "").strip() or "tool_calls" in turn or self.data.answers == "own"
         return turn["role"] == "assistant" and bool(is_written) and turn.get("weight") != 0
 
-    def _text_rows(self, tokenizer: PreTrainedTokenizerBase, rows: list[Cells], numbers: list[int]) -> list[Any]:
+    def _text(self, row: Cells) -> str:
+        return text_of(cell_of(row, self.formats[0]["text"]), "text")
+
+    def _text_rows(self, tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[Any]:
         """The lines of a text file are one running text. The rows of a table are documents."""
-        texts = []
-        for row, number in zip(rows, numbers, strict=True):
-            with in_row(number):
-                texts.append(text_of(cell_of(row, self.formats[0]["text"]), "text"))
         if file_format(self.table.source) == "text":
             return text_rows(tokenizer, ["\n".join(texts) + "\n"], None, self.data.max_length)
         documents = [text for text in texts if text.strip()]

@@ -1,8 +1,6 @@
 """Runs a recipe with the stock `Trainer`."""
 
 import copy
-import functools
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +11,9 @@ from ..data.tables import Stored
 from ..objective.blocks import longest_row
 from ..packaged.model import TiDARForCausalLM
 from .answers import with_answers
-from .divergence import DivergedError, StopWhenNotFinite
+from .divergence import StopWhenNotFinite
 from .folder import RECORD, RESULTS, check_folder, checked_record, write_json
-from .logs import BothLosses
+from .logs import BothLosses, say
 from .models import build_model, load_tokenizer, use_flex
 from .muon import Muon
 from .pushing import PushToHub
@@ -27,20 +25,15 @@ from .upgrade import upgrade_checkpoint
 _REWRITE_HINT = "A drafter learns best from its backbone's text. data.answers=own has the backbone rewrite the answers."
 
 
-def say(args: TrainingArguments, line: str) -> None:
-    if args.process_index == 0:
-        print(line, file=sys.stderr)
-
-
 def _tokenize(
     rows: TrainingRows,
-    recipe: Recipe,
     model: TiDARForCausalLM,
     tokenizer: PreTrainedTokenizerBase,
     args: TrainingArguments,
+    can_answer: bool,
 ) -> Stored:
-    data, can_answer = recipe.data, "backbone" in recipe.model
-    limit = longest_row(model.config)
+    """Returns the rows as tokens. Raises if they do not suit the model, or are too few to train on."""
+    data, limit = rows.data, longest_row(model.config)
     if data.max_length > limit:
         raise ValueError(f"data.max_length={data.max_length} is longer than the model's {limit} positions.")
     if rows.needs_answers and not can_answer:
@@ -51,10 +44,10 @@ def _tokenize(
     batch = args.train_batch_size * args.world_size if args.dataloader_drop_last else 1
     count = sum(1 for _ in dataset.take(data.eval_rows + batch)) if data.streaming else len(dataset)
     if rows.has_logged_answers and model.config.freeze_backbone:
-        say(args, _REWRITE_HINT)
+        say(_REWRITE_HINT)
     if data.streaming and count == data.eval_rows + batch:
         rows.left_out.clear()  # A stream is counted again as it is trained on.
-    rows.report(functools.partial(say, args))
+    rows.report(say)
     if count < data.eval_rows + batch:
         causes = f", and data.eval_rows holds out {data.eval_rows}" * bool(data.eval_rows)
         causes += f", and training.dataloader_drop_last asks for {batch}" * (batch > 1)
@@ -92,22 +85,15 @@ def fit(trainer: ResumingTrainer, model: TiDARForCausalLM) -> dict[str, float]:
     trainer.callback_handler.callbacks.insert(0, BothLosses(model))
     trainer.add_callback(OrderByEpoch())
     trainer.add_callback(StopWhenNotFinite(model))
-    folder, tell = Path(str(args.output_dir)), functools.partial(say, args)
-    checkpoint = last_checkpoint(folder, not args.save_only_model, tell) or args.resume_from_checkpoint
+    checkpoint = last_checkpoint(Path(str(args.output_dir)), not args.save_only_model) or args.resume_from_checkpoint
     with args.main_process_first(local=args.save_on_each_node):
         if isinstance(checkpoint, str) and args.should_save:
-            tell(f"Resuming from {checkpoint}, with the learning rate that was saved there.")
+            say(f"Resuming from {checkpoint}, with the learning rate that was saved there.")
             upgrade_checkpoint(Path(checkpoint), model.drafter)
     if isinstance(checkpoint, str) and (state := Path(checkpoint, "trainer_state.json")).exists():
         trainer.resumed_step = TrainerState.load_from_json(str(state)).global_step
-    try:
-        metrics = trainer.train(resume_from_checkpoint=checkpoint).metrics
-        metrics |= trainer.evaluate() if trainer.eval_dataset is not None else {}
-    except DivergedError as error:
-        good = last_checkpoint(folder, not args.save_only_model, lambda _: None)
-        kept = f"The last good checkpoint is {good}" if good else "No checkpoint was saved"
-        advice = "Try a lower training.learning_rate, or bfloat16 in place of float16, in another folder"
-        raise DivergedError(f"{error}, so the run has stopped. {kept}. {advice}.") from None
+    metrics = trainer.train(resume_from_checkpoint=checkpoint).metrics
+    metrics |= trainer.evaluate() if trainer.eval_dataset is not None else {}
     if model.config.freeze_backbone:
         model.generation_config = generation_config  # Trainer has added the tokenizer's end-of-text token to it.
     return metrics
@@ -122,7 +108,7 @@ def train(recipe: Recipe) -> Path:
     set_seed(args.seed)
     tokenizer = load_tokenizer(recipe.model)
     model = build_model(recipe.model, tokenizer)
-    dataset = _tokenize(rows, recipe, model, tokenizer, args)
+    dataset = _tokenize(rows, model, tokenizer, args, can_answer="backbone" in recipe.model)
     trainer = new_trainer(recipe, args, model, tokenizer)  # Before the answers, since it refuses some settings.
     hub = PushToHub(tokenizer, args) if recipe.training.get("push_to_hub") and not args.process_index else None
     if hub:
@@ -136,9 +122,9 @@ def train(recipe: Recipe) -> Path:
     trainer.train_dataset = dataset.skip(data.eval_rows)
     trainer.eval_dataset = dataset.take(data.eval_rows) if data.eval_rows else None
     if args.device.type == "cuda" and "attn_implementation" not in recipe.model and use_flex(model, data.max_length):
-        say(args, "Training with flex attention. model.attn_implementation=sdpa switches that off.")
+        say("Training with flex attention. model.attn_implementation=sdpa switches that off.")
     metrics = fit(trainer, model)
-    rows.report(functools.partial(say, args))
+    rows.report(say)
     trainer.save_state()
     trainer.save_model()
     if hub:  # Before the run counts as finished, so that the same command tries a failed upload again.
