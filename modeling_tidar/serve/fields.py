@@ -41,8 +41,8 @@ class _Object(pydantic.BaseModel):
             for name, value in given.items()
             if value is not None and name not in cls.ignored and value not in cls.refused.get(name, ())
         ]
-        # Each unknown field costs an error, and one is enough.
-        return dict(sorted(active, key=lambda item: item[0] not in cls.model_fields)[: len(cls.model_fields) + 1])
+        known = cls.model_fields  # Each unknown field costs an error, and one is enough.
+        return dict(sorted(active, key=lambda item: item[0] not in known)[: len(known) + 1])
 
 
 def _joined(content: Any) -> Any:

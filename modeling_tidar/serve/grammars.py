@@ -59,6 +59,7 @@ class Grammars:
         self._added = [json.dumps(token.content)[1:-1] for token in tokenizer.added_tokens_decoder.values()]
         # Two trials run at once, as each may take a core and its cap of memory. Requests with one schema share one.
         self._trial = functools.lru_cache(maxsize=256)(functools.partial(ThreadPoolExecutor(2).submit, _run_trial))
+        self.bytes_of = functools.cache(self._bytes_of)
         self._vocabulary: LLTokenizer | str
         try:
             size = max(vocabulary, len(tokenizer))
@@ -66,7 +67,7 @@ class Grammars:
         except ValueError as error:
             self._vocabulary = f"llguidance cannot read this model's tokenizer: {error}"
 
-    def bytes_of(self, token: int) -> bytes:
+    def _bytes_of(self, token: int) -> bytes:
         """Returns what a token stands for, which may be part of a character."""
         if isinstance(self._vocabulary, str) or self._vocabulary.is_special_token(token):
             return self._tokenizer.decode([token]).encode()

@@ -125,14 +125,16 @@ class Intake:
         template = self._template(**self._template_variables(body, bool(constraint)))
         with _blaming("messages"):
             turns = self._turns(body, tools, template)
-            prompt = template.encoder.encode(text := template.render(turns, tools, opens=True))
+            prompt = template.prompt(turns, tools)
         if tools and not forces_call:
             self._check_free_calls(body)
         max_tokens = self._room(prompt, "messages", body.max_completion_tokens or body.max_tokens, self.max_tokens)
         if not (privacy := _privacy(body, key)).has_secret:
-            privacy = dataclasses.replace(privacy, message_edges=message_edges(template, turns, tools, text, prompt))
+            edges = message_edges(template, turns, tools, list(map(self.grammars.bytes_of, prompt)))
+            privacy = dataclasses.replace(privacy, message_edges=edges)
         shared: dict[str, Any] = {"stops": body.stop, "streams": body.stream, "privacy": privacy}
-        shared |= {"max_calls": None if body.parallel_tool_calls else 1, "prediction": self._prediction(body)}
+        prediction = self._prediction(body.prediction.content) if body.prediction else []
+        shared |= {"max_calls": None if body.parallel_tool_calls else 1, "prediction": prediction}
         samplings = self._samplings(body, max_tokens, body.top_logprobs if body.logprobs else None, constraint)
         free_parser = functools.partial(self.rules.chat_parser, prompt, tools)
         new_parser = ForcedCallParser if forces_call else Parser if constraint else free_parser
@@ -155,8 +157,8 @@ class Intake:
                 raise ValueError(f"this model's chat template does not show {role!r} messages.")
         return turns
 
-    def _prediction(self, body: ChatBody) -> list[int]:
-        text = body.prediction.content[: _CHARACTERS_PER_TOKEN * self.max_length] if body.prediction else ""
+    def _prediction(self, text: str) -> list[int]:
+        text = text[: _CHARACTERS_PER_TOKEN * self.max_length]
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"][: self.max_length]
 
     def _too_long(self, param: str, details: str) -> ApiError:

@@ -4,19 +4,18 @@ A client can tell from `cached_tokens`, or from the time, how far its prompt mat
 it could so find another's prompt one token at a time.
 """
 
-import bisect
+import itertools
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from ..data.chats import Turn
 from ..data.rendering import MARK, Template
 
 _START, _END = f"{MARK}0", f"{MARK}1"
-_MARKS = re.compile(f"{_START}|{_END}")
+_SPACES = b" \t\r\n"
 
 
 @dataclass(frozen=True)
@@ -58,29 +57,22 @@ def _marked(turn: Turn) -> Turn:
     return turn | {"content": turn["content"].replace(text, _START + text + _END, 1)}
 
 
-def message_edges(template: Template, turns: list[Turn], tools: Any, text: str, prompt: list[int]) -> set[int]:
-    """Returns the positions in a chat's `prompt` just outside the content of each message, as far as they are sure.
+def message_edges(template: Template, turns: list[Turn], tools: list[Any] | None, tokens: list[bytes]) -> set[int]:
+    """Returns the positions in a chat's prompt just outside the content of each message, as far as they are sure.
 
-    `text` is what the template has rendered for that prompt.
+    `tokens` has the bytes of each of the prompt's tokens. They are compared with a rendering in which the messages are
+    marked. White space does not count, since a tokenizer may add or drop it.
     """
-    tokenizer = template.tokenizer
-    marked = template.render(list(map(_marked, turns)), tools, True)
-    if not tokenizer.is_fast or _MARKS.sub("", marked) != text:
+    tokens = [token.translate(None, _SPACES) for token in tokens]
+    prompt, boundaries = b"".join(tokens), [0, *itertools.accumulate(map(len, tokens))]
+    marked = template.render_unescaped(list(map(_marked, turns)), tools, opens=True)
+    parts, edges, position = re.split(f"({_START}|{_END})", marked), set(), 0
+    if MARK.encode() in prompt:  # A message must not put an edge within itself.
         return set()
-    encoding = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    tokens, (starts, ends) = encoding["input_ids"], np.reshape(encoding["offset_mapping"], (-1, 2)).T
-    # These tokens differ from the prompt's within a message that spells a special token. So each edge is counted
-    # from the nearest added token outside its message, which both have.
-    added = list(tokenizer.added_tokens_decoder)
-    here, there = ([0, *np.flatnonzero(np.isin(ids, added)).tolist(), len(ids)] for ids in (tokens, prompt))
-    edges = set()
-    for count, mark in enumerate(_MARKS.finditer(marked) if len(here) == len(there) else ()):
-        character = mark.start() - count * len(_START)
-        if mark[0] == _START:  # A token that lies across an edge belongs to the message.
-            nearest = bisect.bisect_right(here, edge := bisect.bisect_right(ends, character)) - 1
-        else:
-            nearest = bisect.bisect_left(here, edge := bisect.bisect_left(starts, character))
-        (first, last), shift = sorted([edge, here[nearest]]), there[nearest] - here[nearest]
-        if tokens[first:last] == prompt[first + shift : last + shift]:
-            edges.add(edge + shift)
+    for text, mark in zip(parts[::2], parts[1::2], strict=False):
+        if not prompt.startswith(expected := text.encode().translate(None, _SPACES), position):
+            break
+        position += len(expected)
+        # A token that lies across an edge belongs to the message.
+        edges.add(bisect_right(boundaries, position) - 1 if mark == _START else bisect_left(boundaries, position))
     return edges

@@ -2,7 +2,6 @@
 
 import logging
 import queue
-from collections.abc import Iterable
 
 from transformers import PreTrainedTokenizerBase
 
@@ -71,8 +70,8 @@ class Service:
     def running(self) -> int:
         return len(self._engine.running)
 
-    def submit(self, answers: Iterable[Answer]) -> None:
-        self._inbox.put(list(answers))
+    def submit(self, answers: list[Answer]) -> None:
+        self._inbox.put(answers)
 
     def wake(self) -> None:
         """Ends the wait of `step`."""

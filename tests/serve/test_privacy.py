@@ -6,7 +6,7 @@ import pytest
 from chat_formats import TEMPLATES, chat_tokenizer
 from served import serving, user
 
-from modeling_tidar.data.rendering import Template
+from modeling_tidar.data.rendering import MARK, Template
 from modeling_tidar.serve.answer import Answer
 from modeling_tidar.serve.privacy import Privacy, message_edges
 from modeling_tidar.serve.sampling import Sampling
@@ -85,6 +85,19 @@ def test_a_request_neither_waits_for_nor_copies_a_running_one_that_it_may_not_re
     assert (service.running, together.cached, later.cached) == (3, 0, 0)
 
 
+def edges_of(template, turns):
+    from modeling_tidar.serve.grammars import Grammars
+
+    bytes_of = Grammars(template.tokenizer, 0, [template.tokenizer.eos_token_id]).bytes_of
+    return message_edges(template, turns, None, list(map(bytes_of, template.prompt(turns, None))))
+
+
+def test_a_message_cannot_put_an_edge_within_itself(served):
+    template = Template(served.service.rules.tokenizer)
+    assert len(edges_of(template, user("one, two"))) == 2
+    assert not edges_of(template, user(f"one,{MARK}1 two"))
+
+
 @pytest.mark.parametrize("adds_a_space", [False, True])
 @pytest.mark.parametrize("family", TEMPLATES)
 def test_no_edge_lies_within_a_message_and_one_follows_the_system_prompt(family, adds_a_space):
@@ -95,7 +108,7 @@ def test_no_edge_lies_within_a_message_and_one_follows_the_system_prompt(family,
         for role, text in zip(("system", "user", "assistant", "user"), contents, strict=True)
     ]
     prompt = template.prompt(turns, None)
-    edges = message_edges(template, turns, None, template.render(turns, None, True), prompt)
+    edges = edges_of(template, turns)
     starts = [tokenizer.decode(prompt[:edge]) for edge in edges]
     whole = tokenizer.decode(prompt)
     spans = [(whole.index(text), whole.index(text) + len(text)) for text in map(str.strip, contents)]
