@@ -58,7 +58,8 @@ class Grammars:
         self._tokenizer = tokenizer
         self._added = [json.dumps(token.content)[1:-1] for token in tokenizer.added_tokens_decoder.values()]
         # Two trials run at once, as each may take a core and its cap of memory. Requests with one schema share one.
-        self._trial = functools.lru_cache(maxsize=256)(functools.partial(ThreadPoolExecutor(2).submit, _run_trial))
+        pool = ThreadPoolExecutor(2)
+        self._trial = functools.lru_cache(maxsize=256)(lambda grammar: pool.submit(_run_trial, grammar))
         self.bytes_of = functools.cache(self._bytes_of)
         self._vocabulary: LLTokenizer | str
         try:
