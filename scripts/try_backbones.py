@@ -123,6 +123,7 @@ def faults(model: Any, stock: Any, ids: torch.Tensor, expected: Any) -> list[str
         *before, root = ids[0, : int(layout.anchors[0, -1]) + 1].tolist()
         runner = plain_runner(model._parts)
         (step,) = runner.run(Plan().add(runner.open(), Tree([Guess(root)], [-1], [0]), before))
+        assert step.mask_logits is not None
         pairs["block"] = step.mask_logits[0], block
     return [name for name, pair in pairs.items() if differ(*pair) or not pair[0].isfinite().all()]
 

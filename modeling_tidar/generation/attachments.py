@@ -74,7 +74,7 @@ def attachment_of(model: ModelParts) -> str | None:
         return "a hook on all modules"
     stock = model.backbone.stock
     packages = _LIBRARIES | {type(stock).__module__.partition(".")[0]}
-    is_quantized, kinds = hasattr(stock.config, "quantization_config"), {}
+    is_quantized, kinds = hasattr(stock.config, "quantization_config"), dict[type, None]()
     for name, module in [("the model", model.whole), *stock.named_modules(prefix="backbone")]:
         # A runner calls the decoder and the output layer, and so passes by these two and their hooks, such as FSDP's.
         hooking = frozenset({_OURS}) if module is model.whole or module is stock else _HOOKING_LIBRARIES

@@ -152,7 +152,7 @@ class PlainRunner(Runner):
 
     def _outputs(self, batch: Batch, hidden: Tensor) -> dict[int, RowOutput]:
         """Computes the logits of each row's tree and masks in one product, and returns the output of each row."""
-        size, pieces = self.limits.block_size, []
+        size, pieces = self.limits.block_size, list[Tensor]()
         for part, slots in zip(batch.rows, hidden, strict=True):
             pieces += slots[part.root : len(part.tokens)], slots[batch.tokens :][: len(part.anchors) * size]
         counts, wanted = list(map(len, pieces)), torch.cat(pieces)

@@ -27,7 +27,7 @@ def _bytes_of(tensor: Tensor) -> np.ndarray:
 def _digest(tensor: Tensor) -> int:
     import xxhash  # A model on a GPU has no copies, and runs without this package.
 
-    return xxhash.xxh3_64_intdigest(_bytes_of(tensor))
+    return xxhash.xxh3_64_intdigest(_bytes_of(tensor).data)
 
 
 class Watch:

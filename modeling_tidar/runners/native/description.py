@@ -55,7 +55,7 @@ class _Describer:
         norms = ["input_layernorm", "", "post_attention_layernorm", ""]
         if hasattr(layer, "pre_feedforward_layernorm"):
             norms[1:] = "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"
-        kinds = kinds_of(self.decoder.rotary_emb)
+        kinds = kinds_of(self.decoder.get_submodule("rotary_emb"))
         # Only Gemma 2 passes its cap on, and SDPA ignores it.
         is_capped = self.config.model_type == "gemma2" and attention_of(self.config) != "sdpa"
         return cpp.Layer(
