@@ -12,7 +12,7 @@ from transformers import AutoConfig, GPT2Config, PreTrainedConfig
 from .checks import MAX_LAYERS, check_choice, check_has_config, check_layers, check_number
 from .internals import attention_of
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MAX_RANK = 4096
 
 # Each size of the small model: its default, its largest value, and its other names.
@@ -86,6 +86,8 @@ class TiDARConfig(PreTrainedConfig):
         loss_vocabulary: In training, score masks against only this many likely tokens of a chunk, and its labels.
         backbone_fingerprint: A sample of a frozen backbone's weights. Converting and saving set it.
         backbone_source: The `name`, `revision` and `subfolder` of a frozen backbone. Converting sets it.
+        draft_model: The same of a smaller model that guesses, or the name "self" for a 4-bit copy. `drafter=` sets it.
+        untrained_sample: A sample of the drafter's first weights, by which to tell that it has never been trained.
         format_version: The version of the saved files. Loading converts older ones, so it is always the present one.
     """
 
@@ -118,6 +120,8 @@ class TiDARConfig(PreTrainedConfig):
         loss_vocabulary: int | None = None,
         backbone_fingerprint: list[float] | None = None,
         backbone_source: dict[str, str] | None = None,
+        draft_model: dict[str, str] | None = None,
+        untrained_sample: list[float] | None = None,
         format_version: int = FORMAT_VERSION,
         **kwargs: Any,
     ) -> None:
@@ -155,6 +159,8 @@ class TiDARConfig(PreTrainedConfig):
         self.loss_vocabulary = loss_vocabulary
         self.backbone_fingerprint = backbone_fingerprint
         self.backbone_source = backbone_source
+        self.draft_model = draft_model
+        self.untrained_sample = untrained_sample
         self.format_version = FORMAT_VERSION
         self._check()
         if training_mask == "full_context":
@@ -202,5 +208,5 @@ class TiDARConfig(PreTrainedConfig):
                 check_number("Each of slot_weights", weight, 0)
 
 
-_WRITTEN_BY_US = ("backbone_fingerprint", "backbone_source", "format_version")
+_WRITTEN_BY_US = ("backbone_fingerprint", "backbone_source", "draft_model", "untrained_sample", "format_version")
 SETTING_NAMES = tuple(name for name in TiDARConfig.__init__.__kwdefaults__ or () if name not in _WRITTEN_BY_US)

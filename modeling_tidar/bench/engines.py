@@ -27,9 +27,10 @@ WAYS: dict[str, tuple[str, dict[str, Any]]] = {
     "sampled": ("TiDAR, temperature 0.7", {"do_sample": True, "temperature": 0.7}),
     "plain": ("TiDAR, plain runner", {"runner": "plain"}),
     "prompt-lookup": ("stock generate, prompt lookup", {"prompt_lookup_num_tokens": 4, "max_matching_ngram_size": 3}),
+    "assisted": ("stock generate, assistant_model", {}),
     "compiled": ("stock generate, static cache, torch.compile", {}),
 }
-STOCK_WAYS = ("stock", "compiled", "prompt-lookup")
+STOCK_WAYS = ("stock", "compiled", "prompt-lookup", "assisted")
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,10 @@ def make_engine(
     _, options = WAYS[way]
     if way == "compiled":
         return _compiled_stock(model.backbone, sampling, length)
+    if way == "assisted":
+        if (assistant := getattr(model._runners.draft_model, "stock", None)) is None:
+            raise ValueError("--with assisted needs a smaller model as --drafter.")
+        options = {"assistant_model": assistant}
     if way in STOCK_WAYS:
         return functools.partial(generate_answers, model.backbone, sampling | options)
     return functools.partial(generate_answers, model, sampling | (drafting or {}) | options)

@@ -40,8 +40,8 @@ def _is_hub_id(name: str | None) -> bool:
     return bool(name and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) and not os.path.exists(name))
 
 
-def hide_local_paths(path: Path) -> dict[str, str] | None:
-    """Takes local paths out of a model's or an adapter's config. Returns a frozen backbone's source if that was one."""
+def hide_local_paths(path: Path) -> dict[str, dict[str, str]]:
+    """Takes local paths out of a model's or an adapter's config. Returns the settings that loading needs of those."""
     settings = json.loads(path.read_bytes())
     backbone = settings.get("text_config", {})
     name = backbone.get("_name_or_path", "")
@@ -53,9 +53,12 @@ def hide_local_paths(path: Path) -> dict[str, str] | None:
         backbone.pop("_name_or_path", None)
     if "base_model_name_or_path" in settings and not _is_hub_id(settings["base_model_name_or_path"]):
         settings["base_model_name_or_path"] = None
+    hidden = {"backbone_source": source} if is_local and source["name"] and settings.get("freeze_backbone") else {}
+    if os.path.isabs((settings.get("draft_model") or {}).get("name", "")):
+        hidden["draft_model"], settings["draft_model"] = settings["draft_model"], None
     path.unlink()  # It may be a link.
     path.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n", encoding="utf-8")
-    return source if is_local and source["name"] and settings.get("freeze_backbone") else None
+    return hidden
 
 
 def _is_blank(card: ModelCard) -> bool:

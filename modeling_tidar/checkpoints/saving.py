@@ -15,7 +15,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 # Trainer uploads no name that starts with an underscore.
-STAGING, SOURCE_FILE = "_unfinished-save", "_backbone_source.json"
+STAGING, SOURCE_FILE = "_unfinished-save", "_local_sources.json"
 MODEL_CLASS = "modeling_tidar.TiDARForCausalLM"
 _STAMP = "# Written by modeling-tidar. A later save replaces this file, unless it has changed. Checksum: "
 _SETTINGS = rf"(|generation_|adapter_)config\.json|model\.safetensors\.index.*\.json|{SOURCE_FILE}"

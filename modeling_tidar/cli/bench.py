@@ -24,10 +24,11 @@ from ..checks import check_number
 from ..data.prompts import encode_prompt, read_prompts
 from . import models
 
-_MORE_WAYS = [way for way in WAYS if way not in ("stock", "tidar")]
-_SINGLE_ROW = {"prompt-lookup", "llama.cpp"}
+_MORE_WAYS = [way for way in WAYS if way not in ("stock", "tidar", "assisted")]
+_SINGLE_ROW = {"prompt-lookup", "assisted", "llama.cpp"}
 _MEASURES = ("speed", "kl", "requests")
-_WITH_HELP = "more to time: " + ", ".join(f"{way} ({WAYS[way][0]})" for way in _MORE_WAYS) + ", all of those, llama.cpp"
+_WITH_HELP = "more to time: " + ", ".join(f"{way} ({WAYS[way][0]})" for way in _MORE_WAYS) + ", all of those, "
+_WITH_HELP += "llama.cpp, assisted (stock generate, with the smaller model of --drafter as assistant_model)"
 
 
 def add_to(commands: models.Commands) -> None:
@@ -45,7 +46,9 @@ def add_to(commands: models.Commands) -> None:
     add("--stock", type=int, metavar="N", help="time stock generate on only the first N of each category, or 0")
     add("--repeats", type=int, default=1, metavar="N", help="default: %(default)s")
     add("--batch-size", type=int, default=1, metavar="N", help="default: %(default)s")
-    add_list("--with", dest="ways", choices=[*_MORE_WAYS, "all", "llama.cpp"], metavar="ENGINE", help=_WITH_HELP)
+    add_list(
+        "--with", dest="ways", choices=[*_MORE_WAYS, "all", "llama.cpp", "assisted"], metavar="ENGINE", help=_WITH_HELP
+    )
     add_list("--precisions", choices=[*QUANTIZED, "bfloat16", "float32"], help="more, for TiDAR, off and llama.cpp")
     add_list("--gguf", metavar="FILE", help="time llama.cpp on these conversions of the backbone")
     add_list("--measure", choices=[*_MEASURES, "all"], help="default: speed; kl is from float32; requests: 8 at once")

@@ -51,7 +51,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> Callable[..., object
         help="a folder or Hub id: a TiDAR checkpoint, a drafter, or a stock model "
         "(default: %(default)s with its bundled drafter)",
     )
-    add_drafter_arguments(add, 'for a stock model: a folder, a Hub id or "bundled"')
+    add_drafter_arguments(
+        add, 'for a stock model: a drafter or a smaller model (folder or Hub id), "bundled" or "self"'
+    )
     add(
         "--strict-drafter",
         action=argparse.BooleanOptionalAction,
@@ -164,7 +166,8 @@ def load_model(args: argparse.Namespace, dtype: str | None = None) -> TiDARForCa
         drafter = args.drafter or ("bundled" if args.model in bundled_backbones() else None)
         if drafter is None:
             print(
-                f"{args.model} has no trained drafter, so it will gain less. See `tidar train-drafter`.",
+                f"{args.model} has no trained drafter, so it will gain less. Try --drafter self, a smaller relative "
+                "as --drafter, or `tidar train-drafter`.",
                 file=sys.stderr,
             )
         # Converting tries the backbone out, which would otherwise leave all of its original weights in memory.

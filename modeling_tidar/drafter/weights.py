@@ -157,7 +157,7 @@ class Drafter(nn.Module):
         self.mask_embeddings = nn.Embedding(config.block_size, embedding_width)
         self.updates = MaskLoRAs(backbone, config.drafter_rank)  # Saved files have the LoRAs under this name.
         self.head = PreviousTokenHead(width, embedding_width, config.head_reach) if config.previous_token_head else None
-        self._first_sample: list[float] | None = None
+        self._first_sample = config.untrained_sample
 
     @property
     def reach(self) -> int:
@@ -167,8 +167,10 @@ class Drafter(nn.Module):
         weight = self.mask_embeddings.weight
         return weight[-1, :16].bfloat16().tolist() if is_at_hand(weight) else None
 
-    def mark_untrained(self) -> None:
+    def mark_untrained(self) -> list[float] | None:
+        """Returns a sample of its weights, by which it knows from now on whether they have changed."""
         self._first_sample = self._sampled()
+        return self._first_sample
 
     @property
     def is_untrained(self) -> bool:

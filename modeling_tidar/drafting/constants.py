@@ -17,6 +17,18 @@ RECYCLED_AFTER_PAIR, RECYCLED_AFTER_TOKEN = 0.7, 0.5
 # The previous-token head chooses among about this many of each mask's likeliest tokens, not the whole vocabulary.
 SHORTLIST = 96
 
+# --- A draft model ---
+
+# It offers at most this many tokens, and leaves the other sources what is over this share of the probability.
+DRAFT_CANDIDATES, DRAFT_SHARE = 8, 0.97
+# The power that turns its probabilities into those of being picked, and how often its favourite is picked at first:
+# for a 4-bit copy of the model, and for a smaller model. That prior counts for `DRAFT_PRIOR_STEPS` guesses.
+COPY_SHARPNESS_AND_HITS, SMALL_SHARPNESS_AND_HITS, DRAFT_PRIOR_STEPS = (3.0, 0.9), (1.5, 0.75), 8.0
+# How often the other sources would guess a step's first token without it.
+DRAFT_HITS_ELSEWHERE = 0.3
+# It takes no step after a guess with a lower chance, even where time has no price, as under `drafting="tree"`.
+DRAFT_LEAST_CHANCE = 0.1
+
 # --- A row's record. Each pair is a prior, and how many steps' evidence it counts for. ---
 
 # In each step the record fades by this factor, so that a source which has failed gets another try.

@@ -20,7 +20,7 @@ from .source import Foresight, Outcome, Search, Source
 from .tree import Guess
 
 
-class _Ratio:
+class Ratio:
     """A ratio of two sums, which starts at `prior` and fades back to it. Fading lets a source get another try."""
 
     def __init__(self, prior: float, weight: float) -> None:
@@ -45,15 +45,22 @@ class Guesser:
     """
 
     def __init__(
-        self, text: list[int], options: Options, limits: Limits, new_block: NewBlock, foresight: Foresight
+        self,
+        text: list[int],
+        options: Options,
+        limits: Limits,
+        new_block: NewBlock,
+        foresight: Foresight,
+        draft: Source | None = None,
     ) -> None:
         self.masks, self._foresight = Masks(limits.block_size, limits.reach, new_block, foresight), foresight
         # Each source shares out the probability that those before it have left.
         self.sources: list[Source] = [Lookup(text), self.masks, Recycling(text)] if options.lookup else [self.masks]
-        self.block_hits, self.block_guesses = _Ratio(*PRIOR_BLOCK_HITS), _Ratio(*PRIOR_BLOCK_GUESSES)
-        self.head_hits = _Ratio(*PRIOR_HEAD_HITS) if limits.reach else _Ratio(0.0, 1.0)
+        self.sources[:0] = [draft] if draft else []
+        self.block_hits, self.block_guesses = Ratio(*PRIOR_BLOCK_HITS), Ratio(*PRIOR_BLOCK_GUESSES)
+        self.head_hits = Ratio(*PRIOR_HEAD_HITS) if limits.reach else Ratio(0.0, 1.0)
         # For each source, its hits over the hits that it has claimed.
-        self._trust = [_Ratio(*PRIOR_TRUST) for _ in self.sources]
+        self._trust = [Ratio(*PRIOR_TRUST) for _ in self.sources]
         self._from_masks = 0
 
     @property
@@ -65,7 +72,7 @@ class Guesser:
         """Hangs guesses below `root` and returns them, likeliest first."""
         trust = [ratio.value for ratio in self._trust]
         for source in self.sources:
-            source.search = search
+            source.search, source.seconds = search, 0.0
         guesses: list[Guess] = []
         level, forced = [root], self._foresight.forced(search.depth)
         for depth in range(search.depth):
@@ -96,7 +103,8 @@ class Guesser:
         for index, offer in enumerate(offers):
             if not offer:
                 continue
-            share, name = left * (LOOKUP_DISCOUNT if index == 0 and any(offers[1:]) else 1), self.sources[index].name
+            name = self.sources[index].name
+            share = left * (LOOKUP_DISCOUNT if name == Lookup.name and any(offers[index + 1 :]) else 1)
             left, weight = left - share * sum(offer.values()), trust[index]
             for token, chance in offer.items():
                 claim = share * chance

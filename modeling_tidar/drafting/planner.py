@@ -3,6 +3,7 @@
 These are pure functions, from guesses and costs to trees. They know no model and no runner.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -119,6 +120,19 @@ class Prices:
         """Returns what a token of this row counts for. The mean over the rows is 1."""
         return (self.pace / state.pace(self.bare)) ** self.fairness if self.costs and self.rows > 1 else 1.0
 
+    def draft_price(self, worth: float, seconds: float, depth: int) -> float:
+        """Returns what a guess at `depth` must earn, for a row of this `worth`, if it takes `seconds` to make.
+
+        Slots may cost in stairs, so its slot is priced at the least that one of the next few costs on average.
+        """
+        if self.costs is None:
+            return 0.0
+        steps = [
+            self.seconds(self.rows * size, self.cached * size, 0) for size in range(depth + 1, depth + 1 + PRICED_TREE)
+        ]
+        slot = min((later - steps[0]) / more for more, later in enumerate(steps[1:], 1)) / self.rows
+        return self.second * (seconds + slot) / worth
+
     def budget(self, options: Options) -> int:
         """Returns the most slots that a row may take. "auto" stays within the sizes that were measured."""
         most = min(options.slots, self.limits.slots)
@@ -154,7 +168,8 @@ def search_for(state: RowState, prices: Prices) -> Search:
         gain = RECYCLING_GAIN_BESIDE_BLOCKS if has_good_blocks else RECYCLING_GAIN
         recycles = hit * gain > prices.second * RECYCLING_SECONDS
     width = 1 if prices.limits.is_recurrent else max(LEAST_WIDTH, budget // SLOTS_PER_WIDTH)
-    return Search(min(state.depth, budget - 1), width, floor, without_masks, recycles)
+    draft_price = functools.partial(prices.draft_price, prices.worth(state)) if options.layout != "off" else None
+    return Search(min(state.depth, budget - 1), width, floor, without_masks, recycles, draft_price)
 
 
 def plan_trees(rows: Sequence[Candidates], prices: Prices) -> tuple[list[Tree], float]:

@@ -1,6 +1,7 @@
 """The interface of a source of guesses."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from .block import Noise
@@ -30,7 +31,8 @@ class Search:
     """How far to grow guesses: `depth` levels, each of the `width` likeliest with a chance of `floor` or more.
 
     `without_masks` is whether the previous-token head is worth its time where it has no mask to go by, and
-    `recycles` whether recycling is.
+    `recycles` whether recycling is. `draft_price` takes the seconds of a draft model's step and the depth of its guess,
+    and returns the tokens that the guess must be expected to earn. Without it a draft model gets no turn.
     """
 
     depth: int
@@ -38,6 +40,7 @@ class Search:
     floor: float = 0.0
     without_masks: bool = True
     recycles: bool = True
+    draft_price: Callable[[float, int], float] | None = None
 
 
 class Foresight:
@@ -59,11 +62,13 @@ class Source(ABC):
         name: What marks its guesses.
         reported_as: Their name in `draft_stats.sources`, if that is another.
         search: How far guesses are grown in this step.
+        seconds: What its offers have cost in this step, if the runner's table of costs does not hold that.
     """
 
     name: str
     reported_as: str | None = None
     search = Search(0)
+    seconds = 0.0
 
     @abstractmethod
     def offer(self, level: list[Guess], depth: int) -> list[dict[int, float]]:

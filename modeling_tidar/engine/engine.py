@@ -115,6 +115,7 @@ class Engine:
             root = Guess(row.tokens[row.computed + count - 1])
             candidates.append(Candidates(state, root, row.guesser.grow(root, search_for(state, prices))))
         trees, seconds = plan_trees(candidates, prices)
+        seconds += sum([source.seconds for _, row, _ in rows for source in row.guesser.sources])
         for (part, row, count), tree in zip(rows, trees, strict=True):
             row.add_to(plan, count, tree, part.request.sampler.params, part.request.options.beta)
         in_turn = iter(trees)

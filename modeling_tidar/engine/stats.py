@@ -14,8 +14,8 @@ class DraftStats:
         tokens: New tokens, over all rows.
         forwards: Forwards, the prompt's included.
         accepted_histogram: Item `n` counts the forwards in which a row accepted `n` guesses, and so got `n + 1` tokens.
-        sources: For each row and each of its new tokens: "mask", "lookup" or "forced" for an accepted guess,
-            otherwise "model". "lookup" is any source that `draft_lookup` switches on.
+        sources: For each row and each of its new tokens: "mask", "draft", "lookup" or "forced" for an accepted
+            guess, otherwise "model". "lookup" is any source that `draft_lookup` switches on.
         runner: The runner that computed the model, or "stock" where the call was left to Transformers' own decoding.
         reason: Why the call got "stock" or, without asking for it, "plain".
     """

@@ -2,8 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable
-from typing import Self
+from typing import Any
 
 import torch
 
@@ -34,7 +33,7 @@ class Runners:
         self.why_plain = _NEEDS_PACKAGE
         self._costs: dict[tuple[object, ...], Costs] = {}
 
-    def __reduce__(self) -> tuple[Callable[..., Self], tuple[str | None]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.weights,)
 
     def optimize(self, model: ModelParts, weights: str | None) -> None:

@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 from huggingface_hub import CommitInfo
 from huggingface_hub.errors import HfHubHTTPError
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import GenerationMixin, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from .. import modeling_tidar
@@ -32,7 +32,8 @@ from ..generation.batch import BatchGenerationMixin
 from ..internals import attention_of, mark_initialized
 from ..runners.probe import check_backbone
 from .attention import attend_by_products
-from .runners import TunedRunners
+from .draft_model import DraftModel, draft_model_in
+from .runners import ASSISTANT, TunedRunners
 
 # What the Auto classes add to a call. `trust_remote_code` stops here: it was not given for a model that a file names.
 _FROM_AUTO = ("_from_auto", "_commit_hash", "adapter_kwargs", "name_or_path", "trust_remote_code", "proxies")
@@ -85,9 +86,14 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
             return cls._from_drafter(source, kwargs)
         with contextlib.nullcontext() if source is None else loading(source, (GENERATION_CONFIG_NAME,), hub):
             loaded = super().from_pretrained(source, *args, **kwargs)
-        config = (loaded[0] if isinstance(loaded, tuple) else loaded).config
-        if (path := Path(str(source), hub.get("subfolder", ""), SOURCE_FILE)).is_file() and not config.backbone_source:
-            config.backbone_source = json.loads(path.read_bytes())
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        if (path := Path(str(source), hub.get("subfolder", ""), SOURCE_FILE)).is_file():
+            model.config.update(json.loads(path.read_bytes()))
+        if draft := model.config.draft_model:
+            try:
+                model._runners.draft_model = DraftModel.load(draft, model.dtype, **hub_options_in(kwargs))
+            except (OSError, ValueError) as error:
+                warnings.warn(f"Going on without the draft model {draft['name']!r}: {error}", stacklevel=2)
         return loaded
 
     @classmethod
@@ -123,7 +129,8 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
         Args:
             backbone: A Hub id, a folder, or a model, which is copied. Of a multimodal model it takes the language
                 model, and a PEFT adapter is merged into its base model.
-            drafter: A folder or Hub id that holds a drafter trained for this backbone, or "bundled".
+            drafter: Where guesses come from. A folder or Hub id holds a drafter trained for this backbone, or a smaller
+                causal LM with the same tokens. "bundled" is our drafter, and "self" a 4-bit copy of the backbone.
             drafter_revision: The branch, tag or commit of the drafter's repository.
             drafter_subfolder: The drafter's folder within that.
             strict_drafter: False also takes a drafter that was made for a backbone with other weights, such as the
@@ -137,10 +144,12 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
             raise ValueError(f"{name}={kwargs[name]!r} was given beside a backbone, which has its own sizes.")
         check_choice("strict_drafter", strict_drafter, (True, False))
         place = place_in({"revision": drafter_revision, "subfolder": drafter_subfolder})
-        if place and drafter in (None, "bundled"):
+        if place and drafter in (None, "bundled", "self"):
             raise ValueError(f"drafter_{min(place)} needs a Hub id or a folder as drafter, got {drafter!r}.")
         sizes = functools.partial(settings_of, backbone, kwargs)
-        saved = None if drafter is None else read_drafter(drafter, sizes, **place, **hub_options_in(kwargs))
+        hub = hub_options_in(kwargs)
+        draft = None if drafter is None else draft_model_in(drafter, **place, **hub)
+        saved = None if drafter is None or draft else read_drafter(drafter, sizes, **place, **hub)
         settings = settings if saved is None else saved.settings(settings)
         with warnings.catch_warnings(action="ignore"):
             TiDARConfig(**settings)  # Refuses a bad setting before the download.
@@ -162,16 +171,28 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
             with torch.no_grad():
                 ids = torch.arange(min(1024, config.vocab_size), device=stock.device)
                 model.drafter.mask_embeddings.weight += Backbone(stock).embed(ids).mean(0)
-            model.drafter.mark_untrained()
+            config.untrained_sample = model.drafter.mark_untrained()
         del saved  # The probe brings the backbone's weights into memory, which sets the peak.
         check_backbone(model._parts)
+        if draft:
+            model._runners.draft_model, config.draft_model = DraftModel.load(draft, stock.dtype, **hub), draft
+            model._runners.draft_model.check_fits(model.eval()._parts, source_of(backbone, kwargs), draft, **hub)
         return model.eval()
 
+    @functools.wraps(GenerationMixin.generate)
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        assistant = self._runners.assistant_for(self._parts, kwargs)
+        token = ASSISTANT.set(assistant)
+        try:
+            return super().generate(*args, **kwargs | ({"assistant_model": None} if assistant else {}))
+        finally:
+            ASSISTANT.reset(token)
+
     def _complete(self, staging: Path) -> None:
-        """Trainer uploads config.json as it is. So the folder of a backbone goes into a file that it leaves out."""
+        """Trainer uploads config.json as it is. So local folders go into a file that it leaves out."""
         super()._complete(staging)
-        if (staging / "config.json").exists() and (source := hide_local_paths(staging / "config.json")):
-            (staging / SOURCE_FILE).write_text(json.dumps(source), encoding="utf-8")
+        if (staging / "config.json").exists() and (sources := hide_local_paths(staging / "config.json")):
+            (staging / SOURCE_FILE).write_text(json.dumps(sources), encoding="utf-8")
 
     def save_pretrained(
         self, save_directory: str | os.PathLike[str], is_main_process: bool = True, *args: Any, **kwargs: Any

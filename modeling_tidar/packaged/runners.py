@@ -1,33 +1,60 @@
 """Chooses among the native, the compiled and the plain runner."""
 
 import warnings
-from typing import TYPE_CHECKING
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from transformers import PreTrainedModel
 
 from ..checks import check_choice
+from ..configuration_tidar import TiDARConfig
 from ..drafter.parts import ModelParts
 from ..drafting.costs import Costs
 from ..generation.runners import Runners
 from ..runners.interface import Runner
 from ..runners.native.obstacles import FAMILIES
 from ..runners.native.preparation import NativeRunners
+from .draft_model import DraftModel
 
 if TYPE_CHECKING:
     from ..runners.compiled.preparation import CompiledRunners
 
 WEIGHTS = ("int8", "int4")
+# The `assistant_model` of the call to `generate` that this thread is in.
+ASSISTANT: ContextVar[DraftModel | None] = ContextVar("assistant", default=None)
 _NOT_OPTIMIZED = "optimize_for_generation() has not been called"
 
 
 class TunedRunners(Runners):
     """The runners of one model, with what has been prepared for the tuned ones."""
 
-    def __init__(self, weights: str | None = None) -> None:
+    def __init__(self, weights: str | None = None, draft_model: DraftModel | None = None) -> None:
         super().__init__(weights)
         self._native = NativeRunners()
+        self.draft_model = draft_model
+        self._assistant: DraftModel | None = None  # The last `assistant_model`, prepared.
         self.compiled: CompiledRunners | None = None
         # None where the model was optimized for the native runner, which leaves compiling until it is asked for.
         self._why_not_compiled: str | None = _NOT_OPTIMIZED
         self.has_advised = False  # Whether the user has been told how to get a faster runner on an accelerator.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.weights, self.draft_model)
+
+    def assistant_for(self, model: ModelParts, arguments: dict[str, Any]) -> DraftModel | None:
+        """Returns the `assistant_model` among the arguments of `generate`, unless only stock decoding can use it."""
+        stock = arguments.get("assistant_model")
+        stock = getattr(stock, "backbone", None) if isinstance(getattr(stock, "config", None), TiDARConfig) else stock
+        if not isinstance(stock, PreTrainedModel) or stock.training or arguments.get("assistant_tokenizer"):
+            return None
+        if stock.config.get_text_config().vocab_size != model.backbone.config.vocab_size:
+            return None
+        if (assistant := self._assistant) is None or assistant.stock is not stock:
+            try:
+                assistant = self._assistant = DraftModel(stock)
+            except ValueError:
+                return None
+        return assistant
 
     def optimize(self, model: ModelParts, weights: str | None) -> None:
         """Prepares the native runner or else the compiled one, and warns if there is neither."""
@@ -50,9 +77,11 @@ class TunedRunners(Runners):
 
     def prepare(self, model: ModelParts) -> str:
         """Does the work that the first call would, and returns the name of the runner that "auto" means."""
-        name = self.new(model, "auto").name
-        self.costs(model, name)
-        return name
+        runner = self.new(model, "auto")
+        self.costs(model, runner.name)
+        if self.draft_model and runner.new_draft:
+            self.draft_model.prepare(model)
+        return runner.name
 
     def why_not_native(self, model: ModelParts) -> str | None:
         try:
@@ -62,6 +91,12 @@ class TunedRunners(Runners):
         return None
 
     def new(self, model: ModelParts, name: str) -> Runner:
+        runner = self._new(model, name)
+        if draft_model := ASSISTANT.get() or self.draft_model:
+            draft_model.attach(model, runner, self.weights)
+        return runner
+
+    def _new(self, model: ModelParts, name: str) -> Runner:
         if name in ("auto", "native"):
             try:
                 return self._native.new(model, self.weights)

@@ -1,11 +1,14 @@
 """The interface of a runner: what the engine needs of whatever computes the model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
 from ..drafting.block import NewBlock
 from ..drafting.plan import Limits, Plan, RowOutput
+from ..drafting.source import Foresight, Source
 
 
 class Runner(ABC):
@@ -17,11 +20,13 @@ class Runner(ABC):
         name: What `runner=` and `draft_stats.runner` call it.
         limits: The layouts and sizes that it takes.
         new_block: The fastest way to read guesses from the masks' states that it returns.
+        new_draft: If the model has a draft model, makes its source of guesses for this runner and a `Row`.
     """
 
     name: str
     limits: Limits
     new_block: NewBlock
+    new_draft: Callable[["Runner", Any, Foresight], Source] | None = None
 
     @abstractmethod
     def open(self, kv: list[Tensor] | None = None) -> int:
@@ -57,6 +62,14 @@ class Runner(ABC):
     @abstractmethod
     def copy(self, row: int, length: int) -> int:
         """Opens a row that starts with the first `length` tokens of another."""
+
+    def truncate(self, row: int, length: int) -> int:
+        """Shortens a row to its first `length` tokens. Returns its number, which may be a new one."""
+        if length == self.length(row):
+            return row
+        shorter = self.copy(row, length)
+        self.close(row)
+        return shorter
 
     @abstractmethod
     def park(self, row: int) -> int:

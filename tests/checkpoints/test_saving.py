@@ -250,7 +250,7 @@ def test_a_checkpoints_config_names_no_folder_and_its_drafter_still_finds_the_ba
     model = type(convert()).from_backbone(tmp_path / "private", freeze_backbone=True)
     model.save_pretrained(tmp_path / "run")
     assert [name for name, data in contents(tmp_path / "run").items() if str(tmp_path).encode() in data] == [
-        "_backbone_source.json"
+        "_local_sources.json"
     ]
     assert main(["export", str(tmp_path / "run"), str(tmp_path / "drafter"), "--drafter"]) == 0
     assert_holds(tmp_path / "drafter", model)

@@ -124,6 +124,19 @@ class NativeRunner(Runner):
         self._caches[twin], self._lengths[twin] = self._caches[row].prefix(length), length
         return twin
 
+    def truncate(self, row: int, length: int) -> int:
+        self._lengths[row] = length
+        return row
+
+    def share(self, other: "NativeRunner", row: int) -> int:
+        """Opens a row on the very KV cache of a row of `other`, whose model must be this one in another precision.
+
+        Its steps write only past the end of that row, where the other's next step writes again.
+        """
+        twin = next(self._numbers)
+        self._caches[twin], self._lengths[twin] = other._caches[row], other._lengths[row]
+        return twin
+
     def park(self, row: int) -> int:
         return self._caches[row].bytes()
 

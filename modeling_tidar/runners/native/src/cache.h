@@ -14,6 +14,12 @@ class Cache {
   explicit Cache(std::shared_ptr<const Model> model) : model_(std::move(model)), layers_(model_->layers.size()) {}
 
   const Model& model() const { return *model_; }
+  // Whether `other` lays its keys and values out in the same way, as a quantized copy of the model does.
+  bool fits(const Model& other) const {
+    return other.kernels == model_->kernels && other.layers.size() == layers_.size() &&
+           other.kv_heads == model_->kv_heads && other.head_width == model_->head_width &&
+           other.cache_format == model_->cache_format;
+  }
   int capacity() const { return capacity_; }
   size_t bytes() const { return layers_.size() * 2 * model_->kv_heads * strip_bytes(capacity_); }
   Entries entries(int layer, int head) const;

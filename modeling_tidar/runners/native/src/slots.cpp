@@ -9,7 +9,7 @@ namespace tidar {
 namespace {
 
 void check(const Model& model, const Part& part) {
-  require(part.cache && &part.cache->model() == &model, "A row belongs to another model.");
+  require(part.cache && part.cache->fits(model), "A row belongs to another model.");
   require(part.start >= 0 && part.start <= part.cache->capacity(), "A row starts outside its cache.");
   const int count = checked_size(part.tokens.size());
   require(count > 0 && part.parents.size() == part.tokens.size(), "A row needs tokens, and a parent for each.");

@@ -1,0 +1,113 @@
+"""Loads and prepares another network that guesses: a 4-bit copy of the model, or a smaller one with the same tokens."""
+
+import contextlib
+import functools
+import os
+import warnings
+from typing import Any, Self
+
+import torch
+from transformers import PreTrainedModel
+
+from ..backbone.adapter import Backbone
+from ..checkpoints.conversion import check_saved_config, load_backbone, source_of, tokenizer_of
+from ..checkpoints.downloads import find_file, place_in
+from ..configuration_tidar import TiDARConfig
+from ..drafter.parts import ModelParts
+from ..drafter.weights import Drafter
+from ..drafting.costs import Costs
+from ..drafting.source import Foresight, Source
+from ..engine.row import Row
+from ..runners.interface import Runner
+from ..runners.measure import measure_costs
+from ..runners.native import library
+from ..runners.native.obstacles import obstacle_in_call, obstacle_in_layers
+from ..runners.native.preparation import NativeRunners
+from ..runners.plain import PlainRunner
+from ..runners.probe import check_backbone
+from .draft_source import DraftSource
+
+_SELF = {"name": "self"}  # As `config.draft_model`, it stands for the 4-bit copy.
+
+
+class DraftModel:
+    """The smaller model `stock` or, without one, the copy. Raises `ValueError` for a model that cannot serve."""
+
+    def __init__(self, stock: PreTrainedModel | None = None) -> None:
+        self.stock, self._parts = stock, None
+        self._native = NativeRunners()
+        self._costs: dict[tuple[object, ...], Costs] = {}
+        if stock is not None:
+            if stock.config.is_encoder_decoder or (backbone := Backbone(stock)).is_recurrent:
+                raise ValueError("A draft model must be a causal LM without recurrent layers, which cannot go back.")
+            with torch.random.fork_rng([]):  # A runner needs a drafter, though this one never gets a slot.
+                no_masks = Drafter(backbone, TiDARConfig(block_size=1)).to(backbone.device, stock.dtype).eval()
+            self._parts = ModelParts(stock, backbone, no_masks)
+            check_backbone(self._parts)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.stock,)
+
+    @classmethod
+    def load(cls, source: dict[str, str], dtype: torch.dtype, **hub: Any) -> Self:
+        """Loads what `config.draft_model` names."""
+        options = {"dtype": dtype, "trust_remote_code": False, **place_in(source), **hub}
+        return cls(None if source == _SELF else load_backbone(source["name"], options).eval())
+
+    def check_fits(
+        self, model: ModelParts, its_source: dict[str, str] | None, source: dict[str, str], **hub: Any
+    ) -> None:
+        """Raises `ValueError` unless it can guess for `model`. A source is where either was loaded from."""
+        if self.stock is None:
+            if reason := obstacle_in_call(model) or obstacle_in_layers(model) or library.why_missing:
+                raise ValueError(f'drafter="self" needs the native runner, but {reason}.')
+            return
+        smaller, larger = sorted((_vocabulary_of(place, hub) for place in (source, its_source)), key=len)
+        sizes = self.stock.config.vocab_size, model.backbone.config.vocab_size
+        if not smaller.items() <= larger.items() or not (smaller or sizes[0] == sizes[1]):
+            how = "their tokenizers give other ids" if smaller else f"they have {sizes[0]} and {sizes[1]}"
+            raise ValueError(f"The draft model {source['name']!r} must have the model's tokens, but {how}.")
+
+    def attach(self, model: ModelParts, runner: Runner, weights: str | None) -> None:
+        """Has it guess for the rows of one of `model`'s runners, which computes with these `weights`."""
+        if self.stock is None and (runner.name != "native" or weights == "int4"):
+            why = "the model itself has 4-bit weights" if weights == "int4" else "it needs the native runner"
+            warnings.warn(f'The 4-bit copy of drafter="self" makes no guesses: {why}.', stacklevel=1)
+        else:
+            runner.new_draft = functools.partial(self._new_source, model)
+
+    def prepare(self, model: ModelParts) -> tuple[Runner, Costs]:
+        """Returns a runner of the draft model, and its costs. The first call quantizes and measures it."""
+        runner, device = self._new_runner(model), (self._parts or model).backbone.device
+        key = runner.name, device, torch.get_num_threads()
+        if key not in self._costs:
+            with (self._parts or model).in_eval_mode():
+                self._costs[key] = measure_costs(functools.partial(self._new_runner, model), device, 5, 0.5)
+        return runner, self._costs[key]
+
+    def _new_runner(self, model: ModelParts) -> Runner:
+        if self._parts is None:
+            return self._native.new(model, "int4")
+        with contextlib.suppress(NotImplementedError):
+            return self._native.new(self._parts, "int8")  # That halves its time, and hardly changes a guess.
+        return PlainRunner(self._parts)
+
+    def _new_source(self, model: ModelParts, verifier: Runner, row: Row, foresight: Foresight) -> Source:
+        return DraftSource(*self.prepare(model), verifier, self.stock is None, row, foresight)
+
+
+def draft_model_in(drafter: str | os.PathLike[str], **hub: Any) -> dict[str, str] | None:
+    """Returns `config.draft_model` for the argument `drafter`, or None if that names trained masks or nothing."""
+    if drafter in ("self", "bundled"):
+        return dict(_SELF) if drafter == "self" else None
+    is_stock = check_saved_config(drafter, **hub).get("model_type") not in (None, TiDARConfig.model_type)
+    return source_of(drafter, hub) if is_stock else None
+
+
+def _vocabulary_of(source: dict[str, str] | None, hub: dict[str, Any]) -> dict[str, int]:
+    """Returns the ids of a model's ordinary tokens, or none if it has no tokenizer. Relatives differ in added ones."""
+    if source is None or not find_file(source["name"], "tokenizer_config.json", **place_in(source), **hub):
+        return {}
+    tokenizer = tokenizer_of(source["name"], place_in(source) | hub)
+    added = tokenizer.added_tokens_decoder
+    return {text: index for text, index in tokenizer.get_vocab().items() if index not in added}
