@@ -97,6 +97,9 @@ def test_requests_that_join_and_abort_at_random_get_their_own_tokens_and_leave_n
 
     alive = [weakref.ref(request) for request in expected]
     del expected, aborted, request
+    if engine.runner.name == "compiled":  # Its pages outlive its rows.
+        assert not engine.runner.cache.pages
+        engine.runner.cache.clear(frees=True)
     assert tensor_bytes() <= before
     assert not any(reference() for reference in alive)
 

@@ -123,6 +123,7 @@ def test_the_hooks_of_libraries_keep_drafting(guesser, name):
 
 
 def test_the_autocast_that_mixed_precision_leaves_keeps_drafting_and_applies(guesser, monkeypatch):
+    AcceleratorState._reset_state(reset_partial_state=True)  # An earlier Trainer has set it.
     try:
         model = Accelerator(mixed_precision="bf16", cpu=True).prepare(copy.deepcopy(guesser))
     finally:

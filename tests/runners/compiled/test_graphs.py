@@ -173,10 +173,10 @@ def test_a_float32_drafter_is_cast_in_no_step_and_its_changes_are_seen(guessers,
 
 @torch.no_grad()
 def test_loras_on_another_device_than_their_layers_are_copied_once():
-    running = _Forward(updates=[LoRA(torch.ones(2, 3), torch.ones(4, 2), [4])])
+    running = _Forward(loras=[LoRA(torch.ones(2, 3), torch.ones(4, 2), [4])])
     hidden = torch.empty(5, 3, device="meta")
-    moved = running.update(0, hidden)
-    assert moved.down.is_meta and moved(hidden)[0].shape == (5, 4) and running.update(0, hidden) is moved
+    moved = running.lora(0, hidden)
+    assert moved.down.is_meta and moved(hidden)[0].shape == (5, 4) and running.lora(0, hidden) is moved
 
 
 def test_the_stand_in_fails_for_a_tensor_that_has_moved(gpu):

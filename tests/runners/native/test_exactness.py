@@ -113,7 +113,7 @@ def test_float32_weights_that_fit_are_read_as_bfloat16_and_computed_in_float32(g
 
 def test_an_update_saved_in_another_order_of_layers_goes_to_the_right_ones():
     model, prompt = convert(drafter_rank=8), noise(1, 6)
-    model.drafter.updates.match_names({"layers-0-self_attn-v_proj,q_proj,k_proj-up"})
+    model.drafter.updates.renames({"updates.layers-0-self_attn-v_proj,q_proj,k_proj-up"})
     assert model.drafter.updates.groups[0][0].endswith("v_proj")
     found, expected = (logits_of(model, prompt, beta=0.5, runner=name) for name in ("native", "plain"))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
