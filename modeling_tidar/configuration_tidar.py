@@ -77,7 +77,9 @@ class TiDARConfig(PreTrainedConfig):
             otherwise 0.
         previous_token_head: Correct each mask given the tokens guessed before it. On with a frozen backbone.
         head_reach: How many tokens that head guesses past a block's last mask, or without a block, up to 8. Above 0
-            it also reads the AR side's last hidden state.
+            it also reads the AR side's last hidden state, so with `block_size=1` it guesses alone.
+        head_width: The width of that head's hidden layer. By default, twice the model's.
+        draft_vocabulary: The drafter guesses only ids below this, which are the common tokens, and so needs less time.
         distillation: The share of a mask's target that is the AR distribution, the rest being its label. 0.6 with a
             frozen backbone, otherwise 0.
         num_anchors: Hang this many blocks on random labels of each training row, in place of the fixed grid.
@@ -113,6 +115,8 @@ class TiDARConfig(PreTrainedConfig):
         drafter_rank: int | None = None,
         previous_token_head: bool | None = None,
         head_reach: int = 0,
+        head_width: int | None = None,
+        draft_vocabulary: int | None = None,
         distillation: float | None = None,
         num_anchors: int | None = None,
         slot_weights: list[float] | None = None,
@@ -152,6 +156,8 @@ class TiDARConfig(PreTrainedConfig):
         self.drafter_rank = (32 if freeze_backbone else 0) if drafter_rank is None else drafter_rank
         self.previous_token_head = freeze_backbone if previous_token_head is None else previous_token_head
         self.head_reach = head_reach
+        self.head_width = head_width
+        self.draft_vocabulary = draft_vocabulary
         self.distillation = (0.6 if freeze_backbone else 0.0) if distillation is None else distillation
         self.num_anchors = num_anchors
         self.slot_weights = slot_weights
@@ -193,9 +199,10 @@ class TiDARConfig(PreTrainedConfig):
         check_number("distillation", self.distillation, 0, 1)
         for name in ("freeze_backbone", "previous_token_head"):
             check_choice(name, getattr(self, name), (True, False))
-        for name in ("d_input", "num_anchors", "loss_chunk_size", "loss_vocabulary"):
+        for name in ("d_input", "head_width", "draft_vocabulary", "num_anchors", "loss_chunk_size", "loss_vocabulary"):
             if getattr(self, name) is not None:
-                check_number(name, getattr(self, name), 1, 2**20 if name == "d_input" else math.inf, whole=True)
+                most = {"d_input": 2**20, "head_width": 2**16}.get(name, math.inf)
+                check_number(name, getattr(self, name), 1, most, whole=True)
         check_number("head_reach", self.head_reach, 0, 8, whole=True)
         if self.head_reach and not self.previous_token_head:
             raise ValueError(f"head_reach={self.head_reach} needs previous_token_head=True.")

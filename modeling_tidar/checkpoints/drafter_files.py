@@ -27,7 +27,7 @@ from .saving import replacing
 
 DRAFTER_SUBFOLDER = "drafter"  # Where a stock model keeps its drafter, for vLLM.
 _SCALE = ".scale"
-_SHAPE = ("block_size", "drafter_rank", "previous_token_head")  # They decide which weights a drafter has.
+_SHAPE = ("block_size", "drafter_rank", "previous_token_head", "head_width")  # They decide a drafter's weights.
 _SIZES = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads")
 
 

@@ -11,10 +11,12 @@ from typing import Any
 import torch
 
 from ..bench.verdict import verdict
+from ..checkpoints.downloads import place_in
 from ..checks import check_number
 from ..configuration_tidar import TiDARConfig
 from ..packaged.model import TiDARForCausalLM
 from ..training.drafter_job import train_drafter
+from ..training.drafter_needs import KINDS
 from ..training.drafter_plan import Job
 from .models import Commands, add_drafter_arguments, backbone_of, place_of, read_config
 
@@ -37,6 +39,11 @@ def add_to(commands: Commands) -> None:
     add("--minutes", type=float, default=30, metavar="N", help="for the whole job; default: %(default)s")
     add("--output", metavar="FOLDER", help="default: the model's name, with -drafter")
     add_drafter_arguments(add, 'one to go on from, also of a relative of the model: a folder, a Hub id or "bundled"')
+    add(
+        "--kind",
+        choices=KINDS,
+        help="masks, or the previous-token head alone; default: the head on a CPU from 1B parameters on",
+    )
     add("--int8", action="store_true", help="store the drafter in 8 bits")
     parser.set_defaults(run=run)
 
@@ -60,7 +67,9 @@ def run(args: argparse.Namespace) -> None:
     asked = {"the model": args.model, "--minutes": args.minutes, "--drafter": args.drafter}
     torch.set_flush_denormal(True)  # A softmax is full of denormal numbers, which CPUs multiply slowly.
     for_verdict = min(90, 4 * args.minutes)
-    job = Job(_chosen(args), args.prompts, folder, args.int8, asked, start, 60 * args.minutes - for_verdict)
+    chosen, seconds = _chosen(args), 60 * args.minutes - for_verdict
+    config = read_config(chosen["backbone"], **place_in(chosen)).get_text_config()
+    job = Job(chosen, config, args.kind, args.prompts, folder, args.int8, asked, start, seconds)
     if (held_out := train_drafter(job)) is None:
         return
     print(f"Saved the drafter in {folder}", flush=True)

@@ -7,10 +7,10 @@ from .rendering import Template
 from .tables import cell_of, in_row, open_table, text_of
 
 
-def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str, chat: bool = True) -> list[int]:
-    """Returns the prompt as a user's turn, or as plain text where there is no chat template."""
+def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str, chat: bool = True, **variables: bool) -> list[int]:
+    """Returns the prompt as a user's turn, or as plain text where there is no chat template to get the `variables`."""
     if chat and tokenizer.chat_template:
-        return Template(tokenizer).prompt([{"role": "user", "content": prompt}], None)
+        return Template(tokenizer, **variables).prompt([{"role": "user", "content": prompt}], None)
     return tokenizer(prompt, verbose=False)["input_ids"]
 
 

@@ -118,11 +118,11 @@ class PreviousTokenHead(nn.Module):
     tokens past the last mask, or without a block. Zeros then stand for the mask's state.
     """
 
-    def __init__(self, width: int, embedding_width: int, reach: int) -> None:
+    def __init__(self, width: int, embedding_width: int, config: TiDARConfig) -> None:
         super().__init__()
-        self.reach = reach
-        self.mix = nn.Parameter(torch.empty(2 * width, 2 * width + embedding_width))
-        self.out = nn.Parameter(torch.empty(width, 2 * width))
+        self.reach, inner = config.head_reach, config.head_width or 2 * width
+        self.mix = nn.Parameter(torch.empty(inner, 2 * width + embedding_width))
+        self.out = nn.Parameter(torch.empty(width, inner))
 
     def reset_parameters(self) -> None:
         initialization.normal_(self.mix, std=self.mix.shape[1] ** -0.5)
@@ -153,10 +153,10 @@ class Drafter(nn.Module):
     def __init__(self, backbone: Backbone, config: TiDARConfig) -> None:
         super().__init__()
         width, embedding_width = backbone.output_layer.in_features, backbone.embeddings.embedding_dim
-        self.block_size = config.block_size
+        self.block_size, self.vocabulary = config.block_size, config.draft_vocabulary
         self.mask_embeddings = nn.Embedding(config.block_size, embedding_width)
         self.updates = MaskLoRAs(backbone, config.drafter_rank)  # Saved files have the LoRAs under this name.
-        self.head = PreviousTokenHead(width, embedding_width, config.head_reach) if config.previous_token_head else None
+        self.head = PreviousTokenHead(width, embedding_width, config) if config.previous_token_head else None
         self._first_sample = config.untrained_sample
 
     @property

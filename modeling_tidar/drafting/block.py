@@ -58,11 +58,13 @@ class BlockLayers:
     Attributes:
         embed: From tokens to their embeddings.
         output_head: From hidden states to logits.
+        guessable: The ids that the drafter may guess.
     """
 
     def __init__(self, model: ModelParts, output_head: OutputHead | None = None) -> None:
         self.embed, self.output_head = model.backbone.embeddings, output_head or model.backbone.head()
         self._head, self._dtype = model.drafter.head, model.backbone.stock.dtype
+        self.guessable = slice(model.drafter.vocabulary)
 
     @functools.cached_property
     def correct(self) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:
@@ -88,7 +90,7 @@ def top_offers(logits: Tensor, width: int, noise: Noise | None, ids: Tensor | No
     """Returns the `width` likeliest tokens of each line of `logits`. `ids` are the tokens of its columns."""
     if noise:
         uniforms = torch.as_tensor(noise.uniforms)
-        uniforms = uniforms if ids is None else uniforms[ids.to(uniforms.device)]
+        uniforms = uniforms[: logits.shape[1]] if ids is None else uniforms[ids.to(uniforms.device)]
         logits = logits.to(uniforms.device) - noise.weight * uniforms.neg().log1p().neg().log()
     chances, top = logits.float().softmax(-1).topk(min(width, logits.shape[1]))
     tokens = top if ids is None else ids[top]
@@ -100,7 +102,7 @@ class TensorBlock(Block):
 
     def __init__(self, layers: BlockLayers, states: Tensor, logits: Tensor | None) -> None:
         self._layers, self._states = layers, states.clone()
-        self._logits = layers.output_head(states) if logits is None else logits.clone()
+        self._logits = (layers.output_head(states) if logits is None else logits)[:, layers.guessable].clone()
         self._start: Tensor | None = None
         # The mask that the last offers were for, and the head's corrected state there for each branch.
         self._mask, self._branches = 0, self._states[:1]
@@ -112,7 +114,7 @@ class TensorBlock(Block):
     def offer(
         self, known: list[int], parents: list[int], tokens: list[int], width: int, noise: Noise | None
     ) -> list[dict[int, float]]:
-        output_head = self._layers.output_head
+        output_head, guessable = self._layers.output_head, self._layers.guessable
         if self._layers.correct is None:
             self._mask = len(known) or self._mask + 1
             return top_offers(self._logits[self._mask : self._mask + 1], width, noise) * len(tokens)
@@ -124,10 +126,10 @@ class TensorBlock(Block):
                 self._extend([0], [token])
         self._extend(parents, tokens)
         if self._mask >= len(self._states):
-            return top_offers(output_head(self._branches), width, noise)
+            return top_offers(output_head(self._branches)[:, guessable], width, noise)
         if known:
             # The masks have not seen the root, and so may not think of what follows it.
-            after_root = [] if self._start is None else [output_head(self._branches)]
+            after_root = [] if self._start is None else [output_head(self._branches)[:, guessable]]
             self._ids = _shortlist(torch.cat([*after_root, self._logits[len(known) :]]).float())
             self._shortlist_head = output_head.restricted(self._ids, torch.float32)
         return top_offers(self._shortlist_head(self._branches), width, noise, self._ids)

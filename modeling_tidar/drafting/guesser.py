@@ -9,7 +9,6 @@ from .constants import (
     PRIOR_HEAD_HITS,
     PRIOR_TRUST,
     RECORD_FADING,
-    RECYCLED_TOKENS,
 )
 from .lookup import Lookup
 from .masks import Masks
@@ -62,11 +61,6 @@ class Guesser:
         # For each source, its hits over the hits that it has claimed.
         self._trust = [Ratio(*PRIOR_TRUST) for _ in self.sources]
         self._from_masks = 0
-
-    @property
-    def likely_needed(self) -> int:
-        """How many of the likeliest tokens after each token it wants from the step that it has just grown for."""
-        return RECYCLED_TOKENS if isinstance(last := self.sources[-1], Recycling) and last.search.recycles else 0
 
     def grow(self, root: Guess, search: Search) -> list[Guess]:
         """Hangs guesses below `root` and returns them, likeliest first."""

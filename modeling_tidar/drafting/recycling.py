@@ -23,6 +23,10 @@ class Recycling(Source):
         self._after_new_token: defaultdict[int, float] = defaultdict(float)
         self._for_new_token: dict[int, float] | None = None
 
+    @property
+    def likely_needed(self) -> int:
+        return RECYCLED_TOKENS * self.search.recycles
+
     def offer(self, level: list[Guess], depth: int) -> list[dict[int, float]]:
         if not self.search.recycles:
             return [{}] * len(level)

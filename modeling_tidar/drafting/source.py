@@ -70,6 +70,11 @@ class Source(ABC):
     search = Search(0)
     seconds = 0.0
 
+    @property
+    def likely_needed(self) -> int:
+        """How many of the likeliest tokens after each token it wants from the step that it has just offered for."""
+        return 0
+
     @abstractmethod
     def offer(self, level: list[Guess], depth: int) -> list[dict[int, float]]:
         """Returns, for each guess in `level`, the tokens that may follow it, with their probabilities.

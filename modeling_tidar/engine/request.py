@@ -78,7 +78,7 @@ class Request:
         for row in self.rows:
             # Beside embeddings, ids can be placeholders, which lookup must not offer.
             text = [token for token in row.prompt.text if 0 <= token < limits.vocabulary]
-            draft = runner.new_draft(runner, row, foresight) if runner.new_draft else None
+            draft = runner.new_source(runner, row, foresight) if runner.new_source else None
             row.guesser = Guesser(text, self.options, limits, runner.new_block, foresight, draft)
 
     def advance(

@@ -88,7 +88,8 @@ class Row:
         """Puts the first `count` pending tokens into a plan. The last of them is the root of `tree`."""
         first, given = self.computed, self.prompt.tokens
         embeds = given[first : first + count] if isinstance(given, Tensor) and first < len(given) else None
-        before_root, likely = self.tokens[first : first + count - 1], self.guesser.likely_needed
+        before_root = self.tokens[first : first + count - 1]
+        likely = max([source.likely_needed for source in self.guesser.sources])
         plan.add(self.number, tree, before_root, embeds, params, likely, needs_mask_logits=beta < 1)
 
     def advance(self, outcome: Outcome, seconds: float) -> None:

@@ -30,6 +30,7 @@ from ..engine.engine import Engine
 from ..engine.request import Request
 from ..engine.row import Prompt
 from ..engine.sampler import Sampler
+from ..engine.shared_starts import SharedStarts
 from ..engine.stats import DraftStats
 from ..internals import processors_for
 from .attachments import attachment_of
@@ -188,7 +189,8 @@ class BatchGenerationMixin(TiDARGenerationMixin):
         max_prefill = min(filter(None, [batching.max_batch_tokens or MAX_PREFILL, config.prefill_chunk_size]))
         with model.in_eval_mode():  # Transformers' own call switches dropout off too.
             runner = self._runners.new(model, runner_name)
-            engine = Engine(runner, self._costs(runner, options), max_rows, max_prefill)
+            starts = SharedStarts(runner) if batching.allow_block_sharing else None
+            engine = Engine(runner, self._costs(runner, options), max_rows, max_prefill, prefix_cache=starts)
             results = _new_results(prompts, config.num_return_sequences or 1, record_timestamps)
             _finish(engine, _requests_for(model, results, config, options, batching), progress_bar)
         return {result.request_id: result for result in results}

@@ -7,7 +7,7 @@ from ..drafter.weights import PreviousTokenHead
 from .blocks import IGNORE, Targets
 
 # A guess counts only if those before it were right. Each level of a line weighs this much beside the one before.
-_SURVIVAL = 0.7
+SURVIVAL = 0.7
 # How often a line starts without a block. It starts at a fresh block's second mask half the time, and so on.
 _WITHOUT_BLOCK = 0.25
 # The share of the loss for the masks by themselves, from which generation shortlists tokens.
@@ -63,7 +63,7 @@ def follow_lines(
         states.append(state)
         covered.append(at)
         weights.append(weight)
-        weight = weight * _SURVIVAL
+        weight = weight * SURVIVAL
     stays = slice(0, None, 4)
     states.append(masks[:, stays].flatten(1, 2))
     covered.append(targets.covered[:, stays].flatten(1))

@@ -20,8 +20,7 @@ from ..drafting.source import Foresight, Source
 from ..engine.row import Row
 from ..runners.interface import Runner
 from ..runners.measure import measure_costs
-from ..runners.native import library
-from ..runners.native.obstacles import obstacle_in_call, obstacle_in_layers
+from ..runners.native.obstacles import known_obstacle
 from ..runners.native.preparation import NativeRunners
 from ..runners.plain import PlainRunner
 from ..runners.probe import check_backbone
@@ -59,7 +58,7 @@ class DraftModel:
     ) -> None:
         """Raises `ValueError` unless it can guess for `model`. A source is where either was loaded from."""
         if self.stock is None:
-            if reason := obstacle_in_call(model) or obstacle_in_layers(model) or library.why_missing:
+            if reason := known_obstacle(model):
                 raise ValueError(f'drafter="self" needs the native runner, but {reason}.')
             return
         smaller, larger = sorted((_vocabulary_of(place, hub) for place in (source, its_source)), key=len)
@@ -74,7 +73,7 @@ class DraftModel:
             why = "the model itself has 4-bit weights" if weights == "int4" else "it needs the native runner"
             warnings.warn(f'The 4-bit copy of drafter="self" makes no guesses: {why}.', stacklevel=1)
         else:
-            runner.new_draft = functools.partial(self._new_source, model)
+            runner.new_source = functools.partial(self._new_source, model)
 
     def prepare(self, model: ModelParts) -> tuple[Runner, Costs]:
         """Returns a runner of the draft model, and its costs. The first call quantizes and measures it."""

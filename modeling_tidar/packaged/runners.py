@@ -79,7 +79,7 @@ class TunedRunners(Runners):
         """Does the work that the first call would, and returns the name of the runner that "auto" means."""
         runner = self.new(model, "auto")
         self.costs(model, runner.name)
-        if self.draft_model and runner.new_draft:
+        if self.draft_model and runner.new_source:
             self.draft_model.prepare(model)
         return runner.name
 

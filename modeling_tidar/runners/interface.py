@@ -20,13 +20,13 @@ class Runner(ABC):
         name: What `runner=` and `draft_stats.runner` call it.
         limits: The layouts and sizes that it takes.
         new_block: The fastest way to read guesses from the masks' states that it returns.
-        new_draft: If the model has a draft model, makes its source of guesses for this runner and a `Row`.
+        new_source: If set, makes one more source for a `Row` of this runner, such as a draft model's.
     """
 
     name: str
     limits: Limits
     new_block: NewBlock
-    new_draft: Callable[["Runner", Any, Foresight], Source] | None = None
+    new_source: Callable[["Runner", Any, Foresight], Source] | None = None
 
     @abstractmethod
     def open(self, kv: list[Tensor] | None = None) -> int:

@@ -31,13 +31,13 @@ class _Stopwatch:
 
     def __call__(self, tokens: int, blocks: int = 0) -> float:
         """Returns the seconds for a root with `tokens - 1` guesses. If it has a block, it then grows guesses."""
-        block_size = self.runner.limits.block_size
-        parents = list(range(tokens - 1)) if self.runner.limits.is_recurrent else [0] * (tokens - 1)
+        limits = self.runner.limits
+        parents = list(range(tokens - 1)) if limits.is_recurrent else [0] * (tokens - 1)
         tree = Tree([Guess(0) for _ in range(tokens)], [-1, *parents], [0] * blocks)
         plan = Plan()
         for row in self.rows:
             plan.add(row, tree, params=SamplingParams())
-        if self.runner.limits.shape and (tokens, blocks) not in self._warm:
+        if limits.shape and (tokens, blocks) not in self._warm:
             self._warm.add((tokens, blocks))
             self.runner.run(plan)  # It captures the shape.
         start = time.perf_counter()
@@ -46,9 +46,9 @@ class _Stopwatch:
             output.logits[0, 0].item()  # Waits for an accelerator.
         end = time.perf_counter()
         if blocks:
-            guesser = Guesser([0], NO_GUESSES, self.runner.limits, self.runner.new_block, Foresight())
+            guesser = Guesser([0], NO_GUESSES, limits, self.runner.new_block, Foresight())
             guesser.advance(Outcome(tree, output, [0], [0]))
-            guesser.grow(Guess(0), Search(min(block_size - 1, 4), 4))
+            guesser.grow(Guess(0), Search(min(limits.block_size - 1 + limits.reach, 4), 4))
             self.guessing = min(self.guessing, time.perf_counter() - end)
         return end - start
 

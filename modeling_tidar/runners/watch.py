@@ -24,7 +24,7 @@ def _bytes_of(tensor: Tensor) -> np.ndarray:
     return np.from_dlpack(in_memory_order.reshape(-1, 1).view(torch.uint8))
 
 
-def _digest(tensor: Tensor) -> int:
+def digest(tensor: Tensor) -> int:
     import xxhash  # A model on a GPU has no copies, and runs without this package.
 
     return xxhash.xxh3_64_intdigest(_bytes_of(tensor).data)
@@ -80,4 +80,4 @@ class Watch:
         return [(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) for tensor in self._tensors]
 
     def _current_contents(self) -> list[object]:
-        return [*map(_digest, self._hashed), *map(edits_of, self._sampled), *map(np.ndarray.tobytes, self._samples)]
+        return [*map(digest, self._hashed), *map(edits_of, self._sampled), *map(np.ndarray.tobytes, self._samples)]

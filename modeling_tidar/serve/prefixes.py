@@ -7,12 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..engine.request import Request
+from ..engine.shared_starts import WORTH_WAITING
 from ..runners.interface import Runner
 from .answer import Answer
 from .privacy import Privacy
-
-# A request waits for another to prefill their common start, if that saves it this many tokens.
-_WORTH_WAITING = 32
 
 
 @dataclass
@@ -71,7 +69,7 @@ class Prefixes:
             match = min(text.match(other), len(tokens) - 1)  # The last token must run, for its logits.
             length, row = max((length, row), (self._usable(match, computed), number))
             coming = coming if number in self._parked or self._runner.limits.is_recurrent else max(coming, match)
-        if coming >= length + _WORTH_WAITING:
+        if coming >= length + WORTH_WAITING:
             return None
         if length and row in self._parked:
             self._parked[row] = self._parked.pop(row)

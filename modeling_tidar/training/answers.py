@@ -9,7 +9,7 @@ from pathlib import Path
 import datasets
 import torch
 from tqdm.auto import tqdm
-from transformers import ContinuousBatchingConfig
+from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from ..data.batches import stops_of
 from ..packaged.model import TiDARForCausalLM
@@ -44,12 +44,17 @@ def batch_size_on(device: torch.device) -> int:
     return 64 if device.type == "cpu" else 256
 
 
-def answer(model: TiDARForCausalLM, prompts: list[list[int]], max_new_tokens: int, batch_size: int) -> list[list[int]]:
-    """Returns a greedy answer for each prompt."""
+def greedy_config(model: TiDARForCausalLM, max_new_tokens: int) -> GenerationConfig:
     config = copy.deepcopy(model.generation_config)
     # In a large batch no slot is free, so guesses would not pay.
     vars(config).update(do_sample=False, num_beams=1, num_return_sequences=1, drafting="off", draft_lookup=False)
     config.max_new_tokens, config.eos_token_id = max_new_tokens, sorted(stops_of(model)) or -1
+    return config
+
+
+def answer(model: TiDARForCausalLM, prompts: list[list[int]], max_new_tokens: int, batch_size: int) -> list[list[int]]:
+    """Returns a greedy answer for each prompt."""
+    config = greedy_config(model, max_new_tokens)
     results = model.generate_batch(prompts, config, ContinuousBatchingConfig(max_requests_per_batch=batch_size))
     for result in results.values():
         if result.error:

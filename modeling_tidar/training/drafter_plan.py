@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import torch
+from transformers import PreTrainedConfig
 
 from ..configuration_tidar import TiDARConfig
 from .folder import is_unused, read_json, write_json
@@ -14,22 +16,27 @@ from .muon import fast_dtype
 
 _PLAN = "plan.json"
 # The previous-token head's reach. After 110 steps on SmolLM2-135M, 2 gave 2.13 tokens a forward, and none gave 2.07.
-_REACH = 2
+_REACH, _REACH_ALONE = 2, 3
+# Tokenizers number their tokens from common to rare, and the head hardly ever guesses a rare one right.
+_DRAFT_VOCABULARY = 32768
 
 
-def model_settings(device: torch.device, earlier: TiDARConfig | None) -> dict[str, Any]:
+def model_settings(kind: str, width: int, device: torch.device, earlier: TiDARConfig | None) -> dict[str, Any]:
     """Returns the `model` section. The `earlier` drafter, if the job goes on from one, keeps its shape."""
-    settings: dict[str, Any] = {"dtype": str(fast_dtype(device)).removeprefix("torch."), "freeze_backbone": True}
-    settings |= {"num_anchors": 48, "loss_chunk_size": 2048, "loss_vocabulary": 2048}
-    if earlier is None:
-        # A GPU has free slots.
-        return settings | {"block_size": 4 if device.type == "cpu" else 8, "head_reach": _REACH}
-    return settings | {"head_reach": earlier.head_reach or _REACH * earlier.previous_token_head}
+    settings: dict[str, Any] = {"freeze_backbone": True, "loss_chunk_size": 2048, "loss_vocabulary": 2048}
+    if kind == "head":
+        shape = {"block_size": 1, "drafter_rank": 0, "head_width": width * 5 // 32 * 8, "head_reach": _REACH_ALONE}
+        settings |= {"dtype": "auto", "draft_vocabulary": _DRAFT_VOCABULARY}
+    else:
+        shape = {"block_size": 4 if device.type == "cpu" else 8, "head_reach": _REACH}  # A GPU has free slots.
+        settings |= {"dtype": str(fast_dtype(device)).removeprefix("torch."), "num_anchors": 48}
+    if earlier is not None:
+        shape = {"head_reach": earlier.head_reach or _REACH * earlier.previous_token_head}
+    return settings | shape
 
 
-def batch_size_for(rows_in_all: float, device: torch.device) -> int:
-    """Returns the rows of a step on one device. A short job gains more from steps than from less noise in each."""
-    return 2 if rows_in_all < 400 else 4 if rows_in_all < 10_000 and device.type == "cpu" else 8
+def kind_of(block_size: int) -> str:
+    return "head" if block_size == 1 else "masks"
 
 
 def training_settings(steps: int, batch_size: int, step_seconds: float) -> dict[str, Any]:
@@ -37,7 +44,6 @@ def training_settings(steps: int, batch_size: int, step_seconds: float) -> dict[
     return {
         "max_steps": steps,
         "per_device_train_batch_size": batch_size,
-        "train_sampling_strategy": "group_by_length",
         "optim": "muon",  # After 110 steps on SmolLM2-135M, it gave 2.21 tokens a forward, and AdamW 2.13.
         "learning_rate": 2.5e-3 * min(1, 100 / steps) ** 0.2,
         "adam_beta2": 0.95,
@@ -56,6 +62,8 @@ class Job:
 
     Attributes:
         chosen: The part of a recipe's `model` section that names the backbone, and a drafter to go on from.
+        config: The backbone's.
+        kind: The kind of drafter, if the user has named one.
         prompts: The user's data, if any.
         folder: Where the drafter goes. The job's other files are in its folder `run`.
         int8: Whether to store the drafter in 8 bits.
@@ -65,6 +73,8 @@ class Job:
     """
 
     chosen: dict[str, Any]
+    config: PreTrainedConfig
+    kind: str | None
     prompts: str | None
     folder: Path
     int8: bool
@@ -80,7 +90,7 @@ class DrafterPlan:
     Attributes:
         asked: What a resumed job may not change.
         model: The `model` section, which was chosen for the machine that the job began on.
-        seconds: The time that has gone into writing rows.
+        seconds: The time that had gone into writing rows before this process began.
         training: The `training` section. It is made once, when the rows are written.
     """
 
@@ -104,5 +114,11 @@ class DrafterPlan:
                 raise ValueError(f"{folder} holds a job with {key} {value!r}, not {asked[key]!r}. {advice}")
         return cls(**saved)
 
-    def save(self, folder: Path) -> None:
-        write_json(folder / "run" / _PLAN, dataclasses.asdict(self))
+    def end(self, job: Job) -> float:
+        """Returns the `time.monotonic()` at which the job's time is up."""
+        return job.start + job.seconds - self.seconds
+
+    def save(self, job: Job) -> None:
+        """Writes it, with the time that the job has taken by now."""
+        seconds = self.seconds + time.monotonic() - job.start
+        write_json(job.folder / "run" / _PLAN, dataclasses.asdict(self) | {"seconds": seconds})

@@ -3,6 +3,7 @@
 import itertools
 import random
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 from accelerate.utils import gather_object
@@ -11,7 +12,7 @@ from transformers import PreTrainedTokenizerBase, TrainingArguments
 from ..data.batches import stops_of
 from ..data.prompts import encode_prompt
 from ..packaged.model import TiDARForCausalLM
-from .answers import AnswerFile, answer, batch_size_on
+from .answers import AnswerFile
 from .logs import say
 from .prompt_writer import PromptWriter
 from .recipe import DataSettings
@@ -34,6 +35,8 @@ def given_prompts(rows: TrainingRows, model: TiDARForCausalLM, tokenizer: PreTra
 class DrafterRows:
     """Writes rows in rounds, in all processes at once, and keeps them in the file at `path`.
 
+    The first process calls `after_round` at the end of each.
+
     Attributes:
         held_out: Prompts that get no row. They are the user's, if there are enough to spare.
         answers: The answer to each prompt so far.
@@ -47,8 +50,10 @@ class DrafterRows:
         data: DataSettings,
         args: TrainingArguments,
         path: Path,
+        after_round: Callable[[], None],
     ) -> None:
         self.model, self.tokenizer, self.data, self.args = model, tokenizer, data, args
+        self._after_round = after_round
         self.room = data.max_length - data.max_new_tokens
         self.writer = PromptWriter(model, tokenizer, self.room)
         count = min(HELD_OUT, len(given) // 5)
@@ -62,23 +67,34 @@ class DrafterRows:
         self._seeds = itertools.count(first + len(self.answers) * args.world_size + args.process_index, args.world_size)
 
     def _written_prompts(self, count: int, seed: int) -> list[list[int]]:
-        prompts = (encode_prompt(self.tokenizer, text) for text in self.writer.write(count, seed))
+        """Every other prompt has the model think first, if its template has that switch."""
+        texts = enumerate(self.writer.write(count, seed))
+        prompts = (encode_prompt(self.tokenizer, text, enable_thinking=index % 2 == 0) for index, text in texts)
         return [prompt for prompt in prompts if 0 < len(prompt) <= self.room]
 
     def unseen_prompts(self) -> list[list[int]]:
         """Returns prompts that were not trained on."""
         return self.held_out or [ids for ids in self._written_prompts(HELD_OUT, 0) if tuple(ids) not in self.answers]
 
-    def write(self, count: int) -> int:
-        """Has each process write up to `count` rows. Returns how many are new."""
+    def write(self, count: int, answer: Callable[[list[list[int]]], list[list[int]]]) -> int:
+        """Has each process write up to `count` rows, by a function that answers prompts. Returns how many are new."""
         prompts = list(itertools.islice(self._waiting, count))
         if len(prompts) < count:
             prompts += self._written_prompts(count - len(prompts), next(self._seeds))
-        written = answer(self.model, prompts, self.data.max_new_tokens, batch_size_on(self.model.device))
-        pairs = gather_object(list(zip(map(tuple, prompts), written, strict=True)))
-        new = {prompt: ids for prompt, ids in pairs if prompt not in self.answers and list(prompt) not in self.held_out}
+        unseen = [prompt for prompt in dict.fromkeys(map(tuple, prompts)) if prompt not in self.answers]
+        prompts = [prompt for prompt in map(list, unseen) if prompt not in self.held_out]
+        pairs = gather_object(list(zip(map(tuple, prompts), answer(prompts), strict=True)))
+        new = {prompt: ids for prompt, ids in pairs if ids}
         self.answers.add(new, self.args.should_save)
+        if self.args.should_save:
+            self._after_round()
         return len(new)
+
+    def check_not_empty(self) -> None:
+        if not self.answers:
+            raise ValueError(
+                f"The model wrote no prompt that fits its {self.data.max_length} positions. Give --prompts."
+            )
 
     def rows(self) -> list[Row]:
         return [answered(list(prompt), ids) for prompt, ids in self.answers.items()]

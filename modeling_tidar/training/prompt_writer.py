@@ -40,7 +40,8 @@ class PromptWriter:
         self.words = [text.strip() for text in texts if re.fullmatch(" [a-z]{6,}", text)] or self.words or ["water"]
         self.before, self.stops = "", stops_of(model) | {tokenizer.eos_token_id} - {None}
         if tokenizer.chat_template:
-            turn = str(tokenizer.apply_chat_template([{"role": "user", "content": MARK}], tokenize=False))
+            chat = [{"role": "user", "content": MARK}]
+            turn = str(tokenizer.apply_chat_template(chat, tokenize=False, enable_thinking=False))
             self.before, _, after = turn.rpartition(MARK)
             closing = tokenizer(after.strip(), add_special_tokens=False)["input_ids"][:1]
             self.stops |= tokenizer.added_tokens_decoder.keys() & closing

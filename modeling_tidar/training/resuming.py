@@ -75,14 +75,19 @@ class OrderByEpoch(TrainerCallback):
 
 
 class ResumingTrainer(Trainer):
-    """A Trainer that reaches the same weights wherever it was stopped. `resumed_step` is that of its checkpoint."""
+    """A Trainer that reaches the same weights wherever it was stopped."""
 
-    resumed_step = 0
+    _resumed_step = 0
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        if (state := Path(str(resume_from_checkpoint), "trainer_state.json")).exists():
+            self._resumed_step = TrainerState.load_from_json(str(state)).global_step
+        return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def set_initial_training_values(self, *args: Any, **kwargs: Any) -> Any:
         """Leaves no epoch to run after the last step. Trainer would take one more step before it saw that."""
         epochs, *sizes, max_steps = super().set_initial_training_values(*args, **kwargs)
-        return 0 if self.resumed_step >= max_steps else epochs, *sizes, max_steps
+        return 0 if self._resumed_step >= max_steps else epochs, *sizes, max_steps
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         """Takes back the random number that the loader draws, since a run may have been saved just before that."""

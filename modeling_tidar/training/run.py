@@ -4,7 +4,7 @@ import copy
 from pathlib import Path
 from typing import Any
 
-from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerBase, TrainerState, TrainingArguments, set_seed
+from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerBase, TrainingArguments, set_seed
 
 from ..data.batches import stops_of
 from ..data.tables import Stored
@@ -90,8 +90,6 @@ def fit(trainer: ResumingTrainer, model: TiDARForCausalLM) -> dict[str, float]:
         if isinstance(checkpoint, str) and args.should_save:
             say(f"Resuming from {checkpoint}, with the learning rate that was saved there.")
             upgrade_checkpoint(Path(checkpoint), model.drafter)
-    if isinstance(checkpoint, str) and (state := Path(checkpoint, "trainer_state.json")).exists():
-        trainer.resumed_step = TrainerState.load_from_json(str(state)).global_step
     metrics = trainer.train(resume_from_checkpoint=checkpoint).metrics
     metrics |= trainer.evaluate() if trainer.eval_dataset is not None else {}
     if model.config.freeze_backbone:

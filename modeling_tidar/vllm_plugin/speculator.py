@@ -41,7 +41,7 @@ class TiDARSpeculator(DraftModelSpeculator):
         self._masks = weights["mask_embeddings.weight"].to(self.device, self.dtype)
         self._head: PreviousTokenHead | None = None
         if saved.config.previous_token_head:
-            self._head = PreviousTokenHead(len(weights["head.out"]), self._masks.shape[1], saved.config.head_reach)
+            self._head = PreviousTokenHead(len(weights["head.out"]), self._masks.shape[1], saved.config)
             self._head.load_state_dict({name: weights[f"head.{name}"] for name in ("mix", "out")})
             self._head.to(self.device, self.dtype)
         return view_with_loras(target_model, weights, (torch.arange(self._slots.size) > 0)[:, None].to(self._masks))

@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Sequence
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
+
+from ..memory import free_memory
 
 # Two pages belong to no row. Padding reads the first, which stays zero, and writes the second, which nothing reads.
 ZERO_PAGE, TRASH_PAGE, _RESERVED = 0, 1, 2
@@ -14,14 +15,6 @@ ZERO_PAGE, TRASH_PAGE, _RESERVED = 0, 1, 2
 _MEMORY_SHARE = 0.75
 # Growing moves the buffers, which ends every CUDA graph. So they get half again what is needed, in whole steps.
 _GROWTH, _GROWTH_STEP = 1.5, 1024
-
-
-def free_memory(device: torch.device) -> int:
-    """Returns the bytes that tensors on a device can still take. A device that does not tell shares the host's."""
-    module = torch.get_device_module(device)
-    if not hasattr(module, "mem_get_info"):
-        return psutil.virtual_memory().available
-    return module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device)
 
 
 class PagedCache:

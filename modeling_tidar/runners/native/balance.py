@@ -38,12 +38,10 @@ class Balance:
         with InFloat32(observe):
             backbone.stock(input_ids=ids, use_cache=False, logits_to_keep=16)
 
-    def scales(self, weights: Sequence[Tensor]) -> Tensor | None:
-        """Returns the scales for layers that share their input. Those outside the backbone get none."""
-        if id(weights[0]) not in self._input_sizes:
-            return None
+    def scales(self, weights: Sequence[Tensor]) -> Tensor:
+        """Returns the scales for layers of the backbone that share their input."""
         inputs = self._input_sizes[id(weights[0])]
         columns = _sizes(torch.stack([self._weight_sizes[id(weight)] for weight in weights]))
         # So few tokens can miss an input that matters elsewhere, so none counts as much smaller than the mean.
         scales = ((columns + 0.01 * columns.mean()) / (inputs + 0.5 * inputs.mean())).sqrt()
-        return scales if scales.isfinite().all() and scales.all() else None
+        return scales if scales.isfinite().all() and scales.all() else torch.ones_like(scales)

@@ -99,10 +99,15 @@ class _Describer:
         )
 
     def guessing(self, output_head: Any) -> Any:
-        output, head, matrices = self.model.backbone.output_layer.weight, self.model.drafter.head, self.matrices
-        products = [matrices.projection([weight], [None], "int8") for weight in (head.mix, head.out)] if head else None
-        rough_head = output_head if self.quantized == "int4" else matrices.projection([output], [None], "int4")
-        return cpp.Guessing(rough_head, matrices.in_place(output), *products or [cpp.Projection()] * 2)
+        output, drafter, matrices = self.model.backbone.output_layer.weight, self.model.drafter, self.matrices
+        products = [cpp.Projection()] * 2
+        if drafter.head:
+            products = [
+                matrices.projection([weight], [None], "int8") for weight in (drafter.head.mix, drafter.head.out)
+            ]
+        if self.quantized != "int4" or drafter.vocabulary:
+            output_head = matrices.projection([output], [None], "int4", rows=drafter.vocabulary)
+        return cpp.Guessing(output_head, matrices.in_place(output), *products)
 
 
 def describe(model: ModelParts, matrices: Matrices, quantized: str | None) -> Any:

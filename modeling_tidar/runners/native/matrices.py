@@ -8,9 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...drafter.weights import LoRA
-from .balance import Balance
 from .library import cpp
-from .pages import MappedFiles
+from .quantizer import Quantizer
 
 
 def _fits_bfloat16(weight: Tensor) -> bool:
@@ -24,15 +23,15 @@ def _fits_bfloat16(weight: Tensor) -> bool:
 class Matrices:
     """Makes the C++ code's matrices, for one instruction set.
 
-    With `files`, it releases each weight that it has quantized. With `balance`, it scales the backbone's layers first.
+    A `quantizer`, if given, makes the quantized copies of the backbone's layers.
 
     Attributes:
         exact_copies: The weights of which it has made a copy in floating point.
         rough_copies: The weights that it has quantized, by their ids.
     """
 
-    def __init__(self, instructions: str, files: MappedFiles | None = None, balance: Balance | None = None) -> None:
-        self.instructions, self._files, self._balance = instructions, files, balance
+    def __init__(self, instructions: str, quantizer: Quantizer | None = None) -> None:
+        self.instructions, self._quantizer = instructions, quantizer
         self.exact_copies: list[Tensor] = []
         self.rough_copies: dict[int, Tensor] = {}
         self._arena = cpp.Arena()
@@ -50,14 +49,19 @@ class Matrices:
         quantized: str | None = None,
         lora: LoRA | None = None,
         order: Sequence[int] = (),
+        rows: int | None = None,
     ) -> Any:
         """Returns layers that share their input. Where they are `quantized`, their LoRA gets 8 bits.
 
-        `order` tells which part of the LoRA belongs to each layer, if that is not the one at its own index.
+        `order` tells which part of the LoRA belongs to each layer, if that is not the one at its own index. A quantized
+        copy may have only the first `rows`.
         """
         if quantized:
-            scales = self.vector(self._balance.scales(weights) if self._balance else None)
-            matrices = [self._quantized(weight, quantized, scales) for weight in weights]
+            matrices = [self.in_place(self._noted(weight)[:rows]) for weight in weights]
+            if self._quantizer and self._quantizer.takes(weights[0]):
+                matrices = self._quantizer.copies(weights, matrices, quantized, self._arena)
+            else:
+                matrices = self._rounded(matrices, quantized)
         elif all(map(_fits_bfloat16, weights)):
             self.exact_copies += weights
             copies = [weight.detach().to(torch.bfloat16) for weight in weights]
@@ -81,17 +85,12 @@ class Matrices:
         if spare:
             down, up = pad(down, (0, 0, 0, spare)), pad(up, (0, spare))
         matrices = [self.in_place(part.to(dtype)) for part in (down, *up.split(lora.outputs))]
-        if is_quantized:
-            threads = torch.get_num_threads()
-            matrices = [self._arena.quantize(matrix, cpp.Format.int8, cpp.Vector(), threads) for matrix in matrices]
+        matrices = self._rounded(matrices, "int8") if is_quantized else matrices
         return matrices[0], matrices[1:]
 
-    def _quantized(self, weight: Tensor, format: str, scales: Any) -> Any:
-        original = self.in_place(self._noted(weight))
-        matrix = self._arena.quantize(original, cpp.Format[format], scales, torch.get_num_threads())
-        if self._files:
-            self._files.release(weight)
-        return matrix
+    def _rounded(self, matrices: list[Any], format: str) -> list[Any]:
+        threads = torch.get_num_threads()
+        return [self._arena.quantize(matrix, cpp.Format[format], cpp.Vector(), threads) for matrix in matrices]
 
     def _noted(self, weight: Tensor) -> Tensor:
         self.rough_copies[id(weight)] = weight

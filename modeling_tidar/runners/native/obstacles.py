@@ -5,10 +5,16 @@ from torch import nn
 
 from ...drafter.parts import ModelParts
 from ...internals import has_global_hooks, is_hooked
+from . import library
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3", "granite", "gemma", "gemma2", "gemma3_text")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _PLAIN_LAYERS = (nn.Linear, nn.Embedding, nn.ModuleList, nn.Dropout, nn.SiLU)
+
+
+def known_obstacle(model: ModelParts) -> str | None:
+    """Returns any obstacle that shows without preparing the runner."""
+    return obstacle_in_call(model) or obstacle_in_layers(model) or library.why_missing or None
 
 
 def obstacle_in_call(model: ModelParts) -> str | None:

@@ -1,5 +1,6 @@
 """Prepares a model for the native runner, and keeps that up to date."""
 
+import contextlib
 import threading
 import warnings
 from dataclasses import dataclass
@@ -10,12 +11,13 @@ from ...drafter.parts import ModelParts
 from ...drafting.plan import Limits
 from ..watch import Watch
 from . import library
-from .balance import Balance
+from .copy_cache import CopyCache, SavedCopy
 from .description import describe
 from .matrices import Matrices
 from .obstacles import obstacle_in_call, obstacle_in_layers
 from .pages import MappedFiles
 from .probe import matches_plain
+from .quantizer import Quantizer
 from .rotary import RotaryTables
 from .runner import NativeModel, NativeRunner
 
@@ -30,11 +32,18 @@ class _Prepared:
 
 
 class NativeRunners:
-    """Makes the native runners of one model. Threads may share it."""
+    """Makes the native runners of one model. Threads may share it.
+
+    Attributes:
+        cache: Where quantized copies are kept between processes, if anywhere.
+        only_guesses: Whether no token depends on these runners. Then they need no probe.
+    """
 
     _has_warned = False
 
-    def __init__(self) -> None:
+    def __init__(self, only_guesses: bool = False) -> None:
+        self.cache: CopyCache | None = None
+        self.only_guesses = only_guesses
         self._prepared: _Prepared | None = None
         self._lock = threading.Lock()
 
@@ -51,7 +60,7 @@ class NativeRunners:
                 if obstacle := obstacle_in_layers(model):
                     raise NotImplementedError(obstacle)
                 self._prepared = prepared = None
-                self._prepared = prepared = _prepare(model, *choices)
+                self._prepared = prepared = self._prepare(model, *choices)
         if isinstance(prepared.outcome, str):
             raise NotImplementedError(prepared.outcome)
         return NativeRunner(prepared.outcome)
@@ -65,24 +74,29 @@ class NativeRunners:
             )
         return library.why_missing
 
-
-@torch.no_grad()
-def _prepare(model: ModelParts, instructions: str, weights: str | None) -> _Prepared:
-    backbone = model.backbone
-    files = MappedFiles() if weights else None
-    matrices = Matrices(instructions, files, Balance(backbone, files) if files else None)
-    outcome: NativeModel | str
-    try:
-        core = describe(model, matrices, weights)
-        limits = Limits.of(model, pads=False, grain=core.slot_grain)
-        rotary = RotaryTables(backbone.decoder.get_submodule("rotary_emb"), backbone.positions)
-        sizes = backbone.config.num_hidden_layers, backbone.embeddings.embedding_dim
-        outcome = NativeModel(core, limits, rotary, *sizes, backbone.embeddings.weight.dtype)
-    except NotImplementedError as error:
-        outcome = str(error)
-    else:
-        if not matches_plain(model, outcome, weights, files):
+    @torch.no_grad()
+    def _prepare(self, model: ModelParts, instructions: str, weights: str | None) -> _Prepared:
+        backbone, files = model.backbone, MappedFiles() if weights else None
+        outcome: NativeModel | str
+        with contextlib.ExitStack() as stack:
+            saved = SavedCopy()
+            if self.cache and weights and files:
+                saved = stack.enter_context(self.cache.open(backbone.stock, weights, instructions, files))
+            matrices = Matrices(instructions, Quantizer(backbone, files, saved) if files else None)
+            try:
+                outcome = _native_model(model, matrices, weights)
+            except NotImplementedError as error:
+                outcome = str(error)
+        if not (isinstance(outcome, str) or self.only_guesses or matches_plain(model, outcome, weights, files)):
             outcome = f"with the instruction set {instructions}, its logits are not those of the model's own layers"
             warnings.warn(f"Not using the native runner, which is several times faster: {outcome}.", stacklevel=1)
-    watch = Watch(model, [*matrices.exact_copies, *backbone.decoder.buffers()], matrices.rough_copies.values())
-    return _Prepared((instructions, weights), watch, outcome)
+        watch = Watch(model, [*matrices.exact_copies, *backbone.decoder.buffers()], matrices.rough_copies.values())
+        return _Prepared((instructions, weights), watch, outcome)
+
+
+def _native_model(model: ModelParts, matrices: Matrices, weights: str | None) -> NativeModel:
+    backbone, core = model.backbone, describe(model, matrices, weights)
+    limits = Limits.of(model, pads=False, grain=core.slot_grain)
+    rotary = RotaryTables(backbone.decoder.get_submodule("rotary_emb"), backbone.positions)
+    sizes = backbone.config.num_hidden_layers, backbone.embeddings.embedding_dim
+    return NativeModel(core, limits, rotary, *sizes, backbone.embeddings.weight.dtype)

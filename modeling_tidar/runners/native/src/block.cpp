@@ -18,11 +18,10 @@ constexpr int kLineShortlist = 24;
 // Sorting needs an order, which NaN would break.
 float comparable(float value) { return std::isnan(value) ? -INFINITY : value; }
 
-// Adds about the `count` likeliest tokens to `ids`. The threshold comes from the best of each group of tokens, which is
-// quicker than ranking the whole vocabulary.
-void add_likely(const Model& model, const float* logits, int count, std::vector<int>& ids) {
-  const int vocabulary = model.vocabulary(), groups = std::min(vocabulary, 8 * kShortlist),
-            kept = std::min(groups, count);
+// Adds about the `count` likeliest of the first `vocabulary` tokens to `ids`. The threshold comes from the best of each
+// group of tokens, which is quicker than ranking them all.
+void add_likely(const Model& model, const float* logits, int vocabulary, int count, std::vector<int>& ids) {
+  const int groups = std::min(vocabulary, 8 * kShortlist), kept = std::min(groups, count);
   const size_t most = ids.size() + 2 * kShortlist;
   std::vector<float> maxima(groups);
   std::vector<int> order(groups);
@@ -54,7 +53,7 @@ void keep_likeliest(Offer& offer, int count, bool among_kept) {
 
 Offer likely_tokens(const Model& model, const float* logits, int count) {
   std::vector<int> ids;
-  add_likely(model, logits, count, ids);
+  add_likely(model, logits, model.vocabulary(), count, ids);
   Offer offer;
   for (int id : ids) offer.emplace_back(id, logits[id]);
   keep_likeliest(offer, count, true);
@@ -106,8 +105,8 @@ std::vector<Offer> Block::offer(ThreadPool& pool, Workspace& workspace, const st
 // Finds the likely tokens of the first `lines`, and of the masks from `first_mask` on.
 void Block::shorten_vocabulary(ThreadPool& pool, Workspace& workspace, int lines, int first_mask) {
   const Model& model = *model_;
-  const int count = lines + std::max(0, masks() - first_mask);
-  float* logits = workspace.wide.reserve(size_t(count) * model.vocabulary());
+  const int count = lines + std::max(0, masks() - first_mask), vocabulary = model.guessing.rough_head.outputs();
+  float* logits = workspace.wide.reserve(size_t(count) * vocabulary);
   const auto state_of = [&](int index, float*) {
     return index < lines ? lines_.data() + size_t(index) * model.width()
                          : states_.data() + size_t(first_mask + index - lines) * model.width();
@@ -115,7 +114,7 @@ void Block::shorten_vocabulary(ThreadPool& pool, Workspace& workspace, int lines
   workspace.projector.project(pool, model.guessing.rough_head, count, 0, state_of, logits);
   ids_.clear();
   for (int index = 0; index < count; ++index)
-    add_likely(model, logits + size_t(index) * model.vocabulary(), index < lines ? kLineShortlist : kShortlist, ids_);
+    add_likely(model, logits + size_t(index) * vocabulary, vocabulary, index < lines ? kLineShortlist : kShortlist, ids_);
   if (ids_.empty()) ids_.push_back(0);  // The states are not finite.
   std::sort(ids_.begin(), ids_.end());
   ids_.erase(std::unique(ids_.begin(), ids_.end()), ids_.end());
@@ -138,7 +137,8 @@ void Block::extend(ThreadPool& pool, Workspace& workspace, const std::vector<int
   const float* state = no_mask.empty() ? states_.data() + mask_ * width : no_mask.data();
   std::vector<float> lines(count * width);
   if (model.guessing.mix) {
-    float* mixed = workspace.wide.reserve(count * 2 * width);
+    const size_t inner = model.guessing.mix.outputs();
+    float* mixed = workspace.wide.reserve(count * inner);
     const auto inputs_of = [&](int line, float* room) {
       model.embeddings.read_row(tokens[line], room + 2 * width);
       kernels.scale(room + 2 * width, width, model.token_scale, 0);
@@ -147,7 +147,7 @@ void Block::extend(ThreadPool& pool, Workspace& workspace, const std::vector<int
       return room;
     };
     const auto activated = [&](int line, float* room) {
-      kernels.activate(mixed + line * 2 * width, nullptr, 2 * width, false, room);
+      kernels.activate(mixed + line * inner, nullptr, inner, false, room);
       return room;
     };
     workspace.projector.project(pool, model.guessing.mix, count, 0, inputs_of, mixed);

@@ -23,12 +23,17 @@ size_t Matrix::bytes_in(Format format) const {
   return tasks() * kernels_->task_bytes(format, columns());
 }
 
-Matrix Matrix::quantized(Format format, const Vector& scales, std::shared_ptr<char> memory, int threads) const {
+Matrix Matrix::copy_at(Format format, const Vector& scales, std::shared_ptr<char> memory) const {
   require(*this && !is_quantized(), "Only floating-point weights can be quantized.");
   require(!scales.data || (scales.format == Format::f32 && scales.size == columns()), "Each column needs a scale.");
   Matrix copy(*kernels_, {memory.get(), format, rows(), columns()}, memory);
   copy.scales_ = scales;
   require(copy.is_quantized(), "Weights can be quantized to int8 or int4.");
+  return copy;
+}
+
+Matrix Matrix::quantized(Format format, const Vector& scales, std::shared_ptr<char> memory, int threads) const {
+  const Matrix copy = copy_at(format, scales, memory);
   ThreadPool::run(threads, [&](ThreadPool& pool) {
     pool.each(tasks(), [&](int task, int) {
       kernels_->quantize(weights_, task * kTaskRows, copy.scales(), format, memory.get() + task * copy.task_bytes_);

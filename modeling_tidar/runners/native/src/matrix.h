@@ -41,6 +41,8 @@ class Matrix {
   // Returns a copy in int8 or int4, which lies in the `bytes_in(format)` at `memory`. If there are `scales`, each
   // column is divided by its own, and the inputs of products are multiplied by it.
   Matrix quantized(Format format, const Vector& scales, std::shared_ptr<char> memory, int threads) const;
+  // Returns such a copy without writing it. `memory` is to get the bytes of one that was made before.
+  Matrix copy_at(Format format, const Vector& scales, std::shared_ptr<char> memory) const;
   // Returns a copy of some rows, all of which must exist, of a matrix that is not quantized.
   Matrix rows_at(const std::vector<int>& rows) const;
   // Writes one row of such a matrix as floats.

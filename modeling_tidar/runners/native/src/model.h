@@ -33,7 +33,7 @@ struct Layer {
 
 // What a block's guesses are read with. None of it can change the text, so it may be coarse.
 struct Guessing {
-  Projection rough_head;  // Finds the tokens worth a look.
+  Projection rough_head;  // Finds the tokens worth a look. It may have only the first rows of the output layer.
   Matrix head_rows;       // The output layer in floating point, for the logits of those.
   Projection mix, out;    // The previous-token head, if there is one.
 };

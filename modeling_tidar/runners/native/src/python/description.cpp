@@ -49,6 +49,15 @@ Matrix quantize(Arena& arena, const Matrix& matrix, Format format, const Vector&
   return matrix.quantized(format, scales, memory, threads);
 }
 
+Matrix reserve(Arena& arena, const Matrix& matrix, Format format, const Vector& scales) {
+  return matrix.copy_at(format, scales, arena.take(matrix.bytes_in(format)));
+}
+
+auto memory_of(const Matrix& matrix) {
+  require(matrix && matrix.is_quantized(), "Only a quantized copy shows its memory.");
+  return nb::ndarray<nb::numpy, uint8_t>(const_cast<char*>(matrix.weights().data), {matrix.bytes()});
+}
+
 void bind_weights(nb::module_& module) {
   nb::enum_<Format>(module, "Format")
       .value("float32", Format::f32)
@@ -67,10 +76,13 @@ void bind_weights(nb::module_& module) {
           [](Matrix* self, const std::string& instructions, const AnyArray& weights, bool exact) {
             new (self) Matrix(matrix_of(instructions, weights, exact));
           },
-          "instructions"_a, "weights"_a.noconvert(), "exact"_a = false);
+          "instructions"_a, "weights"_a.noconvert(), "exact"_a = false)
+      .def_prop_ro("rows", &Matrix::rows)
+      .def("memory", &memory_of, nb::rv_policy::reference_internal);
   nb::class_<Arena>(module, "Arena")
       .def(nb::init<>())
-      .def("quantize", &quantize, "matrix"_a, "format"_a, "scales"_a, "threads"_a);
+      .def("quantize", &quantize, "matrix"_a, "format"_a, "scales"_a, "threads"_a)
+      .def("reserve", &reserve, "matrix"_a, "format"_a, "scales"_a);
   nb::class_<Linear>(module, "Linear")
       .def(nb::init<Matrix, Vector, Matrix>(), "weight"_a, "bias"_a = Vector(), "up"_a = Matrix());
   nb::class_<Projection>(module, "Projection")
