@@ -88,7 +88,7 @@ class TiDARConfig(PreTrainedConfig):
         loss_vocabulary: In training, score masks against only this many likely tokens of a chunk, and its labels.
         backbone_fingerprint: A sample of a frozen backbone's weights. Converting and saving set it.
         backbone_source: The `name`, `revision` and `subfolder` of a frozen backbone. Converting sets it.
-        draft_model: The same of a smaller model that guesses, or the name "self" for a 4-bit copy. `drafter=` sets it.
+        draft_model: The same of a smaller model that guesses, or the name "self" or "auto". `drafter=` sets it.
         untrained_sample: A sample of the drafter's first weights, by which to tell that it has never been trained.
         format_version: The version of the saved files. Loading converts older ones, so it is always the present one.
     """

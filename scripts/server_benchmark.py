@@ -48,13 +48,17 @@ class Server:
         self._fields["stream_options"] = {"include_usage": True}
         words = shlex.split(command.replace("{port}", str(self._port)))
         self._process = subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, process_group=0)
-        stack.callback(os.killpg, self._process.pid, signal.SIGKILL)
+        stack.callback(self._kill)
         while not self._is_up():
             if self._process.poll() is not None:
                 sys.exit(f"This has ended with status {self._process.returncode}: {shlex.join(words)}")
             time.sleep(0.5)
         with self.running():
             self.ask("Count to forty.")
+
+    def _kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):  # It has failed to start.
+            os.killpg(self._process.pid, signal.SIGKILL)
 
     def _connection(self) -> contextlib.closing[http.client.HTTPConnection]:
         return contextlib.closing(http.client.HTTPConnection("127.0.0.1", self._port))

@@ -13,7 +13,8 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
-def datasets_cache(tmp_path, monkeypatch):
+def caches(tmp_path, monkeypatch):
+    monkeypatch.setenv("TIDAR_CACHE", str(tmp_path.parent / f"{tmp_path.name}-copies"))
     if importlib.util.find_spec("datasets"):
         monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
 

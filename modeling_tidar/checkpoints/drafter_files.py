@@ -47,10 +47,14 @@ class SavedDrafter:
                 raise ValueError(f"The drafter {self.source!r} has {name}={saved[name]}, got {given[name]!r}.")
         return saved | given
 
+    def is_made_for(self, backbone: PreTrainedModel) -> bool:
+        """Whether a backbone of the right sizes has the weights that it was trained over."""
+        return not has_other_weights(backbone, self.config.backbone_fingerprint or [])
+
     def check_made_for(self, backbone: PreTrainedModel, is_strict: bool) -> None:
         """Raises `ValueError` for a backbone of other sizes and, if `is_strict`, for one with other weights."""
         check_sizes(self.source, self.config, backbone.config)
-        if is_strict and has_other_weights(backbone, self.config.backbone_fingerprint or []):
+        if is_strict and not self.is_made_for(backbone):
             raise ValueError(
                 f"{_misfit(self.source, backbone.config)}: one with the same sizes and other weights. For a fine-tuned "
                 "or quantized copy of that, pass strict_drafter=False, or --no-strict-drafter to the command."
@@ -101,17 +105,10 @@ def _bundled() -> dict[Path, dict[str, Any]]:
     return {path.parent: json.loads(path.read_bytes())["text_config"] for path in paths}
 
 
-def bundled_backbones() -> list[str]:
-    """Returns the Hub ids of the models for which a drafter comes with the package."""
-    return [made_for["_name_or_path"] for made_for in _bundled().values()]
-
-
-def _bundled_for(backbone: dict[str, Any]) -> Path:
-    for folder, made_for in _bundled().items():
-        if all(made_for[name] == backbone.get(name) for name in _SIZES):
-            return folder
-    names = ", ".join(bundled_backbones())
-    raise ValueError(f"Each bundled drafter was made for another backbone: {names}. `tidar train-drafter` makes one.")
+def bundled_for(backbone: dict[str, Any]) -> Path | None:
+    """Returns the folder of the bundled drafter whose backbone has the sizes in this config, if there is one."""
+    fits = (folder for folder, made_for in _bundled().items() if all(made_for[n] == backbone.get(n) for n in _SIZES))
+    return next(fits, None)
 
 
 def is_drafter_alone(place: str | os.PathLike[str], **hub: Any) -> bool:
@@ -132,7 +129,12 @@ def find_drafter(
 
     `backbone` returns the config by which "bundled" picks one. `hub` goes to each download.
     """
-    place = str(_bundled_for(backbone()) if source == "bundled" else source)
+    if (found := bundled_for(backbone()) if source == "bundled" else source) is None:
+        names = ", ".join(made_for["_name_or_path"] for made_for in _bundled().values())
+        raise ValueError(
+            f"Each bundled drafter was made for another backbone: {names}. `tidar train-drafter` makes one."
+        )
+    place = str(found)
     with naming_refusals(source):
         settings, _ = TiDARConfig.get_config_dict(place, **hub)
     if settings.get("model_type") != TiDARConfig.model_type:

@@ -22,7 +22,7 @@ from .models import (
     prepare,
 )
 
-_COLOURS = {"model": "\033[0m", "mask": "\033[32m", "lookup": "\033[36m"}
+_COLOURS = {"model": "\033[0m", "mask": "\033[32m", "draft": "\033[33m", "lookup": "\033[36m"}
 
 
 def start_service(args: argparse.Namespace, chats: bool = False, **sizes: Any) -> Service:

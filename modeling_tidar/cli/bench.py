@@ -117,7 +117,9 @@ def _lineup(args: argparse.Namespace, prompts: list[list[int]], folder: Path, pr
     def model(precision: str) -> Any:
         weights = precision if precision in QUANTIZED else None
         loaded = main if precision == precisions[0] else models.load_model(args, dtype if weights else precision)
-        return models.optimize(loaded, weights) if args.tune else loaded
+        if args.tune:
+            models.say_what_guesses(loaded, args, models.optimize(loaded, weights)._runners.prepare(loaded._parts))
+        return loaded
 
     drafting |= {} if args.tune else {"runner": "plain"}
     workload = prompts, args.max_new_tokens, args.repeats

@@ -17,12 +17,13 @@ from transformers import (
 
 from ..checkpoints.conversion import check_saved_config, tokenizer_of
 from ..checkpoints.downloads import place_in
-from ..checkpoints.drafter_files import bundled_backbones, find_backbone, is_drafter_alone
+from ..checkpoints.drafter_files import find_backbone, is_drafter_alone
 from ..checkpoints.wrappers import base_of_adapter
 from ..checks import check_number
 from ..configuration_tidar import TiDARConfig
 from ..drafting.options import LAYOUTS, Options
 from ..packaged.model import TiDARForCausalLM
+from ..runners.native.copy_cache import CopyCache, cache_folder
 from ..runners.native.pages import ReleasingWeights
 
 BUNDLED_BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,8 +37,12 @@ class Commands(Protocol):
     def add_parser(self, name: str, *, help: str, description: str, epilog: str) -> argparse.ArgumentParser: ...
 
 
+def _say(line: str) -> None:
+    print(line, file=sys.stderr)
+
+
 def add_drafter_arguments(add: Callable[..., object], help: str) -> None:
-    add("--drafter", help=help)
+    add("--drafter", type=lambda name: None if name == "auto" else name, help=help)
     add("--drafter-revision", metavar="REVISION", help="the branch, tag or commit of that drafter")
     add("--drafter-subfolder", metavar="FOLDER", help="its folder within the repository")
 
@@ -52,7 +57,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> Callable[..., object
         "(default: %(default)s with its bundled drafter)",
     )
     add_drafter_arguments(
-        add, 'for a stock model: a drafter or a smaller model (folder or Hub id), "bundled" or "self"'
+        add,
+        'for a stock model: a drafter or a smaller model (folder or Hub id), "bundled", "self" (a 4-bit copy), '
+        '"none", or "auto", the default, which takes "bundled" or else "self"',
     )
     add(
         "--strict-drafter",
@@ -147,7 +154,7 @@ def _device(model: TiDARForCausalLM, args: argparse.Namespace) -> str:
         return args.device or "cpu"  # Only the native runner has quantized weights.
     is_small = model.backbone.get_memory_footprint() <= _SMALL_MODEL_BYTES
     if is_small and not getattr(args, "tune", False) and not model._runners.why_not_native(model._parts):
-        print("Using the native runner on the CPU. For the GPU, pass --device cuda or --tune.", file=sys.stderr)
+        _say("Using the native runner on the CPU. For the GPU, pass --device cuda or --tune.")
         return "cpu"
     return "cuda"
 
@@ -163,31 +170,39 @@ def load_model(args: argparse.Namespace, dtype: str | None = None) -> TiDARForCa
         strict = {"strict_drafter": args.strict_drafter} if is_drafter_alone(args.model, **place) else {}
         model = TiDARForCausalLM.from_pretrained(args.model, dtype=dtype, **strict, **place)
     else:
-        drafter = args.drafter or ("bundled" if args.model in bundled_backbones() else None)
-        if drafter is None:
-            print(
-                f"{args.model} has no trained drafter, so it will gain less. Try --drafter self, a smaller relative "
-                "as --drafter, or `tidar train-drafter`.",
-                file=sys.stderr,
-            )
         # Converting tries the backbone out, which would otherwise leave all of its original weights in memory.
         with ReleasingWeights() if args.weights else contextlib.nullcontext():
             model = TiDARForCausalLM.from_backbone(
                 args.model,
-                drafter=drafter,
+                drafter=None if args.drafter == "none" else args.drafter or "auto",
                 drafter_revision=args.drafter_revision,
                 drafter_subfolder=args.drafter_subfolder,
                 strict_drafter=args.strict_drafter,
                 dtype=dtype,
             )
+    model._runners.keep_copies_in(CopyCache(cache_folder(), _say))
+    if args.drafting == "off":
+        model._runners.draft_model = None  # It would get no turn, so it needs no copy.
     model.backbone.generation_config = model.generation_config
     return model.to(_device(model, args))
+
+
+def say_what_guesses(model: TiDARForCausalLM, args: argparse.Namespace, runner_name: str) -> None:
+    """Tells the user what `--drafter auto` has chosen."""
+    if args.drafter or args.drafting == "off" or isinstance(read_config(args.model, **place_of(args)), TiDARConfig):
+        return
+    if (copy := model._runners.draft_model) is None:
+        _say("--drafter auto: the bundled drafter guesses.")
+    elif why := copy.why_idle(model._parts, runner_name, model._runners.weights):
+        _say(f"--drafter auto: only lookup guesses, and no 4-bit copy, since {why}. See `tidar train-drafter`.")
+    else:
+        _say("--drafter auto: a 4-bit copy of the model guesses.")
 
 
 def optimize(model: TiDARForCausalLM, weights: str | None) -> TiDARForCausalLM:
     """Calls `optimize_for_generation`, after a word of warning if that will compile."""
     if weights is None and model._runners.why_not_native(model._parts):
-        print("Compiling the step. The first time, this takes a minute or two.", file=sys.stderr)
+        _say("Compiling the step. The first time, this takes a minute or two.")
     return model.optimize_for_generation(weights=weights)
 
 
@@ -205,9 +220,10 @@ def prepare(model: TiDARForCausalLM, args: argparse.Namespace) -> None:
         reason = model._runners.why_not_native(model._parts)
     if reason:
         advice = "" if args.tune else " The plain runner is slower: --tune compiles the step."
-        print(f"Not using the native runner: {reason}.{advice}", file=sys.stderr)
+        _say(f"Not using the native runner: {reason}.{advice}")
         model._runners.has_advised = True
     if reason and args.tune:
         optimize(model, None)
+    say_what_guesses(model, args, "plain" if reason else "native")
     if not reason or args.drafting in (None, "auto"):
         model._runners.prepare(model._parts)

@@ -188,7 +188,7 @@ class BatchGenerationMixin(TiDARGenerationMixin):
         max_rows = batching.max_requests_per_batch or _MAX_ROWS
         max_prefill = min(filter(None, [batching.max_batch_tokens or MAX_PREFILL, config.prefill_chunk_size]))
         with model.in_eval_mode():  # Transformers' own call switches dropout off too.
-            runner = self._runners.new(model, runner_name)
+            runner = self._runners.new(model, runner_name, options.beta)
             starts = SharedStarts(runner) if batching.allow_block_sharing else None
             engine = Engine(runner, self._costs(runner, options), max_rows, max_prefill, prefix_cache=starts)
             results = _new_results(prompts, config.num_return_sequences or 1, record_timestamps)

@@ -150,7 +150,7 @@ class TiDARGenerationMixin(GenerationOverrides):
         prompts = prompts_of(input_ids, None if embeds is None else self._embed(None, embeds), inputs)
         keeps_cache = bool(is_given or as_dict) and not self._parts.backbone.is_recurrent
         requests = make_requests(whole, prompts, options, keeps_cache)
-        runner = self._runners.new(self._parts, runner_name)
+        runner = self._runners.new(self._parts, runner_name, options.beta)
         max_prefill = config.prefill_chunk_size and config.prefill_chunk_size * len(prompts)
         engine = Engine(runner, self._costs(runner, requests[0].options), max_prefill=max_prefill)
         for request in requests:

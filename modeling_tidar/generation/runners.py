@@ -42,8 +42,8 @@ class Runners:
             raise ValueError(f"weights={weights!r} needs the native runner, but {_NEEDS_PACKAGE}.")
         warnings.warn(f"Cannot tune this model: {_NEEDS_PACKAGE}.", stacklevel=3)
 
-    def new(self, model: ModelParts, name: str) -> Runner:
-        """Returns a runner without rows. Raises `ValueError`, with the reason, if the one named cannot run."""
+    def new(self, model: ModelParts, name: str, beta: float = 1.0) -> Runner:
+        """Returns a runner without rows, for a call with this `beta`. Raises `ValueError` if that one cannot run."""
         if name not in ("auto", "plain"):
             raise ValueError(f"runner={name!r} cannot run: {_NEEDS_PACKAGE}.")
         return plain_runner(model, autocast_of(model.whole))

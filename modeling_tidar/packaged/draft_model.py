@@ -20,45 +20,54 @@ from ..drafting.source import Foresight, Source
 from ..engine.row import Row
 from ..runners.interface import Runner
 from ..runners.measure import measure_costs
+from ..runners.memory import free_memory
 from ..runners.native.obstacles import known_obstacle
+from ..runners.native.pages import MappedFiles
 from ..runners.native.preparation import NativeRunners
 from ..runners.plain import PlainRunner
 from ..runners.probe import check_backbone
 from .draft_source import DraftSource
 
-_SELF = {"name": "self"}  # As `config.draft_model`, it stands for the 4-bit copy.
+# As `config.draft_model`, these stand for the 4-bit copy, and for that copy wherever it can serve.
+_SELF, AUTO = {"name": "self"}, {"name": "auto"}
+# The bytes of a parameter in the copy, with its scales, and those that the copy must leave for everything else.
+_BYTES, _SPARE_BYTES = 0.54, 10**9
 
 
 class DraftModel:
-    """The smaller model `stock` or, without one, the copy. Raises `ValueError` for a model that cannot serve."""
+    """The smaller model `stock` or, without one, the copy. Raises `ValueError` for a model that cannot serve.
 
-    def __init__(self, stock: PreTrainedModel | None = None) -> None:
-        self.stock, self._parts = stock, None
-        self._native = NativeRunners()
+    A copy that `is_optional` is left out where it cannot guess, or does not fit into memory.
+    """
+
+    def __init__(self, stock: PreTrainedModel | None = None, is_optional: bool = False) -> None:
+        self.stock, self.is_optional, self._parts = stock, is_optional, None
+        self.native = NativeRunners(only_guesses=True)
+        self._shortages: dict[str | None, str | None] = {}
         self._costs: dict[tuple[object, ...], Costs] = {}
         if stock is not None:
             if stock.config.is_encoder_decoder or (backbone := Backbone(stock)).is_recurrent:
                 raise ValueError("A draft model must be a causal LM without recurrent layers, which cannot go back.")
             with torch.random.fork_rng([]):  # A runner needs a drafter, though this one never gets a slot.
-                no_masks = Drafter(backbone, TiDARConfig(block_size=1)).to(backbone.device, stock.dtype).eval()
-            self._parts = ModelParts(stock, backbone, no_masks)
+                no_masks = Drafter(backbone, TiDARConfig(block_size=1, draft_vocabulary=1))
+            self._parts = ModelParts(stock, backbone, no_masks.to(backbone.device, stock.dtype).eval())
             check_backbone(self._parts)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.stock,)
+        return type(self), (self.stock, self.is_optional)
 
     @classmethod
     def load(cls, source: dict[str, str], dtype: torch.dtype, **hub: Any) -> Self:
         """Loads what `config.draft_model` names."""
         options = {"dtype": dtype, "trust_remote_code": False, **place_in(source), **hub}
-        return cls(None if source == _SELF else load_backbone(source["name"], options).eval())
+        return cls(None if source in (_SELF, AUTO) else load_backbone(source["name"], options).eval(), source == AUTO)
 
     def check_fits(
         self, model: ModelParts, its_source: dict[str, str] | None, source: dict[str, str], **hub: Any
     ) -> None:
         """Raises `ValueError` unless it can guess for `model`. A source is where either was loaded from."""
         if self.stock is None:
-            if reason := known_obstacle(model):
+            if not self.is_optional and (reason := known_obstacle(model)):
                 raise ValueError(f'drafter="self" needs the native runner, but {reason}.')
             return
         smaller, larger = sorted((_vocabulary_of(place, hub) for place in (source, its_source)), key=len)
@@ -67,13 +76,24 @@ class DraftModel:
             how = "their tokenizers give other ids" if smaller else f"they have {sizes[0]} and {sizes[1]}"
             raise ValueError(f"The draft model {source['name']!r} must have the model's tokens, but {how}.")
 
+    def why_idle(self, model: ModelParts, runner_name: str, weights: str | None) -> str | None:
+        """Returns why it makes no guesses for `model` on this runner with these `weights`, if it makes none."""
+        if self.stock is not None:
+            return None
+        if runner_name != "native" or weights == "int4":
+            return "the model itself has 4-bit weights" if weights == "int4" else "it needs the native runner"
+        if self.is_optional and weights not in self._shortages:
+            self._shortages[weights] = shortage = None if self._costs else _shortage(model, weights)
+            if shortage:
+                warnings.warn(f'drafter="auto" leaves out the 4-bit copy: {shortage}.', stacklevel=1)
+        return self._shortages.get(weights)
+
     def attach(self, model: ModelParts, runner: Runner, weights: str | None) -> None:
         """Has it guess for the rows of one of `model`'s runners, which computes with these `weights`."""
-        if self.stock is None and (runner.name != "native" or weights == "int4"):
-            why = "the model itself has 4-bit weights" if weights == "int4" else "it needs the native runner"
-            warnings.warn(f'The 4-bit copy of drafter="self" makes no guesses: {why}.', stacklevel=1)
-        else:
+        if not (why := self.why_idle(model, runner.name, weights)):
             runner.new_source = functools.partial(self._new_source, model)
+        elif not self.is_optional:
+            warnings.warn(f'The 4-bit copy of drafter="self" makes no guesses: {why}.', stacklevel=1)
 
     def prepare(self, model: ModelParts) -> tuple[Runner, Costs]:
         """Returns a runner of the draft model, and its costs. The first call quantizes and measures it."""
@@ -86,13 +106,23 @@ class DraftModel:
 
     def _new_runner(self, model: ModelParts) -> Runner:
         if self._parts is None:
-            return self._native.new(model, "int4")
+            return self.native.new(model, "int4")
         with contextlib.suppress(NotImplementedError):
-            return self._native.new(self._parts, "int8")  # That halves its time, and hardly changes a guess.
+            return self.native.new(self._parts, "int8")  # That halves its time, and hardly changes a guess.
         return PlainRunner(self._parts)
 
     def _new_source(self, model: ModelParts, verifier: Runner, row: Row, foresight: Foresight) -> Source:
         return DraftSource(*self.prepare(model), verifier, self.stock is None, row, foresight)
+
+
+def _shortage(model: ModelParts, weights: str | None) -> str | None:
+    """Returns why the copy does not fit beside a model whose runner is ready, if it does not."""
+    parameters, files = list(model.backbone.stock.parameters()), MappedFiles()
+    needed = _BYTES * sum(weight.numel() for weight in parameters)
+    # Weights that are mapped from a file count as free memory, though each step reads them.
+    mapped = 0 if weights else sum(weight.nbytes for weight in parameters if files.holds(weight))
+    free = max(0, free_memory(model.backbone.device) - mapped - _SPARE_BYTES)
+    return f"it needs {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB are to spare" if needed > free else None
 
 
 def draft_model_in(drafter: str | os.PathLike[str], **hub: Any) -> dict[str, str] | None:

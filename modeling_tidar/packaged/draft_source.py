@@ -1,8 +1,8 @@
 """The source that has another network guess: a 4-bit copy of the model, or a smaller model with the same tokens."""
 
+import dataclasses
 import itertools
 import math
-import operator
 import weakref
 
 import torch
@@ -12,30 +12,52 @@ from ..drafting.constants import (
     DRAFT_CANDIDATES,
     DRAFT_HITS_ELSEWHERE,
     DRAFT_LEAST_CHANCE,
+    DRAFT_LOOKAHEAD,
     DRAFT_PRIOR_STEPS,
     DRAFT_SHARE,
+    LEAST_WIDTH,
+    RECYCLED_TOKENS,
     SMALL_SHARPNESS_AND_HITS,
 )
 from ..drafting.costs import Costs
-from ..drafting.guesser import Ratio
+from ..drafting.guesser import Guesser, Ratio
+from ..drafting.options import NO_GUESSES
 from ..drafting.plan import Likely, Plan
-from ..drafting.source import Foresight, Outcome, Source
+from ..drafting.source import Foresight, Outcome, Search, Source
 from ..drafting.tree import Guess, Tree
 from ..engine.row import Row
+from ..engine.shared_starts import common_length
 from ..runners.interface import Runner
 from ..runners.native.runner import NativeRunner
 
+Branch = tuple[int, ...]  # The tokens that lead from the root to a guess, without the root.
+
+
+def _branch_of(guess: Guess) -> Branch:
+    return () if guess.parent is None else (*_branch_of(guess.parent), guess.token)
+
+
+class _Along(Foresight):
+    """Has a tree grow from the end of `branch`."""
+
+    branch: Branch = ()
+
+    def forced(self, most: int) -> list[int]:
+        return list(self.branch)
+
 
 class DraftSource(Source):
-    """Offers what a draft model predicts after the likeliest guess of each level, at one of its steps a level.
+    """Offers what a draft model predicts. It takes a step for a level whose likeliest guess it has not seen.
+
+    That step also holds what lookup and recycling expect to follow. Where they are right, the next levels need none.
 
     Args:
         runner: Computes the draft model, for this row alone.
         costs: What its steps cost.
-        row: The row to guess for.
-        foresight: What is known of the row's next tokens.
         verifier: The runner of the model itself.
         is_copy: Whether the draft model is a copy of it. A copy reads the verifier's KV cache, so it needs no prefill.
+        row: The row to guess for.
+        foresight: What is known of the row's next tokens.
     """
 
     name = "draft"
@@ -44,70 +66,102 @@ class DraftSource(Source):
         self, runner: Runner, costs: Costs, verifier: Runner, is_copy: bool, row: Row, foresight: Foresight
     ) -> None:
         self._runner, self._costs, self._foresight, self._verifier = runner, costs, foresight, verifier
-        self._is_copy = is_copy
-        self._row = weakref.proxy(row)  # The row holds this source.
+        self._is_copy, self._row = is_copy, weakref.proxy(row)  # The row holds this source.
         self._number = runner.open()
         is_whole = isinstance(row.prompt.tokens, list) and not row.prompt.kv
-        self._text = [token for token in (row.tokens if is_whole else row.prompt.text) if token >= 0]
+        given = row.tokens if is_whole else row.prompt.text
+        self._text = [token for token in given if 0 <= token < verifier.limits.vocabulary]
         # The KV cache holds the first `_held` tokens of the text, and then those of `_ahead`, which may be guesses.
         self._held, self._ahead = 0, list[int]()
+        self._along, options = _Along(), dataclasses.replace(NO_GUESSES, lookup=True)
+        self._lookahead = Guesser(self._text, options, verifier.limits, verifier.new_block, self._along)
         self._sharpness, prior = COPY_SHARPNESS_AND_HITS if is_copy else SMALL_SHARPNESS_AND_HITS
-        self._hits = Ratio(prior, DRAFT_PRIOR_STEPS)
-        self._favourites: dict[Guess, int] = {}  # The token that it offered first after each guess of this step.
+        # How often its favourite is picked, and how many levels one of its steps serves.
+        self._hits, self._levels = Ratio(prior, DRAFT_PRIOR_STEPS), Ratio(1.0, DRAFT_PRIOR_STEPS)
+        # For this tree: what it expects after each branch that it has seen, and the token that it offered first there.
+        self._predictions: dict[Branch, Likely] = {}
+        self._favourites: dict[Guess, int] = {}
+
+    @property
+    def likely_needed(self) -> int:
+        return RECYCLED_TOKENS if self._predictions else 0
 
     def offer(self, level: list[Guess], depth: int) -> list[dict[int, float]]:
-        self._favourites = self._favourites if depth else {}
-        offers: list[dict[int, float]] = [{}] * len(level)
-        seconds = self._costs(1, len(self._text), len(self._text))
-        if self._pays(best := level[0], depth, seconds):
-            offers[0] = self._chances(self._predict(best), depth)
-            self._favourites[best] = max(offers[0], key=offers[0].__getitem__, default=-1)
-            self.seconds += seconds
+        if not (self._predictions or self._pays(level[0], depth)):
+            return [{}] * len(level)
+        if (branch := _branch_of(level[0])) not in self._predictions and self._pays(level[0], depth):
+            self._predict(branch)
+        offers = [self._chances(self._predictions.get(_branch_of(guess), []), depth) for guess in level]
+        self._favourites |= {
+            at: max(offer, key=offer.__getitem__) for at, offer in zip(level, offers, strict=True) if offer
+        }
         return offers
 
     def advance(self, outcome: Outcome) -> None:
         walked = zip((outcome.tree.guesses[index] for index in outcome.path), outcome.written, strict=True)
         hits = [self._favourites[guess] == token for guess, token in walked if guess in self._favourites]
         self._hits.add(sum(hits), len(hits))
+        self._lookahead.advance(outcome)
         self._text += outcome.written
+        self._predictions, self._favourites = {}, {}
 
-    def _pays(self, parent: Guess, depth: int, seconds: float) -> bool:
-        """Whether a step of the draft model after `parent` is expected to earn its `seconds` and its guess's slot."""
-        price, limit = self.search.draft_price, self._runner.limits.positions.drafting_limit
-        if price is None or self._row.pending > 1 or not 0 < len(self._text) < limit - depth:
+    def _seconds(self, slots: int) -> float:
+        return self._costs(slots, len(self._text), slots * len(self._text))
+
+    def _pays(self, parent: Guess, depth: int) -> bool:
+        """Whether a step of the draft model after `parent` is expected to earn its time and its guesses' slots."""
+        price, room = self.search.draft_price, self._runner.limits.positions.drafting_limit - DRAFT_LOOKAHEAD
+        if price is None or self._row.pending > 1 or not 0 < len(self._text) < room - depth:
             return False
         gain = parent.chance * (self._hits.value - DRAFT_HITS_ELSEWHERE * (not depth))
-        return parent.chance >= DRAFT_LEAST_CHANCE and gain > price(seconds, depth)
+        return parent.chance >= DRAFT_LEAST_CHANCE and gain > price(self._seconds(1) / self._levels.value, depth)
 
-    def _predict(self, guess: Guess) -> Likely:
-        """Runs the draft model over what its KV cache lacks up to `guess`, and returns what it expects next."""
-        branch: list[int] = []
-        while guess.parent is not None:
-            branch, guess = [guess.token, *branch], guess.parent
-        runner, before_root = self._runner, len(self._text) - 1
-        if self._is_copy and not self._favourites:
+    def _tree_after(self, branch: Branch) -> Tree:
+        """Returns the tree for a step whose root ends `branch`, with the guesses that earn their slots."""
+        self._along.branch, root = branch, Guess(self._text[-1])
+        search = Search(len(branch) + DRAFT_LOOKAHEAD, LEAST_WIDTH, DRAFT_LEAST_CHANCE, without_masks=False)
+        guesses = self._lookahead.grow(root, search)[len(branch) :]
+        for token in branch:
+            root = root.children[token]
+        root.parent = None
+        levels = list(itertools.accumulate((guess.chance for guess in guesses), initial=1.0))
+        count = max(range(len(levels)), key=lambda count: levels[count] / self._seconds(1 + count))
+        return Tree.of(root, guesses[:count], [])
+
+    def _predict(self, branch: Branch) -> None:
+        """Runs the draft model over what its KV cache lacks up to the end of `branch`, and over guesses from there."""
+        runner, before_root, tree = self._runner, len(self._text) - 1, self._tree_after(branch)
+        if self._is_copy and not self._predictions:
             assert isinstance(runner, NativeRunner) and isinstance(self._verifier, NativeRunner)
             runner.close(self._number)
             self._number, self._held, self._ahead = runner.share(self._verifier, self._row.number), before_root, []
-        wanted = self._text[self._held :] + branch
-        same = len([*itertools.takewhile(bool, map(operator.eq, self._ahead, wanted[:-1]))])
+        wanted = [*self._text[self._held :], *branch][:-1]
+        same = common_length(self._ahead, wanted)
         self._number = runner.truncate(self._number, runner.length(self._number) - len(self._ahead) + same)
+        (part,) = Plan().add(self._number, tree, wanted[same:], likely=DRAFT_CANDIDATES).rows
         # One model's embeddings may have spare rows that the other's lack.
-        *before, last = [token if token < runner.limits.vocabulary else 0 for token in wanted[same:]]
-        (output,) = runner.run(Plan().add(self._number, Tree([Guess(last)], [-1], []), before, likely=DRAFT_CANDIDATES))
-        runner.keep([[0]])
-        self._held, self._ahead = before_root, wanted[before_root - self._held :]
-        return output.likely[0]
+        part.tokens[:] = [token if token < runner.limits.vocabulary else 0 for token in part.tokens]
+        (output,) = runner.run(Plan([part]))
+        self._predictions |= {
+            branch + _branch_of(at): likely for at, likely in zip(tree.guesses, output.likely, strict=True)
+        }
+        path = [0]
+        while (likely := output.likely[path[-1]]) and (child := tree.child(path[-1], likely[0][0])) is not None:
+            path.append(child)
+        runner.keep([path])
+        self._ahead = [*wanted[before_root - self._held :], *(tree.guesses[index].token for index in path)]
+        self._held, self.seconds = before_root, self.seconds + self._seconds(len(tree.guesses))
+        self._levels.add(len(path), self._seconds(len(tree.guesses)) / self._seconds(1))
 
     def _chances(self, likely: Likely, depth: int) -> dict[int, float]:
         """Returns how likely the model is to pick each token: far more so for the draft's favourite than it claims."""
-        scores = {
-            token: math.log(share) for token, share in likely if share > 0 and token < self._verifier.limits.vocabulary
-        }
+        vocabulary = self._verifier.limits.vocabulary
+        if not (scores := {token: math.log(share) for token, share in likely if share > 0 and token < vocabulary}):
+            return {}
         if noise := self._foresight.noise(depth):
             logs = torch.as_tensor(noise.uniforms)[list(scores)].neg().log1p().neg().log().tolist()
             scores = {token: scores[token] - noise.weight * log for token, log in zip(scores, logs, strict=True)}
-        top = max(scores.values(), default=0.0)
+        top = max(scores.values())
         weights = {token: math.exp(self._sharpness * (score - top)) for token, score in scores.items()}
         total = sum(weights.values()) / DRAFT_SHARE
         return {token: weight / total for token, weight in weights.items()}

@@ -21,7 +21,14 @@ from ..backbone.adapter import Backbone
 from ..backbone.fingerprint import fingerprint
 from ..checkpoints.conversion import load_backbone, settings_of, source_of
 from ..checkpoints.downloads import hub_options_in, loading, place_in
-from ..checkpoints.drafter_files import find_backbone, find_drafter, is_drafter_alone, read_drafter, write_drafter
+from ..checkpoints.drafter_files import (
+    bundled_for,
+    find_backbone,
+    find_drafter,
+    is_drafter_alone,
+    read_drafter,
+    write_drafter,
+)
 from ..checkpoints.publishing import hide_local_paths, upload
 from ..checkpoints.remote_code import flat_code
 from ..checkpoints.saving import SOURCE_FILE
@@ -32,7 +39,7 @@ from ..generation.batch import BatchGenerationMixin
 from ..internals import attention_of, mark_initialized
 from ..runners.probe import check_backbone
 from .attention import attend_by_products
-from .draft_model import DraftModel, draft_model_in
+from .draft_model import AUTO, DraftModel, draft_model_in
 from .runners import ASSISTANT, TunedRunners
 
 # What the Auto classes add to a call. `trust_remote_code` stops here: it was not given for a model that a file names.
@@ -131,6 +138,7 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
                 model, and a PEFT adapter is merged into its base model.
             drafter: Where guesses come from. A folder or Hub id holds a drafter trained for this backbone, or a smaller
                 causal LM with the same tokens. "bundled" is our drafter, and "self" a 4-bit copy of the backbone.
+                "auto" is the first of those two that can serve, if any can.
             drafter_revision: The branch, tag or commit of the drafter's repository.
             drafter_subfolder: The drafter's folder within that.
             strict_drafter: False also takes a drafter that was made for a backbone with other weights, such as the
@@ -144,18 +152,22 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
             raise ValueError(f"{name}={kwargs[name]!r} was given beside a backbone, which has its own sizes.")
         check_choice("strict_drafter", strict_drafter, (True, False))
         place = place_in({"revision": drafter_revision, "subfolder": drafter_subfolder})
-        if place and drafter in (None, "bundled", "self"):
+        if place and drafter in (None, "auto", "bundled", "self"):
             raise ValueError(f"drafter_{min(place)} needs a Hub id or a folder as drafter, got {drafter!r}.")
         sizes = functools.partial(settings_of, backbone, kwargs)
         hub = hub_options_in(kwargs)
+        if is_auto := drafter == "auto":
+            drafter = "bundled" if bundled_for(sizes()) else None
         draft = None if drafter is None else draft_model_in(drafter, **place, **hub)
         saved = None if drafter is None or draft else read_drafter(drafter, sizes, **place, **hub)
-        settings = settings if saved is None else saved.settings(settings)
         with warnings.catch_warnings(action="ignore"):
-            TiDARConfig(**settings)  # Refuses a bad setting before the download.
+            TiDARConfig(**saved.settings(settings) if saved else settings)  # Refuses a bad one before the download.
         stock = load_backbone(backbone, kwargs)
+        if is_auto and (saved is None or (strict_drafter and not saved.is_made_for(stock))):
+            saved, draft = None, dict(AUTO)
         if saved is not None:
             saved.check_made_for(stock, strict_drafter)
+            settings = saved.settings(settings)
         config = TiDARConfig(stock.config, dtype=stock.dtype, **settings)
         config.backbone_source = source_of(backbone, kwargs) if config.freeze_backbone else None
         mark_initialized(stock)

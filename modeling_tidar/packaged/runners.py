@@ -12,6 +12,7 @@ from ..drafter.parts import ModelParts
 from ..drafting.costs import Costs
 from ..generation.runners import Runners
 from ..runners.interface import Runner
+from ..runners.native.copy_cache import CopyCache
 from ..runners.native.obstacles import FAMILIES
 from ..runners.native.preparation import NativeRunners
 from .draft_model import DraftModel
@@ -41,6 +42,12 @@ class TunedRunners(Runners):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.weights, self.draft_model)
 
+    def keep_copies_in(self, cache: CopyCache) -> None:
+        """Has quantized weights kept on disk from now on, also those of the draft model."""
+        self._native.cache = cache
+        if self.draft_model:
+            self.draft_model.native.cache = cache
+
     def assistant_for(self, model: ModelParts, arguments: dict[str, Any]) -> DraftModel | None:
         """Returns the `assistant_model` among the arguments of `generate`, unless only stock decoding can use it."""
         stock = arguments.get("assistant_model")
@@ -59,7 +66,7 @@ class TunedRunners(Runners):
     def optimize(self, model: ModelParts, weights: str | None) -> None:
         """Prepares the native runner or else the compiled one, and warns if there is neither."""
         check_choice("weights", weights, (*WEIGHTS, None))
-        native, has_native = NativeRunners(), True
+        native, has_native = NativeRunners(self._native.cache), True
         with model.in_eval_mode():
             try:
                 native.new(model, weights)
@@ -90,16 +97,16 @@ class TunedRunners(Runners):
             return str(reason)
         return None
 
-    def new(self, model: ModelParts, name: str) -> Runner:
-        runner = self._new(model, name)
+    def new(self, model: ModelParts, name: str, beta: float = 1.0) -> Runner:
+        runner = self._new(model, name, beta)
         if draft_model := ASSISTANT.get() or self.draft_model:
             draft_model.attach(model, runner, self.weights)
         return runner
 
-    def _new(self, model: ModelParts, name: str) -> Runner:
+    def _new(self, model: ModelParts, name: str, beta: float) -> Runner:
         if name in ("auto", "native"):
             try:
-                return self._native.new(model, self.weights)
+                return self._native.new(model, self.weights, beta < 1)
             except NotImplementedError as reason:
                 if self.weights:
                     raise ValueError(f"weights={self.weights!r} needs the native runner, but {reason}.") from None

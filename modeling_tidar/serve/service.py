@@ -55,7 +55,7 @@ class Service:
 
     def _start_engine(self) -> None:
         model = self.model
-        runner = model._runners.new(model._parts, self.runner_name)
+        runner = model._runners.new(model._parts, self.runner_name, self._options.beta)
         self.prefixes = Prefixes(runner, self._answers, self._cache_bytes, self._cache_rows)
         self._engine = Engine(
             runner,

@@ -18,6 +18,7 @@ from .rows import Row, awaits_answer
 
 # From this many prompts on, the compiled runner saves more time than compiling it takes.
 _WORTH_TUNING = 500
+NO_END = 1 << 30  # Stands for the end-of-text token of a model that has none, of which `generate_batch` would warn.
 
 
 class AnswerFile(dict[tuple[int, ...], list[int]]):
@@ -48,7 +49,7 @@ def greedy_config(model: TiDARForCausalLM, max_new_tokens: int) -> GenerationCon
     config = copy.deepcopy(model.generation_config)
     # In a large batch no slot is free, so guesses would not pay.
     vars(config).update(do_sample=False, num_beams=1, num_return_sequences=1, drafting="off", draft_lookup=False)
-    config.max_new_tokens, config.eos_token_id = max_new_tokens, sorted(stops_of(model)) or -1
+    config.max_new_tokens, config.eos_token_id = max_new_tokens, sorted(stops_of(model)) or NO_END
     return config
 
 

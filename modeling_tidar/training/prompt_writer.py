@@ -8,7 +8,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedT
 from ..data.batches import stops_of
 from ..data.rendering import MARK
 from ..packaged.model import TiDARForCausalLM
-from .answers import batch_size_on
+from .answers import NO_END, batch_size_on
 
 # Left to itself, a model asks for the same few things. So most prompts get one of these as their start, with a random
 # word of the model's vocabulary for each `{}` and a random number for each `#`.
@@ -58,7 +58,7 @@ class PromptWriter:
         openings = [self._opening(draw) for _ in range(count)]
         starts = tokenizer([self.before + text for text in openings], add_special_tokens=not self.before)["input_ids"]
         sampling = {"do_sample": True, "temperature": 0.8, "top_k": 50, "drafting": "off"}
-        config = GenerationConfig(max_new_tokens=self.longest, eos_token_id=sorted(self.stops) or -1, **sampling)
+        config = GenerationConfig(max_new_tokens=self.longest, eos_token_id=sorted(self.stops) or NO_END, **sampling)
         batching = ContinuousBatchingConfig(seed=seed, max_requests_per_batch=batch_size_on(self.model.device))
         prompts = []
         for opening, start, result in zip(

@@ -76,7 +76,7 @@ class Records:
     ) -> list[list[int]]:
         """Records and returns a greedy answer to each prompt.
 
-        After each step, `goes_on` gets the tokens of all records. Once it returns False, the answers end where they are.
+        After each step, `goes_on` gets the tokens of all records. If it returns False, the answers end there.
         """
         config, runner = greedy_config(model, max_new_tokens), model._runners.new(model._parts, "auto")
         requests = [

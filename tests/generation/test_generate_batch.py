@@ -6,6 +6,7 @@ from tiny import stock_model, text
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from modeling_tidar import TiDARForCausalLM
+from modeling_tidar.engine.row import Row
 
 pytestmark = pytest.mark.usefixtures("each_runner")
 
@@ -115,3 +116,13 @@ def test_dropout_is_off_during_the_call():
     expected = alone(model, inputs[0])
     assert model.train().generate_batch(inputs, config())["req_0"].generated_tokens == expected
     assert all(module.training for module in model.modules())
+
+
+@pytest.mark.parametrize("shares", [True, False])
+def test_a_common_start_is_prefilled_once(guesser, monkeypatch, shares):
+    start, counts, add_to = prompts([60])[0], [], Row.add_to
+    inputs = [start + own for own in prompts([3, 9, 1])] + [start, start[:40]]
+    monkeypatch.setattr(Row, "add_to", lambda *args: counts.append(args[2] - 1) or add_to(*args))
+    results = guesser.generate_batch(inputs, config(), ContinuousBatchingConfig(allow_block_sharing=shares))
+    assert [result.generated_tokens for result in results.values()] == [alone(guesser, own) for own in inputs]
+    assert sum(counts) < 75 if shares else sum(counts) == sum(map(len, inputs)) - len(inputs)

@@ -12,9 +12,13 @@ from tokenizers import Tokenizer, models
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 from modeling_tidar import TiDARForCausalLM
+from modeling_tidar.checkpoints import drafter_files
+from modeling_tidar.cli import main
 from modeling_tidar.drafting.costs import Costs
 from modeling_tidar.internals import CACHE
 from modeling_tidar.packaged import draft_model
+from modeling_tidar.packaged.draft_source import DraftSource
+from modeling_tidar.runners.native.copy_cache import cache_folder
 
 OPTIONS = {"max_new_tokens": 30, "return_dict_in_generate": True}
 SLOW = Costs([1, 64], [1.0, 2.0])
@@ -151,3 +155,55 @@ def test_a_checkpoint_whose_draft_model_is_gone_still_opens(guesser, folders, tm
     (tmp_path / "_local_sources.json").write_text(json.dumps({"draft_model": {"name": str(tmp_path / "gone")}}))
     with pytest.warns(UserWarning, match="without the draft model"):
         assert_as_stock(TiDARForCausalLM.from_pretrained(tmp_path), text(1, 5))
+
+
+def test_lookup_saves_the_draft_model_steps(guesser, monkeypatch):
+    model, steps, run = TiDARForCausalLM.from_backbone(guesser.backbone, drafter="self"), [], DraftSource._predict
+    monkeypatch.setattr(DraftSource, "_predict", lambda *args: steps.append(run(*args)))
+    repeating = model.backbone.generate(text(1, 7), max_new_tokens=60)
+    stats = model.generate(repeating, drafting="tree", draft_slots=8, draft_lookup=False, **OPTIONS).draft_stats
+    assert 0 < len(steps) < 0.7 * stats.sources[0].count("draft")
+
+
+def test_auto_takes_the_copy_where_it_can_serve_and_is_silent_elsewhere(guesser, folders, tmp_path, recwarn):
+    TiDARForCausalLM.from_backbone(guesser.backbone, drafter="auto").save_pretrained(tmp_path)
+    model, prompt = TiDARForCausalLM.from_pretrained(tmp_path), text(1, 7)
+    assert "draft" in assert_as_stock(model, prompt).sources[0]
+    assert "draft" not in assert_as_stock(model, prompt, runner="plain").sources[0]
+    assert "draft" not in model.optimize_for_generation("int4").generate(prompt, **OPTIONS).draft_stats.sources[0]
+    other = TiDARForCausalLM.from_backbone(folders["gpt2"], drafter="auto")
+    assert "draft" not in assert_as_stock(other, prompt).sources[0]
+    assert not [warning for warning in recwarn if "copy" in str(warning.message)]
+
+
+def test_auto_leaves_out_a_copy_that_does_not_fit_and_says_so(guesser, monkeypatch):
+    monkeypatch.setattr(draft_model, "free_memory", lambda _: 10**9 + 1000)
+    model = TiDARForCausalLM.from_backbone(guesser.backbone, drafter="auto")
+    with pytest.warns(UserWarning, match="leaves out the 4-bit copy: it needs .* GB of memory"):
+        assert "draft" not in assert_as_stock(model, text(1, 7)).sources[0]
+
+
+def test_auto_takes_a_bundled_drafter_only_for_its_own_weights(guesser, tmp_path, monkeypatch):
+    made = TiDARForCausalLM.from_backbone(guesser.backbone, freeze_backbone=True, block_size=3)
+    made.save_drafter(tmp_path)
+    monkeypatch.setattr(drafter_files, "_bundled", lambda: {tmp_path: made.backbone.config.to_dict()})
+    own, relative = (TiDARForCausalLM.from_backbone(stock, drafter="auto") for stock in (made.backbone, stock_model()))
+    assert (own.config.block_size, own.config.draft_model) == (3, None)
+    assert (relative.config.block_size, relative.config.draft_model) == (8, {"name": "auto"})
+
+
+def test_the_commands_say_what_guesses_and_keep_the_copy(guesser, tmp_path, capsys):
+    guesser.to_backbone().save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+
+    def run(*flags):
+        assert main(["generate", "a b", "--model", str(tmp_path), "--max-new-tokens", "20", *flags]) == 0
+        return capsys.readouterr()
+
+    plain, first, second = run("--drafter", "none"), run(), run("--drafter", "auto", "--show-drafts")
+    assert "copy" not in plain.err and plain.out == first.out
+    assert "a 4-bit copy of the model guesses" in first.err
+    assert f"Saved the int4 copy of the weights: {cache_folder()}" in first.err
+    assert "Read the int4 copy" in second.err and second.out.count("\033[33m") > 5
+    quantized = run("--weights", "int4").err
+    assert "Read the int4 copy" in quantized and "since the model itself has 4-bit weights" in quantized

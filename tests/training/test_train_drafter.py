@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.cli import main, train_drafter
-from modeling_tidar.training import drafter_job, drafter_rows
+from modeling_tidar.training import drafter_plan, mask_job, step_time
 from modeling_tidar.training.muon import Muon
 from modeling_tidar.training.prompt_writer import PromptWriter
 
@@ -45,9 +45,9 @@ def clock(monkeypatch):
 
         return timed
 
-    for module in (train_drafter, drafter_job):
+    for module in (train_drafter, drafter_plan, mask_job, step_time):
         monkeypatch.setattr(module, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
-    monkeypatch.setattr(drafter_rows, "answer", taking(drafter_rows.answer, lambda model, prompts, *_: len(prompts)))
+    monkeypatch.setattr(mask_job, "answer", taking(mask_job.answer, lambda model, prompts, *_: len(prompts)))
     monkeypatch.setattr(
         TiDARForCausalLM, "_summed", taking(TiDARForCausalLM._summed, lambda _, batch, __: len(batch.labelled))
     )
@@ -103,7 +103,7 @@ def test_a_job_resumes_with_the_steps_that_it_had_planned(folder, clock, monkeyp
     assert (folder / "stopped/run/plan.json").read_text() == plan
     assert (folder / "stopped/drafter.safetensors").read_bytes() == (folder / "whole/drafter.safetensors").read_bytes()
 
-    stopping(drafter_rows, "answer", 3)
+    stopping(mask_job, "answer", 3)
     clock[0] = 0
     assert (main([*command, "early"]), main([*command, "early"])) == (130, 0)
     assert clock[0] < 120
@@ -114,7 +114,7 @@ def test_a_job_does_not_resume_on_a_folder_of_other_prompts(folder, clock, monke
     (folder / "data").mkdir()
     prompts = (folder / "prompts.csv").rename(folder / "data/prompts.csv")
     command = ["train-drafter", "stock", "--minutes", "1", "--prompts", "data"]
-    monkeypatch.setattr(drafter_rows, "answer", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(mask_job, "answer", Mock(side_effect=KeyboardInterrupt))
     assert (main(command), main(command)) == (130, 130)
     prompts.write_text("prompt\na b")
     assert main(command) == 1

@@ -58,7 +58,7 @@ class NativeProjection(Projection):
         self.core = matrices.projection([weight.contiguous() for weight in weights], biases, None, self.lora)
         if not all(weight.is_contiguous() for weight in weights):
             return weights + ([self.lora.down, self.lora.up] if self.lora else [])
-        return matrices.exact_copies
+        return matrices.exact_copies + matrices.lora_copies
 
     def forward(self, hidden: Tensor, is_mask: Tensor | None = None) -> Sequence[Tensor]:
         lines = hidden.detach().reshape(-1, hidden.shape[-1]).float().contiguous()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...backbone.adapter import Backbone
 from .float32 import InFloat32
+from .library import cpp
 from .pages import MappedFiles
 
 _TOKENS = 48
@@ -24,18 +25,24 @@ def _sizes(values: Tensor) -> Tensor:
 class Balance:
     """Runs the backbone once, on fixed pseudo-random tokens, and remembers the sizes that its layers meet."""
 
-    def __init__(self, backbone: Backbone, files: MappedFiles) -> None:
+    def __init__(self, backbone: Backbone, instructions: str, files: MappedFiles) -> None:
         self._input_sizes: dict[int, Tensor] = {}
         self._weight_sizes: dict[int, Tensor] = {}
 
-        def observe(hidden: Tensor, weight: Tensor) -> None:
+        workspace = cpp.Workspace()
+
+        def product(hidden: Tensor, weight: Tensor) -> Tensor:
+            layer = cpp.Projection([cpp.Linear(cpp.Matrix(instructions, weight.detach()))])
+            lines = hidden.flatten(0, -2).contiguous().numpy()
+            output = torch.from_numpy(workspace.project(layer, lines, None, torch.get_num_threads()))
             self._input_sizes[id(weight)] = _sizes(hidden)
             self._weight_sizes[id(weight)] = _sizes(weight[:: max(1, len(weight) // _SAMPLED_ROWS)])
             files.release(weight)
+            return output.unflatten(0, hidden.shape[:-1])
 
         count = min(_TOKENS, backbone.positions.drafting_limit)
         ids = (torch.arange(1, count + 1, device="cpu") * 2654435761 % backbone.vocabulary)[None]
-        with InFloat32(observe):
+        with InFloat32(product):
             backbone.stock(input_ids=ids, use_cache=False, logits_to_keep=16)
 
     def scales(self, weights: Sequence[Tensor]) -> Tensor:

@@ -96,7 +96,7 @@ def _build() -> str:
 
 
 def _key_of(stock: PreTrainedModel, files: MappedFiles) -> bytes:
-    """Returns a hash of all that a copy is made from. File names and times can miss an edit, so it reads the weights."""
+    """Returns a hash of all that a copy is made from. It reads the weights, since names and times can miss edits."""
     parts: list[object] = [_build(), stock.config.to_json_string()]
     for name, weight in stock.named_parameters():
         parts += name, weight.dtype, digest(weight)

@@ -26,13 +26,15 @@ class Matrices:
     A `quantizer`, if given, makes the quantized copies of the backbone's layers.
 
     Attributes:
-        exact_copies: The weights of which it has made a copy in floating point.
+        exact_copies: The backbone's weights of which it has made a copy in floating point.
+        lora_copies: The same of the drafter's.
         rough_copies: The weights that it has quantized, by their ids.
     """
 
     def __init__(self, instructions: str, quantizer: Quantizer | None = None) -> None:
         self.instructions, self._quantizer = instructions, quantizer
         self.exact_copies: list[Tensor] = []
+        self.lora_copies: list[Tensor] = []
         self.rough_copies: dict[int, Tensor] = {}
         self._arena = cpp.Arena()
 
@@ -81,7 +83,7 @@ class Matrices:
         if is_quantized:
             self._noted(lora.down), self._noted(lora.up)
         elif spare or down.dtype != dtype:
-            self.exact_copies += lora.down, lora.up  # Below `beta=1` the masks decide tokens too.
+            self.lora_copies += lora.down, lora.up
         if spare:
             down, up = pad(down, (0, 0, 0, spare)), pad(up, (0, spare))
         matrices = [self.in_place(part.to(dtype)) for part in (down, *up.split(lora.outputs))]

@@ -25,17 +25,23 @@ class MappedFiles:
         found = re.findall(_MAPPING, listing.read_text(errors="replace")) if listing.exists() else []
         return [range(int(start, 16), int(end, 16)) for start, end, *changed in found if changed == ["0", "0"]]
 
-    def release(self, weight: Tensor) -> None:
-        """Gives up the pages of a weight that lies in such a file. Its values stay as they are.
+    def holds(self, weight: Tensor) -> bool:
+        """Whether a weight lies in such a file.
 
         It must be older than the first call: a newer one could lie where a file was, which has been unmapped since.
         """
         if sys.platform != "linux" or type(weight) is not nn.Parameter or not weight.is_cpu:
-            return
-        start = weight.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-        end = weight.data_ptr() + weight.nbytes
-        if any(start in span and end - 1 in span for span in self._unchanged):
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+            return False
+        return any(
+            weight.data_ptr() in span and weight.data_ptr() + weight.nbytes - 1 in span for span in self._unchanged
+        )
+
+    def release(self, weight: Tensor) -> None:
+        """Gives up the pages of a weight that it `holds`. Its values stay as they are."""
+        if self.holds(weight):
+            before = weight.data_ptr() % mmap.PAGESIZE
+            start, size = ctypes.c_void_p(weight.data_ptr() - before), ctypes.c_size_t(before + weight.nbytes)
+            ctypes.CDLL(None).madvise(start, size, mmap.MADV_DONTNEED)
 
 
 class ReleasingWeights(TorchFunctionMode):

@@ -6,10 +6,11 @@ import warnings
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from ...drafter.parts import ModelParts
 from ...drafting.plan import Limits
-from ..watch import Watch
+from ..watch import Watch, digest
 from . import library
 from .copy_cache import CopyCache, SavedCopy
 from .description import describe
@@ -24,11 +25,19 @@ from .runner import NativeModel, NativeRunner
 
 @dataclass(frozen=True)
 class _Prepared:
-    """The outcome for one state of a model: what its runners share, or why there can be none."""
+    """The outcome for one state of a model: what its runners share, or why there can be none.
+
+    `loras` has each LoRA tensor that was copied, with its hash. `watch` only samples those, which is quicker.
+    """
 
     choices: tuple[str, str | None]
     watch: Watch
+    loras: list[tuple[Tensor, int]]
     outcome: NativeModel | str
+
+    def has_same_weights(self, model: ModelParts, masks_decide: bool) -> bool:
+        loras = self.loras if masks_decide else []
+        return self.watch.has_same_weights(model) and all(digest(tensor) == known for tensor, known in loras)
 
 
 class NativeRunners:
@@ -41,16 +50,15 @@ class NativeRunners:
 
     _has_warned = False
 
-    def __init__(self, only_guesses: bool = False) -> None:
-        self.cache: CopyCache | None = None
-        self.only_guesses = only_guesses
+    def __init__(self, cache: CopyCache | None = None, only_guesses: bool = False) -> None:
+        self.cache, self.only_guesses = cache, only_guesses
         self._prepared: _Prepared | None = None
         self._lock = threading.Lock()
 
-    def new(self, model: ModelParts, weights: str | None) -> NativeRunner:
+    def new(self, model: ModelParts, weights: str | None, masks_decide: bool = False) -> NativeRunner:
         """Returns a runner without rows. Raises `NotImplementedError`, with the reason, where there can be none."""
         with self._lock:
-            if self._prepared and not self._prepared.watch.has_same_weights(model):
+            if self._prepared and not self._prepared.has_same_weights(model, masks_decide):
                 self._prepared = None  # At once, since it keeps the old weights in memory.
             if obstacle := obstacle_in_call(model) or self._missing_library():
                 raise NotImplementedError(obstacle)
@@ -82,7 +90,7 @@ class NativeRunners:
             saved = SavedCopy()
             if self.cache and weights and files:
                 saved = stack.enter_context(self.cache.open(backbone.stock, weights, instructions, files))
-            matrices = Matrices(instructions, Quantizer(backbone, files, saved) if files else None)
+            matrices = Matrices(instructions, Quantizer(backbone, instructions, files, saved) if files else None)
             try:
                 outcome = _native_model(model, matrices, weights)
             except NotImplementedError as error:
@@ -90,8 +98,11 @@ class NativeRunners:
         if not (isinstance(outcome, str) or self.only_guesses or matches_plain(model, outcome, weights, files)):
             outcome = f"with the instruction set {instructions}, its logits are not those of the model's own layers"
             warnings.warn(f"Not using the native runner, which is several times faster: {outcome}.", stacklevel=1)
-        watch = Watch(model, [*matrices.exact_copies, *backbone.decoder.buffers()], matrices.rough_copies.values())
-        return _Prepared((instructions, weights), watch, outcome)
+        sampled = [*matrices.rough_copies.values(), *matrices.lora_copies]
+        watch = Watch(model, [*matrices.exact_copies, *backbone.decoder.buffers()], sampled)
+        return _Prepared(
+            (instructions, weights), watch, [(lora, digest(lora)) for lora in matrices.lora_copies], outcome
+        )
 
 
 def _native_model(model: ModelParts, matrices: Matrices, weights: str | None) -> NativeModel:

@@ -20,19 +20,19 @@ class Quantizer:
     `files` releases each original weight afterwards.
     """
 
-    def __init__(self, backbone: Backbone, files: MappedFiles, saved: SavedCopy) -> None:
-        self._backbone, self._files, self._saved = backbone, files, saved
+    def __init__(self, backbone: Backbone, instructions: str, files: MappedFiles, saved: SavedCopy) -> None:
+        self._backbone, self._instructions, self._files, self._saved = backbone, instructions, files, saved
         self._names = {id(weight): name for name, weight in backbone.stock.named_parameters()}
 
     @functools.cached_property
     def _balance(self) -> Balance:
-        return Balance(self._backbone, self._files)
+        return Balance(self._backbone, self._instructions, self._files)
 
     def takes(self, weight: Tensor) -> bool:
         return id(weight) in self._names
 
     def copies(self, weights: Sequence[Tensor], originals: Sequence[Any], format: str, arena: Any) -> list[Any]:
-        """Returns copies, in `arena`, of layers that share their input. `originals` are the C++ matrices of `weights`."""
+        """Returns copies, in `arena`, of layers that share their input. `originals` are their C++ matrices."""
         name, kind, copies = f"{self._names[id(weights[0])]}/{format}/{originals[0].rows}", cpp.Format[format], []
         scales = torch.empty(weights[0].shape[1], dtype=torch.float32, device="cpu")
         if self._saved.read(f"{name}/scales", scales.numpy()):
