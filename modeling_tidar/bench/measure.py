@@ -69,6 +69,12 @@ def speed(runs: list[Run]) -> float:
     return sum(map(len, _answers(runs))) / sum(run.seconds for run in runs)
 
 
+def _decoding_speed(runs: list[Run]) -> float | None:
+    """Returns the tokens a second from the first token on, if each run has told its time."""
+    seconds = [run.start + run.seconds - run.answers.first_token_at for run in runs if run.answers.first_token_at]
+    return sum(len(answer) - 1 for answer in _answers(runs)) / sum(seconds) if 0 < len(seconds) == len(runs) else None
+
+
 def tokens_per_forward(runs: list[Run]) -> float | None:
     forwards = sum(run.answers.forwards or 0 for run in runs)
     return sum(map(len, _answers(runs))) / forwards if forwards else None
@@ -97,10 +103,13 @@ def summarize(runs: dict[str, list[Run]], name: str, baselines: Mapping[str, str
         waits = [run.answers.first_token_at - run.start for run in part if run.answers.first_token_at]
         is_streamed = len(waits) == len(part)  # A call with several prompts does not tell its first token's time.
         steps = sum((run.answers.forwards or 1) - 1 for run in part) if is_streamed else 0
+        turns = {run.turn for run in part}
+        decoding, decoding_off = _decoding_speed(part), _decoding_speed([run for run in off if run.turn in turns])
         return {
             "tokens_per_second": speed(part),
             "speedup": over_stock,
             "over_off": over_off,
+            "decoding_over_off": decoding / decoding_off if decoding and decoding_off else None,
             "over_llama_cpp": _compare(part, llama)[0],
             "tokens_per_forward": tokens_per_forward(part),
             "equal_answers": equal_to_stock,

@@ -8,6 +8,7 @@ _COLUMNS = {
     "speedup": ("over stock", "{:.2f}x"),
     "over_one_at_a_time": ("over one at a time", "{:.2f}x"),
     "over_off": ("over off", "{:.2f}x"),
+    "decoding_over_off": ("without prefill", "{:.2f}x"),
     "over_llama_cpp": ("over llama.cpp", "{:.2f}x"),
     "tokens_per_forward": ("tokens/forward", "{:.2f}"),
     "equal_answers": ("equal to stock", "{:.0%}"),

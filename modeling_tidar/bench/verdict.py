@@ -21,6 +21,9 @@ def verdict(model: TiDARForCausalLM, prompts: list[list[int]], max_new_tokens: i
     engines = {way: make_engine(way, model, greedy) for way in ("tidar", "off", "stock")}
     engines["masks"] = make_engine("masks", model, greedy, layout)
     engines["tidar"](prompts[:1], 4)  # The first call prepares the runner.
+    # For a large model, one whole answer by each way would take minutes.
+    step = model._runners.costs(model._parts, model._runners.prepare(model._parts))(1)
+    max_new_tokens = min(max_new_tokens, max(_STOCK_TOKENS, int(patience / step / len(engines))))
     tokens, forwards, seconds = Counter[str](), Counter[str](), dict.fromkeys(engines, 0.0)
     for count, prompt in enumerate(prompts, 1):  # noqa: B007
         for way, engine in engines.items():

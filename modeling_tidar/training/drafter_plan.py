@@ -40,12 +40,10 @@ def kind_of(block_size: int) -> str:
 
 
 def training_settings(steps: int, batch_size: int, step_seconds: float) -> dict[str, Any]:
-    """Returns the `training` section. It saves every five minutes, or more often in a short job."""
+    """Returns the `training` section, but for its optimizer. It saves every five minutes, or more often in a short job."""
     return {
         "max_steps": steps,
         "per_device_train_batch_size": batch_size,
-        "optim": "muon",  # After 110 steps on SmolLM2-135M, it gave 2.21 tokens a forward, and AdamW 2.13.
-        "learning_rate": 2.5e-3 * min(1, 100 / steps) ** 0.2,
         "adam_beta2": 0.95,
         "warmup_steps": min(steps // 10, 50),
         "lr_scheduler_type": "linear",

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from torch.optim import AdamW
 from tqdm.auto import tqdm
 from transformers import default_data_collator
 
@@ -14,7 +15,7 @@ from .drafter_plan import Job, training_settings
 from .drafter_rows import DrafterRows
 from .head_loss import WINDOW, HeadLoss, Windows
 from .logs import say
-from .muon import Muon, fast_dtype
+from .muon import fast_dtype
 from .recipe import Recipe
 from .records import Records, bytes_per_token
 from .resuming import ResumingTrainer, last_checkpoint
@@ -23,7 +24,9 @@ from .step_time import step_seconds
 
 _PASSES = 2
 # A batch has this many windows, or fewer if that would leave too few steps.
-_BATCH, _LEAST_STEPS = 128, 40
+_BATCH, _LEAST_STEPS = 32, 40
+# AdamW's, for a model of width 2,048. On SmolLM3-3B, Muon needed larger batches, and then guessed less well.
+_LEARNING_RATE = 7e-4
 
 
 class HeadJob:
@@ -42,7 +45,9 @@ class HeadJob:
     def _step_seconds(self, batch_size: int) -> float:
         windows = self._windows()
         batch = default_data_collator([windows[index * len(windows) // batch_size] for index in range(batch_size)])
-        return step_seconds(self._loss, batch, self._rows.args, min(10, self._job.seconds / 200))
+        return step_seconds(
+            self._loss, batch, AdamW(self._loss.parameters(), fused=True), min(10, self._job.seconds / 200)
+        )
 
     def write(self, end: float) -> dict[str, Any]:
         """Records answers until the passes over them would last until `end`, and returns the `training` section."""
@@ -72,10 +77,10 @@ class HeadJob:
         batch_size = max(1, min(_BATCH, examples // _LEAST_STEPS))
         steps, seconds = math.ceil(examples / batch_size), self._step_seconds(batch_size)
         say(f"Training on {records.tokens:,} tokens: {steps:,} steps, about {steps * seconds / 60:.1f} minutes.")
-        return training_settings(steps, batch_size, seconds)
+        rate = _LEARNING_RATE * (2048 / self._job.config.hidden_size) ** 0.5
+        return training_settings(steps, batch_size, seconds) | {"optim": "adamw_torch_fused", "learning_rate": rate}
 
     def train(self, recipe: Recipe) -> None:
         args = training_arguments(recipe)
-        optimizers = Muon(self._loss, args), None
-        trainer = ResumingTrainer(self._loss, args, train_dataset=self._windows(), optimizers=optimizers)
+        trainer = ResumingTrainer(self._loss, args, train_dataset=self._windows())
         trainer.train(resume_from_checkpoint=last_checkpoint(Path(str(args.output_dir))))

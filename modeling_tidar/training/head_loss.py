@@ -9,6 +9,9 @@ from ..packaged.model import TiDARForCausalLM
 from .records import Records
 
 WINDOW = 16  # The roots in one example. It is short, so that a batch mixes many answers.
+# The weight of the distance to the model's own hidden state, which tells more than a token does. From 72k tokens of
+# SmolLM3-3B, a first guess was right 31.2% of the time with a weight of 0, 33.4% with 3, and 33.5% with 10.
+_REGRESSION = 5
 
 
 class Windows(torch.utils.data.Dataset):
@@ -45,6 +48,7 @@ class HeadLoss(nn.Module):
             embeds = self._backbone.embed(tokens)
             targets = output_head(states).softmax(-1, dtype=torch.float32).mul_(self._distillation)
             targets.scatter_(2, torch.searchsorted(ids, tokens)[..., None], 1 - self._distillation, reduce="add")
+            variance = states.flatten(0, 1).float().var(0).mean().clamp(min=1e-12)
         # The head's first input is a mask's state, which is zero here.
         mix, out = self.head.mix[:, width:].to(self._dtype), self.head.out.to(self._dtype)
         products = (lambda inputs: linear(inputs[..., width:], mix)), (lambda inner: linear(inner, out))
@@ -57,5 +61,6 @@ class HeadLoss(nn.Module):
             losses = cross_entropy(
                 output_head(state).flatten(0, 1).float(), targets[:, after].flatten(0, 1), reduction="none"
             )
+            losses += _REGRESSION / variance * (state - states[:, after]).float().square().mean(-1).flatten()
             loss, total = loss + losses @ weights.flatten(), total + weights.sum()
         return {"loss": loss / total.clamp(min=1)}

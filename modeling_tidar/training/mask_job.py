@@ -13,6 +13,7 @@ from .drafter_needs import Needs
 from .drafter_plan import Job, training_settings
 from .drafter_rows import DrafterRows
 from .logs import say
+from .muon import Muon
 from .recipe import Recipe
 from .run import fit, new_trainer, training_arguments
 from .step_time import agreed, step_seconds
@@ -38,7 +39,7 @@ class MaskJob:
         mean = statistics.fmean(len(row["labels"]) for row in rows)
         typical = sorted(rows, key=lambda row: abs(len(row["labels"]) - mean))
         batch = self._collator((typical * batch_size)[:batch_size])
-        return step_seconds(self._rows.model, batch, self._rows.args, patience)
+        return step_seconds(self._rows.model, batch, Muon(self._rows.model, self._rows.args), patience)
 
     def _batch_size(self) -> int:
         """Returns the rows of a step on one device. A short job gains more from steps than from less noise in each."""
@@ -68,7 +69,11 @@ class MaskJob:
         steps = max(_LEAST_STEPS, min(steps, _MOST_PASSES * len(rows.answers) // (batch_size * args.world_size)))
         size = f"{len(rows.answers):,} answers of {sum(map(len, rows.answers.values())):,} tokens in all"
         say(f"Training on {size}: {steps:,} steps, about {steps * seconds / 60:.1f} minutes.")
-        return training_settings(steps, batch_size, seconds) | {"train_sampling_strategy": "group_by_length"}
+        return training_settings(steps, batch_size, seconds) | {
+            "train_sampling_strategy": "group_by_length",
+            "optim": "muon",  # After 110 steps on SmolLM2-135M, it gave 2.21 tokens a forward, and AdamW 2.13.
+            "learning_rate": 2.5e-3 * min(1, 100 / steps) ** 0.2,
+        }
 
     def train(self, recipe: Recipe) -> None:
         rows = self._rows

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel, TrainingArguments
+from transformers import TrainingArguments
 
 # Five rounds of this polynomial bring a matrix's singular values near 1 (Jordan et al., 2024).
 _POLYNOMIAL, _ROUNDS = (3.4445, -4.7750, 2.0315), 5
@@ -44,7 +44,7 @@ class Muon(torch.optim.AdamW):
 
     def __init__(self, model: nn.Module, args: TrainingArguments) -> None:
         tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-        tables |= {model.get_output_embeddings().weight} if isinstance(model, PreTrainedModel) else set()
+        tables.add(model.get_output_embeddings().weight)  # type: ignore[operator]
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         groups = [
             {"params": [weight for weight in weights if (weight.ndim == 2 and weight not in tables) == is_matrix]}

@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from accelerate.utils import broadcast_object_list
 from torch import Tensor, nn
-from transformers import TrainingArguments
-
-from .muon import Muon
+from torch.optim import Optimizer
 
 # Rows of other lengths, logs and checkpoints add to the time of a step.
 _OVERHEAD = 1.08
@@ -21,10 +19,10 @@ def agreed(value: Any) -> Any:
     return broadcast_object_list([value])[0]
 
 
-def step_seconds(model: nn.Module, batch: Mapping[str, Tensor], args: TrainingArguments, patience: float) -> float:
+def step_seconds(model: nn.Module, batch: Mapping[str, Tensor], optimizer: Optimizer, patience: float) -> float:
     """Returns the seconds of a step on such a batch. It leaves the weights as they were."""
-    batch = {name: tensor.to(args.device) for name, tensor in batch.items()}
-    optimizer, times = Muon(model, args), list[float]()
+    device, times = next(model.parameters()).device, list[float]()
+    batch = {name: tensor.to(device) for name, tensor in batch.items()}
     for group in optimizer.param_groups:
         group["lr"] = 0.0
     model.train()
@@ -32,7 +30,7 @@ def step_seconds(model: nn.Module, batch: Mapping[str, Tensor], args: TrainingAr
         start = time.monotonic()
         loss = model(**batch)["loss"]
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         loss.item()  # Waits for an accelerator.

@@ -45,8 +45,9 @@ def test_a_ratio_covers_only_the_prompts_that_both_engines_answered(engine_at):
 
 
 def test_a_steps_time_leaves_out_prefill(engine_at):
-    runs = measure({"tidar": engine_at(2, per_step=3, prefill=50)}, [Batch("", [[1]])], 7, repeats=1)
-    figures = summarize(runs, "tidar", BASELINES)
+    engines = {"tidar": engine_at(2, per_step=3, prefill=50), "off": engine_at(1, prefill=50)}
+    figures = summarize(measure(engines, [Batch("", [[1]])], 7, repeats=1), "tidar", BASELINES)
+    assert (figures["over_off"], figures["decoding_over_off"]) == pytest.approx((57 / 56, 6 / 4))
     assert (figures["first_token_ms"], figures["step_ms"], figures["speedup"]) == (52_000, 2_000, None)
 
 

@@ -96,6 +96,7 @@ def test_the_loss_is_that_of_each_line_of_guesses_taken_by_itself(recorded):
                 logits, teacher = (model.get_output_embeddings()(hidden)[ids] for hidden in (state, states[at]))
                 label = torch.tensor(ids.index(answer[at]))
                 loss = 0.6 * cross_entropy(logits, teacher.softmax(0)) + 0.4 * cross_entropy(logits, label)
+                loss += 5 * (state - states[at]).square().mean() / batch["states"].float().var((0, 1)).mean()
                 sums += 0.7**level * torch.tensor([loss.item(), 1])
     assert HeadLoss(model, torch.float32)(**batch)["loss"].item() == pytest.approx((sums[0] / sums[1]).item(), rel=1e-4)
 
