@@ -36,6 +36,7 @@ DRAFT_LOOKAHEAD = 4
 # In each step the record fades by this factor, so that a source which has failed gets another try.
 RECORD_FADING = 0.98
 PRIOR_TRUST = 1.0, 4.0  # A source's right guesses over those that its probabilities promised.
+PRIOR_HITS = 1.0, 2.0  # The guesses that a step accepts, from all sources.
 PRIOR_BLOCK_HITS = 1.3, 1.5  # The right guesses from a fresh block.
 PRIOR_BLOCK_GUESSES = 4.0, 1.5  # The guesses that are grown from one.
 PRIOR_HEAD_HITS = 0.5, 3.0  # The right guesses of the previous-token head where it has no mask.
@@ -58,7 +59,8 @@ LEFTOVER_WORTH = 0.7
 LEAST_BLOCK_HITS = 0.5
 # The tokens that recycling adds to a step: alone, and beside blocks with at least `GOOD_BLOCK_HITS` right guesses.
 RECYCLING_GAIN, RECYCLING_GAIN_BESIDE_BLOCKS, GOOD_BLOCK_HITS = 0.4, 0.06, 0.7
-RECYCLING_SECONDS = 0.0006
+# What Python spends on a row in a step: on recycling, and on looking for guesses at all, whether or not it finds any.
+RECYCLING_SECONDS, SEARCH_SECONDS = 6e-4, 3e-4
 # What Python spends on growing, planning and walking one guess. It counts only on a GPU, where slots are next to free.
 HOST_SECONDS_PER_GUESS = 2e-5
 # A batch lasts as long as its slowest row, so the worth of a row's token falls with this power of its pace.

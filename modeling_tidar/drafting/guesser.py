@@ -7,6 +7,7 @@ from .constants import (
     PRIOR_BLOCK_GUESSES,
     PRIOR_BLOCK_HITS,
     PRIOR_HEAD_HITS,
+    PRIOR_HITS,
     PRIOR_TRUST,
     RECORD_FADING,
 )
@@ -38,6 +39,7 @@ class Guesser:
     """The sources of one row. `text` holds the row's tokens so far, as far as they are known.
 
     Attributes:
+        hits: The guesses that were accepted in a step for which any were sought, on average.
         block_hits: The guesses from a fresh block that were right, on average.
         block_guesses: The guesses that were grown from one.
         head_hits: The guesses of the previous-token head that were right when it had no mask, on average.
@@ -56,6 +58,7 @@ class Guesser:
         # Each source shares out the probability that those before it have left.
         self.sources: list[Source] = [Lookup(text), self.masks, Recycling(text)] if options.lookup else [self.masks]
         self.sources[:0] = [draft] if draft else []
+        self.hits = Ratio(*PRIOR_HITS)
         self.block_hits, self.block_guesses = Ratio(*PRIOR_BLOCK_HITS), Ratio(*PRIOR_BLOCK_GUESSES)
         self.head_hits = Ratio(*PRIOR_HEAD_HITS) if limits.reach else Ratio(0.0, 1.0)
         # For each source, its hits over the hits that it has claimed.
@@ -127,6 +130,7 @@ class Guesser:
         hits = [guess.source for guess, token in tried if guess.token == token]
         # Forced tokens take the place of the block's guesses, and so say nothing about it.
         is_fresh = self.masks.is_fresh and "forced" not in hits
+        self.hits.add(len(walked) - 1, self.masks.search.depth > 0)
         self.block_hits.add(is_fresh * hits.count(Masks.name), is_fresh)
         self.block_guesses.add(is_fresh * self._from_masks, is_fresh)
         self.head_hits.add(self.masks.is_head_alone * hits.count(Masks.name), self.masks.is_head_alone)

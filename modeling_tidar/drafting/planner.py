@@ -23,6 +23,7 @@ from .constants import (
     RECYCLING_GAIN,
     RECYCLING_GAIN_BESIDE_BLOCKS,
     RECYCLING_SECONDS,
+    SEARCH_SECONDS,
     SLOTS_PER_HIT,
     SLOTS_PER_WIDTH,
 )
@@ -44,6 +45,7 @@ class RowState:
         tokens: The tokens that it has written so far.
         seconds: What their steps cost, by the table.
         has_fresh_block: Whether the last step left it a block on the token before its root.
+        hits: The accepted guesses to expect from a step.
         block_hits: The right guesses to expect from a fresh block.
         block_guesses: The guesses that it takes to get those.
         head_hits: The right guesses to expect from the previous-token head alone.
@@ -55,6 +57,7 @@ class RowState:
     tokens: int = 0
     seconds: float = 0.0
     has_fresh_block: bool = False
+    hits: float = 1.0
     block_hits: float = 0.0
     block_guesses: float = 0.0
     head_hits: float = 0.0
@@ -120,6 +123,12 @@ class Prices:
         """Returns what a token of this row counts for. The mean over the rows is 1."""
         return (self.pace / state.pace(self.bare)) ** self.fairness if self.costs and self.rows > 1 else 1.0
 
+    def is_bare(self, state: RowState) -> bool:
+        """Whether a row is to run its root alone. Under "auto" it does if guesses would not repay the search."""
+        if state.options.layout == "auto":
+            return (self.worth(state) - self.slot) * state.hits < self.second * SEARCH_SECONDS
+        return state.options.layout == "off" and not state.options.lookup
+
     def draft_price(self, worth: float, seconds: float, depth: int) -> float:
         """Returns what a guess at `depth` must earn, for a row of this `worth`, if it takes `seconds` to make.
 
@@ -156,8 +165,8 @@ def search_for(state: RowState, prices: Prices) -> Search:
         return Search(in_a_block, without_masks=False)
     if options.layout == "linear":
         return Search(in_a_block if state.has_fresh_block else 0, without_masks=False)
-    if options.layout == "off" and not options.lookup:
-        return Search(0, without_masks=False)
+    if prices.is_bare(state):
+        return Search(0, without_masks=False, recycles=False)
     budget = prices.budget(options)
     floor = max(LEAST_CHANCE, prices.slot / prices.worth(state) if options.layout == "auto" else 0.0)
     without_masks, recycles = options.layout != "off", True
@@ -166,7 +175,7 @@ def search_for(state: RowState, prices: Prices) -> Search:
         without_masks = hit * state.head_hits > prices.second * prices.costs.guessing * HEAD_TIME_SHARE
         has_good_blocks = not prices.limits.is_untrained and state.block_hits >= GOOD_BLOCK_HITS
         gain = RECYCLING_GAIN_BESIDE_BLOCKS if has_good_blocks else RECYCLING_GAIN
-        recycles = hit * gain > prices.second * RECYCLING_SECONDS
+        recycles = hit * min(gain, state.hits) > prices.second * RECYCLING_SECONDS
     width = 1 if prices.limits.is_recurrent else max(LEAST_WIDTH, budget // SLOTS_PER_WIDTH)
     draft_price = functools.partial(prices.draft_price, prices.worth(state)) if options.layout != "off" else None
     return Search(min(state.depth, budget - 1), width, floor, without_masks, recycles, draft_price)
@@ -178,7 +187,7 @@ def plan_trees(rows: Sequence[Candidates], prices: Prices) -> tuple[list[Tree], 
     # Where the runner pads, rows with the same options get the same numbers of guesses and blocks.
     groups: dict[object, dict[int, Candidates]] = {}
     for index, row in enumerate(rows):
-        if tree := _fixed_tree(row):
+        if tree := _fixed_tree(row, prices):
             trees[index] = tree
         else:
             groups.setdefault(row.state.options if prices.limits.pads else index, {})[index] = row
@@ -194,14 +203,14 @@ def plan_trees(rows: Sequence[Candidates], prices: Prices) -> tuple[list[Tree], 
     return [trees[index] for index in range(len(rows))], prices.seconds(*_size(rows, trees, prices))
 
 
-def _fixed_tree(row: Candidates) -> Tree | None:
+def _fixed_tree(row: Candidates, prices: Prices) -> Tree | None:
     """Returns the tree of a layout that leaves nothing to choose."""
     options = row.state.options
     if options.layout == "quadratic":
         return Tree.of(row.root, row.guesses, [row.root, *row.guesses])
     if options.layout == "linear":
         return Tree.of(row.root, row.guesses, [] if row.state.has_fresh_block else [row.root])
-    return Tree.of(row.root, [], []) if options.layout == "off" and not options.lookup else None
+    return Tree.of(row.root, [], []) if prices.is_bare(row.state) else None
 
 
 def _size(rows: Sequence[Candidates], trees: dict[int, Tree], prices: Prices) -> tuple[int, int, int]:

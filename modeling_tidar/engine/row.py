@@ -79,6 +79,7 @@ class Row:
             tokens=len(self.tokens) - len(self.prompt.tokens),
             seconds=self._seconds,
             has_fresh_block=guesser.masks.is_fresh,
+            hits=guesser.hits.value,
             block_hits=guesser.block_hits.value,
             block_guesses=guesser.block_guesses.value,
             head_hits=guesser.head_hits.value,

@@ -63,6 +63,6 @@ class Runners:
         if key not in self._costs:
             # In train mode, dropout would draw random numbers.
             with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-                repeats, seconds = (5, 0.5) if name == "native" else (2, None)
+                repeats, seconds = (4, 2.0) if name == "native" else (2, None)
                 self._costs[key] = measure_costs(functools.partial(self.new, model, name), device, repeats, seconds)
         return self._costs[key]

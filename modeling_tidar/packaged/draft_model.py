@@ -101,7 +101,7 @@ class DraftModel:
         key = runner.name, device, torch.get_num_threads()
         if key not in self._costs:
             with (self._parts or model).in_eval_mode():
-                self._costs[key] = measure_costs(functools.partial(self._new_runner, model), device, 5, 0.5)
+                self._costs[key] = measure_costs(functools.partial(self._new_runner, model), device, 4, 2.0)
         return runner, self._costs[key]
 
     def _new_runner(self, model: ModelParts) -> Runner:

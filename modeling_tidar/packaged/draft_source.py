@@ -137,7 +137,7 @@ class DraftSource(Source):
             self._number, self._held, self._ahead = runner.share(self._verifier, self._row.number), before_root, []
         wanted = [*self._text[self._held :], *branch][:-1]
         same = common_length(self._ahead, wanted)
-        self._number = runner.truncate(self._number, runner.length(self._number) - len(self._ahead) + same)
+        self._drop(len(self._ahead) - same)
         (part,) = Plan().add(self._number, tree, wanted[same:], likely=DRAFT_CANDIDATES).rows
         # One model's embeddings may have spare rows that the other's lack.
         part.tokens[:] = [token if token < runner.limits.vocabulary else 0 for token in part.tokens]
@@ -152,6 +152,15 @@ class DraftSource(Source):
         self._ahead = [*wanted[before_root - self._held :], *(tree.guesses[index].token for index in path)]
         self._held, self.seconds = before_root, self.seconds + self._seconds(len(tree.guesses))
         self._levels.add(len(path), self._seconds(len(tree.guesses)) / self._seconds(1))
+
+    def _drop(self, count: int) -> None:
+        """Takes the last `count` tokens out of the draft model's KV cache."""
+        runner, longer = self._runner, self._number
+        if isinstance(runner, NativeRunner):
+            runner.truncate(longer, runner.length(longer) - count)
+        elif count:
+            self._number = runner.copy(longer, runner.length(longer) - count)
+            runner.close(longer)
 
     def _chances(self, likely: Likely, depth: int) -> dict[int, float]:
         """Returns how likely the model is to pick each token: far more so for the draft's favourite than it claims."""

@@ -63,14 +63,6 @@ class Runner(ABC):
     def copy(self, row: int, length: int) -> int:
         """Opens a row that starts with the first `length` tokens of another."""
 
-    def truncate(self, row: int, length: int) -> int:
-        """Shortens a row to its first `length` tokens. Returns its number, which may be a new one."""
-        if length == self.length(row):
-            return row
-        shorter = self.copy(row, length)
-        self.close(row)
-        return shorter
-
     @abstractmethod
     def park(self, row: int) -> int:
         """Sets aside a row that from now on is only copied or closed. Returns the bytes that it takes."""

@@ -63,15 +63,6 @@ def _sizes(limits: Limits, device: torch.device) -> list[int]:
     return [slots for slots in sizes if slots % limits.grain == 0]
 
 
-def _without_bumps(sizes: list[int], seconds: list[float]) -> list[float]:
-    """Noise only adds time. So a step costs no more than a larger one, nor than the line between two others says."""
-    seconds = list(itertools.accumulate(reversed(seconds), min))[::-1]
-    for left, middle, right in itertools.combinations(range(len(sizes)), 3):
-        share = (sizes[middle] - sizes[left]) / (sizes[right] - sizes[left])
-        seconds[middle] = min(seconds[middle], seconds[left] + share * (seconds[right] - seconds[left]))
-    return seconds
-
-
 @torch.no_grad()
 def measure_costs(
     new_runner: Callable[[], Runner], device: torch.device, repeats: int, patience: float | None = None
@@ -106,7 +97,8 @@ def measure_costs(
     seconds = [best[short, slots, 0] for slots in sizes]
     if batch:
         sizes, seconds = [*sizes, 4 * limits.slots], [*seconds, best[batch, limits.slots, 0]]
-    costs = Costs(sizes, _without_bumps(sizes, seconds), grain=limits.grain)
+    # Noise only adds time, so a step costs no more than a larger one.
+    costs = Costs(sizes, list(itertools.accumulate(reversed(seconds), min))[::-1], grain=limits.grain)
     few, many = (max(0.0, best[long, slots, 0] - best[short, slots, 0]) / context for slots in (1, several))
     per_pair = max(0.0, many - few) / (several - 1)
     with_block = math.prod(limits.shape(1, 4 + limits.block_size)) if limits.shape else 4 + limits.block_size

@@ -11,6 +11,7 @@ from tiny import convert, noise, stock_model, text
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.backbone.positions import Positions
 from modeling_tidar.drafting.costs import Costs
+from modeling_tidar.drafting.lookup import Lookup
 from modeling_tidar.drafting.options import Options
 from modeling_tidar.drafting.plan import Limits
 from modeling_tidar.drafting.planner import Candidates, Prices, RowState, plan_trees
@@ -54,6 +55,17 @@ def test_auto_stops_paying_for_guesses_that_fail(run):
     stats, steps = run(convert(), CPU_LIKE, noise(1, 6), do_sample=True, temperature=5.0)
     seconds = sum(CPU_LIKE(tokens + 4 * blocks) + CPU_LIKE.masks * (blocks > 0) for tokens, blocks in steps)
     assert seconds < 1.1 * stats.tokens
+
+
+def test_auto_stops_looking_for_guesses_where_the_search_costs_more_than_they_give(guesser, run, monkeypatch):
+    searches, offer, quick = [], Lookup.offer, Costs([1, 64], [1e-3, 2e-3])
+    monkeypatch.setattr(Lookup, "offer", lambda *args: searches.append(args[2] == 0) or offer(*args))
+    assert run(guesser, quick, text(1, 6))[0].tokens_per_forward > 2
+    searches.clear()
+    stats, _ = run(
+        TiDARForCausalLM.from_backbone(stock_model(vocab_size=4000)), quick, noise(1, 6), do_sample=True, top_k=0
+    )
+    assert 0 < sum(searches) < stats.forwards / 3
 
 
 @pytest.mark.parametrize("slots", [1, 6, 20])

@@ -124,9 +124,9 @@ class NativeRunner(Runner):
         self._caches[twin], self._lengths[twin] = self._caches[row].prefix(length), length
         return twin
 
-    def truncate(self, row: int, length: int) -> int:
+    def truncate(self, row: int, length: int) -> None:
+        """Shortens a row to its first `length` tokens."""
         self._lengths[row] = length
-        return row
 
     def share(self, other: "NativeRunner", row: int) -> int:
         """Opens a row on the very KV cache of a row of `other`, whose model must be this one in another precision.
