@@ -48,15 +48,16 @@ def _statements(module: tuple[str, ...], seen: set[tuple[str, ...]]) -> Iterator
 
 
 def _needed(statements: list[_Statement]) -> list[_Statement]:
-    """Leaves out each undecorated function that nothing else mentions."""
+    """Leaves out each undecorated function and each constant that nothing else mentions."""
     mentions = Counter(name for statement in statements for name in statement.names)
-    kept = [
-        statement
-        for statement in statements
-        if not isinstance(node := statement.node, ast.FunctionDef)
-        or node.decorator_list
-        or mentions[node.name] > (node.name in statement.names)
-    ]
+
+    def is_needed(statement: _Statement) -> bool:
+        if isinstance(node := statement.node, ast.FunctionDef):
+            return bool(node.decorator_list) or mentions[node.name] > (node.name in statement.names)
+        is_constant = isinstance(node, ast.Assign) and all(name.isupper() for name in statement.names)
+        return not is_constant or any(mentions[name] > 1 for name in statement.names)
+
+    kept = list(filter(is_needed, statements))
     return kept if len(kept) == len(statements) else _needed(kept)
 
 

@@ -60,7 +60,7 @@ class TiDARGenerationMixin(GenerationOverrides):
     def optimize_for_generation(self, weights: str | None = None) -> Self:
         """Prepares the fastest runner that this model can have, and returns the model.
 
-        The native runner takes a second, which the first call to `generate` would otherwise spend. Any other model is
+        The native runner takes seconds, which the first call to `generate` would otherwise spend. Any other model is
         compiled, and the code is cached on disk. Where that is not possible, this warns and the plain runner stays.
 
         Args:

@@ -67,7 +67,7 @@ def _estimate(
     config: PreTrainedConfig, parameters: int, kind: str, device: torch.device, memory: int, disk: int
 ) -> Needs:
     width, layers, heads = config.hidden_size, config.num_hidden_layers, getattr(config, "num_attention_heads", 1)
-    size = fast_dtype(device).itemsize if kind == "masks" else (config.dtype or torch.float32).itemsize
+    size = fast_dtype(device).itemsize if kind == "masks" else getattr(config.dtype, "itemsize", 4)
     is_quantized = kind == "head" and device.type == "cpu" and config.model_type in FAMILIES
     weights = _PROCESS + parameters * (1.1 if is_quantized else size)
     keys = (getattr(config, "num_key_value_heads", None) or heads) * (getattr(config, "head_dim", 0) or width // heads)

@@ -40,7 +40,7 @@ def kind_of(block_size: int) -> str:
 
 
 def training_settings(steps: int, batch_size: int, step_seconds: float) -> dict[str, Any]:
-    """Returns the `training` section, but for its optimizer. It saves every five minutes, or more often in a short job."""
+    """Returns the `training` section, but for its optimizer. It saves at least every five minutes."""
     return {
         "max_steps": steps,
         "per_device_train_batch_size": batch_size,

@@ -68,7 +68,7 @@ class CopyCache:
 
         A second process waits meanwhile, and so reads what the first has made.
         """
-        source = os.path.abspath(name) if os.path.isdir(name := stock.name_or_path) else name
+        source = os.path.abspath(name) if os.path.isdir(name := str(stock.name_or_path)) else name
         title, mark = re.sub(r"[^\w.-]", "_", Path(source).name)[:60], xxhash.xxh32_hexdigest(os.fsencode(source))
         path = self.folder / f"{title}-{mark}-{weights}-{instructions}.zip"
         with contextlib.ExitStack() as stack:

@@ -106,7 +106,7 @@ class _Describer:
                 matrices.projection([weight], [None], "int8") for weight in (drafter.head.mix, drafter.head.out)
             ]
         if self.quantized != "int4" or drafter.vocabulary:
-            output_head = matrices.projection([output], [None], "int4", rows=drafter.vocabulary)
+            output_head = matrices.projection([output[: drafter.vocabulary]], [None], "int4")
         return cpp.Guessing(output_head, matrices.in_place(output), *products)
 
 

@@ -51,15 +51,13 @@ class Matrices:
         quantized: str | None = None,
         lora: LoRA | None = None,
         order: Sequence[int] = (),
-        rows: int | None = None,
     ) -> Any:
         """Returns layers that share their input. Where they are `quantized`, their LoRA gets 8 bits.
 
-        `order` tells which part of the LoRA belongs to each layer, if that is not the one at its own index. A quantized
-        copy may have only the first `rows`.
+        `order` tells which part of the LoRA belongs to each layer, if that is not the one at its own index.
         """
         if quantized:
-            matrices = [self.in_place(self._noted(weight)[:rows]) for weight in weights]
+            matrices = [self.in_place(self._noted(weight)) for weight in weights]
             if self._quantizer and self._quantizer.takes(weights[0]):
                 matrices = self._quantizer.copies(weights, matrices, quantized, self._arena)
             else:

@@ -29,11 +29,12 @@ class Quantizer:
         return Balance(self._backbone, self._instructions, self._files)
 
     def takes(self, weight: Tensor) -> bool:
+        """Whether it is a whole weight of the backbone."""
         return id(weight) in self._names
 
     def copies(self, weights: Sequence[Tensor], originals: Sequence[Any], format: str, arena: Any) -> list[Any]:
         """Returns copies, in `arena`, of layers that share their input. `originals` are their C++ matrices."""
-        name, kind, copies = f"{self._names[id(weights[0])]}/{format}/{originals[0].rows}", cpp.Format[format], []
+        name, kind, copies = f"{self._names[id(weights[0])]}", cpp.Format[format], []
         scales = torch.empty(weights[0].shape[1], dtype=torch.float32, device="cpu")
         if self._saved.read(f"{name}/scales", scales.numpy()):
             copies = [arena.reserve(original, kind, cpp.Vector(scales)) for original in originals]

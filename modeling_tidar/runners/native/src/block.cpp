@@ -114,7 +114,8 @@ void Block::shorten_vocabulary(ThreadPool& pool, Workspace& workspace, int lines
   workspace.projector.project(pool, model.guessing.rough_head, count, 0, state_of, logits);
   ids_.clear();
   for (int index = 0; index < count; ++index)
-    add_likely(model, logits + size_t(index) * vocabulary, vocabulary, index < lines ? kLineShortlist : kShortlist, ids_);
+    add_likely(model, logits + size_t(index) * vocabulary, vocabulary, index < lines ? kLineShortlist : kShortlist,
+               ids_);
   if (ids_.empty()) ids_.push_back(0);  // The states are not finite.
   std::sort(ids_.begin(), ids_.end());
   ids_.erase(std::unique(ids_.begin(), ids_.end()), ids_.end());

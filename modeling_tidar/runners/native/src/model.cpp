@@ -63,7 +63,8 @@ void Model::check() const {
   }
   require(norm && fits(norm, width()) && head.fits(*kernels, width(), vocabulary()), "The head has the wrong sizes.");
   const auto& [rough_head, head_rows, mix, out] = guessing;
-  require(rough_head.fits(*kernels, width(), std::min(rough_head.outputs(), vocabulary())) && head_rows.rows() == vocabulary(),
+  require(rough_head.fits(*kernels, width(), std::min(rough_head.outputs(), vocabulary())) &&
+              head_rows.rows() == vocabulary(),
           "The heads for guesses have the wrong sizes.");
   require(!mix || (mix.fits(*kernels, 3 * width(), mix.outputs()) && out.fits(*kernels, mix.outputs(), width())),
           "The previous-token head has the wrong sizes.");

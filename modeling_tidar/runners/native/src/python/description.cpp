@@ -77,7 +77,6 @@ void bind_weights(nb::module_& module) {
             new (self) Matrix(matrix_of(instructions, weights, exact));
           },
           "instructions"_a, "weights"_a.noconvert(), "exact"_a = false)
-      .def_prop_ro("rows", &Matrix::rows)
       .def("memory", &memory_of, nb::rv_policy::reference_internal);
   nb::class_<Arena>(module, "Arena")
       .def(nb::init<>())
