@@ -1,6 +1,7 @@
 """The tuned numbers of the guesser and the planner. They decide how fast text comes, and never what it says.
 
-They were chosen by the tokens a second of SmolLM2-135M-Instruct on a CPU, on prompts that no benchmark uses.
+Most were chosen by the tokens a second of SmolLM2-135M-Instruct on a CPU, on prompts that no benchmark uses. Those of a
+draft model are estimates.
 """
 
 # --- Sources ---
@@ -8,8 +9,6 @@ They were chosen by the tokens a second of SmolLM2-135M-Instruct on a CPU, on pr
 # For each length of n-gram, longest first: how often the token that last followed it comes again, when that token has
 # followed it once, and when it has followed it twice running.
 LOOKUP_RELIABILITY = {8: (0.8, 0.92), 5: (0.62, 0.85), 3: (0.48, 0.75), 2: (0.33, 0.62), 1: (0.15, 0.42)}
-# Lookup's probabilities are multiplied by this where a later source has an offer too.
-LOOKUP_DISCOUNT = 0.6
 # Recycling remembers this many of the likeliest tokens after a token, for this many of its last appearances.
 RECYCLED_TOKENS, RECYCLED_APPEARANCES = 8, 4
 # How often such a prediction comes true in another place: after the same two tokens, and after the same one.
@@ -49,8 +48,6 @@ LEAST_CHANCE, MOST_CHANCE = 0.015, 0.97
 SLOTS_PER_WIDTH, LEAST_WIDTH = 6, 4
 # A slot is priced at what it costs in a tree of this size. Later ones cost more, once memory is no longer the limit.
 PRICED_TREE = 6
-# Checking guesses takes about this many slots for each one that is right.
-SLOTS_PER_HIT = 2
 # Growing the head's guesses without a mask takes this share of the time that a block's guesses take.
 HEAD_TIME_SHARE = 0.5
 # The masks that are left of an ancestor's block guess this well, next to as many masks of a fresh one.

@@ -2,7 +2,6 @@
 
 from .block import NewBlock
 from .constants import (
-    LOOKUP_DISCOUNT,
     MOST_CHANCE,
     PRIOR_BLOCK_GUESSES,
     PRIOR_BLOCK_HITS,
@@ -100,8 +99,7 @@ class Guesser:
         for index, offer in enumerate(offers):
             if not offer:
                 continue
-            name = self.sources[index].name
-            share = left * (LOOKUP_DISCOUNT if name == Lookup.name and any(offers[index + 1 :]) else 1)
+            name, share = self.sources[index].name, left
             left, weight = left - share * sum(offer.values()), trust[index]
             for token, chance in offer.items():
                 claim = share * chance

@@ -24,7 +24,6 @@ from .constants import (
     RECYCLING_GAIN_BESIDE_BLOCKS,
     RECYCLING_SECONDS,
     SEARCH_SECONDS,
-    SLOTS_PER_HIT,
     SLOTS_PER_WIDTH,
 )
 from .costs import Costs
@@ -171,7 +170,7 @@ def search_for(state: RowState, prices: Prices) -> Search:
     floor = max(LEAST_CHANCE, prices.slot / prices.worth(state) if options.layout == "auto" else 0.0)
     without_masks, recycles = options.layout != "off", True
     if options.layout == "auto" and prices.costs:
-        hit = prices.worth(state) - SLOTS_PER_HIT * prices.slot  # What a right guess earns, after it is checked.
+        hit = prices.worth(state) - prices.slot  # What a right guess earns, after it is checked.
         without_masks = hit * state.head_hits > prices.second * prices.costs.guessing * HEAD_TIME_SHARE
         has_good_blocks = not prices.limits.is_untrained and state.block_hits >= GOOD_BLOCK_HITS
         gain = RECYCLING_GAIN_BESIDE_BLOCKS if has_good_blocks else RECYCLING_GAIN

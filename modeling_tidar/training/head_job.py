@@ -1,5 +1,6 @@
 """`tidar train-drafter` for the previous-token head alone: it records answers, and trains from the records."""
 
+import contextlib
 import math
 import time
 from pathlib import Path
@@ -9,7 +10,6 @@ from torch.optim import AdamW
 from tqdm.auto import tqdm
 from transformers import default_data_collator
 
-from ..runners.native.obstacles import known_obstacle
 from .drafter_needs import Needs
 from .drafter_plan import Job, training_settings
 from .drafter_rows import DrafterRows
@@ -36,7 +36,7 @@ class HeadJob:
         self._rows, self._job, self._needs = rows, job, needs
         self._records = Records(job.folder / "run" / "records")
         self._loss = HeadLoss(rows.model, fast_dtype(rows.args.device))
-        if not known_obstacle(rows.model._parts):
+        with contextlib.suppress(ValueError):  # The native runner does not take it.
             rows.model.optimize_for_generation(weights="int8")
 
     def _windows(self) -> Windows:
@@ -45,9 +45,8 @@ class HeadJob:
     def _step_seconds(self, batch_size: int) -> float:
         windows = self._windows()
         batch = default_data_collator([windows[index * len(windows) // batch_size] for index in range(batch_size)])
-        return step_seconds(
-            self._loss, batch, AdamW(self._loss.parameters(), fused=True), min(10, self._job.seconds / 200)
-        )
+        optimizer = AdamW(self._loss.parameters(), fused=True)
+        return step_seconds(self._loss, batch, optimizer, min(10, self._job.seconds / 200))
 
     def write(self, end: float) -> dict[str, Any]:
         """Records answers until the passes over them would last until `end`, and returns the `training` section."""
