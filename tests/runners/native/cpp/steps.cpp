@@ -151,7 +151,7 @@ TEST(all_instruction_sets_agree) {
 
 TEST(bad_parts_are_refused) {
   const auto model = random_model(kernels, Format::f32);
-  Cache cache(model), foreign(random_model(kernels, Format::f32));
+  Cache cache(model), foreign(random_model(kernels, Format::bf16));
   cache.reserve(kPositions);
   const std::function<void(Part&)> faults[] = {
       [](Part& part) { part.cache = nullptr; },    [&](Part& part) { part.cache = &foreign; },
