@@ -19,6 +19,12 @@ def caches(tmp_path, monkeypatch):
         monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
 
 
+@pytest.fixture(autouse=True)
+def free_search(monkeypatch):
+    """A tiny model's step can be quicker than the search for guesses, and `auto` would then depend on the machine."""
+    monkeypatch.setattr("modeling_tidar.drafting.planner.SEARCH_SECONDS", 0.0)
+
+
 @pytest.fixture
 def without_native(monkeypatch):
     def refuse(*_):

@@ -99,8 +99,8 @@ class Guesser:
         for index, offer in enumerate(offers):
             if not offer:
                 continue
-            name, share = self.sources[index].name, left
-            left, weight = left - share * sum(offer.values()), trust[index]
+            name, weight, share = self.sources[index].name, trust[index], left
+            left -= share * sum(offer.values())
             for token, chance in offer.items():
                 claim = share * chance
                 claimed, trusted, largest, source = merged.get(token, (0.0, 0.0, 0.0, name))

@@ -135,9 +135,8 @@ class Prices:
         """
         if self.costs is None:
             return 0.0
-        steps = [
-            self.seconds(self.rows * size, self.cached * size, 0) for size in range(depth + 1, depth + 1 + PRICED_TREE)
-        ]
+        sizes = range(depth + 1, depth + 1 + PRICED_TREE)
+        steps = [self.seconds(self.rows * size, self.cached * size, 0) for size in sizes]
         slot = min((later - steps[0]) / more for more, later in enumerate(steps[1:], 1)) / self.rows
         return self.second * (seconds + slot) / worth
 

@@ -32,12 +32,6 @@ def sequences_of(samplers: list[Sampler]) -> Tensor:
     return torch.cat([pad(ids, (0, length - ids.shape[1]), value=filler) for ids in texts])
 
 
-_WITH_STATS: dict[type, type] = {
-    GenerateDecoderOnlyOutput: TiDARGenerateOutput,
-    GenerateBeamDecoderOnlyOutput: TiDARBeamOutput,
-}
-
-
 def _side_by_side(records: list[list[Tensor] | None]) -> tuple[Tensor, ...] | None:
     """Joins the samplers' scores or logits for each token, with zeros in the rows that had finished."""
     by_token = list(itertools.zip_longest(*(record or () for record in records)))
@@ -70,9 +64,10 @@ class StockCall:
 
     def with_stats(self, output: Any) -> Any:
         """Adds `draft_stats` to an output of stock decoding. Any other result is returned as it is."""
-        if type(output) not in _WITH_STATS:
+        kinds: Any = {GenerateDecoderOnlyOutput: TiDARGenerateOutput, GenerateBeamDecoderOnlyOutput: TiDARBeamOutput}
+        if type(output) not in kinds:
             return output
         rows, tokens = len(output.sequences), output.sequences.shape[1] - self.prompt_length
         histogram, sources = [rows * min(tokens, self.forwards)], [["model"] * tokens for _ in range(rows)]
         stats = DraftStats(rows * tokens, self.forwards, histogram, sources, "stock", self.reason)
-        return _WITH_STATS[type(output)](**output, draft_stats=stats)
+        return kinds[type(output)](**output, draft_stats=stats)

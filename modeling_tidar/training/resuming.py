@@ -79,10 +79,11 @@ class ResumingTrainer(Trainer):
 
     _resumed_step = 0
 
-    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        if (state := Path(str(resume_from_checkpoint), "trainer_state.json")).exists():
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        checkpoint = kwargs.get("resume_from_checkpoint")
+        if isinstance(checkpoint, str) and (state := Path(checkpoint, "trainer_state.json")).exists():
             self._resumed_step = TrainerState.load_from_json(str(state)).global_step
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        return super().train(*args, **kwargs)
 
     def set_initial_training_values(self, *args: Any, **kwargs: Any) -> Any:
         """Leaves no epoch to run after the last step. Trainer would take one more step before it saw that."""

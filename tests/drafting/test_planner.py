@@ -10,6 +10,7 @@ from tiny import convert, noise, stock_model, text
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.backbone.positions import Positions
+from modeling_tidar.drafting.constants import SEARCH_SECONDS
 from modeling_tidar.drafting.costs import Costs
 from modeling_tidar.drafting.lookup import Lookup
 from modeling_tidar.drafting.options import Options
@@ -59,6 +60,7 @@ def test_auto_stops_paying_for_guesses_that_fail(run):
 
 def test_auto_stops_looking_for_guesses_where_the_search_costs_more_than_they_give(guesser, run, monkeypatch):
     searches, offer, quick = [], Lookup.offer, Costs([1, 64], [1e-3, 2e-3])
+    monkeypatch.setattr("modeling_tidar.drafting.planner.SEARCH_SECONDS", SEARCH_SECONDS)
     monkeypatch.setattr(Lookup, "offer", lambda *args: searches.append(args[2] == 0) or offer(*args))
     assert run(guesser, quick, text(1, 6))[0].tokens_per_forward > 2
     searches.clear()

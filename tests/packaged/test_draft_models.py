@@ -35,11 +35,11 @@ def costs(monkeypatch):
 
 @pytest.fixture(scope="module")
 def folders(guessers, tmp_path_factory):
-    """Relatives that have learned the same text: one for the native runner, and one for the plain runner."""
+    """Relatives that have learned the same text. Only GPT-2 needs the plain runner."""
     root = tmp_path_factory.mktemp("relatives")
-    for family in ("qwen2", "gpt2"):
+    for family in (families := ("llama", "qwen2", "gpt2")):
         guessers(family).to_backbone().save_pretrained(root / family)
-    return {"self": "self", "qwen2": root / "qwen2", "gpt2": root / "gpt2"}
+    return {"self": "self"} | {family: root / family for family in families}
 
 
 def assert_as_stock(model, prompt, **settings):
@@ -140,8 +140,8 @@ def test_what_cannot_guess_for_a_model_is_refused(guesser, folders, tmp_path):
 
 
 @pytest.mark.parametrize("drafter", ["self", "qwen2"])
-def test_a_saved_or_copied_model_drafts_as_before_and_its_config_names_no_folder(guesser, folders, drafter, tmp_path):
-    model, prompt = TiDARForCausalLM.from_backbone(guesser.backbone, drafter=folders[drafter]), text(1, 7)
+def test_a_saved_or_copied_model_drafts_as_before_and_its_config_names_no_folder(folders, drafter, tmp_path):
+    model, prompt = TiDARForCausalLM.from_backbone(folders["llama"], drafter=folders[drafter]), text(1, 7)
     expected = assert_as_stock(model, prompt)
     model.save_pretrained(tmp_path)
     for twin in (TiDARForCausalLM.from_pretrained(tmp_path), copy.deepcopy(model), pickle.loads(pickle.dumps(model))):

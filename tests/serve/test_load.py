@@ -41,7 +41,7 @@ def answer_of(http, body):
 
 @pytest.fixture
 def command(chat_folder):
-    with serving_in_a_process(chat_folder, "--cache-mb", "4") as started:
+    with serving_in_a_process(chat_folder, "--cache-mb", "4", "--drafting", "tree", "--draft-slots", "8") as started:
         yield started
 
 
