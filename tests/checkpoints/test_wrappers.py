@@ -138,7 +138,11 @@ def test_a_quantized_backbone_trains_a_drafter_and_drafts(guesser, tmp_path, kin
         config = TorchAoConfig(pytest.importorskip("torchao.quantization").Int8WeightOnlyConfig())
     else:
         config = BitsAndBytesConfig(load_in_4bit="4" in kind, load_in_8bit="8" in kind)
-    guesser.to_backbone().save_pretrained(tmp_path / "stock")
+    # On a CPU with bfloat16 instructions, bitsandbytes takes only widths that are multiples of 64.
+    wider, trained = stock_model(intermediate_size=128), guesser.backbone.state_dict()
+    for name, weight in wider.state_dict().items():
+        weight.zero_()[tuple(map(slice, trained[name].shape))] = trained[name]
+    wider.save_pretrained(tmp_path / "stock")
     loading = {"quantization_config": config, "device_map": "cpu"}
     model = TiDARForCausalLM.from_backbone(tmp_path / "stock", freeze_backbone=True, block_size=4, **loading)
     rows = text(64, 24)

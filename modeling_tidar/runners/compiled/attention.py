@@ -68,6 +68,8 @@ def _attend(
             raise NotImplementedError(f"its attention has a {name}")
     state: PassState = module.tidar_state  # type: ignore[assignment]
     _, written, table, buffers = state.tensors
+    if state.layer >= len(buffers):
+        raise NotImplementedError("its layers attend more than once")
     buffer, scale = buffers[state.layer], kwargs.get("scaling") or query.shape[-1] ** -0.5
     state.layer += 1
     query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))

@@ -243,3 +243,9 @@ def test_a_changed_attribute_leaves_no_stale_compiled_code(tuned, monkeypatch):
     monkeypatch.setattr(tuned.backbone.model.layers[0].self_attn, "scaling", -3.0)
     assert_as_plain(tuned, inputs, drafting="tree")
     assert not torch.equal(tuned.generate(**inputs, **OPTIONS).sequences, before)
+
+
+def test_a_family_whose_layers_attend_twice_keeps_the_plain_runner():
+    model = TiDARForCausalLM.from_backbone(stock_model("diffllama", num_key_value_heads=2))
+    with pytest.warns(UserWarning, match="keeps the plain runner: its layers attend more than once"):
+        model.optimize_for_generation()
