@@ -293,7 +293,7 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
             use_cache=use_cache,
             logits_to_keep=logits_to_keep,
             return_dict=True,
-            **{CACHE: cache},
+            **{CACHE if isinstance(cache, Cache | None) else "cache": cache},  # A paged cache has only this name.
             **kwargs,
         )
         return TiDAROutput(**{name: output.get(name) for name in ("logits", CACHE, "hidden_states", "attentions")})

@@ -89,6 +89,8 @@ def _earlier_save(folder: Path) -> tuple[set[str], set[str]]:
     # Transformers copies the files of a user's subclass, which get no stamp.
     subclass = code_in(folder, config.get("auto_map", {}).get("AutoModelForCausalLM", MODEL_CLASS)).keys() - model_code
     weights = {path.name for path in folder.glob("*.safetensors") if _holds_tensor(path, _OUR_TENSOR) is not False}
+    if {_holds_tensor(path, _OUR_TENSOR) for path in folder.glob("sharded/*")} == {True}:
+        weights.add("sharded")  # Where Transformers 5.17 puts the pieces of a distributed checkpoint.
     return code | subclass | weights | {name for name in os.listdir(folder) if re.fullmatch(_SETTINGS, name)}, code
 
 

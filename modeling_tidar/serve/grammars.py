@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
@@ -58,7 +59,7 @@ class Grammars:
         self._tokenizer = tokenizer
         self._added = [json.dumps(token.content)[1:-1] for token in tokenizer.added_tokens_decoder.values()]
         # Two trials run at once, as each may take a core and its cap of memory. Requests with one schema share one.
-        pool = ThreadPoolExecutor(2)
+        pool, self._lock = ThreadPoolExecutor(2), threading.Lock()
         self._trial = functools.lru_cache(maxsize=256)(lambda grammar: pool.submit(_run_trial, grammar))
         self.bytes_of = functools.cache(self._bytes_of)
         self._vocabulary: LLTokenizer | str
@@ -90,7 +91,9 @@ class Grammars:
             raise ValueError(self._vocabulary)
         if any(text in grammar for text in self._added):  # Forced, that text would become the special token.
             grammar = '%llguidance {"no_forcing": true}\n' + grammar
-        if (trial := self._trial(grammar)).exception():  # No process could start, which may pass.
+        with self._lock:
+            trial = self._trial(grammar)
+        if trial.exception():  # No process could start, which may pass.
             self._trial.cache_clear()
         error = trial.result()
         if error or (matcher := grammar_trial.new_matcher(self._vocabulary, grammar)).is_error():

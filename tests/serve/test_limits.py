@@ -148,7 +148,7 @@ def test_requests_with_one_new_schema_share_one_trial_unless_it_could_not_start(
     assert status() == 500
     with ThreadPoolExecutor(8) as clients:
         assert set(clients.map(status, range(8))) == {200}
-    assert len(trials) <= 3  # Two that come in the same instant may both start one.
+    assert len(trials) == 2
 
 
 def mutated(value, draw):

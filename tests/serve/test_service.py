@@ -19,7 +19,13 @@ def write(service, prompts, count=8, eos=1):
         ended += len(service.step())
     for answer in answers:
         ids = torch.tensor([answer.prompt])
-        stock = service.model.backbone.generate(ids, max_new_tokens=count, eos_token_id=eos, do_sample=False)
+        # When Phi drops its cache, Transformers 5.17 forgets the text before that too.
+        options = {
+            "eos_token_id": eos,
+            "do_sample": False,
+            "use_cache": service.model.config.text_config.model_type != "phi3",
+        }
+        stock = service.model.backbone.generate(ids, max_new_tokens=count, **options)
         assert answer.tokens == stock[0, ids.shape[1] :].tolist()
     return answers
 
