@@ -30,7 +30,8 @@ class Positions:
     @classmethod
     def of(cls, config: PreTrainedConfig) -> Self:
         rope = getattr(config, "rope_parameters", None)
-        stated = getattr(config, "max_position_embeddings", None) or sys.maxsize
+        stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
+        stated = stated or sys.maxsize
         if rope is None:
             return cls(stated, stated, None)
         # Each kind of layer may have its own parameters. Those that change with the text's length set the limits.

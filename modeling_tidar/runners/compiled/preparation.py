@@ -109,7 +109,10 @@ class CompiledRunners:
                 raise NotImplementedError("its compiled step gives other logits")
 
         uncompiled = Workspace(self._decoder.new_view(), PagedCache(self._keys), None)
-        check(CompiledRunner(model, self._decoder.block_layers(model), uncompiled))
+        try:
+            check(CompiledRunner(model, self._decoder.block_layers(model), uncompiled))
+        except (IndexError, TypeError, ValueError) as error:
+            raise NotImplementedError(f"its layers do not take a paged KV cache ({error})") from error
         self._decode = compiled_decode()
         check(self._runner(model))
         self._assumptions = _assumptions(model)
