@@ -87,10 +87,10 @@ class DraftSource(Source):
         return RECYCLED_TOKENS if self._predictions else 0
 
     def offer(self, level: list[Guess], depth: int) -> list[dict[int, float]]:
-        if not (self._predictions or self._pays(level[0], depth)):
-            return [{}] * len(level)
         if (branch := _branch_of(level[0])) not in self._predictions and self._pays(level[0], depth):
             self._predict(branch)
+        if not self._predictions:
+            return [{}] * len(level)
         offers = [self._chances(self._predictions.get(_branch_of(guess), []), depth) for guess in level]
         self._favourites |= {
             at: max(offer, key=offer.__getitem__) for at, offer in zip(level, offers, strict=True) if offer

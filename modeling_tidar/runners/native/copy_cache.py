@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import os
 import re
 import zipfile
@@ -10,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import xxhash
 from filelock import FileLock
 from transformers import PreTrainedModel
 
@@ -69,7 +69,7 @@ class CopyCache:
         A second process waits meanwhile, and so reads what the first has made.
         """
         source = os.path.abspath(name) if os.path.isdir(name := str(stock.name_or_path)) else name
-        title, mark = re.sub(r"[^\w.-]", "_", Path(source).name)[:60], xxhash.xxh32_hexdigest(os.fsencode(source))
+        title, mark = re.sub(r"[^\w.-]", "_", Path(source).name)[:60], _hash(os.fsencode(source))[:8]
         path = self.folder / f"{title}-{mark}-{weights}-{instructions}.zip"
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):  # A folder that cannot be written to may still be read.
@@ -89,10 +89,14 @@ class CopyCache:
                 self.say(f"Cannot save the {weights} copy in {self.folder}: {error}. {VARIABLE} names another folder.")
 
 
+def _hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
 @functools.cache
 def _build() -> str:
     """Returns a hash of the C++ code, which decides how a copy's bytes lie."""
-    return xxhash.xxh3_64_hexdigest(Path(cpp.__file__).read_bytes())
+    return _hash(Path(cpp.__file__).read_bytes())
 
 
 def _key_of(stock: PreTrainedModel, files: MappedFiles) -> bytes:
@@ -101,7 +105,7 @@ def _key_of(stock: PreTrainedModel, files: MappedFiles) -> bytes:
     for name, weight in stock.named_parameters():
         parts += name, weight.dtype, digest(weight)
         files.release(weight)
-    return xxhash.xxh3_128_hexdigest(repr(parts).encode()).encode()
+    return _hash(repr(parts).encode()).encode()
 
 
 def _write(saved: SavedCopy, key: bytes, path: Path) -> None:

@@ -34,7 +34,7 @@ class Quantizer:
 
     def copies(self, weights: Sequence[Tensor], originals: Sequence[Any], format: str, arena: Any) -> list[Any]:
         """Returns copies, in `arena`, of layers that share their input. `originals` are their C++ matrices."""
-        name, kind, copies = f"{self._names[id(weights[0])]}", cpp.Format[format], []
+        name, kind, copies = self._names[id(weights[0])], cpp.Format[format], []
         scales = torch.empty(weights[0].shape[1], dtype=torch.float32, device="cpu")
         if self._saved.read(f"{name}/scales", scales.numpy()):
             copies = [arena.reserve(original, kind, cpp.Vector(scales)) for original in originals]
