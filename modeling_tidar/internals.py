@@ -134,6 +134,11 @@ def attention_of(config: PreTrainedConfig) -> str | None:
     return config._attn_implementation
 
 
+def set_experts(config: PreTrainedConfig, name: str) -> None:
+    """Names the function that computes a mixture of experts, in this config alone."""
+    config._experts_implementation_internal = name
+
+
 def set_attention(config: PreTrainedConfig, name: str) -> None:
     """Chooses a registered attention function, without the checks and side effects of the public way."""
     config._attn_implementation_internal = name

@@ -25,8 +25,10 @@ class SharedStarts:
         start = request.rows[0].tokens[:-1]  # The last token must run, for its logits.
         rows = [] if self._runner.limits.is_recurrent else [other.rows[0] for other in running]
         matches = [(common_length(start, row.tokens), row) for row in rows]
-        length, number = max([(min(match, row.computed), row.number) for match, row in matches], default=(0, 0))
-        return None if any(match >= length + WORTH_WAITING for match, _ in matches) else (number, length)
+        usable = [(self._runner.reusable(row.number, min(match, row.computed)), row.number) for match, row in matches]
+        length, number = max(usable, default=(0, 0))
+        is_coming = any(row.computed < match >= length + WORTH_WAITING for match, row in matches)
+        return None if is_coming else (number, length)
 
     def keep(self, request: Request, row: int) -> None:
         self._runner.close(row)

@@ -13,7 +13,7 @@ from ..drafting.costs import Costs
 from ..generation.runners import Runners
 from ..runners.interface import Runner
 from ..runners.native.copy_cache import CopyCache
-from ..runners.native.obstacles import FAMILIES
+from ..runners.native.families import FAMILIES
 from ..runners.native.preparation import NativeRunners
 from .draft_model import DraftModel
 

@@ -26,8 +26,11 @@ class ChainRunner(PlainRunner):
         self._states.pop(row, None)
         self._lengths.pop(row, None)
 
+    def reusable(self, row: int, length: int) -> int:
+        return length if length == (self._lengths.get(row) or self.length(row)) else 0
+
     def copy(self, row: int, length: int) -> int:
-        if length != (self._lengths.get(row) or self.length(row)):
+        if length != self.reusable(row, length):
             raise ValueError("A recurrent state cannot go back, so only a whole row can be copied.")
         twin = super().copy(row, length)
         self._states[twin], self.cache.lengths[twin] = self._states.get(row, {}), length

@@ -59,6 +59,10 @@ class Runner(ABC):
     def read_kv(self, row: int) -> list[Tensor]:
         """Returns a copy of a row's `kv`."""
 
+    def reusable(self, row: int, length: int) -> int:
+        """Returns how many of a row's first `length` tokens `copy` can give. A recurrent state cannot go far back."""
+        return length
+
     @abstractmethod
     def copy(self, row: int, length: int) -> int:
         """Opens a row that starts with the first `length` tokens of another."""

@@ -33,7 +33,8 @@ class _Stopwatch:
         """Returns the seconds for a root with `tokens - 1` guesses. If it has a block, it then grows guesses."""
         limits = self.runner.limits
         parents = list(range(tokens - 1)) if limits.is_recurrent else [0] * (tokens - 1)
-        tree = Tree([Guess(0) for _ in range(tokens)], [-1, *parents], [0] * blocks)
+        # The tokens differ, so that a mixture of experts reads as many experts as it would for real guesses.
+        tree = Tree([Guess(token * 101 % limits.vocabulary) for token in range(tokens)], [-1, *parents], [0] * blocks)
         plan = Plan()
         for row in self.rows:
             plan.add(row, tree, params=SamplingParams())
@@ -59,7 +60,7 @@ def _sizes(limits: Limits, device: torch.device) -> list[int]:
         return [4, 8, 16, 32]
     if device.type != "cpu" or limits.shape:
         return [16, 64, 256]
-    sizes = (8, 16, 32, 64) if limits.pads else (4, 6, 8, 12, 16, 32, 48, 64)
+    sizes = (8, 16, 32, 64) if limits.pads else (2, 3, 4, 6, 8, 12, 16, 32, 48, 64)
     return [slots for slots in sizes if slots % limits.grain == 0]
 
 

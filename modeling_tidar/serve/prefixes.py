@@ -9,8 +9,12 @@ import numpy as np
 from ..engine.request import Request
 from ..engine.shared_starts import WORTH_WAITING
 from ..runners.interface import Runner
+from ..runners.native.runner import NativeRunner
 from .answer import Answer
 from .privacy import Privacy
+
+# How many states of its recurrent layers a row keeps from the ends of its prompts.
+_SNAPSHOTS = 3
 
 
 @dataclass
@@ -52,10 +56,8 @@ class Prefixes:
         self._parked: dict[int, _Text] = {}
         self._admitted = weakref.WeakKeyDictionary[Request, _Text]()
         self.size = 0
-
-    def _usable(self, match: int, computed: int) -> int:
-        """Returns how much of a match a row can give. A recurrent layer has a state only for the row's last token."""
-        return 0 if self._runner.limits.is_recurrent and match < computed else min(match, computed)
+        if isinstance(runner, NativeRunner) and max_bytes:
+            runner.snapshots.most = _SNAPSHOTS
 
     def find(self, request: Request, running: Sequence[Request]) -> tuple[int, int] | None:
         """Returns the parked or running row that gives the most tokens, and how many. None is to wait for more."""
@@ -67,8 +69,9 @@ class Prefixes:
         length = row = coming = 0
         for number, other, computed in earlier:
             match = min(text.match(other), len(tokens) - 1)  # The last token must run, for its logits.
-            length, row = max((length, row), (self._usable(match, computed), number))
-            coming = coming if number in self._parked or self._runner.limits.is_recurrent else max(coming, match)
+            length, row = max((length, row), (self._runner.reusable(number, min(match, computed)), number))
+            if computed < match and number not in self._parked and not self._runner.limits.is_recurrent:
+                coming = max(coming, match)
         if coming >= length + WORTH_WAITING:
             return None
         if length and row in self._parked:
@@ -83,11 +86,11 @@ class Prefixes:
         tokens = np.array(answer.prompt + answer.tokens if answer.delta.is_last else request.sampler.ids[0].tolist())
         ends = len(answer.prompt), max(len(answer.prompt), len(tokens) - 1)
         text = _Text(tokens, answer.privacy, ends, self._admitted.pop(request).frequencies, self._runner.length(row))
-        is_needless = any(self._covers(parked, text) for parked in self._parked.values())
+        is_needless = any(self._covers(number, parked, text) for number, parked in self._parked.items())
         text.size = 0 if is_needless else self._runner.park(row)
         if is_needless or text.size > self._max_bytes:
             return self._runner.close(row)
-        for other in [other for other, parked in self._parked.items() if self._covers(text, parked)]:
+        for other in [other for other, parked in self._parked.items() if self._covers(row, text, parked)]:
             self._close(other)
         self._parked[row], self.size = text, self.size + text.size
         while self.size > self._max_bytes or len(self._parked) > self._max_rows:
@@ -100,9 +103,12 @@ class Prefixes:
         self._close(next(iter(self._parked)))
         return True
 
-    def _covers(self, one: _Text, other: _Text) -> bool:
-        """Whether `one` can give all that `other` holds. This keeps to privacy too, since /metrics shows the size."""
-        return self._usable(other.match(one), one.computed) >= min(other.computed, other.ends[1])
+    def _covers(self, row: int, one: _Text, other: _Text) -> bool:
+        """Whether `row`, with the text `one`, can give all that `other` holds.
+
+        This keeps to privacy too, since /metrics shows the size.
+        """
+        return self._runner.reusable(row, min(other.match(one), one.computed)) >= min(other.computed, other.ends[1])
 
     def _close(self, row: int) -> None:
         self.size -= self._parked.pop(row).size

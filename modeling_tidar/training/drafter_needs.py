@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from ..runners.memory import free_memory
-from ..runners.native.obstacles import FAMILIES
+from ..runners.native.families import FAMILIES
 from .answers import batch_size_on
 from .muon import fast_dtype
 

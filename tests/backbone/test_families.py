@@ -57,13 +57,14 @@ def model(request):
     return trained(request.param)
 
 
+@pytest.mark.parametrize("runner", ["auto", "plain"])
 @pytest.mark.parametrize("samples", [False, True])
-def test_a_row_gets_stock_tokens_with_guesses_that_are_sometimes_right(model, samples):
+def test_a_row_gets_stock_tokens_with_guesses_that_are_sometimes_right(model, samples, runner):
     hits = misses = 0
     for seed, drafting in enumerate(["quadratic", "linear", "auto" if model._parts.backbone.is_recurrent else "tree"]):
         prompt, options = noise(1, 1 + 6 * seed), {"max_new_tokens": 24, "do_sample": samples}
         torch.manual_seed(seed)
-        found = model.generate(prompt, drafting=drafting, return_dict_in_generate=True, **options)
+        found = model.generate(prompt, drafting=drafting, runner=runner, return_dict_in_generate=True, **options)
         torch.manual_seed(seed)
         assert torch.equal(found.sequences, model.backbone.generate(prompt, **options))
         counts = found.draft_stats.accepted_histogram
@@ -142,7 +143,7 @@ def test_bfloat16_passes_the_probe_trains_and_drafts(model):
 
 @needs_rollback
 def test_a_hybrid_refuses_a_tree_and_says_why_it_is_not_compiled():
-    model = trained("lfm2")
+    model = trained("falcon_h1")
     with pytest.raises(ValueError, match="read one chain of guesses"):
         model.generate(text(1, 4), max_new_tokens=2, drafting="tree")
     with pytest.warns(UserWarning, match="Cannot tune .* recurrent or convolutional"):
@@ -168,8 +169,8 @@ def test_a_long_prompt_beside_a_short_one_is_recorded_in_pieces(monkeypatch):
 
 
 @needs_rollback
-def test_a_server_reuses_a_hybrids_row_only_as_a_whole():
-    model = trained("qwen3_5_text")
+def test_on_the_plain_runner_a_server_reuses_a_hybrids_row_only_as_a_whole():
+    model = trained("falcon_h1")
     service = Service(model, make_tokenizer(), max_rows=2, cache_bytes=1e9)
     service.rules.end_tokens = set()
 

@@ -12,7 +12,7 @@ from ...backbone.view import weight_of
 from ...drafter.weights import LoRA
 from ...namespace import NAMESPACE
 from ..native import library
-from ..native.matrices import Matrices
+from ..native.matrices import Linear, Matrices
 from ..native.obstacles import DTYPES
 from .projections import Projection
 
@@ -50,15 +50,21 @@ class NativeProjection(Projection):
     @staticmethod
     def takes(layer: nn.Module) -> bool:
         weight = weight_of(layer)
-        return library.cpp is not None and weight.is_cpu and weight.dtype in DTYPES and weight.shape[1] % 8 == 0
+        return library.cpp is not None and weight.is_cpu and weight.dtype in DTYPES
 
     def load(self) -> list[Tensor]:
-        matrices, weights = Matrices(library.instruction_set()), [weight_of(layer) for layer in self.layers]
-        biases = [getattr(layer, "bias", None) for layer in self.layers]
-        self.core = matrices.projection([weight.contiguous() for weight in weights], biases, None, self.lora)
-        if not all(weight.is_contiguous() for weight in weights):
-            return weights + ([self.lora.down, self.lora.up] if self.lora else [])
-        return matrices.exact_copies + matrices.lora_copies
+        matrices = Matrices(library.instruction_set())
+        linears = [
+            Linear(
+                layer.get_parameter("weight"),
+                weight_of(layer),
+                getattr(layer, "bias", None),
+                self.lora and (self.lora, index),
+            )
+            for index, layer in enumerate(self.layers)
+        ]
+        self.core = matrices.projection(linears)
+        return [*matrices.exact_copies.values(), *matrices.lora_copies]
 
     def forward(self, hidden: Tensor, is_mask: Tensor | None = None) -> Sequence[Tensor]:
         lines = hidden.detach().reshape(-1, hidden.shape[-1]).float().contiguous()

@@ -1,24 +1,67 @@
 """Has a model's own layers compute in float32, whatever the dtype of their weights, without a copy of those."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.nn.functional import embedding, linear
 from torch.overrides import TorchFunctionMode
 
+from ...backbone.adapter import Backbone
+from ...backbone.view import shallow_tree
+from ...internals import set_experts
+from .library import cpp
+from .pages import MappedFiles
+
+
+def twin_of(backbone: Backbone) -> Backbone:
+    """Returns a backbone for `InFloat32`, with a config and modules of its own. It shares all large weights."""
+    stock: Any = shallow_tree(backbone.stock)
+    set_experts(config := copy.copy(backbone.config), "eager")  # Then each expert is a linear layer.
+    for module in stock.modules():
+        if vars(module).get("config") is backbone.config:
+            vars(module)["config"] = config
+        weights = module.named_parameters(recurse=False)
+        vars(module).update({name: own.float() for name, own in weights if own.ndim == 1 or type(module) is nn.Conv1d})
+    return Backbone(stock)
+
 
 class InFloat32(TorchFunctionMode):
-    """Holds for this thread alone. `product` gets the input and the weight of each linear layer."""
+    """Holds for this thread alone. The C++ code does the products, since it reads any weight where it lies.
 
-    def __init__(self, product: Callable[[Tensor, Tensor], Tensor]) -> None:
+    `note` gets the input, the weight and the output of each. `files` then releases the weight.
+    """
+
+    def __init__(
+        self, backbone: Backbone, instructions: str, files: MappedFiles | None, note: Callable[..., None]
+    ) -> None:
         super().__init__()
-        self._product = product
+        self._instructions, self._files, self._note, self._workspace = instructions, files, note, cpp.Workspace()
+        # The parameter that each matrix is, or is one expert of, by where the matrix starts.
+        self.owners = {
+            matrix.data_ptr(): weight
+            for weight in backbone.stock.parameters()
+            for matrix in (weight.detach() if weight.ndim == 3 and weight.shape[1] > 1 else [weight])
+        }
 
     def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output = (self._linear if function is linear else function)(*args, **kwargs or {})
+        if function is linear:
+            return self._linear(*args, **kwargs or {})
+        if function is torch.addmm:  # GPT-2
+            return self._linear(args[1], args[2].T, args[0])
+        if function in (Tensor.matmul, Tensor.__matmul__) and args[1].data_ptr() in self.owners:  # gpt-oss
+            return self._linear(args[0], args[1].T)
+        output = function(*args, **kwargs or {})
         return output.float() if function is embedding else output
 
     def _linear(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        output = self._product(hidden, weight)
+        layer = cpp.Projection([cpp.Linear(cpp.Matrix(self._instructions, weight.detach(), exact=True))])
+        lines = hidden.detach().reshape(-1, hidden.shape[-1]).float().contiguous()
+        output = torch.from_numpy(self._workspace.project(layer, lines.numpy(), None, torch.get_num_threads()))
+        self._note(lines, weight, output)
+        if self._files:
+            self._files.release(self.owners.get(weight.data_ptr(), weight))
+        output = output.view(*hidden.shape[:-1], len(weight))
         return output if bias is None else output + bias

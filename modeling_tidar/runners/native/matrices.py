@@ -1,7 +1,7 @@
 """Hands weights to the C++ code: where they lie or, if that is faster or was asked for, as copies."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,11 +12,27 @@ from .library import cpp
 from .quantizer import Quantizer
 
 
+class Linear(NamedTuple):
+    """A linear layer.
+
+    Attributes:
+        parameter: The tensor that `weight` is, or is a view of, such as that of all experts.
+        weight: (outputs, inputs), with any strides.
+        bias: (outputs,)
+        lora: The LoRA of its group, and its index in that group.
+    """
+
+    parameter: Tensor
+    weight: Tensor
+    bias: Tensor | None = None
+    lora: tuple[LoRA, int] | None = None
+
+
 def _fits_bfloat16(weight: Tensor) -> bool:
     """Whether a weight is in float32 and holds only bfloat16 values, as those from most checkpoints do."""
-    if weight.dtype != torch.float32 or not weight.is_contiguous():
+    if weight.dtype != torch.float32:
         return False
-    lower_halves = weight.detach().view(torch.int16)[:, ::2]
+    lower_halves = weight.detach()[..., None].view(torch.int16)[..., 0]
     return not (lower_halves[0].any() or lower_halves.any())
 
 
@@ -26,72 +42,79 @@ class Matrices:
     A `quantizer`, if given, makes the quantized copies of the backbone's layers.
 
     Attributes:
-        exact_copies: The backbone's weights of which it has made a copy in floating point.
+        exact_copies: The backbone's weights of which it has made a copy in floating point, by their ids.
         lora_copies: The same of the drafter's.
         rough_copies: The weights that it has quantized, by their ids.
     """
 
     def __init__(self, instructions: str, quantizer: Quantizer | None = None) -> None:
         self.instructions, self._quantizer = instructions, quantizer
-        self.exact_copies: list[Tensor] = []
+        self.exact_copies: dict[int, Tensor] = {}
         self.lora_copies: list[Tensor] = []
         self.rough_copies: dict[int, Tensor] = {}
         self._arena = cpp.Arena()
 
+    def copied(self, weight: Tensor) -> Tensor:
+        """Returns a small weight in float32, for a caller that will keep a copy of it."""
+        self.exact_copies[id(weight)] = weight
+        return weight.detach().float()
+
     def vector(self, values: Tensor | None) -> Any:
-        return cpp.Vector() if values is None else cpp.Vector(values.detach())
+        return cpp.Vector() if values is None else cpp.Vector(values.detach().flatten().contiguous())
 
-    def in_place(self, weight: Tensor) -> Any:
-        return cpp.Matrix(self.instructions, weight.detach())
+    def in_place(self, weight: Tensor, exact: bool = False) -> Any:
+        """An `exact` matrix is multiplied in float32 on any CPU."""
+        return cpp.Matrix(self.instructions, weight.detach(), exact)
 
-    def projection(
-        self,
-        weights: Sequence[Tensor],
-        biases: Sequence[Tensor | None],
-        quantized: str | None = None,
-        lora: LoRA | None = None,
-        order: Sequence[int] = (),
-    ) -> Any:
-        """Returns layers that share their input. Where they are `quantized`, their LoRA gets 8 bits.
-
-        `order` tells which part of the LoRA belongs to each layer, if that is not the one at its own index.
-        """
-        if quantized:
-            matrices = [self.in_place(self._noted(weight)) for weight in weights]
-            if self._quantizer and self._quantizer.takes(weights[0]):
-                matrices = self._quantizer.copies(weights, matrices, quantized, self._arena)
+    def projection(self, layers: Sequence[Linear], quantized: str | None = None) -> Any:
+        """Returns layers that share their input. `quantized` is "int8", "int4", "exact" or None."""
+        if quantized == "exact":
+            matrices = [self.in_place(layer.weight, exact=True) for layer in layers]
+        elif quantized:
+            self.rough_copies |= {id(layer.parameter): layer.parameter for layer in layers}
+            matrices = [self.in_place(layer.weight) for layer in layers]
+            if self._quantizer and self._quantizer.takes(layers[0].parameter):
+                parts = [(layer.parameter, layer.weight) for layer in layers]
+                matrices = self._quantizer.copies(parts, matrices, quantized, self._arena)
             else:
                 matrices = self._rounded(matrices, quantized)
-        elif all(map(_fits_bfloat16, weights)):
-            self.exact_copies += weights
-            copies = [weight.detach().to(torch.bfloat16) for weight in weights]
-            matrices = [cpp.Matrix(self.instructions, copy, exact=True) for copy in copies]
         else:
-            matrices = list(map(self.in_place, weights))
-        down, ups = cpp.Matrix(), [cpp.Matrix()] * len(weights)
-        if lora:
-            down, ups = self._lora(lora, weights[0].dtype, bool(quantized))
-        layers = zip(matrices, map(self.vector, biases), [ups[index] for index in order] or ups, strict=True)
-        return cpp.Projection([cpp.Linear(*layer) for layer in layers], down)
+            narrows = all(_fits_bfloat16(layer.weight) for layer in layers)
+            matrices = [self._floats(layer, narrows) for layer in layers]
+        down, ups = cpp.Matrix(), [cpp.Matrix()] * len(layers)
+        if layers[0].lora:
+            down, *ups = self._loras([layer.lora for layer in layers], layers[0].weight.dtype, quantized)  # type: ignore[misc]
+        biases = [self.vector(layer.bias) for layer in layers]
+        return cpp.Projection([cpp.Linear(*parts) for parts in zip(matrices, biases, ups, strict=True)], down)
 
-    def _lora(self, lora: LoRA, dtype: torch.dtype, is_quantized: bool) -> tuple[Any, list[Any]]:
-        """Returns `down` and each layer's `up`: in the layers' `dtype`, or in 8 bits. Ranks are padded to 8."""
-        down, up = lora.down.detach(), lora.up.detach()
-        spare, dtype = -len(down) % 8, down.dtype if is_quantized else dtype
-        if is_quantized:
-            self._noted(lora.down), self._noted(lora.up)
-        elif spare or down.dtype != dtype:
-            self.lora_copies += lora.down, lora.up
-        if spare:
-            down, up = pad(down, (0, 0, 0, spare)), pad(up, (0, spare))
-        matrices = [self.in_place(part.to(dtype)) for part in (down, *up.split(lora.outputs))]
-        matrices = self._rounded(matrices, "int8") if is_quantized else matrices
-        return matrices[0], matrices[1:]
+    def _floats(self, layer: Linear, narrows: bool) -> Any:
+        """Copies a weight that `narrows` to bfloat16, is transposed, or has a width that is no multiple of 8."""
+        matrix = self.in_place(layer.weight.to(torch.bfloat16), exact=True) if narrows else self.in_place(layer.weight)
+        if narrows or not matrix.is_dense:
+            self.exact_copies[id(layer.parameter)] = layer.parameter
+        return self._dense(matrix)
+
+    def _dense(self, matrix: Any) -> Any:
+        return matrix if matrix.is_dense else self._arena.dense(matrix, torch.get_num_threads())
+
+    def _loras(self, members: list[tuple[LoRA, int]], dtype: torch.dtype, quantized: str | None) -> list[Any]:
+        """Returns `down` and then each layer's `up`: in the layers' `dtype` or, if those are quantized, in 8 bits."""
+        loras = list({id(lora): lora for lora, _ in members}.values())
+        tensors = [tensor for lora in loras for tensor in (lora.down, lora.up)]
+        parts = [loras[0].down, *(lora.up.split(lora.outputs)[index] for lora, index in members)]
+        if len(loras) > 1:  # They become one, in which each layer reads only its own part of the rank.
+            rank, places = len(parts[0]), {id(lora): place for place, lora in enumerate(loras)}
+            for at, (lora, _) in enumerate(members, 1):
+                parts[at] = pad(parts[at], (rank * places[id(lora)], rank * (len(loras) - 1 - places[id(lora)])))
+            parts[0] = torch.cat([lora.down for lora in loras])
+        if quantized in ("int8", "int4"):
+            self.rough_copies |= {id(tensor): tensor for tensor in tensors}
+            return self._rounded(list(map(self.in_place, parts)), "int8")
+        matrices = [self.in_place(part.to(torch.float32 if quantized else dtype)) for part in parts]
+        if len(loras) > 1 or parts[0].dtype != dtype or not all(matrix.is_dense for matrix in matrices):
+            self.lora_copies += tensors
+        return list(map(self._dense, matrices))
 
     def _rounded(self, matrices: list[Any], format: str) -> list[Any]:
         threads = torch.get_num_threads()
         return [self._arena.quantize(matrix, cpp.Format[format], cpp.Vector(), threads) for matrix in matrices]
-
-    def _noted(self, weight: Tensor) -> Tensor:
-        self.rough_copies[id(weight)] = weight
-        return weight.detach()

@@ -2,14 +2,15 @@
 
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from ...drafter.parts import ModelParts
 from ...internals import has_global_hooks, is_hooked
 from . import library
+from .families import FAMILIES
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3", "granite", "gemma", "gemma2", "gemma3_text")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_PLAIN_LAYERS = (nn.Linear, nn.Embedding, nn.ModuleList, nn.Dropout, nn.SiLU)
+_PLAIN_LAYERS = (nn.Linear, Conv1D, nn.Conv1d, nn.Embedding, nn.LayerNorm, nn.ModuleList, nn.Dropout, nn.SiLU, nn.ReLU)
 
 
 def known_obstacle(model: ModelParts) -> str | None:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ...drafter.parts import ModelParts
-from ...drafting.plan import Limits
 from ..watch import Watch, digest
 from . import library
 from .copy_cache import CopyCache, SavedCopy
@@ -17,9 +16,8 @@ from .description import describe
 from .matrices import Matrices
 from .obstacles import obstacle_in_call, obstacle_in_layers
 from .pages import MappedFiles
-from .probe import matches_plain
+from .probe import Probe
 from .quantizer import Quantizer
-from .rotary import RotaryTables
 from .runner import NativeModel, NativeRunner
 
 
@@ -84,30 +82,30 @@ class NativeRunners:
 
     @torch.no_grad()
     def _prepare(self, model: ModelParts, instructions: str, weights: str | None) -> _Prepared:
-        backbone, files = model.backbone, MappedFiles() if weights else None
+        backbone, files, matrices = model.backbone, MappedFiles() if weights else None, Matrices(instructions)
         outcome: NativeModel | str
-        with contextlib.ExitStack() as stack:
-            saved = SavedCopy()
-            if self.cache and weights and files:
-                saved = stack.enter_context(self.cache.open(backbone.stock, weights, instructions, files))
-            matrices = Matrices(instructions, Quantizer(backbone, instructions, files, saved) if files else None)
-            try:
-                outcome = _native_model(model, matrices, weights)
-            except NotImplementedError as error:
-                outcome = str(error)
-        if not (isinstance(outcome, str) or self.only_guesses or matches_plain(model, outcome, weights, files)):
-            outcome = f"with the instruction set {instructions}, its logits are not those of the model's own layers"
-            warnings.warn(f"Not using the native runner, which is several times faster: {outcome}.", stacklevel=1)
+        try:
+            probe = None if self.only_guesses else Probe(model, instructions, files)
+            _refuse(probe and probe.fault_in_description(), instructions)
+            with contextlib.ExitStack() as stack:
+                if weights and files:
+                    copy = self.cache and self.cache.open(backbone.stock, weights, instructions, files)
+                    saved = stack.enter_context(copy) if copy else SavedCopy()
+                    matrices = Matrices(instructions, Quantizer(backbone, instructions, files, saved))
+                outcome = describe(model, matrices, weights)
+            _refuse(probe and probe.fault_in(outcome, weights), instructions)
+        except NotImplementedError as error:
+            outcome = str(error)
         sampled = [*matrices.rough_copies.values(), *matrices.lora_copies]
-        watch = Watch(model, [*matrices.exact_copies, *backbone.decoder.buffers()], sampled)
+        watch = Watch(model, [*matrices.exact_copies.values(), *backbone.decoder.buffers()], sampled)
         return _Prepared(
             (instructions, weights), watch, [(lora, digest(lora)) for lora in matrices.lora_copies], outcome
         )
 
 
-def _native_model(model: ModelParts, matrices: Matrices, weights: str | None) -> NativeModel:
-    backbone, core = model.backbone, describe(model, matrices, weights)
-    limits = Limits.of(model, pads=False, grain=core.slot_grain)
-    rotary = RotaryTables(backbone.decoder.get_submodule("rotary_emb"), backbone.positions)
-    sizes = backbone.config.num_hidden_layers, backbone.embeddings.embedding_dim
-    return NativeModel(core, limits, rotary, *sizes, backbone.embeddings.weight.dtype)
+def _refuse(fault: str | None, instructions: str) -> None:
+    """Warns and raises if the probe has found a `fault`."""
+    if fault:
+        reason = f"with the instruction set {instructions}, {fault} did not match the model's own"
+        warnings.warn(f"Not using the native runner, which is several times faster: {reason}.", stacklevel=1)
+        raise NotImplementedError(reason)

@@ -28,21 +28,28 @@ class Quantizer:
     def _balance(self) -> Balance:
         return Balance(self._backbone, self._instructions, self._files)
 
-    def takes(self, weight: Tensor) -> bool:
+    def takes(self, parameter: Tensor) -> bool:
         """Whether it is a whole weight of the backbone."""
-        return id(weight) in self._names
+        return id(parameter) in self._names
 
-    def copies(self, weights: Sequence[Tensor], originals: Sequence[Any], format: str, arena: Any) -> list[Any]:
-        """Returns copies, in `arena`, of layers that share their input. `originals` are their C++ matrices."""
-        name, kind, copies = self._names[id(weights[0])], cpp.Format[format], []
-        scales = torch.empty(weights[0].shape[1], dtype=torch.float32, device="cpu")
+    def copies(
+        self, layers: Sequence[tuple[Tensor, Tensor]], originals: Sequence[Any], format: str, arena: Any
+    ) -> list[Any]:
+        """Returns copies, in `arena`, of layers that share their input. `originals` are their C++ matrices.
+
+        A layer is given as a parameter, and the view of it that is the layer's weight.
+        """
+        (parameter, weight), kind, copies = layers[0], cpp.Format[format], []
+        name = f"{self._names[id(parameter)]}/{weight.storage_offset() - parameter.storage_offset()}"
+        scales = torch.empty(weight.shape[1], dtype=torch.float32, device="cpu")
         if self._saved.read(f"{name}/scales", scales.numpy()):
             copies = [arena.reserve(original, kind, cpp.Vector(scales)) for original in originals]
         if copies and all(self._saved.read(f"{name}/{index}", copy.memory()) for index, copy in enumerate(copies)):
             return copies
-        self._saved.add(f"{name}/scales", scales.copy_(self._balance.scales(weights)).numpy())
+        parameters = [parameter for parameter, _ in layers]
+        self._saved.add(f"{name}/scales", scales.copy_(self._balance.scales(parameters)).numpy())
         copies = [arena.quantize(original, kind, cpp.Vector(scales), torch.get_num_threads()) for original in originals]
-        for index, (weight, copy) in enumerate(zip(weights, copies, strict=True)):
+        for index, (parameter, copy) in enumerate(zip(parameters, copies, strict=True)):
             self._saved.add(f"{name}/{index}", copy.memory())
-            self._files.release(weight)
+            self._files.release(parameter)
         return copies

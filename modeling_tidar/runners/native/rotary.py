@@ -11,6 +11,14 @@ from ...backbone.positions import Positions, kinds_of
 _PAGE = 1024
 
 
+def _distinct(sines: np.ndarray) -> slice:
+    """Returns the columns that hold each angle once. Most families give it twice: in each half, or side by side."""
+    half = len(sines) // 2
+    if np.array_equal(sines[:half], sines[half:]):
+        return slice(half)
+    return slice(None, None, 2 if np.array_equal(sines[::2], sines[1::2]) else 1)
+
+
 class RotaryTables:
     """Gives for each kind of layer the (2, positions, pairs) cosines and sines. Threads may share it."""
 
@@ -19,8 +27,10 @@ class RotaryTables:
         if any("dynamic" in name or name == "longrope" for name in types):
             raise NotImplementedError("one kind of its layers has rotary positions that change with the text's length")
         self._rotary, self._positions = copy.deepcopy(rotary), positions
-        self._tables = self._compute(0, 1)  # This also takes dynamic positions back to their original frequencies.
-        self._tables = [table[:, :0] for table in self._tables]
+        self._columns = [slice(None)] * len(kinds_of(rotary))
+        tables = self._compute(1, 2)  # This also takes dynamic positions back to their original frequencies.
+        self._columns = [_distinct(table[1, 0]) for table in tables]
+        self._tables = [table[:, :0, columns] for table, columns in zip(tables, self._columns, strict=True)]
 
     def up_to(self, length: int, reach: int) -> list[np.ndarray]:
         """Returns the tables for a step whose longest text has `length` tokens, and whose slots end before `reach`."""
@@ -38,4 +48,4 @@ class RotaryTables:
     def _compute(self, start: int, end: int, rotary: nn.Module | None = None) -> list[np.ndarray]:
         rotary, positions = rotary or self._rotary, torch.arange(start, end, device="cpu")[None]
         tables = [rotary(positions.float(), positions, *filter(None, [kind])) for kind in kinds_of(rotary)]
-        return [torch.cat(pair).chunk(2, -1)[0].contiguous().numpy() for pair in tables]
+        return [torch.cat(pair)[..., at].contiguous().numpy() for pair, at in zip(tables, self._columns, strict=True)]

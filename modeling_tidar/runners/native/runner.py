@@ -15,6 +15,7 @@ from ...drafting.plan import Limits, Plan, RowOutput, RowPlan
 from ..interface import Runner
 from .library import cpp
 from .rotary import RotaryTables
+from .snapshots import UNSETTLED, Snapshots
 
 # One call into C++ prefills at most this many tokens. That bounds the working memory, and lets Ctrl-C through.
 _CHUNK = 240
@@ -27,18 +28,22 @@ class NativeModel:
     Attributes:
         core: The C++ model.
         limits: Those of its runners.
-        rotary: Its rotary positions.
-        layers: The number of its layers.
+        rotary: Its rotary positions, if it has any.
+        layer_ends: The index at which the sublayers of each of its layers end.
         width: That of its embeddings.
         dtype: That of the backbone, and so of the keys and values that a runner hands back.
     """
 
     core: Any
     limits: Limits
-    rotary: RotaryTables
-    layers: int
+    rotary: RotaryTables | None
+    layer_ends: list[int]
     width: int
     dtype: torch.dtype
+
+    def tables(self, length: int, reach: int) -> list[np.ndarray]:
+        """See `RotaryTables.up_to`."""
+        return self.rotary.up_to(length, reach) if self.rotary else []
 
 
 def _as_floats(tensor: Tensor) -> Tensor:
@@ -55,17 +60,19 @@ class _Part(NamedTuple):
     anchors: list[int]
     root: int
     embeds: np.ndarray
+    settled: int
 
     def chain(self, first: int, end: int) -> "_Part":
         """Returns a stretch of the prompt, none of which gets logits."""
         tokens, parents = self.tokens[first:end], list(range(-1, end - first - 1))
-        return _Part(self.cache, self.start + first, tokens, parents, [], len(tokens), self.embeds[first:end])
+        embeds, settled = self.embeds[first:end], min(self.settled, self.start + end)
+        return _Part(self.cache, self.start + first, tokens, parents, [], len(tokens), embeds, settled)
 
     def without(self, count: int) -> "_Part":
         """Returns what is left after the first `count` tokens of the prompt."""
         parents, anchors = ([index - count for index in indices] for indices in (self.parents[count:], self.anchors))
         tokens, embeds = self.tokens[count:], self.embeds[count:]
-        return _Part(self.cache, self.start + count, tokens, parents, anchors, self.root - count, embeds)
+        return _Part(self.cache, self.start + count, tokens, parents, anchors, self.root - count, embeds, self.settled)
 
 
 class _NativeBlock(Block):
@@ -85,7 +92,11 @@ class _NativeBlock(Block):
 
 
 class NativeRunner(Runner):
-    """Runs a plan as it is, without padding. A slot's logits do not depend on what else is in the step, to the bit."""
+    """Runs a plan as it is, without padding. A slot's logits do not depend on what else is in the step, to the bit.
+
+    Attributes:
+        snapshots: What lets the rows of a model with recurrent or convolutional layers go back.
+    """
 
     name = "native"
 
@@ -95,14 +106,16 @@ class NativeRunner(Runner):
         self.new_block = functools.partial(_NativeBlock, model.core, self._workspace)
         self._caches: dict[int, Any] = {}
         self._lengths: dict[int, int] = {}
+        self._shared: dict[int, int] = {}  # For each row from `share`, the length that it started with.
+        self.snapshots = Snapshots(model.core)
         self._numbers = itertools.count()
         self._no_embeds = np.zeros((0, model.width), np.float32)
         self._ran = Plan()
 
     def open(self, kv: list[Tensor] | None = None) -> int:
         cache, row, kv = cpp.Cache(self.model.core), next(self._numbers), kv or []
-        if kv and len(kv) != 2 * self.model.layers:
-            raise ValueError(f"The cache has {len(kv) // 2} layers, and the model has {self.model.layers}.")
+        if kv and len(kv) != 2 * (layers := self.model.core.kv_layers):
+            raise ValueError(f"The cache has {len(kv) // 2} layers, and the model has {layers}.")
         for layer in range(len(kv) // 2):
             cache.write(layer, _as_floats(torch.stack(kv[2 * layer : 2 * layer + 2])))
         self._caches[row], self._lengths[row] = cache, kv[0].shape[-2] if kv else 0
@@ -110,18 +123,24 @@ class NativeRunner(Runner):
 
     def close(self, row: int) -> None:
         del self._caches[row], self._lengths[row]
+        self._shared.pop(row, None)
+        self.snapshots.close(row)
 
     def length(self, row: int) -> int:
         return self._lengths[row]
 
     def read_kv(self, row: int) -> list[Tensor]:
         cache, length, threads = self._caches[row], self._lengths[row], torch.get_num_threads()
-        layers = (cache.read(layer, length, threads) for layer in range(self.model.layers if length else 0))
+        layers = (cache.read(layer, length, threads) for layer in range(self.model.core.kv_layers if length else 0))
         return [part for layer in layers for part in torch.from_numpy(layer).to(self.model.dtype)]
 
+    def reusable(self, row: int, length: int) -> int:
+        return self.snapshots.reusable(row, self._caches[row], length)
+
     def copy(self, row: int, length: int) -> int:
-        twin = next(self._numbers)
-        self._caches[twin], self._lengths[twin] = self._caches[row].prefix(length), length
+        twin, cache = next(self._numbers), self._caches[row].prefix(length)
+        self.snapshots.copy(row, self._caches[row], twin, cache, length)
+        self._caches[twin], self._lengths[twin] = cache, length
         return twin
 
     def truncate(self, row: int, length: int) -> None:
@@ -135,17 +154,19 @@ class NativeRunner(Runner):
         """
         twin = next(self._numbers)
         self._caches[twin], self._lengths[twin] = other._caches[row], other._lengths[row]
+        self._shared[twin] = self._lengths[twin]
         return twin
 
     def park(self, row: int) -> int:
-        return self._caches[row].bytes()
+        return self._caches[row].bytes() + self.snapshots.bytes(row)
 
     def run(self, plan: Plan) -> list[RowOutput]:
         core, size, threads = self.model.core, self.limits.block_size, torch.get_num_threads()
+        self.snapshots.undo()
         self._ran, parts = plan, list(map(self._part, plan.rows))
         longest = max([part.start + part.root for part in parts]) + 1
         largest_tree = max([len(part.tokens) - part.root for part in parts])
-        tables = self.model.rotary.up_to(longest, longest + largest_tree + size)
+        tables = self.model.tables(longest, longest + largest_tree + size)
         forward = functools.partial(self._workspace.run, core, tables, threads)
         spoiled = self._run_prompts(parts, forward) if sum([part.root for part in parts]) > _CHUNK else set()
         logits, argmax, states, mask_states, are_finite = forward(parts)
@@ -191,11 +212,17 @@ class NativeRunner(Runner):
     def _part(self, part: RowPlan) -> _Part:
         embeds = self._no_embeds if part.embeds is None else _as_floats(part.embeds).numpy()
         cache, start = self._caches[part.row], self._lengths[part.row]
-        return _Part(cache, start, part.tokens, part.parents, part.anchors, part.root, embeds)
+        settled = self._shared.get(part.row, max(start, start + part.root - UNSETTLED))
+        if settled > start:
+            self.snapshots.before_prompt(part.row, cache, start)
+        return _Part(cache, start, part.tokens, part.parents, part.anchors, part.root, embeds, settled)
 
     def keep(self, paths: list[list[int]]) -> None:
         for part, path in zip(self._ran.rows, paths, strict=True):
             if path and path[-1] >= len(path):
                 self._caches[part.row].keep(self._lengths[part.row] + part.root, path, torch.get_num_threads())
             self._lengths[part.row] += part.root + len(path) if path else 0
+            if path and part.root:
+                self.snapshots.after_prompt(part.row, self._caches[part.row], self._lengths[part.row])
+        self.snapshots.undo()
         self._ran = Plan()

@@ -58,7 +58,7 @@ OBSTACLES = {
     "does not know backbone.model.layers.0.mlp.up_proj": lambda model: changed(
         first_layer(model).mlp, "up_proj", nn.Sequential(nn.Linear(64, 96)).eval()
     ),
-    "activation": lambda model: changed(first_layer(model).mlp, "act_fn", ACT2FN["relu2"].eval()),
+    "activation": lambda model: changed(first_layer(model).mlp, "act_fn", ACT2FN["mish"].eval()),
 }
 
 
@@ -74,10 +74,9 @@ def test_what_it_cannot_honour_gets_the_plain_runner_for_as_long_as_it_lasts(mod
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: convert("gpt2"), "does not know gpt2"),
+        (lambda: convert("nanochat"), "does not know nanochat"),
         (lambda: convert().double(), "float64"),
-        (lambda: TiDARForCausalLM.from_backbone(stock_model(intermediate_size=37)), "multiple of 8"),
-        (lambda: TiDARForCausalLM.from_backbone(stock_model(intermediate_size=37)).bfloat16().float(), "multiple of 8"),
+        (lambda: TiDARForCausalLM.from_backbone(stock_model("olmo", clip_qkv=0.1)), "does not clip"),
     ],
 )
 def test_other_models_get_the_plain_runner_and_can_ask_why(make, reason):
@@ -90,7 +89,7 @@ def test_a_model_that_fails_the_probe_says_so_once(guesser, monkeypatch):
     model = copy.deepcopy(guesser)
     assert runner_of(model) == "native"
     monkeypatch.setattr(type(first_layer(guesser).mlp), "forward", nn.Identity.forward)
-    with pytest.warns(UserWarning, match="its logits are not those of the model's own layers"):
+    with pytest.warns(UserWarning, match="its layer 0 did not match the model's own"):
         assert runner_of(model) == "plain"
     assert runner_of(model) == "plain"
 
@@ -194,8 +193,8 @@ def test_a_call_that_cannot_use_the_weights_asked_for_raises(model):
     prompt = text(1, 5)
     with pytest.raises(ValueError, match="weights must be one of"):
         model.optimize_for_generation("int3")
-    with pytest.raises(ValueError, match="weights='int8' needs the native runner, but it does not know gpt2"):
-        convert("gpt2").optimize_for_generation("int8")
+    with pytest.raises(ValueError, match="weights='int8' needs the native runner, but it does not know nanochat"):
+        convert("nanochat").optimize_for_generation("int8")
     model.optimize_for_generation("int8")
     for options in ({"num_beams": 2}, {"use_cache": False}, {"runner": "plain"}, {"runner": "compiled"}):
         with pytest.raises(ValueError, match="weights='int8' cannot go with"):
@@ -224,7 +223,7 @@ def test_sizes_are_checked_at_the_boundary(model):
     name, core, floats = library.instruction_set(), runner.model.core, torch.zeros(2, 64)
     matrix = cpp.Matrix(name, floats)
     calls = [
-        lambda: cpp.Matrix(name, floats.T),
+        lambda: cpp.Matrix(name, floats[:1].expand(2, -1)),
         lambda: cpp.Matrix(name, floats[0]),
         lambda: cpp.Matrix(name, floats.long()),
         lambda: cpp.Projection([cpp.Linear(matrix, cpp.Vector(floats[0]))]),

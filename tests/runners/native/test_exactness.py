@@ -6,6 +6,7 @@ import pytest
 import torch
 from tiny import convert, left_padded, noise, stock_model, text
 from transformers import ContinuousBatchingConfig, GenerationConfig
+from variants import VARIANTS, variant
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.drafting.plan import Plan
@@ -13,28 +14,11 @@ from modeling_tidar.drafting.tree import Guess, Tree
 from modeling_tidar.internals import CACHE
 from modeling_tidar.runners.native import library
 from modeling_tidar.runners.native.diagnostics import weight_bytes
+from modeling_tidar.runners.native.families import FAMILIES
 
 WITH_LOGITS = {"max_new_tokens": 12, "return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
-BOTH_KINDS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
-LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [3.0] * 8, "partial_rotary_factor": 0.5}
-VARIANTS = [
-    (
-        "llama",
-        {"attention_bias": True, "mlp_bias": True, "head_dim": 40, "num_attention_heads": 4, "num_key_value_heads": 2},
-    ),
-    ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 40}}),
-    ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 44}),
-    ("mistral", {}),
-    ("qwen2", {"use_sliding_window": True, **BOTH_KINDS}),
-    ("qwen3", {"num_key_value_heads": 2}),
-    ("smollm3", {"no_rope_layers": [1, 0]}),
-    ("phi3", {"sliding_window": 7, "rope_parameters": LONG_ROPE, "original_max_position_embeddings": 80}),
-    ("granite", {"residual_multiplier": 0.4, "attention_multiplier": 0.3}),
-    ("gemma", {}),
-    ("gemma2", {"attention": "eager", "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, **BOTH_KINDS}),
-    ("gemma2", {"attention": None, "attn_logit_softcapping": 0.5, **BOTH_KINDS}),
-    ("gemma3_text", {"query_pre_attn_scalar": 20}),
-]
+ONE_OF_EACH_KIND = ["llama odd widths", "gemma4_text small", "gpt2", "gpt_oss", "lfm2", "qwen3_5_moe_text"]
+ONE_OF_EACH_KIND += ["granitemoehybrid experts"]
 
 
 @pytest.fixture(params=library.cpp.instruction_sets())
@@ -47,25 +31,42 @@ def logits_of(model, *args, **options):
     return torch.stack(model.generate(*args, **WITH_LOGITS | options).logits, 1)
 
 
-@pytest.mark.parametrize(("family", "settings"), VARIANTS)
-def test_each_family_gives_the_stock_logits_and_the_plain_runners_masks(family, settings):
-    model = TiDARForCausalLM.from_backbone(stock_model(family, **copy.deepcopy(settings)), block_size=3, drafter_rank=8)
-    with torch.no_grad():
-        for weight in model.parameters():  # So that no norm is 1, and no bias or update is 0.
-            weight += torch.randn_like(weight) * 0.1
-    prompt = noise(1, 37)
+def test_each_family_has_a_variant():
+    assert {name.split()[0] for name in VARIANTS} == set(FAMILIES)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_each_family_gives_the_stock_logits_and_the_plain_runners_masks(name):
+    model, prompt = variant(name), noise(1, 37)
     found = logits_of(model, prompt, runner="native", drafting="tree")
     torch.testing.assert_close(found, logits_of(model.backbone, prompt), atol=2e-4, rtol=0)
     masks = []
-    for name in ("native", "plain"):
-        runner, tree = model._runners.new(model._parts, name), Tree([Guess(1), Guess(2), Guess(3)], [-1, 0, 0], [1, 2])
+    for kind, parents, anchors in (("native", [-1, 0, 0], [1, 2]), ("plain", [-1, 0], [1])):
+        runner, guesses = model._runners.new(model._parts, kind), [Guess(1), Guess(2), Guess(2)][: len(parents)]
+        plan = Plan().add(
+            runner.open(), Tree(guesses, parents, anchors), prompt[0, :20].tolist(), needs_mask_logits=True
+        )
         with torch.no_grad():
-            masks.append(
-                runner.run(Plan().add(runner.open(), tree, prompt[0, :20].tolist(), needs_mask_logits=True))[
-                    0
-                ].mask_logits[1]
-            )
+            masks.append(runner.run(plan)[0].mask_logits[-1])
     torch.testing.assert_close(*masks, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8", "int4"])
+@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+def test_each_kind_of_sublayer_gives_the_same_bits_in_any_layout_with_each_instruction_set(
+    name, precision, monkeypatch
+):
+    model, prompt = variant(name), noise(1, 35)
+    stock = model(prompt).logits[0, -1]
+    model.to(torch.float32 if precision == "float32" else torch.bfloat16)
+    model._runners.weights = precision if "int" in precision else None
+    for instructions in library.cpp.instruction_sets():
+        monkeypatch.setenv("TIDAR_INSTRUCTIONS", instructions)
+        expected = logits_of(model, prompt, runner="native", drafting="off")
+        assert torch.equal(logits_of(model, prompt, drafting="tree", prefill_chunk_size=19), expected)
+        batch = left_padded([noise(1, 50)[0], prompt[0], noise(1, 2)[0]])
+        assert torch.equal(logits_of(model, **batch, drafting="quadratic")[1], expected[0])
+        assert (expected[0, 0] - stock).norm() / stock.norm() < {"float32": 1e-4, "int4": 0.7}.get(precision, 0.2)
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16", "int8", "int4"])

@@ -62,6 +62,7 @@ Offer likely_tokens(const Model& model, const float* logits, int count) {
 
 Block::Block(std::shared_ptr<const Model> model, std::span<const float> states)
     : model_(std::move(model)), states_(states.begin(), states.end()) {
+  require(bool(model_->guessing.rough_head), "The model has nothing to guess with.");
   require(states.empty() || states.size() == size_t(model_->block_size()) * model_->width(),
           "A block has a state for each mask.");
 }
@@ -144,11 +145,12 @@ void Block::extend(ThreadPool& pool, Workspace& workspace, const std::vector<int
       model.embeddings.read_row(tokens[line], room + 2 * width);
       kernels.scale(room + 2 * width, width, model.token_scale, 0);
       const float* parts[] = {state, lines_.data() + parents[line] * width, room + 2 * width};
-      for (int part = 0; part < 3; ++part) kernels.normalize(parts[part], width, {}, 1, 1e-6f, room + part * width);
+      for (int part = 0; part < 3; ++part)
+        kernels.normalize(parts[part], width, {{}, {}, 1, 1e-6f}, room + part * width);
       return room;
     };
     const auto activated = [&](int line, float* room) {
-      kernels.activate(mixed + line * inner, nullptr, inner, false, room);
+      kernels.activate(mixed + line * inner, nullptr, inner, {Activation::silu}, room);
       return room;
     };
     workspace.projector.project(pool, model.guessing.mix, count, 0, inputs_of, mixed);

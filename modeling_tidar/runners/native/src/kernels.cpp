@@ -9,6 +9,7 @@
 #include "kernels/float_tile.h"
 #include "kernels/int_tile.h"
 #include "kernels/quantize.h"
+#include "kernels/recurrence.h"
 #ifdef TIDAR_AMX
 #include "kernels/amx_attention.h"
 #include "kernels/amx_float_tile.h"
@@ -119,6 +120,8 @@ extern const Kernels TIDAR_SET = {
     .normalize = normalize,
     .add = add,
     .activate = activate,
+    .add_products = add_products,
+    .recur = recur,
     .rotate = rotate,
     .scale = scale,
     .likeliest = likeliest,

@@ -16,6 +16,8 @@ constexpr int kTaskRows = 32;
 // A cache's capacity, and the room that it gives the values of one head, are multiples of this.
 constexpr int kCacheGrain = 32;
 constexpr int kMostQueries = 16;
+// The matrix of a recurrent head is kept in strips of this many columns, each of which fits into the first cache.
+constexpr int kStripColumns = 64;
 
 // Numbers in f32, f16 or bf16. `data` may be null, for a bias or a norm that is not there.
 struct Values {
@@ -24,7 +26,7 @@ struct Values {
   int size = 0;
 };
 
-// The weights of a linear layer. Floating-point ones lie row by row, and `columns` is a multiple of 8.
+// The weights of a linear layer. Floating-point ones lie row by row, each filled up with zeros to a multiple of 8.
 struct Weights {
   const char* data = nullptr;
   Format format = Format::f32;
@@ -59,6 +61,35 @@ struct Update {
   Ahead ahead;
 };
 
+// See `Norm`.
+struct Normalization {
+  Values gain, bias;
+  float offset = 1, epsilon = 0;
+  bool centers = false;
+};
+
+struct Activation {
+  // `clamped` is gpt-oss's: `x * sigmoid(alpha * x)` times its factor plus 1, where both are first kept within `limit`.
+  enum Kind { identity, silu, gelu, gelu_tanh, relu, relu_squared, sigmoid, clamped } kind = identity;
+  float alpha = 0, limit = 0;
+};
+
+// One token, for one strip of a recurrent head. The strip `from` decays and gains `key * update`, and so becomes `to`,
+// which may be the same. Without a `value` the update is given, and there is no query and no output.
+struct StripStep {
+  const float* from;
+  float* to;
+  int rows, columns;
+  const float* key;
+  float* update;
+  float decay;
+  const float *value = nullptr, *query = nullptr;
+  float* output = nullptr;
+  // The update is the value, less what the key reads from the decayed strip if it `corrects`, times `strength`.
+  float strength = 0;
+  bool corrects = false;
+};
+
 // The keys and values of one head in one layer of a row's cache.
 struct Entries {
   char *keys, *values;
@@ -77,6 +108,7 @@ struct Query {
   const float* query;
   float* output;
   Sight sight;
+  float sink = -__builtin_inff();
 };
 
 // Copies one grain of packed slots, in the order that `multiply` reads. `to` has room for all of `inputs`.
@@ -98,12 +130,14 @@ struct Kernels {
   size_t (*task_bytes)(Format, int columns);
   void (*quantize)(const Weights&, int first_row, const float* scales, Format, char* to);
 
-  // For one slot. `normalize` may write where it reads.
+  // For one slot. `normalize` and `activate` may write where they read.
   void (*widen)(const Values&, size_t first, int count, float* to);
-  void (*normalize)(const float* from, int count, const Values& gain, float gain_offset, float epsilon, float* to);
+  void (*normalize)(const float* from, int count, const Normalization&, float* to);
   void (*add)(const float* from, int count, float scale, float* to);
-  void (*activate)(const float* from, const float* factors, int count, bool is_gelu, float* to);
-  void (*rotate)(float* values, const float* cosines, const float* sines, int pairs);
+  void (*activate)(const float* from, const float* factors, int count, const Activation&, float* to);
+  void (*add_products)(const float* from, const float* factors, int count, float* to);
+  void (*recur)(const StripStep&);
+  void (*rotate)(float* values, const float* cosines, const float* sines, int pairs, bool turns_neighbours);
   void (*scale)(float* values, int count, float factor, float cap);
   int (*likeliest)(const float* values, int count);
   void (*maxima)(const float* from, int count, int groups, float* to);

@@ -19,8 +19,9 @@ struct Vector : Values {
 class Matrix {
  public:
   Matrix() = default;
-  // Reads floating-point `weights` where they lie.
-  Matrix(const Kernels& kernels, const Weights& weights, std::shared_ptr<const void> owner);
+  // Reads floating-point `weights` where they lie. The strides count numbers. Without them, it lies as `Weights` says.
+  Matrix(const Kernels& kernels, const Weights& weights, std::shared_ptr<const void> owner, size_t row_stride = 0,
+         size_t column_stride = 1);
 
   explicit operator bool() const { return kernels_; }
   const Kernels* kernels() const { return kernels_; }
@@ -30,12 +31,14 @@ class Matrix {
   int columns() const { return weights_.columns; }
   Format format() const { return weights_.format; }
   bool is_quantized() const { return format() == Format::int8 || format() == Format::int4; }
+  // Whether the kernels can read it where it lies. Otherwise each product first gathers its rows, which is slow.
+  bool is_dense() const { return column_stride_ == 1 && row_stride_ == dense_stride() && is_padded_; }
   size_t bytes() const { return bytes_in(format()); }
   size_t bytes_in(Format format) const;
   int tasks() const { return (rows() + kTaskRows - 1) / kTaskRows; }
   // The memory of one task, or nothing if there is no such task.
   Ahead memory_of(int task) const {
-    return task < tasks() ? Ahead{weights_.data + task * task_bytes_, task_bytes_} : Ahead{};
+    return task < tasks() && is_dense() ? Ahead{weights_.data + task * task_bytes_, task_bytes_} : Ahead{};
   }
 
   // Returns a copy in int8 or int4, which lies in the `bytes_in(format)` at `memory`. If there are `scales`, each
@@ -43,15 +46,24 @@ class Matrix {
   Matrix quantized(Format format, const Vector& scales, std::shared_ptr<char> memory, int threads) const;
   // Returns such a copy without writing it. `memory` is to get the bytes of one that was made before.
   Matrix copy_at(Format format, const Vector& scales, std::shared_ptr<char> memory) const;
-  // Returns a copy of some rows, all of which must exist, of a matrix that is not quantized.
+  // Returns a dense copy of a matrix that is not quantized, in the `bytes()` at `memory`.
+  Matrix dense(std::shared_ptr<char> memory, int threads) const;
+  // Returns a dense copy of some rows of such a matrix, all of which must exist.
   Matrix rows_at(const std::vector<int>& rows) const;
+  // Copies the rows of one task of such a matrix to the `task_bytes()` at `room`, and returns them.
+  Weights gather(int task, char* room) const;
+  size_t task_bytes() const { return task_bytes_; }
   // Writes one row of such a matrix as floats.
   void read_row(int row, float* to) const;
 
  private:
+  size_t dense_stride() const { return (columns() + 7) / 8 * 8; }
+  void copy_rows(int first, int count, char* to) const;
+
   const Kernels* kernels_ = nullptr;
   Weights weights_;
-  size_t task_bytes_ = 0;
+  size_t task_bytes_ = 0, row_stride_ = 0, column_stride_ = 1;
+  bool is_padded_ = true;
   Vector scales_;
   std::shared_ptr<const void> owner_;
 };

@@ -7,21 +7,18 @@
 namespace tidar {
 namespace {
 
-bool fits(const Norm& norm, int width) { return !norm || norm.gain.size == width; }
-
-bool fits(const Branch& branch, const Model& model, int outputs, int inputs) {
-  const int width = model.width();
-  return branch.before && fits(branch.before, width) && branch.in.fits(*model.kernels, width, outputs) &&
-         branch.out.fits(*model.kernels, inputs, width) && fits(branch.after, width);
-}
-
 template <class Visit>
 void for_each_matrix(const Model& model, Visit visit) {
-  for (const auto& layer : model.layers)
-    for (const Projection* projection :
-         {&layer.attention.in, &layer.attention.out, &layer.feed_forward.in, &layer.feed_forward.out})
-      for (const Linear& linear : projection->layers()) visit(linear.weight);
-  for (const Linear& linear : model.head.layers()) visit(linear.weight);
+  const auto visit_all = [&](const Projection& projection) {
+    for (const Linear& linear : projection.layers()) visit(linear.weight);
+  };
+  for (const Sublayer& sublayer : model.sublayers) {
+    visit_all(sublayer.in), visit_all(sublayer.out);
+    if (const Experts* experts = std::get_if<Experts>(&sublayer.work))
+      for (int index = 0; index < experts->top_k; ++index)
+        visit_all(experts->experts[index].in), visit_all(experts->experts[index].out);
+  }
+  visit_all(model.layer_inputs.projection), visit_all(model.head);
 }
 
 }  // namespace
@@ -44,30 +41,51 @@ void Model::read_weights(ThreadPool& pool) const {
   });
 }
 
-void Model::check() const {
-  require(kernels, "A model needs an instruction set.");
-  for (const Matrix* table : {&embeddings, &mask_embeddings, &guessing.head_rows})
-    require(table->kernels() == kernels && !table->is_quantized() && table->columns() == width(),
-            "The embeddings must be floating-point numbers, of the model's width.");
-  require(kv_heads > 0 && heads >= kv_heads && heads % kv_heads == 0 && head_width > 0,
-          "The numbers of heads do not fit.");
+Model::Model(Description description) : Description(std::move(description)), kernels(embeddings.kernels()) {
+  const auto is_table = [&](const Matrix& table, int columns) {
+    return kernels && table.kernels() == kernels && !table.is_quantized() && table.columns() == columns;
+  };
+  require(is_table(embeddings, width()) && is_table(mask_embeddings, width()) &&
+              (!positions || is_table(positions, width())),
+          "The embeddings must be floating-point numbers, of the model's width.");
   require(cache_format == Format::f32 || cache_format == Format::bf16, "A cache holds float32 or bfloat16.");
-  require(mask_limit > 0 && !layers.empty(), "A model needs positions and layers.");
-  const int queries = checked_size(size_t(heads) * head_width), keys = kv_heads * head_width;
-  for (const Layer& layer : layers) {
-    const int inner = layer.feed_forward.in.outputs() / 2;
-    require(fits(layer.attention, *this, queries + 2 * keys, queries), "An attention layer has the wrong sizes.");
-    require(fits(layer.feed_forward, *this, 2 * inner, inner), "A feed-forward layer has the wrong sizes.");
-    require(fits(layer.query_norm, head_width) && fits(layer.key_norm, head_width), "A norm does not fit the heads.");
-    require(layer.window >= 0 && layer.rotary >= -1, "A layer's window or rotary table is negative.");
-  }
-  require(norm && fits(norm, width()) && head.fits(*kernels, width(), vocabulary()), "The head has the wrong sizes.");
+  require(mask_limit > 0 && !sublayers.empty() && !sublayers[0].is_parallel, "A model needs positions and layers.");
+  const int inputs = layer_inputs.projection.outputs();
+  require(!inputs || (is_table(layer_inputs.table, inputs) && layer_inputs.table.rows() >= vocabulary() &&
+                      layer_inputs.projection.fits(*kernels, width(), inputs) && layer_inputs.norm.fits(inputs)),
+          "The inputs of the layers have the wrong sizes.");
+  for (const Sublayer& sublayer : sublayers) add(sublayer);
+  require(norm.fits(width()) && head.fits(*kernels, width(), vocabulary()), "The head has the wrong sizes.");
   const auto& [rough_head, head_rows, mix, out] = guessing;
-  require(rough_head.fits(*kernels, width(), std::min(rough_head.outputs(), vocabulary())) &&
-              head_rows.rows() == vocabulary(),
+  require(!rough_head || (rough_head.fits(*kernels, width(), std::min(rough_head.outputs(), vocabulary())) &&
+                          is_table(head_rows, width()) && head_rows.rows() == vocabulary()),
           "The heads for guesses have the wrong sizes.");
   require(!mix || (mix.fits(*kernels, 3 * width(), mix.outputs()) && out.fits(*kernels, mix.outputs(), width())),
           "The previous-token head has the wrong sizes.");
+}
+
+// Checks a sublayer, and notes what a row must remember for it.
+void Model::add(const Sublayer& sublayer) {
+  sublayer.check(*kernels, width());
+  mixers.push_back(mixer_shapes.size());
+  const auto note = [&]<class Work>(const Work& work) {
+    if constexpr (std::is_same_v<Work, Attention>) {
+      const KvShape shape{work.kv_heads, work.head_width};
+      if (work.keys) kv_shapes.push_back(shape);
+      require(size_t(work.kv_layer) < kv_shapes.size() && kv_shapes[work.kv_layer] == shape &&
+                  (!work.keys || size_t(work.kv_layer) + 1 == kv_shapes.size()),
+              "An attention layer does not fit its layer of the KV cache.");
+    } else if constexpr (std::is_same_v<Work, Mlp>) {
+      require((work.layer_input + 1) * int64_t(sublayer.out.inputs()) <= layer_inputs.projection.outputs(),
+              "A layer has no input of its own.");
+    } else if constexpr (std::is_same_v<Work, ShortConv>) {
+      mixer_shapes.push_back({work.history(), work.channels, 0, 0});
+    } else if constexpr (std::is_base_of_v<Recurrence, Work>) {
+      mixer_shapes.push_back({work.history(), work.channels + work.keys() + work.values() + work.heads,
+                              work.heads * tasks_for(work.value_width, kStripColumns), work.key_width});
+    }
+  };
+  std::visit(note, sublayer.work);
 }
 
 }  // namespace tidar

@@ -1,35 +1,11 @@
-// A model, described by data. The families differ only in these values.
+// A model, described by data.
 #pragma once
 
 #include <vector>
 
-#include "projection.h"
+#include "sublayers.h"
 
 namespace tidar {
-
-// An RMS norm, which multiplies by `gain + offset`. Without a gain there is no norm.
-struct Norm {
-  Vector gain;
-  float offset = 0, epsilon = 0;
-
-  explicit operator bool() const { return gain.data; }
-};
-
-// Attention or the feed-forward network: a norm, a projection, the work between, a projection, and maybe another norm.
-struct Branch {
-  Norm before;
-  Projection in, out;
-  Norm after;
-};
-
-struct Layer {
-  Branch attention;     // `in` gives the queries, the keys and the values.
-  Branch feed_forward;  // `in` gives the gates, and then what they multiply.
-  Norm query_norm, key_norm;
-  int rotary = -1;  // Which table of angles it uses, or -1 for none.
-  int window = 0;   // How many positions a token sees, with its own. 0 means all.
-  float scale = 1, cap = 0;
-};
 
 // What a block's guesses are read with. None of it can change the text, so it may be coarse.
 struct Guessing {
@@ -38,32 +14,61 @@ struct Guessing {
   Projection mix, out;    // The previous-token head, if there is one.
 };
 
-struct Settings {
-  int heads = 0, kv_heads = 0, head_width = 0;
-  Format cache_format = Format::f32;
-  bool is_gelu = false;
+// Gemma 4 gives each layer an input of its own, of the norm's width. Side by side, a slot's are
+// `(norm(projection(embedding) * projection_scale) + table[token] * token_scale) * scale`. A mask has no line there.
+struct LayerInputs {
+  Matrix table;
+  Projection projection;
+  Norm norm;
+  float token_scale = 1, projection_scale = 1, scale = 1;
+};
+
+struct Description {
+  Matrix embeddings, mask_embeddings;
   // A token's embedding is multiplied by `token_scale`. Then every slot's is, by `input_scale`.
-  float token_scale = 1, input_scale = 1, branch_scale = 1, logit_scale = 1, logit_cap = 0;
+  float token_scale = 1, input_scale = 1;
+  Matrix positions;  // Learned ones, if any, which are added to that.
+  LayerInputs layer_inputs;
+  std::vector<Sublayer> sublayers;
+  Norm norm;
+  Projection head;
+  float logit_scale = 1, logit_cap = 0;
+  Guessing guessing;  // A model that never guesses needs none.
+  Format cache_format = Format::f32;
   int mask_limit = 0;  // The first position that no mask may take.
 };
 
-struct Model : Settings {
-  const Kernels* kernels = nullptr;
-  Matrix embeddings, mask_embeddings;
-  std::vector<Layer> layers;
-  Norm norm;
-  Projection head;
-  Guessing guessing;
+// The sizes of one layer of a KV cache.
+struct KvShape {
+  int heads, width;
+  bool operator==(const KvShape&) const = default;
+};
+
+// Those of what a convolutional or recurrent sublayer, a mixer, remembers. See `MixerState`.
+struct MixerShape {
+  int history, line, strips, strip_rows;
+  bool operator==(const MixerShape&) const = default;
+};
+
+struct Model : Description {
+  // Throws unless all sizes agree. The code that runs a model relies on this.
+  explicit Model(Description description);
 
   int width() const { return embeddings.columns(); }
   int vocabulary() const { return embeddings.rows(); }
   int block_size() const { return mask_embeddings.rows(); }
-  // Returns the bytes of weights that a step without masks reads.
+  // Returns the bytes of weights that a step of one token reads.
   size_t bytes() const;
   // Does nothing but read those.
   void read_weights(ThreadPool& pool) const;
-  // Throws unless all sizes agree. The code that runs a model relies on this.
-  void check() const;
+
+  const Kernels* kernels;
+  std::vector<KvShape> kv_shapes;
+  std::vector<MixerShape> mixer_shapes;
+  std::vector<int> mixers;  // For each sublayer, how many of those before it are mixers.
+
+ private:
+  void add(const Sublayer& sublayer);
 };
 
 }  // namespace tidar

@@ -38,15 +38,16 @@ Projection::Projection(std::vector<Linear> layers, Matrix down) : layers_(std::m
   const auto are_alike = [](const Matrix& one, const Matrix& other) {
     return one && one.kernels() == other.kernels() && one.columns() == other.columns();
   };
-  require(!down_ || are_alike(down_, first()), "An update does not take the input of its layers.");
+  require(!down_ || (are_alike(down_, first()) && down_.is_dense()),
+          "An update does not take the input of its layers.");
   for (const auto& [weight, bias, up] : layers_) {
     require(are_alike(weight, first()) && weight.format() == first().format(), "A projection's layers differ.");
     require(!bias.data || bias.size == weight.rows(), "A bias does not fit its layer.");
     require(!down_ || (up.kernels() == down_.kernels() && up.format() == layers_[0].up.format() &&
-                       up.columns() == down_.rows() && up.rows() == weight.rows()),
+                       up.columns() == down_.rows() && up.rows() == weight.rows() && up.is_dense()),
             "An update does not fit its layer.");
     outputs_ = checked_size(size_t(outputs_) + weight.rows());
-    tasks_ += weight.tasks();
+    tasks_ += weight.tasks(), is_dense_ &= weight.is_dense();
   }
 }
 
@@ -68,7 +69,8 @@ void Projector::project(ThreadPool& pool, const Projection& projection, int slot
   if (shares_inputs) reduce(pool, projection, low);
   if (low.slots) low_inputs_.finish(pool);
 
-  const size_t stride = projection.outputs();
+  const size_t stride = projection.outputs(), task_bytes = projection.first().task_bytes();
+  if (!projection.is_dense()) gathered_.reserve(pool.size() * task_bytes);
   pool.each(projection.tasks(), [&](int task, int thread) {
     Ahead ahead = memory_of(projection, task + 1);
     if (next && task + 1 == pool.first_task(projection.tasks(), thread + 1))
@@ -81,8 +83,12 @@ void Projector::project(ThreadPool& pool, const Projection& projection, int slot
     const Update update =
         low.slots ? Update{layer->up.weights(), low_inputs_.for_thread(thread), layer->up.memory_of(index + 1)}
                   : Update{};
-    kernels.multiply(layer->weight.weights(), row, arranged, {outputs + output, stride, layer->bias.data != nullptr},
-                     ahead, update);
+    const bool adds = layer->bias.data;
+    if (projection.is_dense())
+      return kernels.multiply(layer->weight.weights(), row, arranged, {outputs + output, stride, adds}, ahead, update);
+    const Weights gathered = layer->weight.gather(index, gathered_.data() + thread * task_bytes);
+    kernels.multiply(gathered, 0, arranged, {outputs + output + row, stride, adds}, ahead, {});
+    if (low.slots) kernels.multiply(update.weights, row, update.inputs, {outputs + output, stride, true}, {}, {});
   });
 }
 

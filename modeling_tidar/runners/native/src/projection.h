@@ -27,6 +27,8 @@ class Projection {
   const std::vector<Linear>& layers() const { return layers_; }
   const Matrix& down() const { return down_; }
   const Matrix& first() const { return layers_[0].weight; }
+  int inputs() const { return first().columns(); }
+  bool is_dense() const { return is_dense_; }
   int outputs() const { return outputs_; }
   int tasks() const { return tasks_; }
   bool fits(const Kernels& kernels, int inputs, int outputs) const;
@@ -35,6 +37,7 @@ class Projection {
   std::vector<Linear> layers_;
   Matrix down_;
   int outputs_ = 0, tasks_ = 0;
+  bool is_dense_ = true;
 };
 
 // Computes projections, in working memory of its own.
@@ -55,7 +58,7 @@ class Projector {
   void reduce(ThreadPool& pool, const Projection& projection, const Inputs& low);
 
   ProductInputs inputs_, low_inputs_;
-  Buffer<char> mask_inputs_;
+  Buffer<char> mask_inputs_, gathered_;
   Buffer<float> room_;
 };
 

@@ -19,6 +19,12 @@ void check(const Model& model, const Part& part) {
     require(part.parents[index] >= -1 && part.parents[index] < index, "A parent must come before its child.");
   }
   for (int anchor : part.anchors) require(anchor >= 0 && anchor < count, "An anchor is not among its row's tokens.");
+  if (model.mixer_shapes.empty()) return;
+  const int settling = part.settled - part.start;  // These tokens change the state in place, so nothing may branch off.
+  require(part.cache->state.can_step(part.start, part.settled) && settling <= count, "A state cannot go back so far.");
+  for (int index = 0; index < count; ++index)
+    require(part.parents[index] >= std::min(index, settling) - 1, "Settled tokens must form one chain.");
+  for (int anchor : part.anchors) require(anchor >= settling - 1, "Settled tokens must form one chain.");
 }
 
 }  // namespace
@@ -42,10 +48,11 @@ Slots::Slots(const Model& model, const std::vector<Part>& parts) : by_part_(part
 }
 
 void Slots::add_tokens(const Part& part, int number, int first_slot) {
-  const Slot cached{number, -1, part.start - 1, part.start - 1, part.start, 0, 0};
+  const Slot cached{number, -1, part.start - 1, part.start - 1, part.start, 0, 0, -1};
   for (int index = 0; index < int(part.tokens.size()); ++index) {
     const Slot& parent = part.parents[index] < 0 ? cached : slots_[first_slot + part.parents[index]];
-    Slot& slot = slots_[first_slot + index] = {number, index, parent.position + 1, parent.position + 1, 0, 0, 0};
+    Slot& slot = slots_[first_slot + index] = {number, index, parent.position + 1, parent.position + 1, 0,
+                                               0,      0,     part.parents[index]};
     see_from(slot, parent, part.start + index, 1);
     by_part_[number].push_back(first_slot + index);
     if (index >= part.root) wanted_.push_back(first_slot + index);
@@ -56,9 +63,9 @@ void Slots::add_masks(const Model& model, const Part& part, int number, int firs
   std::vector<int>& of_part = by_part_[number];
   for (int token : part.anchors) {
     const Slot& anchor = slots_[of_part[token]];
-    Slot mask{number, int(of_part.size()), 0, anchor.position, 0, 0, 0};
+    Slot mask{number, int(of_part.size()), 0, anchor.position, 0, 0, 0, token};
     see_from(mask, anchor, part.start + mask.index, model.block_size());
-    for (int offset = 1; offset <= model.block_size(); ++offset, ++mask.index) {
+    for (int offset = 1; offset <= model.block_size(); ++offset, mask.parent = mask.index++) {
       mask.position = std::min(anchor.position + offset, model.mask_limit - 1);
       of_part.push_back(first_slot);
       slots_[first_slot++] = mask;

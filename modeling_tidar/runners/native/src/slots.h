@@ -15,6 +15,7 @@ struct Part {
   std::vector<int> tokens, parents, anchors;
   int root = 0;                   // The tokens from this one on get logits.
   std::span<const float> embeds;  // Lines that take the place of its first tokens' embeddings.
+  int settled = 0;                // How many of the row's tokens will never be taken back. See `MixerState`.
 };
 
 struct Slot {
@@ -23,6 +24,7 @@ struct Slot {
   int position;
   int viewpoint;  // Its position, or for a mask that of its anchor.
   int shared, first_extra, extra_count;
+  int parent;  // The index of what a mixer reads before it: its parent, its anchor or a mask. -1 is the cache.
 };
 
 // The masks of all parts come first, so that the low-rank updates apply to the first slots of a product.

@@ -79,7 +79,9 @@ Matrix matrix_of(const Kernels& kernels, const Numbers& values, int rows, Format
     return original.quantized(format, divisors, allocate(original.bytes_in(format)), 2);
   }
   const auto memory = bytes_for(values, format);
-  return {kernels, {memory.get(), format, rows, int(values.size() / rows)}, memory};
+  const int columns = values.size() / rows;
+  const Matrix matrix(kernels, {memory.get(), format, rows, columns}, memory, columns);
+  return matrix.is_dense() ? matrix : matrix.dense(allocate(matrix.bytes()), 2);
 }
 
 Vector vector_of(const Numbers& values, Format format) {

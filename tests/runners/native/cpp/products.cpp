@@ -36,7 +36,8 @@ TEST(products_are_right_and_the_same_alone_as_among_others) {
     int rows, columns, slots;
   };
   for (Format format : kFormats)
-    for (auto [rows, columns, slots] : {Shape{3, 8, 50}, {37, 72, 19}, {64, 64, 9}, {5, 136, 67}, {33, 2088, 3}}) {
+    for (auto [rows, columns, slots] :
+         {Shape{3, 8, 50}, {37, 72, 19}, {35, 43, 6}, {64, 64, 9}, {5, 136, 67}, {33, 2088, 3}}) {
       const Numbers weights = random_numbers(rows * columns), inputs = random_numbers(slots * columns);
       Numbers scales(columns);
       for (int i = 0; i < columns; ++i) scales[i] = 1 + i % 3 * 0.1f;
@@ -116,10 +117,12 @@ TEST(activations_and_caps_are_accurate) {
       if (!(std::abs(found[i] - function(double(values[i]))) <= 2e-6 * std::abs(values[i]))) return false;
     return true;
   };
-  kernels.activate(values.data(), nullptr, 203, false, found.data());
+  kernels.activate(values.data(), nullptr, 203, {Activation::silu}, found.data());
   EXPECT(matches([](double x) { return x / (1 + std::exp(-x)); }));
-  kernels.activate(values.data(), nullptr, 203, true, found.data());
+  kernels.activate(values.data(), nullptr, 203, {Activation::gelu_tanh}, found.data());
   EXPECT(matches([](double x) { return x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))); }));
+  kernels.activate(values.data(), nullptr, 203, {Activation::gelu}, found.data());
+  EXPECT(matches([](double x) { return x / 2 * (1 + std::erf(x / std::sqrt(2))); }));
   kernels.scale((found = values).data(), 203, 0.5, 5);
   EXPECT(matches([](double x) { return 5 * std::tanh(x / 10); }));
 }

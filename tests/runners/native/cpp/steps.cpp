@@ -8,7 +8,7 @@
 namespace tidar {
 namespace {
 
-constexpr int kWidth = 24, kHeadWidth = 72, kVocabulary = 37, kPositions = 128;
+constexpr int kWidth = 22, kHeadWidth = 72, kVocabulary = 37, kPositions = 128;
 
 TEST(attention_sees_what_it_should) {
   constexpr int kEntries = 160, kStride = 512;
@@ -55,31 +55,62 @@ std::shared_ptr<Model> random_model(const Kernels& kernels, Format format) {
                        matrix(rows, 8, format)};
     return Projection({layer}, matrix(8, columns, format));
   };
-  const auto norm = [&](int width) { return Norm{vector_of(random_numbers(width, 0.1), Format::f16), 1, 1e-6}; };
-  const Settings settings{2, 1,  kHeadWidth, format == Format::f32 ? format : Format::bf16, true, 2, 1.5, 0.5,
-                          2, 30, 100};
-  const auto model = std::make_shared<Model>(Model{settings,
-                                                   &kernels,
-                                                   matrix(kVocabulary, kWidth, Format::bf16),
-                                                   matrix(3, kWidth, Format::f32),
-                                                   {},
-                                                   norm(kWidth),
-                                                   projection(kVocabulary, kWidth),
-                                                   {}});
-  for (int window : {0, 3})
-    model->layers.push_back(
-        {{norm(kWidth), projection(4 * kHeadWidth, kWidth), projection(kWidth, 2 * kHeadWidth), norm(kWidth)},
-         {norm(kWidth), projection(16, kWidth), projection(kWidth, 8), {}},
-         norm(kHeadWidth),
-         norm(kHeadWidth),
-         window ? 0 : -1,
-         window,
-         0.2,
-         20});
-  model->guessing = {model->head, model->embeddings, projection(2 * kWidth, 3 * kWidth),
-                     projection(kWidth, 2 * kWidth)};
-  model->check();
-  return model;
+  const auto norm = [&](int width, bool centers = false) {
+    return Norm{width,
+                vector_of(random_numbers(width, 0.1), Format::f16),
+                vector_of(random_numbers(width, 0.1), Format::f32),
+                1,
+                1e-6,
+                centers};
+  };
+  const auto convolution = [&](int channels) {
+    return Convolution{channels, vector_of(random_numbers(3 * channels), Format::f32),
+                       vector_of(random_numbers(channels), Format::bf16)};
+  };
+  Description model;
+  model.embeddings = matrix(kVocabulary, kWidth, Format::bf16), model.mask_embeddings = matrix(3, kWidth, Format::f32);
+  model.token_scale = 2, model.input_scale = 1.5, model.logit_scale = 2, model.logit_cap = 30, model.mask_limit = 100;
+  model.positions = matrix(kPositions, kWidth, Format::f32);
+  model.layer_inputs = {matrix(kVocabulary, 10, Format::bf16), projection(10, kWidth), norm(5)};
+  model.cache_format = format == Format::f32 ? format : Format::bf16;
+  const auto add = [&](int outputs, const auto& work, int inner, bool is_parallel = false) {
+    model.sublayers.push_back({norm(kWidth, is_parallel),
+                               projection(outputs, kWidth),
+                               work,
+                               inner ? projection(kWidth, inner) : Projection(),
+                               norm(kWidth),
+                               is_parallel,
+                               {},
+                               0.5,
+                               0.9});
+  };
+  for (int layer : {0, 1, 2}) {
+    Attention attention;
+    attention.heads = 2, attention.kv_heads = 1, attention.head_width = kHeadWidth, attention.kv_layer = layer > 0;
+    attention.queries = {0, kHeadWidth}, attention.query_norm = norm(layer ? kHeadWidth : 2 * kHeadWidth);
+    (layer < 2 ? attention.keys : attention.gates) = {2 * kHeadWidth, kHeadWidth};
+    attention.values = {3 * kHeadWidth, kHeadWidth}, attention.key_norm = attention.value_norm = norm(kHeadWidth);
+    attention.rotary = layer ? 0 : -1, attention.window = layer ? 3 : 0, attention.scale = 0.2, attention.cap = 20;
+    attention.sinks = vector_of(random_numbers(2), Format::bf16);
+    add(4 * kHeadWidth, attention, 2 * kHeadWidth);
+  }
+  add(17, Mlp{{Activation::gelu}}, 8, true);
+  add(5, Mlp{{Activation::gelu_tanh}, 1}, 5);
+  Experts experts;
+  for (int expert = 0; expert < 5; ++expert) experts.experts.push_back({projection(18, kWidth), projection(kWidth, 9)});
+  experts.activation = {Activation::clamped, 1.7, 2}, experts.factors = Numbers(5, 1);
+  // With all experts chosen, rounding cannot change the choice.
+  experts.top_k = format == Format::int4 ? 2 : 5;
+  add(5, experts, 0);
+  add(3 * 11, ShortConv{convolution(11)}, 11);
+  const auto recurrence = [&] {
+    return Recurrence{convolution(2 * 6 + 2 * 70), 2, 1, 6, 70, {-1, 0}, {0, 1}, norm(70)};
+  };
+  add(152 + 140 + 4, DeltaNet{recurrence()}, 140);
+  add(152 + 140 + 2, Mamba2{recurrence(), {1, 2}}, 140);
+  model.norm = norm(kWidth), model.head = projection(kVocabulary, kWidth);
+  model.guessing = {model.head, model.embeddings, projection(2 * kWidth, 3 * kWidth), projection(kWidth, 2 * kWidth)};
+  return std::make_shared<Model>(model);
 }
 
 struct Ran {
@@ -102,7 +133,7 @@ Ran run(const Model& model, const std::vector<Part>& parts, int threads = 2) {
 }
 
 Part chain(Cache& cache, int start, const std::vector<int>& tokens, const std::vector<int>& anchors = {}) {
-  Part part{&cache, start, tokens, {}, anchors, 0, {}};
+  Part part{&cache, start, tokens, {}, anchors, 0, {}, start};
   for (int index = 0; index < int(tokens.size()); ++index) part.parents.push_back(index - 1);
   return part;
 }
@@ -115,10 +146,12 @@ TEST(any_layout_gives_the_same_bits) {
     Cache whole(model), stepped(model), other(model);
     const Ran expected = run(*model, {chain(whole, 0, text, {33})}, 1);
 
-    run(*model, {chain(stepped, 0, {text.begin(), text.begin() + 30})});
+    Part prompt = chain(stepped, 0, {text.begin(), text.begin() + 30});
+    prompt.settled = 25;
+    run(*model, {prompt});
     // The path branches before position 32, where AMX starts a new page.
-    const Part tree{&stepped, 30, {text[30], 5, 6, text[31], 7, text[32], text[33]}, {-1, 0, 1, 0, 3, 3, 5}, {2, 6},
-                    0,        {}};
+    const Part tree{&stepped, 30, {text[30], 5, 6, text[31], 7, text[32], text[33]}, {-1, 0, 1, 0, 3, 3, 5}, {2, 6}, 0,
+                    {},       30};
     const Ran found = run(*model, {chain(other, 0, {1, 2}), tree});
     EXPECT(have_same_bits(found.line(2 + 6), expected.line(33)));
     EXPECT(have_same_bits({found.states.begin() + 3 * kWidth, found.states.end()}, expected.states));
@@ -132,7 +165,10 @@ TEST(any_layout_gives_the_same_bits) {
       ThreadPool::run(2, [&](ThreadPool& pool) { stepped.read(pool, layer, 35, entries.data()); });
       other.write(layer, 35, entries.data());
     }
-    EXPECT(have_same_bits(run(*model, {chain(other, 35, {text[35]})}).logits, expected.line(35)));
+    other.state = stepped.state;
+    Part unsettled = chain(other, 35, {text[35]});
+    unsettled.settled = 34;
+    EXPECT(have_same_bits(run(*model, {unsettled}).logits, expected.line(35)));
   }
 }
 
@@ -143,7 +179,7 @@ TEST(all_instruction_sets_agree) {
     return run(*model, {chain(cache, 0, {3, 1, 4, 1, 5}, {4})});
   };
   const Ran expected = step_of(kernels_named("portable"), Format::f32);
-  for (auto [format, tolerance] : {std::pair{Format::f32, 1e-5}, {Format::bf16, 0.01}, {Format::int8, 0.04}}) {
+  for (auto [format, tolerance] : {std::pair{Format::f32, 1e-5}, {Format::bf16, 0.03}, {Format::int8, 0.1}}) {
     const Ran found = step_of(kernels, format);
     EXPECT(distance(found.logits, expected.logits) < tolerance && distance(found.states, expected.states) < tolerance);
   }
@@ -160,7 +196,8 @@ TEST(bad_parts_are_refused) {
       [](Part& part) { part.tokens[0] = -1; },     [](Part& part) { part.tokens = part.parents = {}; },
       [](Part& part) { part.parents[1] = 1; },     [](Part& part) { part.parents[0] = -2; },
       [](Part& part) { part.parents.pop_back(); }, [](Part& part) { part.anchors = {2}; },
-      [](Part& part) { part.root = 3; },
+      [](Part& part) { part.root = 3; },           [](Part& part) { part.settled = 3; },
+      [](Part& part) { part.settled = -1; },       [](Part& part) { part.settled = 1, part.parents[1] = -1; },
   };
   for (const auto& fault : faults) {
     Part part = chain(cache, 0, {1, 2});
@@ -170,8 +207,11 @@ TEST(bad_parts_are_refused) {
   EXPECT(is_refused([&] { run(*model, {chain(cache, 0, {1}), chain(cache, 0, {1})}); }));
   for (const std::vector<int>& path : {std::vector{1, 1}, {-1}, {1 << 30}})
     EXPECT(is_refused([&] { ThreadPool::run(1, [&](ThreadPool& pool) { cache.keep(pool, 0, path); }); }));
-  model->heads = 3;
-  EXPECT(is_refused([&] { model->check(); }));
+  for (size_t index = 0; index < model->sublayers.size(); ++index) {
+    Description wrong = *model;
+    wrong.sublayers[index].in = model->head;
+    EXPECT(is_refused([&] { Model{wrong}; }));
+  }
 }
 
 TEST(a_block_offers_probabilities_and_survives_anything) {

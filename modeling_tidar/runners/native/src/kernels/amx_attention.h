@@ -161,7 +161,7 @@ struct AmxPages {
     shape_tiles();
     score(entries, reinterpret_cast<const char*>(scratch), begin, end, scores, 4 * stride);
     for (int q = 0; q < count; ++q) {
-      totals[q] = weigh(scores + q * stride, begin, queries[q].sight, cap);
+      totals[q] = weigh(scores + q * stride, begin, queries[q], cap);
       memset(outputs + q * stride, 0, room * sizeof(float));
       for (int page = 0, index = begin; page < pages; ++page, index += kPage) {
         const bool is_shared = index + kPage <= queries[q].sight.shared;

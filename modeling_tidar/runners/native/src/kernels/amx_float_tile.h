@@ -49,7 +49,7 @@ struct AmxFloatTile {
 
   // Adds one task of a product to the sums of the slots from `first` on.
   static Streams add(const Weights& weights, int first_row, const Inputs& inputs, int first, Streams ahead) {
-    const int columns = weights.columns, rows = lesser(kTaskRows, weights.rows - first_row);
+    const int columns = stride_of(weights), rows = lesser(kTaskRows, weights.rows - first_row);
     const char* tile = inputs.data + first / kGrain * group_bytes(columns);
     const size_t second = inputs.slots - first > kGrain ? group_bytes(columns) : 0;
     alignas(64) char edge[kTaskRows][64];

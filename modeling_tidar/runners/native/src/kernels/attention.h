@@ -17,15 +17,16 @@ TIDAR_INLINE int entry_at(const Sight& sight, int index) {
 }
 
 // Turns scores by entry into weights by index in the slot's list, which are 0 from `begin` up to what it sees.
-// Returns their sum.
-inline float weigh(float* scores, int begin, const Sight& sight, float cap) {
+// Returns their sum, with the weight of the sink.
+inline float weigh(float* scores, int begin, const Query& query, float cap) {
+  const Sight& sight = query.sight;
   for (int i = greater(0, sight.first - sight.shared); i < sight.extra_count; ++i)
     scores[sight.shared + i] = scores[sight.extras[i]];
   const int count = sight.shared + sight.extra_count, end = parts_of(count, kLanes) * kLanes;
   if (cap) scale(scores + sight.first, count - sight.first, 1, cap);
   for (int i = begin; i < sight.first; ++i) scores[i] = -__builtin_inff();
   for (int i = count; i < end; ++i) scores[i] = -__builtin_inff();
-  Floats largest = splat(-__builtin_inff()), sums{};
+  Floats largest = splat(query.sink), sums{};
   for (int i = begin; i < end; i += kLanes) largest = larger(largest, load<Floats>(scores + i));
   const float top = largest_of(largest);
   for (int i = begin; i < end; i += kLanes) {
@@ -33,7 +34,7 @@ inline float weigh(float* scores, int begin, const Sight& sight, float cap) {
     store(scores + i, weights);
     sums += weights;
   }
-  return sum_of(sums);
+  return sum_of(sums) + exponential(splat(query.sink - top))[0];
 }
 
 template <Format format>
@@ -135,7 +136,7 @@ struct Lines {
       const char* keys = keys_of(entries, index);
       mix_all(scaled, keys, kBytes, width, scores + index, false, stride, uintptr_t(keys) + 2 * width * kBytes);
     }
-    for (int q = 0; q < count; ++q) totals[q] = weigh(scores + q * stride, begin, queries[q].sight, cap);
+    for (int q = 0; q < count; ++q) totals[q] = weigh(scores + q * stride, begin, queries[q], cap);
 
     // The entries that all queries have in common, a few at a time so that they stay in the first cache.
     constexpr int kChunk = 64;

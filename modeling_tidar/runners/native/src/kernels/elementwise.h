@@ -44,19 +44,39 @@ void widen(const Values& values, size_t first, int count, float* to) {
   }
 }
 
-void normalize(const float* from, int count, const Values& gain, float gain_offset, float epsilon, float* to) {
+// The share of a normal distribution below `x`, to 1e-7, by formula 7.1.26 of Abramowitz and Stegun.
+TIDAR_INLINE Floats normal_share(Floats x) {
+  const Floats size = magnitude(x) * 0.707106781f, t = 1.0f / fused(size, splat(0.3275911f), splat(1));
+  Floats series = splat(1.061405429f);
+  for (float factor : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f})
+    series = fused(series, t, splat(factor));
+  const Floats tail = 0.5f * series * t * exponential(-size * size);
+  return x < 0.0f ? tail : 1.0f - tail;
+}
+
+void normalize(const float* from, int count, const Normalization& norm, float* to) {
+  if (norm.centers) {
+    Floats sums{};
+    for (int i = 0; i < count; i += kLanes) sums += load_some(from + i, count - i);
+    const float mean = sum_of(sums) / count;
+    for (int i = 0; i < count; ++i) to[i] = from[i] - mean;
+    from = to;
+  }
   Floats squares{};
   for (int i = 0; i < count; i += kLanes) {
     const Floats values = load_some(from + i, count - i);
     squares = fused(values, values, squares);
   }
-  const float factor = 1 / __builtin_sqrtf(sum_of(squares) / count + epsilon);
+  const float factor = 1 / __builtin_sqrtf(sum_of(squares) / count + norm.epsilon), offset = norm.offset;
   constexpr int kChunk = 256;
-  float gains[kChunk] = {};
+  float gains[kChunk] = {}, biases[kChunk];
   for (int first = 0; first < count; first += kChunk) {
     const int size = lesser(kChunk, count - first);
-    if (gain.data) widen(gain, first, size, gains);
-    for (int i = 0; i < size; ++i) to[first + i] = from[first + i] * factor * (gains[i] + gain_offset);
+    if (norm.gain.data) widen(norm.gain, first, size, gains);
+    for (int i = 0; i < size; ++i) to[first + i] = from[first + i] * factor * (gains[i] + offset);
+    if (!norm.bias.data) continue;
+    widen(norm.bias, first, size, biases);
+    for (int i = 0; i < size; ++i) to[first + i] += biases[i];
   }
 }
 
@@ -64,22 +84,41 @@ void add(const float* from, int count, float scale, float* to) {
   for (int i = 0; i < count; ++i) to[i] += from[i] * scale;
 }
 
-// SiLU, or GELU in its form with tanh, times `factors` if there are any.
-void activate(const float* from, const float* factors, int count, bool is_gelu, float* to) {
+void add_products(const float* from, const float* factors, int count, float* to) {
+  for (int i = 0; i < count; ++i) to[i] += from[i] * factors[i];
+}
+
+// The activation, times `factors` if there are any.
+void activate(const float* from, const float* factors, int count, const Activation& activation, float* to) {
+  const Floats limit = splat(activation.limit);
   for (int i = 0; i < count; i += kLanes) {
-    const Floats x = load_some(from + i, count - i);
-    const Floats active = x * sigmoid(is_gelu ? 1.59576912f * (x + 0.044715f * x * x * x) : x);
-    store_some(to + i, factors ? active * load_some(factors + i, count - i) : active, count - i);
+    Floats x = load_some(from + i, count - i), factor = factors ? load_some(factors + i, count - i) : splat(1);
+    switch (activation.kind) {
+      case Activation::identity: break;
+      case Activation::silu: x *= sigmoid(x); break;
+      case Activation::gelu: x *= normal_share(x); break;
+      case Activation::gelu_tanh: x *= sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); break;
+      case Activation::relu: x = larger(x, Floats{}); break;
+      case Activation::relu_squared: x *= larger(x, Floats{}); break;
+      case Activation::sigmoid: x = sigmoid(x); break;
+      case Activation::clamped:
+        x = smaller(x, limit), x *= sigmoid(activation.alpha * x);
+        factor = larger(smaller(factor, limit), -limit) + 1.0f;
+    }
+    store_some(to + i, x * factor, count - i);
   }
 }
 
-// Turns each pair of values `i` and `i + pairs` by its angle.
-void rotate(float* values, const float* cosines, const float* sines, int pairs) {
-  for (int i = 0; i < pairs; ++i) {
-    const float x = values[i], y = values[i + pairs];
-    values[i] = x * cosines[i] - y * sines[i];
-    values[i + pairs] = y * cosines[i] + x * sines[i];
-  }
+// Turns each pair of values by its angle: `2 * i` and `2 * i + 1`, or else `i` and `i + pairs`.
+void rotate(float* values, const float* cosines, const float* sines, int pairs, bool turns_neighbours) {
+  const auto turn = [&](int pair, float& a, float& b) {
+    const float x = a, y = b;
+    a = x * cosines[pair] - y * sines[pair], b = y * cosines[pair] + x * sines[pair];
+  };
+  if (turns_neighbours)
+    for (int i = 0; i < pairs; ++i) turn(i, values[2 * i], values[2 * i + 1]);
+  else
+    for (int i = 0; i < pairs; ++i) turn(i, values[i], values[i + pairs]);
 }
 
 // Multiplies by `factor`. Then, unless `cap` is 0, bends the values so that they stay within it.

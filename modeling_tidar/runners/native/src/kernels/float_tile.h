@@ -33,7 +33,7 @@ struct FloatTile {
   // fast, so adding up its sums weighs more, and on a Zen 4 the second cache keeps up with them.
   static constexpr int kChunk = kDots ? 2048 : 768;
 
-  static size_t group_bytes(int columns) { return size_t(columns) / 8 * kVectors * kVectorBytes; }
+  static size_t group_bytes(int columns) { return size_t(parts_of(columns, 8)) * kVectors * kVectorBytes; }
   static size_t input_bytes(int slots, int columns) { return parts_of(slots, kGrain) * group_bytes(columns); }
 
   static void pack(const float* values, int slot, const Inputs& inputs) {
@@ -41,7 +41,10 @@ struct FloatTile {
     if (slot + 1 >= inputs.slots && (slot + 1) % kGrain) pack(values, slot + 1, inputs);
     char* to = inputs.data + slot / kGrain * group_bytes(inputs.columns) + slot % kGrain * sizeof(Piece);
     for (int column = 0; column < inputs.columns; column += 8, to += kVectors * kVectorBytes) {
-      const Piece a = load<Piece>(values + column), b = load<Piece>(values + column + 4);
+      float last[8] = {};
+      const float* from = values + column;
+      if (column + 8 > inputs.columns) memcpy(last, from, (inputs.columns - column) * sizeof(float)), from = last;
+      const Piece a = load<Piece>(from), b = load<Piece>(from + 4);
       const Piece even{a[0], a[2], b[0], b[2]}, odd{a[1], a[3], b[1], b[3]};
       if constexpr (kDots) {
         const auto wide = [](Piece piece) { return repeated(reinterpret_cast<const char*>(&piece)); };
@@ -131,12 +134,13 @@ struct FloatTile {
 
   static void multiply(const Weights& weights, int first_row, const Inputs& inputs, const Outputs& outputs,
                        const Ahead& next) {
-    const size_t row_bytes = size_t(weights.columns) * kWeightBytes, bytes = group_bytes(weights.columns);
+    const int columns = stride_of(weights);
+    const size_t row_bytes = size_t(columns) * kWeightBytes, bytes = group_bytes(columns);
     const char* task = weights.data + first_row * row_bytes;
     const int groups = parts_of(inputs.slots, kGrain), passes = parts_of(groups, kMostGroups);
-    const int chunk = 8 * parts_of(weights.columns / 8, parts_of(weights.columns, kChunk));
+    const int chunk = 8 * parts_of(columns / 8, parts_of(columns, kChunk));
     Prefetcher ahead = Prefetcher::of(next, passes * kTaskRows * row_bytes / 64);
-    for (int column = 0; column < weights.columns; column += chunk)
+    for (int column = 0; column < columns; column += chunk)
       for (int index = 0, group = 0; index < passes; ++index) {
         const int count = parts_of(groups - group, passes - index), slot = group * kGrain;
         const Pass pass{
@@ -145,7 +149,7 @@ struct FloatTile {
             .row_bytes = row_bytes,
             .group_bytes = bytes,
             .rows = lesser(kTaskRows, weights.rows - first_row),
-            .columns = lesser(chunk, weights.columns - column),
+            .columns = lesser(chunk, columns - column),
             .slots = lesser(count * kGrain, inputs.slots - slot),
             .outputs = {outputs.data + slot * outputs.stride + first_row, outputs.stride, outputs.adds || column > 0},
         };

@@ -43,7 +43,7 @@ void quantize_panel(const Weights& weights, int first_row, const float* divisors
       float rows[kLanes][kGroup] = {};
       for (int lane = 0, row = first_row + half * kLanes; lane < kLanes && row < weights.rows; ++lane, ++row) {
         const int count = lesser(kGroup, weights.columns - column);
-        widen({weights.data, weights.format}, size_t(row) * weights.columns + column, count, rows[lane]);
+        widen({weights.data, weights.format}, size_t(row) * stride_of(weights) + column, count, rows[lane]);
       }
       Floats group[kGroup];
       for (int i = 0; i < kGroup; ++i)

@@ -35,6 +35,8 @@ using Piece = float __attribute__((vector_size(16)));
 constexpr int lesser(int a, int b) { return a < b ? a : b; }
 constexpr int greater(int a, int b) { return a > b ? a : b; }
 constexpr int parts_of(int count, int size) { return (count + size - 1) / size; }
+// How many numbers lie in a row of floating-point `weights`.
+constexpr int stride_of(const Weights& weights) { return parts_of(weights.columns, 8) * 8; }
 
 template <class Value>
 TIDAR_INLINE Value load(const void* from) {

@@ -45,12 +45,11 @@ class Result {
   std::unique_ptr<float[]> data_;
 };
 
-// Checks that an array holds floating-point weights, row by row, and returns their format.
+// Checks that an array holds floating-point weights, and returns their format.
 inline Format format_of(const AnyArray& array, size_t dimensions) {
   require(array.ndim() == dimensions && array.size() > 0, "A weight has the wrong shape.");
-  int64_t stride = 1;
-  for (size_t axis = dimensions; axis--; stride *= array.shape(axis))
-    require(array.shape(axis) == 1 || array.stride(axis) == stride, "A weight is not contiguous.");
+  for (size_t axis = 0; axis < dimensions; ++axis)
+    require(array.stride(axis) > 0, "A weight repeats its values, or lies backwards.");
   using Code = nb::dlpack::dtype_code;
   const auto is = [&](Code code, uint8_t bits) { return array.dtype() == nb::dlpack::dtype{uint8_t(code), bits, 1}; };
   require(is(Code::Float, 32) || is(Code::Float, 16) || is(Code::Bfloat, 16),

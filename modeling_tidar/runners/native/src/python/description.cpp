@@ -1,5 +1,6 @@
-// What Python describes a model with. See `model.h` for the meaning of each part.
+// What Python describes a model with. See `model.h` and `sublayers.h` for the meaning of each part.
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -13,10 +14,11 @@ namespace {
 
 using namespace nb::literals;
 
-// Hands out memory for quantized copies. One large piece can lie in huge pages, where many small ones could not.
+// Hands out memory for copies. One large piece can lie in huge pages, where many small ones could not.
 class Arena {
  public:
   std::shared_ptr<char> take(size_t bytes) {
+    bytes = (bytes + 63) / 64 * 64;
     if (bytes > size_ - used_) {
       const size_t size = std::max({bytes, std::min(4 * size_, size_t(1) << 28), size_t(1) << 20});
       memory_ = allocate(size), size_ = size, used_ = 0;
@@ -32,6 +34,7 @@ class Arena {
 
 Vector vector_of(const AnyArray& array) {
   const Format format = format_of(array, 1);
+  require(array.size() == 1 || array.stride(0) == 1, "A weight is not contiguous.");
   return {{static_cast<const char*>(array.data()), format, checked_size(array.size())},
           std::make_shared<AnyArray>(array)};
 }
@@ -40,13 +43,20 @@ Matrix matrix_of(const std::string& instructions, const AnyArray& array, bool ex
   const Format given = format_of(array, 2), format = exact && given == Format::bf16 ? Format::exact_bf16 : given;
   const Weights weights{static_cast<const char*>(array.data()), format, checked_size(array.shape(0)),
                         checked_size(array.shape(1))};
-  return {kernels_named(instructions), weights, std::make_shared<AnyArray>(array)};
+  return {kernels_named(instructions), weights, std::make_shared<AnyArray>(array), size_t(array.stride(0)),
+          size_t(array.stride(1))};
 }
 
 Matrix quantize(Arena& arena, const Matrix& matrix, Format format, const Vector& scales, int threads) {
   const std::shared_ptr<char> memory = arena.take(matrix.bytes_in(format));
   nb::gil_scoped_release release;
   return matrix.quantized(format, scales, memory, threads);
+}
+
+Matrix dense(Arena& arena, const Matrix& matrix, int threads) {
+  const std::shared_ptr<char> memory = arena.take(matrix.bytes());
+  nb::gil_scoped_release release;
+  return matrix.dense(memory, threads);
 }
 
 Matrix reserve(Arena& arena, const Matrix& matrix, Format format, const Vector& scales) {
@@ -77,10 +87,12 @@ void bind_weights(nb::module_& module) {
             new (self) Matrix(matrix_of(instructions, weights, exact));
           },
           "instructions"_a, "weights"_a.noconvert(), "exact"_a = false)
+      .def_prop_ro("is_dense", &Matrix::is_dense)
       .def("memory", &memory_of, nb::rv_policy::reference_internal);
   nb::class_<Arena>(module, "Arena")
       .def(nb::init<>())
       .def("quantize", &quantize, "matrix"_a, "format"_a, "scales"_a, "threads"_a)
+      .def("dense", &dense, "matrix"_a, "threads"_a)
       .def("reserve", &reserve, "matrix"_a, "format"_a, "scales"_a);
   nb::class_<Linear>(module, "Linear")
       .def(nb::init<Matrix, Vector, Matrix>(), "weight"_a, "bias"_a = Vector(), "up"_a = Matrix());
@@ -89,41 +101,132 @@ void bind_weights(nb::module_& module) {
       .def(nb::init<std::vector<Linear>, Matrix>(), "layers"_a, "down"_a = Matrix());
 }
 
-void bind_layers(nb::module_& module) {
-  nb::class_<Norm>(module, "Norm")
-      .def(nb::init<>())
-      .def(nb::init<Vector, float, float>(), "gain"_a, "offset"_a, "epsilon"_a);
-  nb::class_<Branch>(module, "Branch")
-      .def(nb::init<Norm, Projection, Projection, Norm>(), "before"_a, "first"_a, "second"_a, "after"_a);
-  nb::class_<Layer>(module, "Layer")
-      .def(nb::init<Branch, Branch, Norm, Norm, int, int, float, float>(), "attention"_a, "feed_forward"_a,
-           "query_norm"_a, "key_norm"_a, "rotary"_a, "window"_a, "scale"_a, "cap"_a);
-  nb::class_<Guessing>(module, "Guessing")
-      .def(nb::init<Projection, Matrix, Projection, Projection>(), "rough_head"_a, "head_rows"_a, "mix"_a, "out"_a);
-  nb::class_<Settings>(module, "Settings")
-      .def(nb::init<int, int, int, Format, bool, float, float, float, float, float, int>(), "heads"_a, "kv_heads"_a,
-           "head_width"_a, "cache_format"_a, "is_gelu"_a, "token_scale"_a, "input_scale"_a, "branch_scale"_a,
-           "logit_scale"_a, "logit_cap"_a, "mask_limit"_a);
+// Binds a struct that Python makes from keywords, which name its fields.
+template <class... Types>
+auto record(nb::module_& module, const char* name) {
+  using Struct = typename nb::class_<Types...>::Type;
+  return nb::class_<Types...>(module, name).def("__init__", [](nb::pointer_and_handle<Struct> self, nb::kwargs fields) {
+    new (self.p) Struct();
+    nb::inst_mark_ready(self.h);
+    for (const auto [field, value] : fields) nb::setattr(self.h, field, value);
+  });
 }
 
-void make_model(Model* self, const Settings& settings, const Matrix& embeddings, const Matrix& mask_embeddings,
-                const std::vector<Layer>& layers, const Norm& norm, const Projection& head, const Guessing& guessing) {
-  Model model{settings, embeddings.kernels(), embeddings, mask_embeddings, layers, norm, head, guessing};
-  model.check();
-  new (self) Model(std::move(model));
+// These two bind the struct `Name`, and one of its fields.
+#define RECORD(Name, ...) record<Name __VA_OPT__(, ) __VA_ARGS__>(module, #Name)
+#define FIELD(Name, field) def_rw(#field, &Name::field)
+
+void bind_sublayers(nb::module_& module) {
+  nb::enum_<Activation::Kind>(module, "ActivationKind")
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu", Activation::relu)
+      .value("relu_squared", Activation::relu_squared)
+      .value("clamped", Activation::clamped);
+  RECORD(Activation).FIELD(Activation, kind).FIELD(Activation, alpha).FIELD(Activation, limit);
+  RECORD(Norm)
+      .FIELD(Norm, width)
+      .FIELD(Norm, gain)
+      .FIELD(Norm, bias)
+      .FIELD(Norm, offset)
+      .FIELD(Norm, epsilon)
+      .FIELD(Norm, centers);
+  RECORD(Heads).FIELD(Heads, first).FIELD(Heads, stride);
+  RECORD(Attention)
+      .FIELD(Attention, heads)
+      .FIELD(Attention, kv_heads)
+      .FIELD(Attention, head_width)
+      .FIELD(Attention, queries)
+      .FIELD(Attention, keys)
+      .FIELD(Attention, values)
+      .FIELD(Attention, gates)
+      .FIELD(Attention, kv_layer)
+      .FIELD(Attention, query_norm)
+      .FIELD(Attention, key_norm)
+      .FIELD(Attention, value_norm)
+      .FIELD(Attention, rotary)
+      .FIELD(Attention, turns_neighbours)
+      .FIELD(Attention, window)
+      .FIELD(Attention, scale)
+      .FIELD(Attention, cap)
+      .FIELD(Attention, sinks)
+      .FIELD(Attention, heat)
+      .FIELD(Attention, heat_period);
+  RECORD(Mlp).FIELD(Mlp, activation).FIELD(Mlp, layer_input);
+  RECORD(Expert).def_rw("in_", &Expert::in).FIELD(Expert, out);
+  RECORD(Experts)
+      .FIELD(Experts, experts)
+      .FIELD(Experts, activation)
+      .FIELD(Experts, top_k)
+      .FIELD(Experts, router_norm)
+      .FIELD(Experts, is_sigmoid)
+      .FIELD(Experts, choice_bias)
+      .FIELD(Experts, renormalizes)
+      .FIELD(Experts, epsilon)
+      .FIELD(Experts, factors);
+  RECORD(Convolution).FIELD(Convolution, channels).FIELD(Convolution, taps).FIELD(Convolution, bias);
+  RECORD(ShortConv, Convolution);
+  RECORD(Recurrence, Convolution)
+      .FIELD(Recurrence, heads)
+      .FIELD(Recurrence, key_heads)
+      .FIELD(Recurrence, key_width)
+      .FIELD(Recurrence, value_width)
+      .FIELD(Recurrence, log_rates)
+      .FIELD(Recurrence, time_biases)
+      .FIELD(Recurrence, norm);
+  RECORD(DeltaNet, Recurrence);
+  RECORD(Mamba2, Recurrence).FIELD(Mamba2, skips);
+  RECORD(Sublayer)
+      .FIELD(Sublayer, before)
+      .def_rw("in_", &Sublayer::in)
+      .FIELD(Sublayer, work)
+      .FIELD(Sublayer, out)
+      .FIELD(Sublayer, after)
+      .FIELD(Sublayer, is_parallel)
+      .FIELD(Sublayer, joint)
+      .FIELD(Sublayer, scale)
+      .FIELD(Sublayer, stream_scale);
 }
 
 }  // namespace
 
 void bind_description(nb::module_& module) {
   bind_weights(module);
-  bind_layers(module);
+  bind_sublayers(module);
+  RECORD(Guessing).FIELD(Guessing, rough_head).FIELD(Guessing, head_rows).FIELD(Guessing, mix).FIELD(Guessing, out);
+  RECORD(LayerInputs)
+      .FIELD(LayerInputs, table)
+      .FIELD(LayerInputs, projection)
+      .FIELD(LayerInputs, norm)
+      .FIELD(LayerInputs, token_scale)
+      .FIELD(LayerInputs, projection_scale)
+      .FIELD(LayerInputs, scale);
+  RECORD(Description)
+      .FIELD(Description, embeddings)
+      .FIELD(Description, mask_embeddings)
+      .FIELD(Description, token_scale)
+      .FIELD(Description, input_scale)
+      .FIELD(Description, positions)
+      .FIELD(Description, layer_inputs)
+      .FIELD(Description, sublayers)
+      .FIELD(Description, norm)
+      .FIELD(Description, head)
+      .FIELD(Description, logit_scale)
+      .FIELD(Description, logit_cap)
+      .FIELD(Description, guessing)
+      .FIELD(Description, cache_format)
+      .FIELD(Description, mask_limit);
   nb::class_<Model>(module, "Model")
-      .def("__init__", &make_model, "settings"_a, "embeddings"_a, "mask_embeddings"_a, "layers"_a, "norm"_a, "head"_a,
-           "guessing"_a)
+      .def(nb::init<Description>())
       .def_prop_ro("bytes", &Model::bytes)
+      .def_prop_ro("kv_layers", [](const Model& model) { return model.kv_shapes.size(); })
+      .def_prop_ro("has_mixers", [](const Model& model) { return !model.mixer_shapes.empty(); })
       .def_prop_ro("slot_grain", [](const Model& model) {
-        return model.kernels->slot_grain(model.layers[0].attention.in.first().format());
+        // Each expert gets only a few of a step's slots, and each further slot may add experts.
+        for (const Sublayer& sublayer : model.sublayers)
+          if (std::holds_alternative<Experts>(sublayer.work)) return 1;
+        return model.kernels->slot_grain(model.sublayers[0].in.first().format());
       });
 }
 

@@ -16,8 +16,8 @@ namespace {
 
 using namespace nb::literals;
 using Ints = std::vector<int>;
-// A row's cache, start, tokens, parents, anchors, root and embeddings, as `Part` has them.
-using PartArguments = std::tuple<Cache*, int, Ints, Ints, Ints, int, FloatArray<2>>;
+// A row's cache, start, tokens, parents, anchors, root, embeddings and settled tokens, as `Part` has them.
+using PartArguments = std::tuple<Cache*, int, Ints, Ints, Ints, int, FloatArray<2>, int>;
 
 thread_local double seconds_inside = 0;
 
@@ -29,19 +29,29 @@ void compute(int threads, const std::function<void(ThreadPool&)>& work) {
   seconds_inside += wall_seconds() - start;
 }
 
-auto run(Workspace& workspace, const Model& model, const std::vector<FloatArray<3>>& tables, int threads,
-         const std::vector<PartArguments>& rows) {
+std::vector<Part> parts_of(const Model& model, const std::vector<PartArguments>& rows) {
   std::vector<Part> parts;
-  for (const auto& [cache, start, tokens, parents, anchors, root, embeds] : rows) {
+  for (const auto& [cache, start, tokens, parents, anchors, root, embeds, settled] : rows) {
     require(embeds.shape(0) <= tokens.size() && embeds.shape(1) == size_t(model.width()), "The embeddings do not fit.");
-    parts.push_back({cache, start, tokens, parents, anchors, root, span_of(embeds)});
+    parts.push_back({cache, start, tokens, parents, anchors, root, span_of(embeds), settled});
   }
+  return parts;
+}
+
+std::vector<Angles> angles_of(const std::vector<FloatArray<3>>& tables) {
   std::vector<Angles> angles;
   for (const FloatArray<3>& table : tables) {
     require(table.shape(0) == 2, "A rotary table holds cosines and sines.");
     angles.push_back(
         {table.data(), table.data() + table.size() / 2, checked_size(table.shape(1)), checked_size(table.shape(2))});
   }
+  return angles;
+}
+
+auto run(Workspace& workspace, const Model& model, const std::vector<FloatArray<3>>& tables, int threads,
+         const std::vector<PartArguments>& rows) {
+  const std::vector<Part> parts = parts_of(model, rows);
+  const std::vector<Angles> angles = angles_of(tables);
   Step step(model, parts, angles, workspace);
   const size_t wanted = step.slots().wanted().size(), masks = step.slots().masks();
   const size_t vocabulary = model.vocabulary(), width = model.width();
@@ -57,6 +67,48 @@ auto run(Workspace& workspace, const Model& model, const std::vector<FloatArray<
   });
   return std::tuple(logits.as_array({wanted, vocabulary}), top, states.as_array({wanted, width}),
                     mask_states.as_array({masks, width}), are_finite);
+}
+
+// For the probe. Puts `stream`, if given, in the place of the embeddings, and runs the sublayers from `first` to `end`.
+// Returns the residual stream after them or, if `first` is past the last, the logits. Masks come first in a stream.
+NewArray run_sublayers(Workspace& workspace, const Model& model, const std::vector<FloatArray<3>>& tables, int threads,
+                       const std::vector<PartArguments>& rows, size_t first, size_t end, const FloatArray<2>& stream) {
+  const std::vector<Part> parts = parts_of(model, rows);
+  const std::vector<Angles> angles = angles_of(tables);
+  Step step(model, parts, angles, workspace);
+  require(
+      first <= end && end <= model.sublayers.size() && (!stream.is_valid() || stream.size() == step.stream().size()),
+      "The sublayers or the stream do not fit.");
+  const bool is_head = first == model.sublayers.size();
+  const size_t lines = is_head ? step.slots().wanted().size() : step.slots().size();
+  const size_t width = is_head ? model.vocabulary() : model.width();
+  Result result(lines * width), mask_states(step.stream().size());
+  compute(threads, [&](ThreadPool& pool) {
+    step.embed(pool);
+    std::ranges::copy(span_of(stream), step.stream().begin());
+    step.run_sublayers(pool, first, end);
+    is_head ? void(step.finish(pool, result.data(), mask_states.data()))
+            : void(std::ranges::copy(step.stream(), result.data()));
+  });
+  return result.as_array({lines, width});
+}
+
+// For the probe. Finds the first experts from `sublayer` on, gives each a line of `inputs`, and returns their outputs.
+NewArray run_experts(Workspace& workspace, const Model& model, size_t sublayer, const FloatArray<2>& inputs,
+                     int threads) {
+  const size_t count = inputs.shape(0), width = model.width();
+  const Experts* experts = nullptr;
+  while (!experts && sublayer < model.sublayers.size())
+    experts = std::get_if<Experts>(&model.sublayers[sublayer++].work);
+  require(experts && experts->experts.size() == count && inputs.shape(1) == width, "Each expert needs an input.");
+  Result outputs(count * width);
+  compute(threads, [&](ThreadPool& pool) {
+    for (size_t expert = 0; expert < count; ++expert) {
+      const auto input = [&](int, float*) { return inputs.data() + expert * width; };
+      run_expert(*experts, expert, pool, workspace, 1, input, outputs.data() + expert * width);
+    }
+  });
+  return outputs.as_array({count, width});
 }
 
 NewArray logits_of(Workspace& workspace, const Model& model, const FloatArray<2>& states, int threads) {
@@ -84,7 +136,7 @@ auto likely(const Model& model, const FloatArray<2>& logits, int count, int thre
 NewArray project(Workspace& workspace, const Projection& projection, const FloatArray<2>& inputs,
                  const Array<bool, 1>& is_mask, int threads) {
   const size_t count = checked_size(inputs.shape(0)), width = inputs.shape(1), outputs = projection.outputs();
-  require(projection && width == size_t(projection.first().columns()), "The inputs do not fit the projection.");
+  require(projection && width == size_t(projection.inputs()), "The inputs do not fit the projection.");
   require(!is_mask.is_valid() || is_mask.size() == count, "Each slot is a mask or a token.");
   Ints order(count);
   std::iota(order.begin(), order.end(), 0);
@@ -100,17 +152,21 @@ NewArray project(Workspace& workspace, const Projection& projection, const Float
   return result.as_array({count, outputs});
 }
 
+KvShape shape_of(const Cache& cache, size_t layer) {
+  require(layer < cache.model().kv_shapes.size(), "There is no such layer.");
+  return cache.model().kv_shapes[layer];
+}
+
 void write_layer(Cache& cache, int layer, const FloatArray<4>& entries) {
-  const Model& model = cache.model();
-  require(entries.shape(0) == 2 && entries.shape(1) == size_t(model.kv_heads) &&
-              entries.shape(3) == size_t(model.head_width),
+  const auto [heads, width] = shape_of(cache, layer);
+  require(entries.shape(0) == 2 && entries.shape(1) == size_t(heads) && entries.shape(3) == size_t(width),
           "The cache is of a model with other sizes.");
   cache.write(layer, checked_size(entries.shape(2)), entries.data());
 }
 
 NewArray read_layer(const Cache& cache, int layer, size_t length, int threads) {
   require(length <= size_t(cache.capacity()), "The cache has no such entries.");
-  const size_t heads = cache.model().kv_heads, width = cache.model().head_width;
+  const size_t heads = shape_of(cache, layer).heads, width = shape_of(cache, layer).width;
   Result entries(2 * heads * length * width);
   compute(threads, [&](ThreadPool& pool) { cache.read(pool, layer, length, entries.data()); });
   return entries.as_array({2, heads, length, width});
@@ -139,8 +195,18 @@ void read_weights(const Model& model, int threads) {
 }  // namespace
 
 void bind_running(nb::module_& module) {
+  nb::class_<MixerState>(module, "MixerState")
+      .def(nb::init<const MixerState&>())
+      .def_prop_ro("settled", &MixerState::settled)
+      .def("bytes", &MixerState::bytes);
   nb::class_<Cache>(module, "Cache")
       .def(nb::init<std::shared_ptr<const Model>>(), "model"_a)
+      .def_prop_rw(
+          "state", [](Cache& cache) -> MixerState& { return cache.state; },
+          [](Cache& cache, const MixerState& state) {
+            require(state.fits(cache.model()), "The state is of another model.");
+            cache.state = state;
+          })
       .def("reserve", &Cache::reserve)
       .def("bytes", &Cache::bytes)
       .def("prefix", &Cache::prefix, nb::call_guard<nb::gil_scoped_release>())
@@ -150,6 +216,9 @@ void bind_running(nb::module_& module) {
   nb::class_<Workspace>(module, "Workspace")
       .def(nb::init<>())
       .def("run", &run)
+      .def("run_sublayers", &run_sublayers, "model"_a, "tables"_a, "threads"_a, "rows"_a, "first"_a, "end"_a,
+           "stream"_a.none())
+      .def("run_experts", &run_experts)
       .def("logits", &logits_of)
       .def("project", &project, "projection"_a, "inputs"_a, "is_mask"_a.none(), "threads"_a);
   nb::class_<Block>(module, "Block")
