@@ -57,6 +57,11 @@ struct IntTile {
 #else
   static constexpr int kZero = kNibbles ? 8 : 128;  // What is stored for a weight of 0.
 #endif
+#ifdef TIDAR_AMX
+  using Reader = Turns<4>;  // On such a Xeon, a step took 11% to 19% less time than with 1, and 2 and 8 gained less.
+#else
+  using Reader = Turns<1>;
+#endif
   static constexpr int kGrain = 1;
   static constexpr int kWordColumns = kNibbles ? 8 : 4, kWords = kGroup / kWordColumns;
   // The words of inputs that go with one word of weights.
@@ -129,8 +134,8 @@ struct IntTile {
 
   // Computes one panel for `slots` slots.
   template <int slots>
-  [[gnu::noinline]] static Prefetcher run(const char* panel, int rows, const Inputs& all, int slot, Outputs outputs,
-                                          Prefetcher ahead) {
+  [[gnu::noinline]] static Reader run(const char* panel, int rows, const Inputs& all, int slot, Outputs outputs,
+                                      Reader ahead) {
     Floats totals[slots][2] = {};
     const size_t groups = parts_of(all.columns, kGroup);
     const Input* inputs = reinterpret_cast<const Input*>(all.data) + slot * groups;
@@ -178,7 +183,7 @@ struct IntTile {
     const char* panel = weights.data + first_row / kPanelRows * bytes;
     const int passes = parts_of(inputs.slots, kMostSlots), end = lesser(first_row + kTaskRows, weights.rows);
     constexpr size_t kRequests = (1 + kWords * (kVectorBytes == 64 ? 2 : 1)) * (kTaskRows / kPanelRows);
-    Prefetcher ahead = Prefetcher::of(next, kRequests * passes * parts_of(weights.columns, kGroup));
+    Reader ahead(next, kRequests * passes * parts_of(weights.columns, kGroup));
     for (int row = first_row; row < end; row += kPanelRows, panel += bytes) {
       for (int pass = 0, slot = 0; pass < passes; ++pass) {
         const int count = parts_of(inputs.slots - slot, passes - pass), rows = lesser(kPanelRows, end - row);

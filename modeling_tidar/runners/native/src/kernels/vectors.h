@@ -155,5 +155,21 @@ struct Prefetcher {
   }
 };
 
+// A `Prefetcher` that takes turns among `count` equal parts of the memory.
+template <int count>
+struct Turns {
+  Prefetcher first;
+  size_t distance, turn = 0;
+
+  Turns(const Ahead& ahead, size_t requests) : first(Prefetcher::of(ahead, requests)), distance(ahead.bytes / count) {
+    first.step -= (count - 1) * distance;
+  }
+
+  TIDAR_INLINE void next() {
+    __builtin_prefetch(reinterpret_cast<const void*>(first.address), 0, 2);
+    first.address += ++turn % count ? distance : first.step;
+  }
+};
+
 }  // namespace
 }  // namespace tidar
