@@ -139,6 +139,11 @@ def set_experts(config: PreTrainedConfig, name: str) -> None:
     config._experts_implementation_internal = name
 
 
+def forget_renaming(model: PreTrainedModel) -> None:
+    """Has a model save its weights under their present names, and not under those that `key_mapping` replaced."""
+    model._weight_conversions = None
+
+
 def set_attention(config: PreTrainedConfig, name: str) -> None:
     """Chooses a registered attention function, without the checks and side effects of the public way."""
     config._attn_implementation_internal = name

@@ -117,7 +117,8 @@ def tree_layout(
     rows = []
     for parents, anchors, start in trees:
         positions, reach = walk_tree(parents, start)
-        masks = [min(positions[anchor] + 1 + slot, limit - 1) for anchor in anchors for slot in range(block_size)]
+        firsts = [start if anchor < 0 else positions[anchor] + 1 for anchor in anchors]
+        masks = [min(first + slot, limit - 1) for first in firsts for slot in range(block_size)]
         rows.append(positions + reach + anchors + masks)
     tokens, blocks = len(trees[0][0]), len(trees[0][1])
     *fields, mask_positions = torch.tensor(rows, device=device).split([tokens, tokens, blocks, blocks * block_size], 1)

@@ -18,6 +18,7 @@ LAYERS = [
     ["bench", "serve", "training", "vllm_plugin"],
     ["data", "__init__"],
     ["packaged"],
+    ["drafts"],
     ["runners/compiled"],
     ["runners/native"],
     ["modeling_tidar"],

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import (
+    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
@@ -19,6 +20,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.utils import GENERATION_CONFIG_NAME, extract_commit_hash
 
 from ..checks import check_has_config, check_layers
+from ..internals import forget_renaming
+from . import nemotron
 from .downloads import find_file, hub_options_in, loading, naming_refusals, place_in
 from .wrappers import base_of_adapter, is_peft_model, language_model_of, merged, say_left_out, with_adapter
 
@@ -49,6 +52,15 @@ def settings_of(backbone: Source, kwargs: dict[str, Any]) -> dict[str, Any]:
     return check_saved_config(config or backbone, **hub)
 
 
+def config_of(backbone: Source, kwargs: dict[str, Any]) -> PreTrainedConfig:
+    """The same as an object, with the defaults that a file leaves out. It runs no code from the backbone's files."""
+    if isinstance(config := getattr(backbone, "config", None), PreTrainedConfig):
+        return config
+    if nemotron.is_nemotron(settings := settings_of(backbone, kwargs)):
+        return nemotron.stock_config(settings)
+    return AutoConfig.for_model(**settings)
+
+
 def source_of(backbone: Source, kwargs: dict[str, Any]) -> dict[str, str] | None:
     """Returns where to find a backbone again: its folder, or its Hub id and the commit that was just loaded."""
     is_loaded = isinstance(backbone, nn.Module)
@@ -72,10 +84,14 @@ def _load(name: str | os.PathLike[str], kwargs: dict[str, Any], whole: bool = Fa
         rest = {key: value for key, value in kwargs.items() if key not in ("revision", "subfolder")}
         return merged(with_adapter(_load(base[0], rest | base[1], whole), name, **hub))
     saved = check_saved_config(name, **hub) if has_config else {}
+    if nemotron.is_nemotron(saved):
+        kwargs = kwargs | {"config": nemotron.stock_config(saved), "key_mapping": nemotron.KEY_MAPPING}
     is_causal = saved.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     needs_whole = "text_config" in saved and (whole or not is_causal)
     with loading(name, (GENERATION_CONFIG_NAME,), hub):
         stock = (AutoModelForImageTextToText if needs_whole else AutoModelForCausalLM).from_pretrained(name, **kwargs)
+    if nemotron.is_nemotron(saved):
+        forget_renaming(stock)
     if "text_config" in saved and "text_config" not in stock.config.sub_configs:
         parts = [key for key in saved if key.endswith("_config") and key not in ("text_config", "quantization_config")]
         say_left_out(saved["model_type"], [f"{key.removesuffix('_config')} model" for key in parts if saved[key]])
@@ -108,4 +124,8 @@ def tokenizer_of(name: str, place: dict[str, Any]) -> PreTrainedTokenizerBase:
     if (base := base_of_adapter(name, **place)) and not find_file(name, "tokenizer_config.json", **place):
         name, place = base
     with loading(name, ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja"), place):
-        return AutoTokenizer.from_pretrained(name, **place)
+        # Transformers would offer to run the remote code of this config.
+        is_nemotron = nemotron.is_nemotron(settings := PreTrainedConfig.get_config_dict(name, **place)[0])
+        return AutoTokenizer.from_pretrained(
+            name, config=nemotron.stock_config(settings) if is_nemotron else None, **place
+        )

@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from . import bench, chat, export, generate, serve, train, train_drafter, upgrade
+from .models import find_target
 
 
 def _build_parser() -> argparse.ArgumentParser:
@@ -21,6 +22,8 @@ def main(argv: list[str] | None = None) -> int:
     """Runs a command and returns its exit status. Bad input ends in one message, not a traceback."""
     args = _build_parser().parse_args(argv)
     try:
+        if args.command in ("generate", "chat", "serve", "bench"):
+            find_target(args)
         args.run(args)
     except Exception as error:
         if args.traceback:

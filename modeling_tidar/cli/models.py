@@ -15,6 +15,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from ..checkpoints import nemotron
 from ..checkpoints.conversion import check_saved_config, tokenizer_of
 from ..checkpoints.downloads import place_in
 from ..checkpoints.drafter_files import find_backbone, is_drafter_alone
@@ -22,6 +23,7 @@ from ..checkpoints.wrappers import base_of_adapter
 from ..checks import check_number
 from ..configuration_tidar import TiDARConfig
 from ..drafting.options import LAYOUTS, Options
+from ..drafts.dflash_format import is_published, target_in
 from ..packaged.model import TiDARForCausalLM
 from ..runners.native.copy_cache import CopyCache, cache_folder
 from ..runners.native.pages import ReleasingWeights
@@ -58,8 +60,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> Callable[..., object
     )
     add_drafter_arguments(
         add,
-        'for a stock model: a drafter or a smaller model (folder or Hub id), "bundled", "self" (a 4-bit copy), '
-        '"none", or "auto", the default, which takes "bundled" or else "self"',
+        'for a stock model: a drafter, also DFlash or DSpark, or a smaller model (folder or Hub id), "bundled", "mtp" '
+        '(its own head), "self" (a 4-bit copy), "none", or "auto", the default, which takes the first of those three',
     )
     add(
         "--strict-drafter",
@@ -122,14 +124,26 @@ def read_config(name: str, **place: Any) -> PreTrainedConfig:
     if not path.is_dir() and (name.startswith(("/", ".", "~")) or len(path.parts) > 2):
         raise FileNotFoundError(f"No such folder: {name}")
     try:
-        check_saved_config(name, **place)
+        saved = check_saved_config(name, **place)
     except OSError as error:
         is_refused = isinstance(error, PermissionError | ConnectionError)
         if is_refused or path.is_dir() or len(path.parts) == 1 or not path.parent.is_dir():
             raise
         raise FileNotFoundError(f"No such folder: {name}. The Hub has no such model at hand either.") from error
     name, place = base_of_adapter(name, **place) or (name, place)
-    return AutoConfig.from_pretrained(name, **place)
+    return nemotron.stock_config(saved) if nemotron.is_nemotron(saved) else AutoConfig.from_pretrained(name, **place)
+
+
+def find_target(args: argparse.Namespace) -> None:
+    """Where `--model` is a published drafter, makes that `--drafter`, and the target that it names `--model`."""
+    try:
+        settings = check_saved_config(args.model, **place_of(args))
+    except (OSError, ValueError):
+        return  # Loading it says why.
+    if is_published(settings):
+        if args.drafter or not (target := target_in(settings)):
+            raise ValueError(f"{args.model} is a drafter. Name its model: --model MODEL --drafter {args.model}")
+        args.model, args.drafter = target, args.model
 
 
 def backbone_of(args: argparse.Namespace) -> tuple[str, dict[str, str]]:
@@ -191,12 +205,12 @@ def say_what_guesses(model: TiDARForCausalLM, args: argparse.Namespace, runner_n
     """Tells the user what `--drafter auto` has chosen."""
     if args.drafter or args.drafting == "off" or isinstance(read_config(args.model, **place_of(args)), TiDARConfig):
         return
-    if (copy := model._runners.draft_model) is None:
+    if (draft := model._runners.draft_model) is None:
         _say("--drafter auto: the bundled drafter guesses.")
-    elif why := copy.why_idle(model._parts, runner_name, model._runners.weights):
+    elif why := draft.why_idle(model._parts, runner_name, model._runners.weights):
         _say(f"--drafter auto: only lookup guesses, and no 4-bit copy, since {why}. See `tidar train-drafter`.")
     else:
-        _say("--drafter auto: a 4-bit copy of the model guesses.")
+        _say(f"--drafter auto: guesses come from {draft.title}.")
 
 
 def optimize(model: TiDARForCausalLM, weights: str | None) -> TiDARForCausalLM:

@@ -16,12 +16,14 @@ class ModelParts:
     """`whole` is the model itself, which holds the other two and carries the user's hooks.
 
     `tune_view`, if given, makes a view of the decoder train faster. It gets the view and the decoder.
+    `taps` are indices into Transformers' `hidden_states`, which runners return for a draft model.
     """
 
     whole: nn.Module
     backbone: Backbone
     drafter: Drafter
     tune_view: Callable[[nn.Module, Any], None] | None = None
+    taps: tuple[int, ...] = ()
 
     @contextlib.contextmanager
     def in_eval_mode(self) -> Iterator[None]:

@@ -29,6 +29,7 @@ DRAFT_HITS_ELSEWHERE = 0.3
 DRAFT_LEAST_CHANCE = 0.1
 # Its own steps hold this many levels of guesses from lookup and recycling.
 DRAFT_LOOKAHEAD = 4
+MTP_REACH = 5  # The most guesses of an MTP head in a line.
 
 # --- A row's record. Each pair is a prior, and how many steps' evidence it counts for. ---
 

@@ -76,7 +76,8 @@ class RowPlan(NamedTuple):
         row: The runner's number for the row.
         tokens: Their ids.
         parents: The index of each token's parent. That of the first is -1: it follows the row's KV cache.
-        anchors: The indices of the tokens that carry a block.
+        anchors: The indices of the tokens that carry a block. A first one of -1 is the KV cache's last token.
+            That block then has the first token's embedding in the place of its first mask's.
         root: The index where the tree starts. The tokens before it get no logits.
         embeds: (count, width) Embeddings that take the place of the first tokens' own.
         params: How a runner that picks tokens is to pick.
@@ -134,6 +135,7 @@ class RowOutput(NamedTuple):
         likely: The likeliest tokens after each token of the tree, if they were asked for.
         argmax: The likeliest token after each token of the tree, if it came cheaply.
         picks: The token that the runner picked after each token of the tree, if it has followed the row's `params`.
+        taps: (tokens, width) The model's `taps` side by side, for each token of the row's part, with the prompt's.
     """
 
     logits: Tensor
@@ -144,6 +146,7 @@ class RowOutput(NamedTuple):
     likely: Sequence[Likely] = ()
     argmax: list[int] | None = None
     picks: list[int] | None = None
+    taps: Tensor | None = None
 
 
 def likeliest(logits: Tensor) -> Tensor:

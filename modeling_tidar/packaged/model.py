@@ -19,7 +19,8 @@ from transformers.utils import GENERATION_CONFIG_NAME
 from .. import modeling_tidar
 from ..backbone.adapter import Backbone
 from ..backbone.fingerprint import fingerprint
-from ..checkpoints.conversion import load_backbone, settings_of, source_of
+from ..checkpoints import nemotron
+from ..checkpoints.conversion import config_of, load_backbone, settings_of, source_of
 from ..checkpoints.downloads import hub_options_in, loading, place_in
 from ..checkpoints.drafter_files import (
     bundled_for,
@@ -35,11 +36,12 @@ from ..checkpoints.saving import SOURCE_FILE
 from ..checks import check_choice
 from ..configuration_tidar import SETTING_NAMES, SIZE_NAMES, TiDARConfig
 from ..drafter.parts import ModelParts
+from ..drafts.causal_lm import CausalDraft
+from ..drafts.choice import KEYWORDS, SECOND_PASS, automatic, draft_model_in, load_draft_model, mtp_in
 from ..generation.batch import BatchGenerationMixin
 from ..internals import attention_of, mark_initialized
 from ..runners.probe import check_backbone
 from .attention import attend_by_products
-from .draft_model import AUTO, DraftModel, draft_model_in
 from .runners import ASSISTANT, TunedRunners
 
 # What the Auto classes add to a call. `trust_remote_code` stops here: it was not given for a model that a file names.
@@ -71,7 +73,8 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
 
     @property
     def _parts(self) -> ModelParts:
-        return ModelParts(self, Backbone(self.backbone), self.drafter, attend_by_products)
+        taps = getattr(self._runners.draft_model, "taps", ())
+        return ModelParts(self, Backbone(self.backbone), self.drafter, attend_by_products, taps)
 
     def _update_fingerprint(self) -> None:
         """Samples a frozen backbone again, since a merged adapter may have changed it.
@@ -98,7 +101,7 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
             model.config.update(json.loads(path.read_bytes()))
         if draft := model.config.draft_model:
             try:
-                model._runners.draft_model = DraftModel.load(draft, model.dtype, **hub_options_in(kwargs))
+                model._runners.draft_model = load_draft_model(draft, model._parts, **hub_options_in(kwargs))
             except (OSError, ValueError) as error:
                 warnings.warn(f"Going on without the draft model {draft['name']!r}: {error}", stacklevel=2)
         return loaded
@@ -136,9 +139,10 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
         Args:
             backbone: A Hub id, a folder, or a model, which is copied. Of a multimodal model it takes the language
                 model, and a PEFT adapter is merged into its base model.
-            drafter: Where guesses come from. A folder or Hub id holds a drafter trained for this backbone, or a smaller
-                causal LM with the same tokens. "bundled" is our drafter, and "self" a 4-bit copy of the backbone.
-                "auto" is the first of those two that can serve, if any can.
+            drafter: Where guesses come from. A folder or Hub id holds a drafter trained for this backbone, which may
+                be DFlash or DSpark, or a smaller causal LM with the same tokens. "bundled" is our drafter, "mtp" the
+                head in the backbone's own files, and "self" a 4-bit copy of the backbone. "auto" is the first of those
+                three that can serve, if any can.
             drafter_revision: The branch, tag or commit of the drafter's repository.
             drafter_subfolder: The drafter's folder within that.
             strict_drafter: False also takes a drafter that was made for a backbone with other weights, such as the
@@ -152,19 +156,27 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
             raise ValueError(f"{name}={kwargs[name]!r} was given beside a backbone, which has its own sizes.")
         check_choice("strict_drafter", strict_drafter, (True, False))
         place = place_in({"revision": drafter_revision, "subfolder": drafter_subfolder})
-        if place and drafter in (None, "auto", "bundled", "self"):
+        if place and drafter in (None, *KEYWORDS):
             raise ValueError(f"drafter_{min(place)} needs a Hub id or a folder as drafter, got {drafter!r}.")
         sizes = functools.partial(settings_of, backbone, kwargs)
-        hub = hub_options_in(kwargs)
+        hub, draft, own_masks = hub_options_in(kwargs), None, None
+        if not isinstance(backbone, torch.nn.Module) and nemotron.is_nemotron(sizes()):
+            own_masks = nemotron.Masks(str(backbone), sizes(), **hub, **place_in(kwargs))
+            settings = settings | {"drafter_rank": own_masks.rank} if own_masks.rank else settings
+            drafter, draft = (None, dict(SECOND_PASS)) if drafter in (None, "auto") else (drafter, None)
         if is_auto := drafter == "auto":
             drafter = "bundled" if bundled_for(sizes()) else None
-        draft = None if drafter is None else draft_model_in(drafter, **place, **hub)
+        if drafter == "mtp":
+            draft = mtp_in(source_of(backbone, kwargs), sizes(), **hub)
+        elif drafter is not None:
+            draft = draft_model_in(drafter, functools.partial(config_of, backbone, kwargs), **place, **hub)
         saved = None if drafter is None or draft else read_drafter(drafter, sizes, **place, **hub)
         with warnings.catch_warnings(action="ignore"):
             TiDARConfig(**saved.settings(settings) if saved else settings)  # Refuses a bad one before the download.
         stock = load_backbone(backbone, kwargs)
-        if is_auto and (saved is None or (strict_drafter and not saved.is_made_for(stock))):
-            saved, draft = None, dict(AUTO)
+        if is_auto and saved is not None and strict_drafter and not saved.is_made_for(stock):
+            saved = None
+        has_drafter = saved is not None
         if saved is not None:
             saved.check_made_for(stock, strict_drafter)
             settings = saved.settings(settings)
@@ -179,6 +191,8 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
         model._move_added(stock.device)
         if saved is not None:
             model.drafter.load_state_dict(model.drafter.updates.renamed(saved.weights))
+        elif own_masks is not None:
+            own_masks.put_into(model.drafter, Backbone(stock))
         else:
             with torch.no_grad():
                 ids = torch.arange(min(1024, config.vocab_size), device=stock.device)
@@ -186,9 +200,12 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
             config.untrained_sample = model.drafter.mark_untrained()
         del saved  # The probe brings the backbone's weights into memory, which sets the peak.
         check_backbone(model._parts)
-        if draft:
-            model._runners.draft_model, config.draft_model = DraftModel.load(draft, stock.dtype, **hub), draft
-            model._runners.draft_model.check_fits(model.eval()._parts, source_of(backbone, kwargs), draft, **hub)
+        if is_auto and not has_drafter:
+            model._runners.draft_model, config.draft_model = automatic(source_of(backbone, kwargs), model._parts, **hub)
+        elif draft:
+            model._runners.draft_model, config.draft_model = load_draft_model(draft, model._parts, **hub), draft
+        if draft and isinstance(other := model._runners.draft_model, CausalDraft):
+            other.check_fits(model.eval()._parts, source_of(backbone, kwargs), draft, **hub)
         return model.eval()
 
     @functools.wraps(GenerationMixin.generate)

@@ -1,5 +1,6 @@
 """Chooses among the native, the compiled and the plain runner."""
 
+import functools
 import warnings
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -10,12 +11,13 @@ from ..checks import check_choice
 from ..configuration_tidar import TiDARConfig
 from ..drafter.parts import ModelParts
 from ..drafting.costs import Costs
+from ..drafts.base import DraftModel
+from ..drafts.causal_lm import CausalDraft
 from ..generation.runners import Runners
 from ..runners.interface import Runner
 from ..runners.native.copy_cache import CopyCache
 from ..runners.native.families import FAMILIES
 from ..runners.native.preparation import NativeRunners
-from .draft_model import DraftModel
 
 if TYPE_CHECKING:
     from ..runners.compiled.preparation import CompiledRunners
@@ -33,7 +35,7 @@ class TunedRunners(Runners):
         super().__init__(weights)
         self._native = NativeRunners()
         self.draft_model = draft_model
-        self._assistant: DraftModel | None = None  # The last `assistant_model`, prepared.
+        self._assistant: CausalDraft | None = None  # The last `assistant_model`, prepared.
         self.compiled: CompiledRunners | None = None
         # None where the model was optimized for the native runner, which leaves compiling until it is asked for.
         self._why_not_compiled: str | None = _NOT_OPTIMIZED
@@ -58,7 +60,7 @@ class TunedRunners(Runners):
             return None
         if (assistant := self._assistant) is None or assistant.stock is not stock:
             try:
-                assistant = self._assistant = DraftModel(stock)
+                assistant = self._assistant = CausalDraft(stock)
             except ValueError:
                 return None
         return assistant
@@ -87,7 +89,7 @@ class TunedRunners(Runners):
         runner = self.new(model, "auto")
         self.costs(model, runner.name)
         if self.draft_model and runner.new_source:
-            self.draft_model.prepare(model)
+            self.draft_model.prepare(model, runner, self.weights)
         return runner.name
 
     def why_not_native(self, model: ModelParts) -> str | None:
@@ -100,7 +102,7 @@ class TunedRunners(Runners):
     def new(self, model: ModelParts, name: str, beta: float = 1.0) -> Runner:
         runner = self._new(model, name, beta)
         if draft_model := ASSISTANT.get() or self.draft_model:
-            draft_model.attach(model, runner, self.weights)
+            return draft_model.attach(model, runner, self.weights, functools.partial(self.costs, model, runner.name))
         return runner
 
     def _new(self, model: ModelParts, name: str, beta: float) -> Runner:

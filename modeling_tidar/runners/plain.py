@@ -39,6 +39,7 @@ class Batch:
     blocks: int
     fresh: list[Tensor]
     chains: Chains | None = None
+    taps: Tensor | None = None
 
 
 @contextlib.contextmanager
@@ -67,7 +68,8 @@ class PlainRunner(Runner):
     def __init__(self, model: ModelParts, precision: Callable[[], Any] = contextlib.nullcontext) -> None:
         self.model, self.device, self._precision = model, model.backbone.device, precision
         self.limits = Limits.of(model, pads=True)
-        self._decoder, self._output_head = MaskedDecoder(model), model.backbone.head()
+        recording = {"output_hidden_states": True} if model.taps else {}
+        self._decoder, self._output_head = MaskedDecoder(model, **recording), model.backbone.head()
         self.new_block = functools.partial(TensorBlock, BlockLayers(model, self._output_head))
         self.cache = KVCache()
         self._parked: dict[int, list[Tensor]] = {}
@@ -137,6 +139,8 @@ class PlainRunner(Runner):
             if part.embeds is not None:
                 embeds[index, : len(part.embeds)], embeds[index, len(part.tokens) :] = part.embeds, part.embeds[0]
         embeds = self.model.drafter.append_masks(embeds, batch.blocks)
+        if rooted := [index for index, part in enumerate(batch.rows) if part.anchors[:1] == [-1]]:
+            embeds[rooted, batch.tokens] = embeds[rooted, 0]
 
         longest, seen = max(lengths), None  # Plain text after an empty cache needs no attention mask.
         if longest or limits.is_recurrent or any(part.drafts for part in batch.rows):
@@ -146,9 +150,10 @@ class PlainRunner(Runner):
         cache = RecordingCache([buffer[rows, :, :longest] for buffer in self.cache.buffers] if longest else [])
         if limits.positions.rope_type == "dynamic":
             reset_dynamic_rope(backbone.decoder, device)
-        hidden = self._decoder(embeds, batch.tokens, layout.slot_positions, seen, cache, ids, batch.chains)[0]
-        batch.fresh = cache.fresh
-        return hidden
+        output: Any = self._decoder(embeds, batch.tokens, layout.slot_positions, seen, cache, ids, batch.chains)
+        taps = [output.hidden_states[tap].to(device) for tap in self.model.taps]
+        batch.fresh, batch.taps = cache.fresh, torch.cat(taps, -1) if taps else None
+        return output[0]
 
     def _outputs(self, batch: Batch, hidden: Tensor) -> dict[int, RowOutput]:
         """Computes the logits of each row's tree and masks in one product, and returns the output of each row."""
@@ -166,6 +171,7 @@ class PlainRunner(Runner):
                 is_finite=math.isfinite(sums[index]),
                 mask_logits=logits[2 * index + 1].unflatten(0, (len(part.anchors), size)),
                 likely=likely_tokens(logits[2 * index], part.likely),
+                taps=None if batch.taps is None else batch.taps[index, : len(part.tokens)],
             )
             for index, part in enumerate(batch.rows)
         }

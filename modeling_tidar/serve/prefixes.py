@@ -9,7 +9,6 @@ import numpy as np
 from ..engine.request import Request
 from ..engine.shared_starts import WORTH_WAITING
 from ..runners.interface import Runner
-from ..runners.native.runner import NativeRunner
 from .answer import Answer
 from .privacy import Privacy
 
@@ -56,8 +55,8 @@ class Prefixes:
         self._parked: dict[int, _Text] = {}
         self._admitted = weakref.WeakKeyDictionary[Request, _Text]()
         self.size = 0
-        if isinstance(runner, NativeRunner) and max_bytes:
-            runner.snapshots.most = _SNAPSHOTS
+        if max_bytes and (snapshots := getattr(runner, "snapshots", None)):
+            snapshots.most = _SNAPSHOTS
 
     def find(self, request: Request, running: Sequence[Request]) -> tuple[int, int] | None:
         """Returns the parked or running row that gives the most tokens, and how many. None is to wait for more."""

@@ -31,10 +31,14 @@ class PassTensors(NamedTuple):
 
 @dataclass
 class PassState:
-    """What the layers of one view of the decoder share while it runs. `layer` counts the calls of attention."""
+    """What the layers of one view of the decoder share while it runs.
+
+    `layer` counts the calls of attention, and `inputs` has the input of each tapped layer, by its index.
+    """
 
     tensors: PassTensors = field(init=False)
     layer: int = 0
+    inputs: dict[int, Tensor] = field(default_factory=dict)
 
 
 def _paged_attention(

@@ -5,6 +5,7 @@ import functools
 import itertools
 import types
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,17 +22,29 @@ from .attention import ATTENTION, PassState, PassTensors
 from .native_products import NativeProjection
 from .projections import Projection
 
-# From (1, slots, width) embeddings, (1, slots) positions and the rest, to (1, slots, width) hidden states.
+# From (1, slots, width) embeddings, (1, slots) positions and the rest, to (1, slots, width) hidden states and taps.
 Decode = Callable[[Tensor, Tensor, AttentionMasks, PassTensors], Tensor]
 
 
 def _decode(
     view: nn.Module, state: PassState, embeds: Tensor, positions: Tensor, seen: AttentionMasks, tensors: PassTensors
 ) -> Tensor:
-    state.tensors, state.layer = tensors, 0
+    state.tensors, state.layer, state.inputs = tensors, 0, {}
     hidden = view(inputs_embeds=embeds, position_ids=positions, attention_mask=seen, use_cache=False)[0]
     del state.tensors  # It would keep the old cache buffers alive while they grow.
-    return hidden
+    taps, state.inputs = [state.inputs.get(tap, hidden) for tap in view.tidar_taps], {}  # type: ignore[union-attr]
+    return torch.cat([hidden, *taps], -1) if taps else hidden
+
+
+def _tap(layer: nn.Module, index: int) -> None:
+    """Has a copy of a layer note its input. A hook would reach the original too."""
+    stock_forward: Any = type(layer).forward
+
+    def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        self.tidar_state.inputs[index] = hidden_states
+        return stock_forward(self, hidden_states, *args, **kwargs)
+
+    layer.__class__ = type(type(layer).__name__, (type(layer),), {"forward": forward})
 
 
 def _projection(layers: Sequence[nn.Module], lora: LoRA | None = None) -> Projection:
@@ -70,6 +83,10 @@ class CompiledDecoder:
         heads = [backbone.output_layer, *map(_as_layer, drafter.head.parameters() if drafter.head else ())]
         self.projections = list(itertools.starmap(_projection, itertools.zip_longest(layers, drafter.updates())))
         self._heads = [_projection([layer]) for layer in heads]
+        vars(self._decoder)["tidar_taps"], count = model.taps, backbone.config.num_hidden_layers
+        for index in set(model.taps) - {count}:
+            lists = (module for module in self._decoder.modules() if isinstance(module, nn.ModuleList))
+            _tap(next(own for own in lists if len(own) == count)[index], index)
         config = copy.deepcopy(backbone.config)
         set_attention(config, ATTENTION)
         config.update(dict.fromkeys(RECORDING_FLAGS, False))

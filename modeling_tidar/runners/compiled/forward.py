@@ -36,8 +36,10 @@ def pack(segments: Sequence[Segment], shape: Shape, limits: Limits) -> np.ndarra
         if part.anchors:
             masks, (number, within) = slice(tokens, slots), np.divmod(slot[: slots - tokens], size)
             viewpoint[masks] = anchors = np.array(part.anchors)[number]
+            starts = np.where(anchors < 0, len(past), positions[anchors] + 1)
             ids[masks], reach[masks], block[masks] = -1 - within, 0, number
-            positions[masks] = np.minimum(positions[anchors] + 1 + within, limits.positions.drafting_limit - 1)
+            positions[masks] = np.minimum(starts + within, limits.positions.drafting_limit - 1)
+            ids[tokens] = part.tokens[0] if part.anchors[0] < 0 else ids[tokens]
         table[: len(past)], table[-shape.slots :][:slots] = past, pages
     return packed
 
@@ -45,20 +47,23 @@ def pack(segments: Sequence[Segment], shape: Shape, limits: Limits) -> np.ndarra
 def forward(
     model: ModelParts, decode: Decode, buffers: list[Tensor], parts: Sequence[RowPlan], slots: int, packed: Tensor
 ) -> Tensor:
-    """Returns the (rows, slots, width) hidden states for what `pack` gave, and writes the slots to the cache.
+    """Returns the (rows, slots, width) hidden states, then taps, for what `pack` gave. Writes the slots to the cache.
 
     Of `parts` it reads only their embeddings, and whether any has a block.
     """
     *fields, table = packed.split([slots] * _FIELDS + [packed.shape[1] - _FIELDS * slots], 1)
     ids, positions, viewpoint, reach, block, written = fields
-    embeds, is_mask = model.backbone.embed(ids.clamp(min=0)), ids < 0
+    embeds, is_mask = model.backbone.embed(ids.clamp(min=0)), block >= 0
     for row, part in enumerate(parts):
         if part.embeds is not None:
             embeds[row, : len(part.embeds)] = part.embeds
     if has_masks := any(part.anchors for part in parts):
         masks = model.drafter.mask_embeddings((-1 - ids).clamp(min=0))
-        embeds = masks.to(embeds).where(is_mask[..., None], embeds)
-    layout, cached = Slots(viewpoint, reach, block, positions.gather(1, viewpoint)), table[:, :-slots] != ZERO_PAGE
+        embeds = masks.to(embeds).where(ids[..., None] < 0, embeds)
+    layout, cached = (
+        Slots(viewpoint, reach, block, positions.gather(1, viewpoint.clamp(min=0))),
+        table[:, :-slots] != ZERO_PAGE,
+    )
 
     def mask_for(window: int | None) -> Tensor:
         return additive(layout.table(cached, window)[:, None], embeds.dtype)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -81,13 +82,18 @@ class CompiledRunner(Runner):
         # LongRoPE takes its frequencies from the last position in a pass, so a prompt that reaches far stays whole.
         rescales = self.limits.positions.rescales_at
         chunks = [[row] if rescales(len(row.past) + row.part.root + 1) else row.chunks() for row in self._ran]
-        states: dict[int, Tensor] = {}
+        states, taps, width = (
+            dict[int, Tensor](),
+            defaultdict[int, list[Tensor]](list),
+            self._output_head.layer.in_features,
+        )
         with torch.autocast(self.device.type, enabled=False):  # The compiled code has one dtype.
             for left in range(max(map(len, chunks)), 0, -1):
                 for segments in share_passes([row[-left] for row in chunks if len(row) >= left], bool(self._graphs)):
                     for (part, _, slots), hidden in zip(segments, self._pass(segments), strict=False):
-                        states[part.row] = hidden[part.root : len(slots)]
-            return self._outputs(plan.rows, [states[part.row] for part in plan.rows])
+                        states[part.row] = hidden[part.root : len(slots), :width]
+                        taps[part.row] += [hidden[: len(part.tokens), width:]] if self.model.taps else []
+            return self._outputs(plan.rows, [states[part.row] for part in plan.rows], taps)
 
     def _pass(self, segments: list[Segment]) -> Tensor:
         """Returns the (rows, slots, width) hidden states of segments, without waiting for the device."""
@@ -99,7 +105,9 @@ class CompiledRunner(Runner):
         key = shape, any(part.anchors for part in parts)
         return self._graphs.run(key, self.cache.generation, function, packed).clone()
 
-    def _outputs(self, parts: Sequence[RowPlan], row_states: list[Tensor]) -> list[RowOutput]:
+    def _outputs(
+        self, parts: Sequence[RowPlan], row_states: list[Tensor], taps: dict[int, list[Tensor]]
+    ) -> list[RowOutput]:
         """Takes each row's hidden states from its root on. All work is queued before the first wait for the device."""
         size, wanted = self.limits.block_size, torch.cat(row_states)
         counts = [count for part in parts for count in (len(part.tokens) - part.root, len(part.anchors) * size)]
@@ -116,6 +124,7 @@ class CompiledRunner(Runner):
                 mask_logits=logits[2 * index + 1].unflatten(0, (len(part.anchors), size)),
                 likely=likely.get(part.row, ()),
                 picks=picks.get(part.row),
+                taps=torch.cat(taps[part.row]) if self.model.taps else None,
             )
             for index, part in enumerate(parts)
         ]

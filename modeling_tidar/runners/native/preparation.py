@@ -69,7 +69,7 @@ class NativeRunners:
                 self._prepared = prepared = self._prepare(model, *choices)
         if isinstance(prepared.outcome, str):
             raise NotImplementedError(prepared.outcome)
-        return NativeRunner(prepared.outcome)
+        return NativeRunner(prepared.outcome, model.taps)
 
     @staticmethod
     def _missing_library() -> str | None:

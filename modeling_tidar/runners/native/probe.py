@@ -46,7 +46,8 @@ def _with_short_windows(model: ModelParts) -> ModelParts:
         settings["sliding_window"] = min(settings["sliding_window"], _WINDOW)
     if "llama_4_scaling_beta" in (rope := settings.get("rope_parameters") or {}):
         settings["rope_parameters"] = rope | {"original_max_position_embeddings": _WINDOW}
-    return dataclasses.replace(model, backbone=backbone)
+    # For taps, Transformers would add its hooks to the layers once for the twin, and again for the original.
+    return dataclasses.replace(model, backbone=backbone, taps=())
 
 
 def _record(layer: nn.Module, streams: list[Tensor], is_first: bool) -> None:

@@ -100,8 +100,9 @@ class NativeRunner(Runner):
 
     name = "native"
 
-    def __init__(self, model: NativeModel) -> None:
+    def __init__(self, model: NativeModel, taps: tuple[int, ...] = ()) -> None:
         self.model, self.limits = model, model.limits
+        self._taps = [[0, *model.layer_ends][tap] for tap in taps]  # In sublayers.
         self._workspace = cpp.Workspace()
         self.new_block = functools.partial(_NativeBlock, model.core, self._workspace)
         self._caches: dict[int, Any] = {}
@@ -113,13 +114,19 @@ class NativeRunner(Runner):
         self._ran = Plan()
 
     def open(self, kv: list[Tensor] | None = None) -> int:
-        cache, row, kv = cpp.Cache(self.model.core), next(self._numbers), kv or []
-        if kv and len(kv) != 2 * (layers := self.model.core.kv_layers):
-            raise ValueError(f"The cache has {len(kv) // 2} layers, and the model has {layers}.")
-        for layer in range(len(kv) // 2):
-            cache.write(layer, _as_floats(torch.stack(kv[2 * layer : 2 * layer + 2])))
-        self._caches[row], self._lengths[row] = cache, kv[0].shape[-2] if kv else 0
+        row = next(self._numbers)
+        self._caches[row], self._lengths[row] = cpp.Cache(self.model.core), 0
+        if kv:
+            self.append(row, kv)
         return row
+
+    def append(self, row: int, kv: list[Tensor]) -> None:
+        """Adds keys and values to a row."""
+        if len(kv) != 2 * (layers := self.model.core.kv_layers):
+            raise ValueError(f"The cache has {len(kv) // 2} layers, and the model has {layers}.")
+        for layer in range(layers):
+            self._caches[row].write(layer, _as_floats(torch.stack(kv[2 * layer : 2 * layer + 2])), self._lengths[row])
+        self._lengths[row] += kv[0].shape[-2]
 
     def close(self, row: int) -> None:
         del self._caches[row], self._lengths[row]
@@ -167,9 +174,20 @@ class NativeRunner(Runner):
         longest = max([part.start + part.root for part in parts]) + 1
         largest_tree = max([len(part.tokens) - part.root for part in parts])
         tables = self.model.tables(longest, longest + largest_tree + size)
-        forward = functools.partial(self._workspace.run, core, tables, threads)
-        spoiled = self._run_prompts(parts, forward) if sum([part.root for part in parts]) > _CHUNK else set()
-        logits, argmax, states, mask_states, are_finite = forward(parts)
+        spoiled, taps = set[int](), [list[Tensor]() for _ in parts]
+
+        def forward(call: dict[int, _Part]) -> Any:
+            *results, are_finite, tapped = self._workspace.run(core, tables, threads, [*call.values()], self._taps)
+            spoiled.update([index for index, is_finite in zip(call, are_finite, strict=True) if not is_finite])
+            if self._taps:
+                counts = [len(part.tokens) for part in call.values()]
+                for index, lines in zip(call, torch.from_numpy(tapped).split(counts), strict=True):
+                    taps[index].append(lines)
+            return results
+
+        if sum([part.root for part in parts]) > _CHUNK:
+            self._run_prompts(parts, forward)
+        logits, argmax, states, mask_states = forward(dict(enumerate(parts)))
 
         outputs, tokens, masks = [], slice(0), slice(0)
         for index, part in enumerate(plan.rows):
@@ -182,32 +200,28 @@ class NativeRunner(Runner):
                 logits=torch.from_numpy(logits[tokens]),
                 states=torch.from_numpy(states[tokens]),
                 mask_states=torch.from_numpy(mask_states[masks].reshape(-1, size, self.model.width)),
-                is_finite=are_finite[index] and index not in spoiled,
+                is_finite=index not in spoiled,
                 mask_logits=None if mask_logits is None else mask_logits.unflatten(0, (-1, size)),
                 likely=cpp.likely_tokens(core, logits[tokens], part.likely, threads) if part.likely else (),
                 argmax=argmax[tokens],
+                taps=torch.cat(taps[index]) if self._taps else None,
             )
             outputs.append(output)
         return outputs
 
-    def _run_prompts(self, parts: list[_Part], forward: Callable[[list[_Part]], Any]) -> set[int]:
-        """Runs prompt tokens in calls of their own until the rest fits one call, and takes them out of `parts`.
-
-        Returns the indices of the parts that did not stay finite.
-        """
+    def _run_prompts(self, parts: list[_Part], forward: Callable[[dict[int, _Part]], Any]) -> None:
+        """Runs prompt tokens in calls of their own until the rest fits one call, and takes them out of `parts`."""
         for part in parts:
             part.cache.reserve(part.start + len(part.tokens) + len(part.anchors) * self.limits.block_size)
-        done, spoiled = [0] * len(parts), set()
+        done = [0] * len(parts)
         while sum(part.root for part in parts) - sum(done) > _CHUNK:
             call, room = {}, _CHUNK
             for index, part in enumerate(parts):
                 if count := min(room, part.root - done[index]):
                     call[index] = part.chain(done[index], done[index] + count)
                     done[index], room = done[index] + count, room - count
-            are_finite = forward(list(call.values()))[-1]
-            spoiled |= {index for index, is_finite in zip(call, are_finite, strict=True) if not is_finite}
+            forward(call)
         parts[:] = [part.without(count) for part, count in zip(parts, done, strict=True)]
-        return spoiled
 
     def _part(self, part: RowPlan) -> _Part:
         embeds = self._no_embeds if part.embeds is None else _as_floats(part.embeds).numpy()

@@ -127,6 +127,7 @@ class Sublayers:
         if config.model_type == "gemma2" and attention_of(config) != "sdpa":
             work.cap = module.attn_logit_softcapping or 0
         work.window = min(window_of(config, kind) or 0, 1 << 30)
+        work.sees_ahead = getattr(module, "sees_ahead", False)
         work.sinks = self.matrices.vector(first_of(module, "sinks"))
         return self._between(first, work, last)
 

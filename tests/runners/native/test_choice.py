@@ -235,7 +235,7 @@ def test_sizes_are_checked_at_the_boundary(model):
         lambda: cpp.Workspace().logits(core, torch.zeros(2, 8), 1),
         lambda: cpp.Block(core, floats),
         lambda: cpp.Cache(core).read(0, 5, 1),
-        lambda: cpp.Cache(core).write(2, torch.zeros(2, 1, 3, 32)),
+        lambda: cpp.Cache(core).write(2, torch.zeros(2, 1, 3, 32), 0),
         lambda: runner.open([torch.zeros(1, 3, 16)] * 4),
         lambda: runner.open([torch.zeros(1, 3, 32)] * 2),
         lambda: model.generate(torch.tensor([[24]]), max_new_tokens=1),

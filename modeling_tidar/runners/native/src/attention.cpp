@@ -89,7 +89,7 @@ void Step::attend(const Attention& attention, const Run& run, float* scratch, si
     const int slot = slots_.of_part(run.part)[(run.first + i) / group],
               head = run.head * group + (run.first + i) % group;
     queries[i] = {wide(slot) + attention.queries.at(head), inner(slot) + head * attention.head_width,
-                  slots_.sight(slot, attention.window)};
+                  slots_.sight(slot, attention.window, attention.sees_ahead)};
     if (attention.sinks.data) kernels_.widen(attention.sinks, head, 1, &queries[i].sink);
   }
   const Entries entries = parts_[run.part].cache->entries(attention.kv_layer, run.head);

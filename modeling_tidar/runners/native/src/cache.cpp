@@ -81,13 +81,14 @@ Cache Cache::prefix(int length) const {
   return copy;
 }
 
-void Cache::write(int layer, int length, const float* from) {
+void Cache::write(int layer, int start, int length, const float* from) {
   require(layer >= 0 && layer < int(layers_.size()), "There is no such layer.");
-  reserve(length), state.start_at(length);
+  require(start >= 0 && start <= capacity_, "The entries start outside the cache.");
+  reserve(start + length), state.start_at(start + length);
   const auto [heads, width] = model_->kv_shapes[layer];
   for (int head = 0; head < heads; ++head)
     for (int index = 0; index < length; ++index, from += width)
-      model_->kernels->put_entry(entries(layer, head), index, from, from + size_t(width) * length * heads);
+      model_->kernels->put_entry(entries(layer, head), start + index, from, from + size_t(width) * length * heads);
 }
 
 void Cache::read(ThreadPool& pool, int layer, int length, float* to) const {

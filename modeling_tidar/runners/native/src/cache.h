@@ -32,8 +32,8 @@ class Cache {
   // Returns a cache with the first `length` keys and values, to the bit, and nothing of the others. Its mixers start
   // afresh there, until it is given a `state`.
   Cache prefix(int length) const;
-  // Copy a layer's first `length` entries from or to floats of the shape (keys and values, heads, length, width).
-  void write(int layer, int length, const float* from);
+  // Copy `length` entries of a layer from or to floats of the shape (keys and values, heads, length, width).
+  void write(int layer, int start, int length, const float* from);
   void read(ThreadPool& pool, int layer, int length, float* to) const;
 
   MixerState state;

@@ -18,7 +18,7 @@ void check(const Model& model, const Part& part) {
     require(part.tokens[index] >= 0 && part.tokens[index] < model.vocabulary(), "An id is outside the vocabulary.");
     require(part.parents[index] >= -1 && part.parents[index] < index, "A parent must come before its child.");
   }
-  for (int anchor : part.anchors) require(anchor >= 0 && anchor < count, "An anchor is not among its row's tokens.");
+  for (int anchor : part.anchors) require(anchor >= -1 && anchor < count, "An anchor is not among its row's tokens.");
   if (model.mixer_shapes.empty()) return;
   const int settling = part.settled - part.start;  // These tokens change the state in place, so nothing may branch off.
   require(part.cache->state.can_step(part.start, part.settled) && settling <= count, "A state cannot go back so far.");
@@ -47,8 +47,13 @@ Slots::Slots(const Model& model, const std::vector<Part>& parts) : by_part_(part
   }
 }
 
+// Returns a slot that stands for the last entry before a part.
+Slot Slots::cache_end(const Part& part, int number) {
+  return {number, -1, part.start - 1, part.start - 1, part.start, 0, 0, -1};
+}
+
 void Slots::add_tokens(const Part& part, int number, int first_slot) {
-  const Slot cached{number, -1, part.start - 1, part.start - 1, part.start, 0, 0, -1};
+  const Slot cached = cache_end(part, number);
   for (int index = 0; index < int(part.tokens.size()); ++index) {
     const Slot& parent = part.parents[index] < 0 ? cached : slots_[first_slot + part.parents[index]];
     Slot& slot = slots_[first_slot + index] = {number, index, parent.position + 1, parent.position + 1, 0,
@@ -62,7 +67,7 @@ void Slots::add_tokens(const Part& part, int number, int first_slot) {
 void Slots::add_masks(const Model& model, const Part& part, int number, int first_slot) {
   std::vector<int>& of_part = by_part_[number];
   for (int token : part.anchors) {
-    const Slot& anchor = slots_[of_part[token]];
+    const Slot anchor = token < 0 ? cache_end(part, number) : slots_[of_part[token]];
     Slot mask{number, int(of_part.size()), 0, anchor.position, 0, 0, 0, token};
     see_from(mask, anchor, part.start + mask.index, model.block_size());
     for (int offset = 1; offset <= model.block_size(); ++offset, mask.parent = mask.index++) {
@@ -85,9 +90,13 @@ void Slots::see_from(Slot& slot, const Slot& ancestor, int first_entry, int entr
   slot.extra_count = ancestor.extra_count + entries;
 }
 
-Sight Slots::sight(int slot, int window) const {
+Sight Slots::sight(int slot, int window, bool sees_ahead) const {
   const Slot& seer = slots_[slot];
   const int first = window ? std::max(0, seer.viewpoint - window + 1) : 0;
+  if (sees_ahead && !seer.extra_count && slot >= masks_) {
+    const int ahead = int(by_part_[seer.part].size()) - seer.index - 1;
+    return {first, seer.shared + (window ? std::min(ahead, window - 1) : ahead), 0, nullptr};
+  }
   return {first, seer.shared, seer.extra_count, extras_.data() + seer.first_extra};
 }
 

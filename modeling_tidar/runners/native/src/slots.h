@@ -12,6 +12,7 @@ namespace tidar {
 struct Part {
   Cache* cache = nullptr;
   int start = 0;  // The entries before its first token.
+  // An anchor of -1 is the cache. Its block has the first token's embedding in the place of its first mask's.
   std::vector<int> tokens, parents, anchors;
   int root = 0;                   // The tokens from this one on get logits.
   std::span<const float> embeds;  // Lines that take the place of its first tokens' embeddings.
@@ -40,11 +41,12 @@ class Slots {
   const std::vector<int>& of_part(int part) const { return by_part_[part]; }
   // The tokens that get logits.
   const std::vector<int>& wanted() const { return wanted_; }
-  Sight sight(int slot, int window) const;
+  Sight sight(int slot, int window, bool sees_ahead) const;
 
  private:
   void add_tokens(const Part& part, int number, int first_slot);
   void add_masks(const Model& model, const Part& part, int number, int first_slot);
+  static Slot cache_end(const Part& part, int number);
   void see_from(Slot& slot, const Slot& ancestor, int first_entry, int entries);
 
   std::vector<Slot> slots_;

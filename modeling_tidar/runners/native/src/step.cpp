@@ -53,11 +53,23 @@ Step::Step(const Model& model, const std::vector<Part>& parts, const std::vector
   held_ = workspace.held.reserve(count * held);
 }
 
-std::vector<bool> Step::run(ThreadPool& pool, float* logits, float* mask_states) {
+std::vector<bool> Step::run(ThreadPool& pool, float* logits, float* mask_states, const Taps& taps) {
+  const int count = model_.sublayers.size();
+  const auto tap = [&](int after) {
+    for (size_t index = 0, width = taps.after.size() * width_; index < taps.after.size(); ++index)
+      for (int slot = slots_.masks(); taps.after[index] == after && slot < slots_.size(); ++slot)
+        std::copy_n(hidden_ + slot * width_, width_, taps.to + (slot - slots_.masks()) * width + index * width_);
+  };
   embed(pool);
-  run_sublayers(pool, 0, model_.sublayers.size());
+  for (int first = 0, end; first < count; first = end) {
+    end = count;
+    for (int after : taps.after) end = after > first ? std::min(end, after) : end;
+    tap(first), run_sublayers(pool, first, end);
+  }
   for (const Part& part : parts_) part.cache->state.advance(part.settled, part.start + int(part.tokens.size()));
-  return finish(pool, logits, mask_states);
+  const std::vector<bool> are_finite = finish(pool, logits, mask_states);
+  tap(count);
+  return are_finite;
 }
 
 void Step::embed(ThreadPool& pool) {
@@ -110,7 +122,8 @@ std::vector<bool> Step::finish(ThreadPool& pool, float* logits, float* mask_stat
 
 void Step::embed(int slot) {
   const Part& part = parts_[slots_[slot].part];
-  const size_t index = slots_[slot].index;
+  const bool is_rooted = slot < slots_.masks() && slots_[slot].parent < 0;
+  const size_t index = is_rooted ? 0 : slots_[slot].index;
   float *to = hidden_ + slot * width_, *room = narrow_ + slot * width_;
   if (index >= part.tokens.size()) {
     model_.mask_embeddings.read_row((index - part.tokens.size()) % model_.block_size(), to);

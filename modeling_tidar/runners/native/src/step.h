@@ -14,6 +14,12 @@ struct Angles {
   int positions, pairs;
 };
 
+// Asks for each token's residual stream after so many sublayers, side by side. After all, it has had the last norm.
+struct Taps {
+  std::vector<int> after;
+  float* to = nullptr;
+};
+
 // The working memory of steps. It serves one step at a time.
 struct Workspace {
   Projector projector;
@@ -36,7 +42,7 @@ class Step {
 
   // Writes the logits of the wanted tokens and the final hidden states of the masks, both part after part.
   // Returns for each part whether all of its slots stayed finite.
-  std::vector<bool> run(ThreadPool& pool, float* logits, float* mask_states);
+  std::vector<bool> run(ThreadPool& pool, float* logits, float* mask_states, const Taps& taps = {});
 
   // The three stages of `run`. Between them, the residual stream may be read or changed.
   void embed(ThreadPool& pool);

@@ -39,6 +39,7 @@ struct Attention {
   int rotary = -1;                // Which table of angles it uses, or -1 for none.
   bool turns_neighbours = false;  // Whether a pair is two neighbours, or one value from each half.
   int window = 0;                 // How many positions a token sees, with its own. 0 means all.
+  bool sees_ahead = false;        // Whether a token also sees the later ones of its part, which must then be a chain.
   float scale = 1, cap = 0;
   Vector sinks;  // For each head, the score of one more key, whose value is 0.
   // A query is multiplied by `1 + heat * log(1 + floor(position / heat_period))`.

@@ -163,7 +163,7 @@ TEST(any_layout_gives_the_same_bits) {
     Numbers entries(2 * 35 * kHeadWidth);
     for (int layer : {0, 1}) {
       ThreadPool::run(2, [&](ThreadPool& pool) { stepped.read(pool, layer, 35, entries.data()); });
-      other.write(layer, 35, entries.data());
+      other.write(layer, 0, 35, entries.data());
     }
     other.state = stepped.state;
     Part unsettled = chain(other, 35, {text[35]});

@@ -148,6 +148,7 @@ void bind_sublayers(nb::module_& module) {
       .FIELD(Attention, rotary)
       .FIELD(Attention, turns_neighbours)
       .FIELD(Attention, window)
+      .FIELD(Attention, sees_ahead)
       .FIELD(Attention, scale)
       .FIELD(Attention, cap)
       .FIELD(Attention, sinks)

@@ -49,24 +49,27 @@ std::vector<Angles> angles_of(const std::vector<FloatArray<3>>& tables) {
 }
 
 auto run(Workspace& workspace, const Model& model, const std::vector<FloatArray<3>>& tables, int threads,
-         const std::vector<PartArguments>& rows) {
+         const std::vector<PartArguments>& rows, const Ints& taps) {
+  for (size_t after : taps) require(after <= model.sublayers.size(), "There is no such sublayer.");
   const std::vector<Part> parts = parts_of(model, rows);
   const std::vector<Angles> angles = angles_of(tables);
   Step step(model, parts, angles, workspace);
   const size_t wanted = step.slots().wanted().size(), masks = step.slots().masks();
   const size_t vocabulary = model.vocabulary(), width = model.width();
   Result logits(wanted * vocabulary), states(wanted * width), mask_states(masks * width);
+  const size_t tokens = step.slots().size() - masks;
+  Result tapped(tokens * taps.size() * width);
   std::vector<bool> are_finite;
   Ints top(wanted);
   compute(threads, [&](ThreadPool& pool) {
-    are_finite = step.run(pool, logits.data(), mask_states.data());
+    are_finite = step.run(pool, logits.data(), mask_states.data(), {taps, tapped.data()});
     pool.each(wanted, [&](int line, int) {
       top[line] = model.kernels->likeliest(logits.data() + line * vocabulary, vocabulary);
       std::copy_n(step.state(line), width, states.data() + line * width);
     });
   });
   return std::tuple(logits.as_array({wanted, vocabulary}), top, states.as_array({wanted, width}),
-                    mask_states.as_array({masks, width}), are_finite);
+                    mask_states.as_array({masks, width}), are_finite, tapped.as_array({tokens, taps.size() * width}));
 }
 
 // For the probe. Puts `stream`, if given, in the place of the embeddings, and runs the sublayers from `first` to `end`.
@@ -157,11 +160,11 @@ KvShape shape_of(const Cache& cache, size_t layer) {
   return cache.model().kv_shapes[layer];
 }
 
-void write_layer(Cache& cache, int layer, const FloatArray<4>& entries) {
+void write_layer(Cache& cache, int layer, const FloatArray<4>& entries, int start) {
   const auto [heads, width] = shape_of(cache, layer);
   require(entries.shape(0) == 2 && entries.shape(1) == size_t(heads) && entries.shape(3) == size_t(width),
           "The cache is of a model with other sizes.");
-  cache.write(layer, checked_size(entries.shape(2)), entries.data());
+  cache.write(layer, start, checked_size(entries.shape(2)), entries.data());
 }
 
 NewArray read_layer(const Cache& cache, int layer, size_t length, int threads) {

@@ -2,10 +2,7 @@
 
 import dataclasses
 import itertools
-import math
 import weakref
-
-import torch
 
 from ..drafting.constants import (
     COPY_SHARPNESS_AND_HITS,
@@ -14,7 +11,6 @@ from ..drafting.constants import (
     DRAFT_LEAST_CHANCE,
     DRAFT_LOOKAHEAD,
     DRAFT_PRIOR_STEPS,
-    DRAFT_SHARE,
     LEAST_WIDTH,
     RECYCLED_TOKENS,
     SMALL_SHARPNESS_AND_HITS,
@@ -29,6 +25,7 @@ from ..engine.row import Row
 from ..engine.shared_starts import common_length
 from ..runners.interface import Runner
 from ..runners.native.runner import NativeRunner
+from .base import chances, shortened
 
 Branch = tuple[int, ...]  # The tokens that lead from the root to a guess, without the root.
 
@@ -91,7 +88,8 @@ class DraftSource(Source):
             self._predict(branch)
         if not self._predictions:
             return [{}] * len(level)
-        offers = [self._chances(self._predictions.get(_branch_of(guess), []), depth) for guess in level]
+        known = self._sharpness, self._foresight.noise(depth), self._verifier.limits.vocabulary
+        offers = [chances(self._predictions.get(_branch_of(guess), []), *known) for guess in level]
         self._favourites |= {
             at: max(offer, key=offer.__getitem__) for at, offer in zip(level, offers, strict=True) if offer
         }
@@ -137,7 +135,7 @@ class DraftSource(Source):
             self._number, self._held, self._ahead = runner.share(self._verifier, self._row.number), before_root, []
         wanted = [*self._text[self._held :], *branch][:-1]
         same = common_length(self._ahead, wanted)
-        self._drop(len(self._ahead) - same)
+        self._number = shortened(runner, self._number, len(self._ahead) - same)
         (part,) = Plan().add(self._number, tree, wanted[same:], likely=DRAFT_CANDIDATES).rows
         # One model's embeddings may have spare rows that the other's lack.
         part.tokens[:] = [token if token < runner.limits.vocabulary else 0 for token in part.tokens]
@@ -152,25 +150,3 @@ class DraftSource(Source):
         self._ahead = [*wanted[before_root - self._held :], *(tree.guesses[index].token for index in path)]
         self._held, self.seconds = before_root, self.seconds + self._seconds(len(tree.guesses))
         self._levels.add(len(path), self._seconds(len(tree.guesses)) / self._seconds(1))
-
-    def _drop(self, count: int) -> None:
-        """Takes the last `count` tokens out of the draft model's KV cache."""
-        runner, longer = self._runner, self._number
-        if isinstance(runner, NativeRunner):
-            runner.truncate(longer, runner.length(longer) - count)
-        elif count:
-            self._number = runner.copy(longer, runner.length(longer) - count)
-            runner.close(longer)
-
-    def _chances(self, likely: Likely, depth: int) -> dict[int, float]:
-        """Returns how likely the model is to pick each token: far more so for the draft's favourite than it claims."""
-        vocabulary = self._verifier.limits.vocabulary
-        if not (scores := {token: math.log(share) for token, share in likely if share > 0 and token < vocabulary}):
-            return {}
-        if noise := self._foresight.noise(depth):
-            logs = torch.as_tensor(noise.uniforms)[list(scores)].neg().log1p().neg().log().tolist()
-            scores = {token: scores[token] - noise.weight * log for token, log in zip(scores, logs, strict=True)}
-        top = max(scores.values())
-        weights = {token: math.exp(self._sharpness * (score - top)) for token, score in scores.items()}
-        total = sum(weights.values()) / DRAFT_SHARE
-        return {token: weight / total for token, weight in weights.items()}

@@ -1,66 +1,57 @@
 """Loads and prepares another network that guesses: a 4-bit copy of the model, or a smaller one with the same tokens."""
 
-import contextlib
 import functools
-import os
 import warnings
+from collections.abc import Callable
 from typing import Any, Self
 
-import torch
 from transformers import PreTrainedModel
 
 from ..backbone.adapter import Backbone
-from ..checkpoints.conversion import check_saved_config, load_backbone, source_of, tokenizer_of
+from ..checkpoints.conversion import load_backbone, tokenizer_of
 from ..checkpoints.downloads import find_file, place_in
-from ..configuration_tidar import TiDARConfig
 from ..drafter.parts import ModelParts
-from ..drafter.weights import Drafter
 from ..drafting.costs import Costs
 from ..drafting.source import Foresight, Source
 from ..engine.row import Row
 from ..runners.interface import Runner
-from ..runners.measure import measure_costs
 from ..runners.memory import free_memory
 from ..runners.native.obstacles import known_obstacle
 from ..runners.native.pages import MappedFiles
-from ..runners.native.preparation import NativeRunners
-from ..runners.plain import PlainRunner
 from ..runners.probe import check_backbone
-from .draft_source import DraftSource
+from .base import DraftModel, without_masks
+from .lm_source import DraftSource
 
 # As `config.draft_model`, these stand for the 4-bit copy, and for that copy wherever it can serve.
-_SELF, AUTO = {"name": "self"}, {"name": "auto"}
+SELF, AUTO = {"name": "self"}, {"name": "auto"}
 # The bytes of a parameter in the copy, with its scales, and those that the copy must leave for everything else.
 _BYTES, _SPARE_BYTES = 0.54, 10**9
 
 
-class DraftModel:
+class CausalDraft(DraftModel):
     """The smaller model `stock` or, without one, the copy. Raises `ValueError` for a model that cannot serve.
 
     A copy that `is_optional` is left out where it cannot guess, or does not fit into memory.
     """
 
     def __init__(self, stock: PreTrainedModel | None = None, is_optional: bool = False) -> None:
+        super().__init__()
         self.stock, self.is_optional, self._parts = stock, is_optional, None
-        self.native = NativeRunners(only_guesses=True)
+        self.title = "a 4-bit copy of the model" if stock is None else "the smaller model"
         self._shortages: dict[str | None, str | None] = {}
-        self._costs: dict[tuple[object, ...], Costs] = {}
         if stock is not None:
-            if stock.config.is_encoder_decoder or (backbone := Backbone(stock)).is_recurrent:
+            if stock.config.is_encoder_decoder or Backbone(stock).is_recurrent:
                 raise ValueError("A draft model must be a causal LM without recurrent layers, which cannot go back.")
-            with torch.random.fork_rng([]):  # A runner needs a drafter, though this one never gets a slot.
-                no_masks = Drafter(backbone, TiDARConfig(block_size=1, draft_vocabulary=1))
-            self._parts = ModelParts(stock, backbone, no_masks.to(backbone.device, stock.dtype).eval())
+            self._parts = without_masks(stock)
             check_backbone(self._parts)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.stock, self.is_optional)
 
     @classmethod
-    def load(cls, source: dict[str, str], dtype: torch.dtype, **hub: Any) -> Self:
-        """Loads what `config.draft_model` names."""
-        options = {"dtype": dtype, "trust_remote_code": False, **place_in(source), **hub}
-        return cls(None if source in (_SELF, AUTO) else load_backbone(source["name"], options).eval(), source == AUTO)
+    def load(cls, source: dict[str, str], model: ModelParts, **hub: Any) -> Self:
+        options = {"dtype": model.backbone.stock.dtype, "trust_remote_code": False, **place_in(source), **hub}
+        return cls(None if source in (SELF, AUTO) else load_backbone(source["name"], options).eval(), source == AUTO)
 
     def check_fits(
         self, model: ModelParts, its_source: dict[str, str] | None, source: dict[str, str], **hub: Any
@@ -77,7 +68,6 @@ class DraftModel:
             raise ValueError(f"The draft model {source['name']!r} must have the model's tokens, but {how}.")
 
     def why_idle(self, model: ModelParts, runner_name: str, weights: str | None) -> str | None:
-        """Returns why it makes no guesses for `model` on this runner with these `weights`, if it makes none."""
         if self.stock is not None:
             return None
         if runner_name != "native" or weights == "int4":
@@ -88,31 +78,24 @@ class DraftModel:
                 warnings.warn(f'drafter="auto" leaves out the 4-bit copy: {shortage}.', stacklevel=1)
         return self._shortages.get(weights)
 
-    def attach(self, model: ModelParts, runner: Runner, weights: str | None) -> None:
-        """Has it guess for the rows of one of `model`'s runners, which computes with these `weights`."""
+    def attach(self, model: ModelParts, runner: Runner, weights: str | None, costs: Callable[[], Costs]) -> Runner:
         if not (why := self.why_idle(model, runner.name, weights)):
-            runner.new_source = functools.partial(self._new_source, model)
+            runner.new_source = functools.partial(self._new_source, model, weights)
         elif not self.is_optional:
             warnings.warn(f'The 4-bit copy of drafter="self" makes no guesses: {why}.', stacklevel=1)
+        return runner
 
-    def prepare(self, model: ModelParts) -> tuple[Runner, Costs]:
-        """Returns a runner of the draft model, and its costs. The first call quantizes and measures it."""
-        runner, device = self._new_runner(model), (self._parts or model).backbone.device
-        key = runner.name, device, torch.get_num_threads()
-        if key not in self._costs:
-            with (self._parts or model).in_eval_mode():
-                self._costs[key] = measure_costs(functools.partial(self._new_runner, model), device, 4, 2.0)
-        return runner, self._costs[key]
+    def prepare(self, model: ModelParts, runner: Runner, weights: str | None) -> tuple[Runner, Costs]:
+        # 8 bits halve a smaller model's time, and hardly change a guess.
+        return self._runner_with_costs(self._parts or model, "int8" if self._parts else "int4")
 
-    def _new_runner(self, model: ModelParts) -> Runner:
-        if self._parts is None:
-            return self.native.new(model, "int4")
-        with contextlib.suppress(NotImplementedError):
-            return self.native.new(self._parts, "int8")  # That halves its time, and hardly changes a guess.
-        return PlainRunner(self._parts)
+    def _runner(self, own: ModelParts, weights: str | None, may_be_native: bool = True) -> Runner:
+        return super()._runner(own, weights) if self._parts else self.native.new(own, weights)
 
-    def _new_source(self, model: ModelParts, verifier: Runner, row: Row, foresight: Foresight) -> Source:
-        return DraftSource(*self.prepare(model), verifier, self.stock is None, row, foresight)
+    def _new_source(
+        self, model: ModelParts, weights: str | None, verifier: Runner, row: Row, foresight: Foresight
+    ) -> Source:
+        return DraftSource(*self.prepare(model, verifier, weights), verifier, self.stock is None, row, foresight)
 
 
 def _shortage(model: ModelParts, weights: str | None) -> str | None:
@@ -123,14 +106,6 @@ def _shortage(model: ModelParts, weights: str | None) -> str | None:
     mapped = 0 if weights else sum(weight.nbytes for weight in parameters if files.holds(weight))
     free = max(0, free_memory(model.backbone.device) - mapped - _SPARE_BYTES)
     return f"it needs {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB are to spare" if needed > free else None
-
-
-def draft_model_in(drafter: str | os.PathLike[str], **hub: Any) -> dict[str, str] | None:
-    """Returns `config.draft_model` for the argument `drafter`, or None if that names trained masks or nothing."""
-    if drafter in ("self", "bundled"):
-        return dict(_SELF) if drafter == "self" else None
-    is_stock = check_saved_config(drafter, **hub).get("model_type") not in (None, TiDARConfig.model_type)
-    return source_of(drafter, hub) if is_stock else None
 
 
 def _vocabulary_of(source: dict[str, str] | None, hub: dict[str, Any]) -> dict[str, int]:

@@ -15,9 +15,9 @@ from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.checkpoints import drafter_files
 from modeling_tidar.cli import main
 from modeling_tidar.drafting.costs import Costs
+from modeling_tidar.drafts import causal_lm
+from modeling_tidar.drafts.lm_source import DraftSource
 from modeling_tidar.internals import CACHE
-from modeling_tidar.packaged import draft_model
-from modeling_tidar.packaged.draft_source import DraftSource
 from modeling_tidar.runners.native.copy_cache import cache_folder
 
 OPTIONS = {"max_new_tokens": 30, "return_dict_in_generate": True}
@@ -29,7 +29,7 @@ def costs(monkeypatch):
     """A step of the draft model costs `costs["draft"]` of the model's own."""
     costs = {"draft": 0.1}
     monkeypatch.setattr("modeling_tidar.generation.runners.measure_costs", lambda *_: SLOW)
-    monkeypatch.setattr(draft_model, "measure_costs", lambda *_: Costs([1, 2], [costs["draft"]] * 2))
+    monkeypatch.setattr("modeling_tidar.drafts.base.measure_costs", lambda *_: Costs([1, 2], [costs["draft"]] * 2))
     return costs
 
 
@@ -135,8 +135,8 @@ def test_what_cannot_guess_for_a_model_is_refused(guesser, folders, tmp_path):
             TiDARForCausalLM.from_backbone(tmp_path / "model", drafter=tmp_path / name)
     make_tokenizer().save_pretrained(tmp_path / "larger")  # Spare embeddings do no harm.
     assert_as_stock(TiDARForCausalLM.from_backbone(tmp_path / "model", drafter=tmp_path / "larger"), text(1, 5))
-    with pytest.raises(ValueError, match="needs the native runner, but it does not know gpt2"):
-        TiDARForCausalLM.from_backbone(folders["gpt2"], drafter="self")
+    with pytest.raises(ValueError, match="needs the native runner, but it does not know nanochat"):
+        TiDARForCausalLM.from_backbone(stock_model("nanochat"), drafter="self")
 
 
 @pytest.mark.parametrize("drafter", ["self", "qwen2"])
@@ -171,13 +171,13 @@ def test_auto_takes_the_copy_where_it_can_serve_and_is_silent_elsewhere(guesser,
     assert "draft" in assert_as_stock(model, prompt).sources[0]
     assert "draft" not in assert_as_stock(model, prompt, runner="plain").sources[0]
     assert "draft" not in model.optimize_for_generation("int4").generate(prompt, **OPTIONS).draft_stats.sources[0]
-    other = TiDARForCausalLM.from_backbone(folders["gpt2"], drafter="auto")
+    other = TiDARForCausalLM.from_backbone(stock_model("nanochat"), drafter="auto")
     assert "draft" not in assert_as_stock(other, prompt).sources[0]
     assert not [warning for warning in recwarn if "copy" in str(warning.message)]
 
 
 def test_auto_leaves_out_a_copy_that_does_not_fit_and_says_so(guesser, monkeypatch):
-    monkeypatch.setattr(draft_model, "free_memory", lambda _: 10**9 + 1000)
+    monkeypatch.setattr(causal_lm, "free_memory", lambda _: 10**9 + 1000)
     model = TiDARForCausalLM.from_backbone(guesser.backbone, drafter="auto")
     with pytest.warns(UserWarning, match="leaves out the 4-bit copy: it needs .* GB of memory"):
         assert "draft" not in assert_as_stock(model, text(1, 7)).sources[0]
@@ -202,7 +202,7 @@ def test_the_commands_say_what_guesses_and_keep_the_copy(guesser, tmp_path, caps
 
     plain, first, second = run("--drafter", "none"), run(), run("--drafter", "auto", "--show-drafts")
     assert "copy" not in plain.err and plain.out == first.out
-    assert "a 4-bit copy of the model guesses" in first.err
+    assert "guesses come from a 4-bit copy of the model" in first.err
     assert f"Saved the int4 copy of the weights: {cache_folder()}" in first.err
     assert "Read the int4 copy" in second.err and second.out.count("\033[33m") > 5
     quantized = run("--weights", "int4").err

@@ -1,0 +1,67 @@
+"""Reads Nemotron-Labs-Diffusion without its remote code. It is Ministral3 under other names, with a mask token."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers import AutoConfig, PreTrainedConfig
+
+from ..backbone.adapter import Backbone
+from ..drafter.weights import Drafter
+from .downloads import find_file
+
+KEY_MAPPING = {r"^encoder\.": "model.", r"^diffusion_head\.": "lm_head."}
+_ADAPTER = "linear_spec_lora"
+_ADAPTER_KEY = r"base_model\.model\.encoder\.(layers\.\d+\.self_attn\.o_proj)\.lora_([AB])\.weight"
+
+
+def is_nemotron(settings: dict[str, Any]) -> bool:
+    return settings.get("model_type") == "nemotron_labs_diffusion"
+
+
+def stock_config(settings: dict[str, Any]) -> PreTrainedConfig:
+    """Returns the config of the Ministral3 model that it is."""
+    if settings.get("dlm_paradigm", "bidirectional") != "bidirectional":
+        raise ValueError(f"TiDAR does not know the dlm_paradigm {settings['dlm_paradigm']!r}.")
+    known = {*AutoConfig.for_model("ministral3").to_dict(), "rope_scaling", "rope_theta", "torch_dtype"}
+    known -= {"model_type", "architectures", "transformers_version"}
+    own = {name: value for name, value in settings.items() if name in known}
+    return AutoConfig.for_model("ministral3", **own | {"use_cache": True, "tie_word_embeddings": False})
+
+
+class Masks:
+    """Its mask token, and its adapter if it has one. That acts on masks alone, as a drafter's LoRAs do.
+
+    Attributes:
+        rank: The adapter's, or 0.
+    """
+
+    def __init__(self, name: str, settings: dict[str, Any], subfolder: str = "", **hub: Any) -> None:
+        self._token, self.rank = settings["mask_token_id"], 0
+        self._adapter: dict[tuple[str, ...], Tensor] = {}
+        hub["subfolder"] = f"{subfolder}/{_ADAPTER}".lstrip("/")
+        if not (path := find_file(name, "adapter_model.safetensors", **hub)):
+            return
+        if not (described := find_file(name, "adapter_config.json", **hub)):
+            raise FileNotFoundError(f"{name!r} lacks {_ADAPTER}/adapter_config.json, which has its adapter's scale.")
+        config = json.loads(Path(described).read_bytes())
+        for key in filter(config.get, ("use_dora", "rank_pattern", "alpha_pattern")):
+            raise ValueError(f"The adapter of {name!r} has the setting {key!r}, which TiDAR does not know.")
+        self.rank = config["r"]
+        scale = config["lora_alpha"] / self.rank ** (0.5 if config.get("use_rslora") else 1)
+        for key, tensor in load_file(path).items():
+            if not (found := re.fullmatch(_ADAPTER_KEY, key)):
+                raise ValueError(f"The adapter of {name!r} has the tensor {key!r}, which TiDAR does not know.")
+            self._adapter[found.groups()] = tensor * scale if found[2] == "B" else tensor
+
+    @torch.no_grad()
+    def put_into(self, drafter: Drafter, backbone: Backbone) -> None:
+        """Gives a new drafter its weights. Its other LoRAs stay at zero."""
+        drafter.mask_embeddings.weight[:] = backbone.embed(torch.tensor([self._token], device=backbone.device))
+        loras = dict(zip(drafter.updates.groups, drafter.updates(), strict=True))
+        for (layer, half), tensor in self._adapter.items():
+            (loras[layer,].down if half == "A" else loras[layer,].up).copy_(tensor)

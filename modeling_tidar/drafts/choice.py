@@ -1,0 +1,64 @@
+"""From the argument `drafter=` to `config.draft_model`, and from that to a draft model."""
+
+import contextlib
+import os
+from typing import Any
+
+from ..checkpoints.conversion import check_saved_config, source_of
+from ..configuration_tidar import TiDARConfig
+from ..drafter.parts import ModelParts
+from .base import DraftModel
+from .causal_lm import AUTO, SELF, CausalDraft
+from .dflash import DFlash, check_dflash
+from .dflash_format import is_published
+from .mtp import Mtp, find_mtp, may_have_mtp
+from .second_pass import SecondPass
+
+KEYWORDS = "auto", "bundled", "self", "mtp"
+SECOND_PASS = {"name": "self", "kind": "second_pass"}
+Source = dict[str, str]
+
+
+def _text_part(settings: dict[str, Any]) -> dict[str, Any]:
+    return settings.get("text_config") or settings
+
+
+def draft_model_in(drafter: str | os.PathLike[str], target: Any, **hub: Any) -> Source | None:
+    """Returns `config.draft_model` for a `drafter` other than "auto" and "mtp". None stands for trained masks.
+
+    `target` returns the model's config. A published drafter that does not fit it raises `ValueError`.
+    """
+    if drafter in ("self", "bundled"):
+        return dict(SELF) if drafter == "self" else None
+    settings = check_saved_config(drafter, **hub)
+    if not is_published(settings):
+        return None if settings.get("model_type") in (None, TiDARConfig.model_type) else source_of(drafter, hub)
+    source = (source_of(drafter, hub) or {}) | {"kind": "dflash"}
+    check_dflash(source, target().get_text_config().to_dict(), **hub)
+    return source
+
+
+def mtp_in(source: Source | None, settings: dict[str, Any], **hub: Any) -> Source:
+    """Returns `config.draft_model` for the head in the files of a model, or raises `ValueError` if there is none."""
+    if source is None:
+        raise ValueError('drafter="mtp" reads the head from the files of the model. Give its folder or Hub id.')
+    settings = _text_part(settings)
+    if not (may_have_mtp(settings) and find_mtp(source, settings["num_hidden_layers"], **hub)[1]):
+        raise ValueError(f"{source['name']!r} has no MTP head. A fine-tuned or quantized copy often lacks it.")
+    return source | {"kind": "mtp"}
+
+
+def automatic(source: Source | None, model: ModelParts, **hub: Any) -> tuple[DraftModel, Source]:
+    """Loads what "auto" means for a model from `source` that has no bundled drafter, and returns its source too."""
+    with contextlib.suppress(ValueError, FileNotFoundError):
+        head = mtp_in(source, model.backbone.config.to_dict(), **hub)
+        return load_draft_model(head, model, **hub), head
+    return load_draft_model(AUTO, model), dict(AUTO)
+
+
+def load_draft_model(source: Source, model: ModelParts, **hub: Any) -> DraftModel:
+    """Loads what `config.draft_model` names."""
+    if source == SECOND_PASS:
+        return SecondPass()
+    kind: Any = {"dflash": DFlash, "mtp": Mtp}.get(source.get("kind", ""), CausalDraft)
+    return kind.load(source, model, **hub)

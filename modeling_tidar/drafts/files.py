@@ -1,0 +1,60 @@
+"""Reads the tensors of a checkpoint in safetensors, and their shapes without downloading it."""
+
+import json
+import posixpath
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import parse_safetensors_file_metadata
+from huggingface_hub.errors import EntryNotFoundError
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+from ..checkpoints.downloads import find_file, naming_refusals
+
+
+class TensorFiles:
+    """Those of a folder or a Hub repository. `hub` goes to each download."""
+
+    def __init__(self, place: str, **hub: Any) -> None:
+        self._place, self._hub = place, hub
+        index = find_file(place, SAFE_WEIGHTS_INDEX_NAME, **hub)
+        self._index: dict[str, str] | None = json.loads(Path(index).read_bytes())["weight_map"] if index else None
+
+    def shapes(self, prefixes: tuple[str, ...] = ("",)) -> dict[str, tuple[int, ...]]:
+        """Returns the shape of each tensor whose name starts with one of `prefixes`."""
+        names = [name for name in self._index or () if name.startswith(prefixes)]
+        headers = map(self._header, self._files_of(names))
+        return {name: shape for header in headers for name, shape in header.items() if name.startswith(prefixes)}
+
+    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
+        names, tensors = set(names), {}
+        for file in map(self._open, self._files_of(names)):
+            tensors |= {name: file.get_tensor(name) for name in names.intersection(file.keys())}
+        return tensors
+
+    def _files_of(self, names: Iterable[str]) -> set[str]:
+        return {SAFE_WEIGHTS_NAME} if self._index is None else {self._index[name] for name in names}
+
+    def _open(self, file: str) -> Any:
+        if not (path := find_file(self._place, file, **self._hub)):
+            raise FileNotFoundError(f"{self._place!r} has no {file}. Other formats of weights are not read.")
+        try:
+            return safe_open(path, "pt")
+        except SafetensorError as error:
+            raise ValueError(f"{path} is cut short or damaged: {error}") from error
+
+    def _header(self, file: str) -> dict[str, tuple[int, ...]]:
+        hub, cached = self._hub, self._hub | {"local_files_only": True, "force_download": False}
+        if not (Path(self._place).is_dir() or hub.get("local_files_only") or find_file(self._place, file, **cached)):
+            path, asking = posixpath.join(hub.get("subfolder", ""), file), ("revision", "token")
+            try:
+                with naming_refusals(self._place):
+                    found = parse_safetensors_file_metadata(self._place, path, **{key: hub.get(key) for key in asking})
+                return {name: tuple(tensor.shape) for name, tensor in found.tensors.items()}
+            except EntryNotFoundError:
+                pass  # Opening it says so.
+        opened = self._open(file)
+        return {name: tuple(opened.get_slice(name).get_shape()) for name in list(opened.keys())}
