@@ -141,7 +141,7 @@ def set_experts(config: PreTrainedConfig, name: str) -> None:
 
 def forget_renaming(model: PreTrainedModel) -> None:
     """Has a model save its weights under their present names, and not under those that `key_mapping` replaced."""
-    model._weight_conversions = None
+    vars(model)["_weight_conversions"] = None
 
 
 def set_attention(config: PreTrainedConfig, name: str) -> None:
@@ -191,15 +191,6 @@ def with_allowed_tokens(processor: Any, wrap: Callable[[Any], _Wrapper]) -> tupl
     twin = copy.copy(processor)
     twin._prefix_allowed_tokens_fn = wrap(processor._prefix_allowed_tokens_fn)
     return twin, twin._prefix_allowed_tokens_fn
-
-
-def response_template_of(tokenizer: Any, model_type: str) -> dict[str, Any] | None:
-    """Returns how to parse a model's answers: the tokenizer's own way, or the one that `transformers serve` knows."""
-    if template := getattr(tokenizer, "response_template", None):
-        return template
-    from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS as known
-
-    return next((template for kinds, template in known.items() if model_type in kinds), None)
 
 
 def compile_on_any_device(config: CompileConfig) -> CompileConfig:

@@ -8,10 +8,12 @@ import pytest
 import torch
 from accelerate import cpu_offload
 from processes import run_python
-from tiny import convert, make_tokenizer, noise, stock_model
+from safetensors.torch import load_file, save_file
+from tiny import convert, noise, stock_model
 from torch import nn
 from transformers import (
     AttentionInterface,
+    AutoModelForCausalLM,
     CompileConfig,
     DynamicCache,
     GenerationConfig,
@@ -73,6 +75,25 @@ def test_the_attention_function_is_read_and_set():
     internals.set_attention(model.config, "counting")
     model(noise(1, 3))
     assert len(calls) == 2
+
+
+def test_the_function_for_experts_is_set(monkeypatch):
+    model, calls, linear = stock_model("mixtral"), [], nn.functional.linear
+    internals.set_experts(model.config, "eager")
+    monkeypatch.setattr(nn.functional, "linear", lambda x, w, *rest: calls.append(w.data_ptr()) or linear(x, w, *rest))
+    model(noise(1, 20))
+    assert {expert.data_ptr() for expert in model.model.layers[0].mlp.experts.down_proj} & set(calls)
+
+
+def test_a_renamed_weight_is_saved_under_its_new_name(tmp_path):
+    stock_model().save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors["head.weight"] = tensors.pop("lm_head.weight")
+    save_file(tensors, tmp_path / "model.safetensors")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, key_mapping={"^head": "lm_head"})
+    internals.forget_renaming(model)
+    model.save_pretrained(tmp_path / "again", save_original_format=True)
+    assert "lm_head.weight" in load_file(tmp_path / "again/model.safetensors")
 
 
 def test_a_marked_module_keeps_its_weights():
@@ -204,12 +225,6 @@ assert saved.any() and model.drafter.updates()[0].up.equal(saved)
 def test_peft_takes_an_older_adapter_through_our_wrapper_and_not_without_it(tmp_path):
     pytest.importorskip("peft")
     run_python("-c", PEFT_PATCH, Path(__file__).parent / "checkpoints/format_1", folder=tmp_path)
-
-
-def test_a_model_without_a_response_template_gets_the_one_that_transformers_knows():
-    tokenizer = make_tokenizer()
-    assert "tool_calls" in internals.response_template_of(tokenizer, "qwen3")["fields"]
-    assert internals.response_template_of(tokenizer, "gpt2") is None
 
 
 def test_a_shallow_copy_runs_a_forward_that_was_bound_to_the_original_on_its_own_children():

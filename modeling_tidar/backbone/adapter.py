@@ -81,7 +81,7 @@ class Backbone:
     @property
     def vocabulary(self) -> int:
         """The number of ids that the embeddings take. One that is wrapped, as by PEFT, does not always tell."""
-        return getattr(self.embeddings, "num_embeddings", sys.maxsize)
+        return getattr(self.embeddings, "num_embeddings", None) or self.stock.config.get_text_config().vocab_size
 
     @property
     def device(self) -> torch.device:

@@ -19,7 +19,7 @@ from transformers.utils import cached_file
 from ..backbone.adapter import Backbone
 from ..backbone.fingerprint import has_other_weights
 from ..configuration_tidar import SETTING_NAMES, TiDARConfig
-from ..drafter.weights import Drafter, MaskLoRAs, first_not_finite
+from ..drafter.weights import Drafter, MaskLoRAs, first_not_finite, renamed
 from .conversion import check_saved_config
 from .downloads import WHOLE_MODEL, find_file, naming_refusals, place_in
 from .publishing import DRAFTER_WEIGHTS
@@ -66,7 +66,7 @@ class SavedDrafter:
             return self.weights
         with torch.device("meta"):
             loras = MaskLoRAs(Backbone(AutoModelForCausalLM.from_config(self.config.text_config)), rank=1)
-        return loras.renamed(self.weights)
+        return renamed(self.weights, loras)
 
 
 def _misfit(source: str, backbone: PreTrainedConfig) -> str:

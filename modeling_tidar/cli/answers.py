@@ -4,12 +4,16 @@ import argparse
 import signal
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..checks import check_number
+from ..data.chats import Turn
+from ..data.rendering import Template
 from ..generation.options import option_values
 from ..serve.answer import Answer
+from ..serve.conversation import Conversations
+from ..serve.dialects import dialect_of
 from ..serve.service import Service
 from .models import (
     add_answer_arguments,
@@ -23,11 +27,13 @@ from .models import (
 )
 
 _COLOURS = {"model": "\033[0m", "mask": "\033[32m", "draft": "\033[33m", "lookup": "\033[36m"}
+_DIM = "\033[2m"
 
 
 def start_service(args: argparse.Namespace, chats: bool = False, **sizes: Any) -> Service:
     """Loads a model, and returns its `Service` with these `sizes`. One that `chats` needs a chat template."""
     tokenizer = load_tokenizer(args)
+    dialect_of(tokenizer, sizes.get("response_template"))  # It refuses a faulty one before the model is loaded.
     if chats and not tokenizer.chat_template:
         raise ValueError(f"{args.model} has no chat template. Use `tidar generate`.")
     model = load_model(args)
@@ -37,6 +43,8 @@ def start_service(args: argparse.Namespace, chats: bool = False, **sizes: Any) -
 
 
 def add_terminal_arguments(parser: argparse.ArgumentParser, max_new_tokens: int, raw: bool = False) -> None:
+    parser.add_argument("--system", metavar="TEXT", help="the system prompt")
+    parser.add_argument("--no-think", action="store_true", help="switch reasoning off, where the chat template can")
     parser.add_argument("--seed", type=int, help="makes sampling repeat")
     parser.add_argument(
         "--show-drafts", action="store_true", help="print the finished answer, coloured by where each token came from"
@@ -51,6 +59,14 @@ def check_terminal_arguments(args: argparse.Namespace) -> None:
         check_number("--seed", args.seed, 0, 2**63, whole=True)
 
 
+def prompter(service: Service, args: argparse.Namespace) -> Callable[[list[Turn]], list[int]]:
+    """Returns a function from the messages of a chat to its prompt, with `--system` and `--no-think`."""
+    conversations = Conversations(template := Template(service.rules.tokenizer), service.rules.dialect)
+    template = template.having(**conversations.variables_for("none" if args.no_think else None))
+    start: list[Turn] = [{"role": "system", "content": args.system}] if args.system else []
+    return lambda turns: template.prompt(*conversations.fitted([*start, *turns], None))
+
+
 def _coloured(pieces: Iterable[str], sources: list[str]) -> str:
     text = "".join(_COLOURS[source] + piece for piece, source in zip(pieces, sources, strict=False) if piece)
     return text and text + _COLOURS["model"]
@@ -63,6 +79,7 @@ def print_answer(service: Service, answer: Answer, show_drafts: bool) -> str:
     def show(reasoning: str, content: str) -> None:
         nonlocal is_reasoning
         is_reasoning = is_reasoning or bool(reasoning)
+        reasoning = f"{_DIM}{reasoning}{_COLOURS['model']}" if reasoning and sys.stderr.isatty() else reasoning
         print(reasoning, end="\n\n" * (is_reasoning and bool(content)), file=sys.stderr, flush=True)
         print(content, end="", flush=True)
         is_reasoning = is_reasoning and not content

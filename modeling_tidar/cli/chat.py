@@ -4,18 +4,19 @@ import argparse
 import contextlib
 import importlib
 import math
+import re
 import sys
 from collections.abc import Iterator
 
 from ..data.chats import Turn
-from ..data.rendering import Template
 from ..serve.answer import Answer
 from ..serve.sampling import Sampling
 from ..serve.service import Service
-from .answers import add_terminal_arguments, check_terminal_arguments, print_answer, start_service
+from .answers import add_terminal_arguments, check_terminal_arguments, print_answer, prompter, start_service
 from .models import Commands
 
-_HELP = "/clear forgets the conversation, and /exit or Ctrl-D ends it. Ctrl-C stops an answer. \\ continues a line."
+_HELP = """/clear forgets the conversation, and /exit or Ctrl-D ends it.
+Ctrl-C stops an answer, or clears the line. \\ continues a line."""
 
 
 def add_to(commands: Commands) -> None:
@@ -25,7 +26,6 @@ def add_to(commands: Commands) -> None:
         description=f"A conversation, whose cache is kept between turns. {_HELP}",
         epilog="example: tidar chat --show-drafts",
     )
-    parser.add_argument("--system", metavar="TEXT", help="the system prompt")
     add_terminal_arguments(parser, max_new_tokens=1024)
     parser.set_defaults(run=run)
 
@@ -40,6 +40,12 @@ def _messages() -> Iterator[str]:
     while True:
         try:
             lines.append(input(("... " if lines else ">>> ") * is_terminal))
+        except KeyboardInterrupt:
+            if not is_terminal:
+                raise
+            lines = []
+            print(file=sys.stderr)
+            continue
         except EOFError:
             if "".join(lines).strip() and not is_terminal:
                 yield "\n".join(lines)
@@ -65,11 +71,7 @@ def _answer(service: Service, prompt: list[int], max_tokens: int, args: argparse
 def run(args: argparse.Namespace) -> None:
     check_terminal_arguments(args)
     service = start_service(args, max_rows=1, cache_bytes=math.inf, cache_rows=1, chats=True)
-    template, limit = Template(service.rules.tokenizer), service.limits.positions.limit
-    start: list[Turn] = [{"role": "system", "content": args.system}] if args.system else []
-    if start and not template.shows_role([*start, {"role": "user", "content": "a"}], None, "system"):
-        raise ValueError("This model's chat template does not show a system prompt.")
-    turns = start
+    prompt_for, limit, turns = prompter(service, args), service.limits.positions.limit, list[Turn]()
     for message in _messages():
         if message.strip() in ("/exit", "/quit", "/bye"):
             break
@@ -77,10 +79,15 @@ def run(args: argparse.Namespace) -> None:
             print(_HELP, file=sys.stderr)
             continue
         if message.strip() == "/clear":
-            turns = start
+            turns = []
+            continue
+        if re.match(r"/\w+(\s|$)", message):
+            print(
+                f"There is no command {message.split()[0]}. To send it, put a space before it. {_HELP}", file=sys.stderr
+            )
             continue
         asked = [*turns, {"role": "user", "content": message.encode(errors="replace").decode()}]
-        if len(prompt := template.prompt(asked, None)) >= limit:
+        if len(prompt := prompt_for(asked)) >= limit:
             print(f"That makes {len(prompt):,} tokens, and the model takes {limit:,}. Type /clear.", file=sys.stderr)
             continue
         answer = _answer(service, prompt, min(args.max_new_tokens, limit - len(prompt)), args)

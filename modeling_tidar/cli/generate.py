@@ -3,11 +3,10 @@
 import argparse
 import sys
 
-from ..data.prompts import encode_prompt
 from ..serve.answer import Answer
 from ..serve.parsers import Parser
 from ..serve.sampling import Sampling
-from .answers import add_terminal_arguments, check_terminal_arguments, print_answer, start_service
+from .answers import add_terminal_arguments, check_terminal_arguments, print_answer, prompter, start_service
 from .models import Commands
 
 _TOP_K = 50  # What `model.generate` samples with, where the generation config has none.
@@ -33,7 +32,9 @@ def run(args: argparse.Namespace) -> None:
     text.encode()  # Bytes that are not UTF-8 get a clearer error here than from the tokenizer.
     service = start_service(args, max_rows=1, cache_bytes=0)
     rules, is_chat = service.rules, bool(service.rules.tokenizer.chat_template) and not args.raw
-    prompt = encode_prompt(rules.tokenizer, text) if is_chat else rules.encode(text)
+    if args.system and not is_chat:
+        raise ValueError("--system needs a chat template, and cannot go with --raw.")
+    prompt = prompter(service, args)([{"role": "user", "content": text}]) if is_chat else rules.encode(text)
     max_tokens = min(args.max_new_tokens, max(1, service.limits.positions.limit - len(prompt)))
     settings = {"top_k": _TOP_K} if service.model.generation_config.top_k is None else {}
     sampling = Sampling(max_tokens, args.temperature, settings, seed=args.seed)

@@ -4,13 +4,15 @@ import argparse
 import gc
 import importlib.util
 import ipaddress
+import json
 import os
 import re
 import signal
 import socket
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from ..checks import check_number
 from .answers import start_service
@@ -19,14 +21,14 @@ from .models import Commands, add_model_arguments, add_tune_argument, drafting_o
 if TYPE_CHECKING:
     from ..serve.server import Server
 
-_NEEDS = ("starlette", "uvicorn", "pydantic", "llguidance", "prometheus_client")
+_NEEDS = ("starlette", "uvicorn", "pydantic", "llguidance", "prometheus_client", "openai", "anthropic")
 
 
 def add_to(commands: Commands) -> None:
     parser = commands.add_parser(
         "serve",
-        help="run an OpenAI-compatible server",
-        description="Serves /v1/chat/completions, /v1/completions, /v1/models, /health and /metrics.",
+        help="run a server with the APIs of OpenAI and Anthropic",
+        description="Serves chat completions, completions, responses, messages and models under /v1, and /metrics.",
         epilog="example: tidar serve --port 8000",
     )
     add: Callable[..., object] = parser.add_argument
@@ -36,7 +38,8 @@ def add_to(commands: Commands) -> None:
     add("--api-key", **several, metavar="KEY", help="clients must send one; default: those in TIDAR_API_KEY, or none")
     add("--allow-origin", **several, metavar="ORIGIN", help="web pages that may call, such as http://localhost:3000")
     add("--allow-host", **several, metavar="NAME", help="the host names that a proxy passes on to a loopback server")
-    add("--name", help="what requests call the model; default: --model")
+    add("--name", help="what responses call the model; default: --model")
+    add("--response-template", metavar="FILE", help="JSON that tells how the model writes its reasoning and its calls")
     add("--max-length", type=int, metavar="N", help="tokens of a prompt and its answer; default: the model's limit")
     add("--max-rows", type=int, default=32, metavar="N", help="answers that are written at once; default: %(default)s")
     add("--max-queue", type=int, default=256, metavar="N", help="answers that may wait; default: %(default)s")
@@ -80,6 +83,16 @@ def _bound(host: str, port: int) -> socket.socket:
     return listener
 
 
+def _template_in(path: str) -> dict[str, Any]:
+    try:
+        template = json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise ValueError(f"--response-template: {path} is not JSON: {error}") from None
+    if not isinstance(template, dict) or "fields" not in template:
+        raise ValueError(f"--response-template: {path} must hold an object with `fields`.")
+    return template
+
+
 def make_server(args: argparse.Namespace, address: str) -> tuple["Server", str]:
     """Loads the model. Returns its server, which is to listen on the IP `address`, and a description."""
     from ..serve.access import Access
@@ -87,7 +100,10 @@ def make_server(args: argparse.Namespace, address: str) -> tuple["Server", str]:
     from ..serve.intake import Intake
     from ..serve.server import Server
 
-    service = start_service(args, max_rows=args.max_rows, cache_bytes=args.cache_mb * 1024**2)
+    sizes = {"max_rows": args.max_rows, "cache_bytes": args.cache_mb * 1024**2}
+    service = start_service(
+        args, **sizes, response_template=args.response_template and _template_in(args.response_template)
+    )
     config, limit = service.model.generation_config, service.limits.positions.limit
     if (args.max_length or limit) > limit:
         raise ValueError(f"--max-length is {args.max_length}, and the model has {limit} positions.")

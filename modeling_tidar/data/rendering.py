@@ -1,10 +1,11 @@
 """Renders a chat with a tokenizer's template, and finds out what the template leaves out."""
 
 import contextlib
-import functools
+import copy
+import inspect
 import itertools
 import json
-from typing import Any
+from typing import Any, Self
 
 import jinja2
 from transformers import PreTrainedTokenizerBase
@@ -31,27 +32,57 @@ def _renamed(call: dict[str, Any]) -> dict[str, Any]:
     return call | {"function": call["function"] | {"name": MARK}}
 
 
+def is_continued(turns: Messages) -> bool:
+    """Whether a chat ends with the start of its answer."""
+    return (
+        bool(turns)
+        and turns[-1]["role"] == "assistant"
+        and bool(turns[-1]["content"])
+        and "tool_calls" not in turns[-1]
+    )
+
+
 class Template:
     """A tokenizer's chat template, with the `variables` that it is given besides the chat."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, **variables: Any) -> None:
         self.tokenizer, self.variables, self.encoder = tokenizer, variables, ChatEncoder(tokenizer)
 
+    def having(self, /, **variables: Any) -> Self:
+        """Returns a copy with more variables. Refuses a name that would change how the template is run."""
+        taken = {*inspect.signature(self.tokenizer.apply_chat_template).parameters, "messages", "self"} - {"documents"}
+        taken |= {*inspect.signature(render_jinja_template).parameters, *self.tokenizer.special_tokens_map} - {
+            "documents"
+        }
+        for name in sorted(taken & variables.keys()):
+            raise ValueError(f"{name!r} is no variable that a chat template may be given.")
+        twin = copy.copy(self)
+        twin.variables = self.variables | variables
+        return twin
+
     def render(self, turns: list[Turn], tools: list[Any] | None, opens: bool = False) -> str:
         """Returns the text of a chat, escaped for `encoder.encode`. If it `opens`, it ends with an answer's start."""
-        return self.encoder.render(functools.partial(self.render_unescaped, opens=opens), turns, tools)
+
+        def text_of(messages: Messages, given: Any) -> str:
+            twin = copy.copy(self)
+            twin.variables = given[1]
+            return twin.render_unescaped(messages, given[0], opens)
+
+        return self.encoder.render(text_of, turns, [tools, self.variables])
 
     def render_unescaped(self, turns: Messages, tools: list[Any] | None, opens: bool) -> str:
         """Returns the text of a chat as the template writes it. It is for measuring, and is not safe to tokenize."""
         tokenizer = self.tokenizer
         options: dict[str, Any] = self.variables | {"add_generation_prompt": opens}
+        if opens and is_continued(turns):
+            options |= {"add_generation_prompt": False, "continue_final_message": True}
         try:
             # `apply_chat_template` drops a content of None, and R1's template shows a call only beside one.
             if any(turn["content"] is None for turn in turns):
                 options |= {"chat_template": tokenizer.get_chat_template(None, tools), **tokenizer.special_tokens_map}
                 return render_jinja_template([list(turns)], tools, **options)[0][0]
             return str(tokenizer.apply_chat_template(list(turns), tools, tokenize=False, **options))
-        except (jinja2.TemplateError, TypeError) as error:
+        except (jinja2.TemplateError, TypeError, LookupError, AttributeError) as error:
             raise ValueError(f"the chat template refuses it: {error}") from error
 
     def prompt(self, turns: list[Turn], tools: list[Any] | None) -> list[int]:

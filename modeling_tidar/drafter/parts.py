@@ -1,7 +1,6 @@
 """A TiDAR model, as the code below its class sees it."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,14 +23,3 @@ class ModelParts:
     drafter: Drafter
     tune_view: Callable[[nn.Module, Any], None] | None = None
     taps: tuple[int, ...] = ()
-
-    @contextlib.contextmanager
-    def in_eval_mode(self) -> Iterator[None]:
-        """Switches dropout off for a while. Afterwards each module has the mode that it had."""
-        training = [module for module in self.whole.modules() if module.training]
-        self.whole.eval()
-        try:
-            yield
-        finally:
-            for module in training:
-                module.training = True

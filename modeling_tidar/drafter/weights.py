@@ -105,10 +105,11 @@ class MaskLoRAs(nn.Module):
         by_position = {f"{index // 2}.{name.rpartition('-')[2]}": name for index, name in enumerate(names)}
         return {prefix + old: prefix + by_position[old] for prefix, old in parts if old in by_position}
 
-    def renamed(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Returns a drafter's saved weights under their present names."""
-        renames = self.renames(weights)
-        return {renames.get(name, name): weight for name, weight in weights.items()}
+
+def renamed(weights: dict[str, Tensor], updates: MaskLoRAs) -> dict[str, Tensor]:
+    """Returns a drafter's saved weights under their present names."""
+    renames = updates.renames(weights)
+    return {renames.get(name, name): weight for name, weight in weights.items()}
 
 
 class PreviousTokenHead(nn.Module):

@@ -8,7 +8,8 @@ draft model are estimates.
 
 # For each length of n-gram, longest first: how often the token that last followed it comes again, when that token has
 # followed it once, and when it has followed it twice running.
-LOOKUP_RELIABILITY = {8: (0.8, 0.92), 5: (0.62, 0.85), 3: (0.48, 0.75), 2: (0.33, 0.62), 1: (0.15, 0.42)}
+LOOKUP_RELIABILITY = {24: (0.95, 0.98), 8: (0.8, 0.92), 5: (0.62, 0.85)}
+LOOKUP_RELIABILITY |= {3: (0.48, 0.75), 2: (0.33, 0.62), 1: (0.15, 0.42)}
 # Recycling remembers this many of the likeliest tokens after a token, for this many of its last appearances.
 RECYCLED_TOKENS, RECYCLED_APPEARANCES = 8, 4
 # How often such a prediction comes true in another place: after the same two tokens, and after the same one.

@@ -14,7 +14,7 @@ class Lookup(Source):
 
     def __init__(self, text: list[int]) -> None:
         self._ending: tuple[int, ...] = ()
-        self._sequels: dict[tuple[int, ...], tuple[int, bool]] = {}
+        self.sequels: dict[tuple[int, ...], tuple[int, bool]] = {}
         # How the text would end after each guess of the last level.
         self._endings: dict[Guess | None, tuple[int, ...]] = {}
         self._extend(text)
@@ -33,12 +33,12 @@ class Lookup(Source):
             for length in LOOKUP_RELIABILITY:
                 if length <= len(self._ending):
                     gram = self._ending[-length:]
-                    self._sequels[gram] = token, self._sequels.get(gram, (None,))[0] == token
+                    self.sequels[gram] = token, self.sequels.get(gram, (None,))[0] == token
             self._ending = (*self._ending, token)[-_LONGEST:]
 
     def _sequel(self, ending: tuple[int, ...]) -> dict[int, float]:
         """Returns the sequel of the longest known n-gram at the end of `ending`, with its reliability."""
         for length, reliability in LOOKUP_RELIABILITY.items():
-            if length <= len(ending) and (found := self._sequels.get(ending[-length:])):
+            if length <= len(ending) and (found := self.sequels.get(ending[-length:])):
                 return {found[0]: reliability[found[1]]}
         return {}

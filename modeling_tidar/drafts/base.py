@@ -20,6 +20,7 @@ from ..drafting.block import Noise
 from ..drafting.constants import DRAFT_SHARE
 from ..drafting.costs import Costs
 from ..drafting.plan import Likely
+from ..runners.eval_mode import in_eval_mode
 from ..runners.interface import Runner
 from ..runners.measure import measure_costs
 from ..runners.native.preparation import NativeRunners
@@ -84,7 +85,7 @@ class DraftModel(ABC):
         runner, device = (new := functools.partial(self._runner, own, *choices))(), own.backbone.device
         key = runner.name, choices, device, torch.get_num_threads()
         if key not in self._costs:
-            with own.in_eval_mode():
+            with in_eval_mode(own.whole):
                 self._costs[key] = measure_costs(new, device, 4, 2.0)
         return runner, self._costs[key]
 
@@ -104,10 +105,11 @@ def without_masks(stock: PreTrainedModel) -> ModelParts:
 
 def with_output_layer(stock: Any, weight: nn.Parameter) -> Any:
     """Gives a model that reads only embeddings its output layer. That also stands in for its table of those."""
-    stock.lm_head = nn.Linear(*reversed(weight.shape), bias=False, device="meta")
-    stock.model.embed_tokens = nn.Embedding(*weight.shape, device="meta")
+    tokens, width = weight.shape
+    stock.lm_head = nn.Linear(width, tokens, bias=False, device="meta")
+    stock.model.embed_tokens = nn.Embedding(tokens, width, device="meta")
     stock.lm_head.weight = stock.model.embed_tokens.weight = weight
-    stock.config.vocab_size = len(weight)
+    stock.config.vocab_size = tokens
     return stock.eval()
 
 

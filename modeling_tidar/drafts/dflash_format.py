@@ -106,6 +106,7 @@ class DFlashFormat:
 
 def _check_variant(settings: dict[str, Any]) -> None:
     nested = settings.get("dflash_config") or {}
+    choices: dict[str, tuple[Any, tuple[str, ...]]]
     if "speculators_model_type" in settings:
         choices = {"speculators_model_type": (settings["speculators_model_type"], ("dflash", "dspark"))}
         layers = settings.get("transformer_layer_config") or {}

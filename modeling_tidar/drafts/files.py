@@ -30,7 +30,7 @@ class TensorFiles:
         return {name: shape for header in headers for name, shape in header.items() if name.startswith(prefixes)}
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
-        names, tensors = set(names), {}
+        names, tensors = set(names), dict[str, Tensor]()
         for file in map(self._open, self._files_of(names)):
             tensors |= {name: file.get_tensor(name) for name in names.intersection(file.keys())}
         return tensors
@@ -47,7 +47,8 @@ class TensorFiles:
             raise ValueError(f"{path} is cut short or damaged: {error}") from error
 
     def _header(self, file: str) -> dict[str, tuple[int, ...]]:
-        hub, cached = self._hub, self._hub | {"local_files_only": True, "force_download": False}
+        hub = self._hub
+        cached: dict[str, Any] = hub | {"local_files_only": True, "force_download": False}
         if not (Path(self._place).is_dir() or hub.get("local_files_only") or find_file(self._place, file, **cached)):
             path, asking = posixpath.join(hub.get("subfolder", ""), file), ("revision", "token")
             try:

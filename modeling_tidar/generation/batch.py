@@ -33,6 +33,7 @@ from ..engine.sampler import Sampler
 from ..engine.shared_starts import SharedStarts
 from ..engine.stats import DraftStats
 from ..internals import processors_for
+from ..runners.eval_mode import in_eval_mode
 from .attachments import attachment_of
 from .mixin import RESCALED, TiDARGenerationMixin
 from .requests import random_streams
@@ -187,7 +188,7 @@ class BatchGenerationMixin(TiDARGenerationMixin):
             return super().generate_batch(prompts, config, *arguments, **kwargs)  # type: ignore[misc]
         max_rows = batching.max_requests_per_batch or _MAX_ROWS
         max_prefill = min(filter(None, [batching.max_batch_tokens or MAX_PREFILL, config.prefill_chunk_size]))
-        with model.in_eval_mode():  # Transformers' own call switches dropout off too.
+        with in_eval_mode(model.whole):  # Transformers' own call switches dropout off too.
             runner = self._runners.new(model, runner_name, options.beta)
             starts = SharedStarts(runner) if batching.allow_block_sharing else None
             engine = Engine(runner, self._costs(runner, options), max_rows, max_prefill, prefix_cache=starts)

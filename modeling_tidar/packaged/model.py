@@ -36,6 +36,7 @@ from ..checkpoints.saving import SOURCE_FILE
 from ..checks import check_choice
 from ..configuration_tidar import SETTING_NAMES, SIZE_NAMES, TiDARConfig
 from ..drafter.parts import ModelParts
+from ..drafter.weights import renamed
 from ..drafts.causal_lm import CausalDraft
 from ..drafts.choice import KEYWORDS, SECOND_PASS, automatic, draft_model_in, load_draft_model, mtp_in
 from ..generation.batch import BatchGenerationMixin
@@ -190,7 +191,7 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
             model.generation_config.use_cache = True  # Fine-tuning often leaves it off, and drafting needs it.
         model._move_added(stock.device)
         if saved is not None:
-            model.drafter.load_state_dict(model.drafter.updates.renamed(saved.weights))
+            model.drafter.load_state_dict(renamed(saved.weights, model.drafter.updates))
         elif own_masks is not None:
             own_masks.put_into(model.drafter, Backbone(stock))
         else:

@@ -14,6 +14,7 @@ from ..drafting.costs import Costs
 from ..drafts.base import DraftModel
 from ..drafts.causal_lm import CausalDraft
 from ..generation.runners import Runners
+from ..runners.eval_mode import in_eval_mode
 from ..runners.interface import Runner
 from ..runners.native.copy_cache import CopyCache
 from ..runners.native.families import FAMILIES
@@ -69,7 +70,7 @@ class TunedRunners(Runners):
         """Prepares the native runner or else the compiled one, and warns if there is neither."""
         check_choice("weights", weights, (*WEIGHTS, None))
         native, has_native = NativeRunners(self._native.cache), True
-        with model.in_eval_mode():
+        with in_eval_mode(model.whole):
             try:
                 native.new(model, weights)
             except NotImplementedError as reason:
@@ -158,7 +159,7 @@ class TunedRunners(Runners):
         from ..runners.compiled.preparation import CompiledRunners  # It registers operators, which few programs need.
 
         try:
-            with model.in_eval_mode():
+            with in_eval_mode(model.whole):
                 self.compiled = CompiledRunners(model)
         except (OSError, RuntimeError) as error:
             self._why_not_compiled = str(error).strip().splitlines()[0]

@@ -12,6 +12,7 @@ from ..drafter.parts import ModelParts
 from ..drafting.plan import Plan
 from ..drafting.tree import Guess, Tree
 from .chain import plain_runner
+from .eval_mode import in_eval_mode
 
 _FAR = 40  # At this distance ALiBi all but hides a key from some heads.
 
@@ -100,7 +101,7 @@ def check_backbone(model: ModelParts) -> None:
         raise ValueError(f"{refusal}{obstacle}.")
     tokens = [(7 * index + 3) % backbone.config.vocab_size for index in range(16)]
     try:
-        with model.in_eval_mode(), short_sliding_window(backbone.config):
+        with in_eval_mode(model.whole), short_sliding_window(backbone.config):
             is_wrong = any(test(model, tokens) for test in (_steps_differ, _depends_on_slots, _looks_ahead))
     except Exception as error:
         raise ValueError(f"{refusal}it fails when given our attention mask and cache ({error!r}).") from error

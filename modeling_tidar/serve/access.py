@@ -43,7 +43,8 @@ class Access:
         if not self.keys:
             return None
         scheme, _, given = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not any(secrets.compare_digest(given.encode(), k.encode()) for k in self.keys):
+        given = given if scheme.lower() == "bearer" else headers.get("x-api-key", "")  # Anthropic's clients send that.
+        if not any(secrets.compare_digest(given.encode(), k.encode()) for k in self.keys):
             raise ApiError("The API key is missing or wrong.", status=401, code="invalid_api_key")
         return given
 

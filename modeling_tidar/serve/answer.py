@@ -9,16 +9,18 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
+from transformers.utils.chat_parsing import ResponseParser
 
 from ..data.batches import stops_of
-from ..internals import response_template_of
 from ..packaged.model import TiDARForCausalLM
+from .dialects import ANCHOR, Dialect, dialect_of
 from .parsers import Parser, Part, TemplateParser
 from .privacy import Privacy
 from .sampling import Sampling
 from .text import Detokenizer, TextFilter
 
 _MIN_LOGPROB = -9999.0  # JSON has no infinity, and this is what OpenAI sends in its place.
+_OPENING_TOKENS = 8  # What a chat template writes of an answer's reasoning lies within this many.
 
 
 class TextRules:
@@ -28,17 +30,22 @@ class TextRules:
         end_tokens: Those of the generation config, and the tokenizer's.
         stops: The stop strings of the generation config.
         special: The text of each special token. An answer does not show it.
-        response_template: How the model marks its reasoning and its tool calls, if that is known.
+        dialect: How the model marks its reasoning and its tool calls. A `response_template` may be given for that.
     """
 
-    def __init__(self, model: TiDARForCausalLM, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(
+        self,
+        model: TiDARForCausalLM,
+        tokenizer: PreTrainedTokenizerBase,
+        response_template: dict[str, Any] | None = None,
+    ) -> None:
         self.tokenizer = tokenizer
         self.end_tokens = stops_of(model) | ({tokenizer.eos_token_id} - {None})
         stops = model.generation_config.stop_strings or []
         self.stops = list(filter(None, [stops] if isinstance(stops, str) else stops))
         self.special = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.special |= zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=True)
-        self.response_template = response_template_of(tokenizer, model.backbone.config.model_type)
+        self.dialect = dialect_of(tokenizer, response_template)
 
     def encode(self, text: str) -> list[int]:
         """Returns the tokens of a prompt that is not a chat. One that spells the start token gets no second one."""
@@ -47,13 +54,33 @@ class TextRules:
         is_doubled = tokens[:2] == start * 2 and self.tokenizer("a")["input_ids"][:1] == start
         return tokens[1:] if is_doubled else tokens
 
-    def chat_parser(self, prompt: list[int], tools: list[Any] | None = None) -> Parser:
-        """Returns the parser for the answer to a chat. Where no tool is offered, what looks like a call is text."""
-        if (template := self.response_template) is None:
-            return Parser()
+    def opening(self, prompt: list[int]) -> str:
+        """Returns the mark with which a chat's prompt has opened the answer's reasoning or closed it, if either."""
+        ending = str(self.tokenizer.decode(prompt[-_OPENING_TOKENS:], clean_up_tokenization_spaces=False)).rstrip()
+        return next((mark for mark in self.dialect.reasoning or () if ending.endswith(mark.rstrip())), "")
+
+    def chat_parser(
+        self,
+        prompt: list[int],
+        tools: list[Any] | None = None,
+        begun: str = "",
+        dialect: Dialect | None = None,
+        is_json: bool = False,
+    ) -> Parser:
+        """Returns the parser for the answer to a chat, whose prompt may end with text that the answer has `begun` with.
+
+        Where no tool is offered, what looks like a call is text.
+        """
+        template = (dialect := dialect or self.dialect).template
         fields = {name: rule for name, rule in template["fields"].items() if tools or name != "tool_calls"}
-        parser = self.tokenizer.get_response_parser(template | {"fields": fields}, prefix=prompt, tools=tools)
-        return TemplateParser(parser)
+        if fields == {"content": {}}:
+            return Parser()
+        if template.get("start_anchor") == ANCHOR:
+            is_open = dialect.reasoning and not begun and self.opening(prompt) == dialect.reasoning[0]
+            prefix = ANCHOR + (self.opening(prompt) if is_open else begun and dialect.before_content + begun)
+        else:
+            prefix = str(self.tokenizer.decode(prompt, clean_up_tokenization_spaces=False))
+        return TemplateParser(ResponseParser(template | {"fields": fields}, prefix, tools=tools), not begun, is_json)
 
 
 class Logprob(NamedTuple):
@@ -100,6 +127,7 @@ class Answer:
         cached: How many tokens of the prompt needed no prefill.
         steps: The forwards that gave it tokens. Each further token is an accepted guess.
         guesses: How many guesses those forwards have checked.
+        group: It is the same for the answers of one request.
     """
 
     rules: TextRules
@@ -117,7 +145,7 @@ class Answer:
         self.tokens: list[int] = []
         self.pieces: list[tuple[str, str]] = []
         self.sources: list[str] = []
-        self.cached = self.steps = self.guesses = self._calls = 0
+        self.cached = self.steps = self.guesses = self.group = self._calls = 0
         self.began, self.seconds_to_first_token = time.monotonic(), 0.0
         self.delta, self.is_cancelled = Delta(), False
         self.stops = [*self.stops, *self.rules.stops]
@@ -129,6 +157,11 @@ class Answer:
     @property
     def accepted(self) -> int:
         return len(self.tokens) - self.steps
+
+    @property
+    def stop(self) -> str:
+        """The stop string that has ended it, if one has."""
+        return self._content.stop
 
     def add(self, tokens: list[int], logits: list[Tensor] | None = None, guesses: int = 0) -> None:
         """Takes the tokens of one step, which has checked `guesses`, up to the one that ends the answer."""
@@ -152,7 +185,8 @@ class Answer:
         self.tokens.append(token)
         special = self.rules.special.get(token)
         # The parser may take a special token for a marker, and so keep it from the search for stop strings.
-        if token in self.rules.end_tokens or (special in self.stops and self.parser.is_in_content):
+        is_end = token in self.rules.end_tokens and not self.sampling.ignores_end
+        if is_end or (special in self.stops and self.parser.is_in_content):
             return self._finish("stop")
         if logits is not None:
             values = logits.log_softmax(0).nan_to_num(_MIN_LOGPROB).clamp(min=_MIN_LOGPROB)
@@ -172,7 +206,7 @@ class Answer:
 
     @property
     def _is_stopped(self) -> bool:
-        return self._content.is_stopped or self._calls == self.max_calls
+        return bool(self._content.stop) or self._calls == self.max_calls
 
     def _write(self, parts: Iterable[Part]) -> None:
         for part in parts:
@@ -202,8 +236,8 @@ class Answer:
 
     def _finish(self, reason: Literal["stop", "length"]) -> None:
         self._write(self.parser.feed(self._detokenizer.pending_text()))
-        self._write(self.parser.end(is_whole=self.tokens[-1] in self.rules.end_tokens))
+        self._write(self.parser.end(is_cut=reason == "length"))
         self.delta.content += self._content.add("", is_last=True)
         self._release_logprobs()
-        reason = "stop" if self._content.is_stopped else reason
+        reason = "stop" if self._content.stop else reason
         self.delta.finish = "tool_calls" if reason == "stop" and self._calls else reason

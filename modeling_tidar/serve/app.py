@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from functools import partial
+from typing import Any
 
 import prometheus_client
 from starlette.applications import Starlette
@@ -19,15 +20,21 @@ from starlette.types import Receive, Scope, Send
 
 from .access import Access
 from .answer import Answer, Delta
+from .blocks import BlockReply
 from .errors import ApiError
 from .fields import Body, ChatBody, CompletionBody
 from .intake import Intake
+from .messages import Messages, error_response
 from .metrics import Metrics
 from .replies import Reply
+from .responses import Responses
 from .service import Service
 
 logger = logging.getLogger(__name__)
 MAX_BODY_BYTES, MAX_UPLOAD_SECONDS = 2 * 1024**2, 30
+KEEP_ALIVE_SECONDS = 5.0
+# From a body and its API key, to what writes the response and its answers, or else to the response itself.
+_Prepare = Callable[[bytes, str | None], tuple[Reply | BlockReply, list[Answer]] | Response]
 _Inbox = asyncio.Queue[tuple[Answer, Delta]]
 
 
@@ -40,13 +47,19 @@ class App:
         self._inboxes: dict[Answer, _Inbox] = {}  # For each answer that has not ended, that of its request.
         self._metrics = Metrics(service, lambda: len(self._inboxes))
         self._card = {"id": intake.name, "created": int(time.time()), "object": "model", "owned_by": "tidar"}
+        ways: dict[str, _Prepare] = {
+            "chat/completions": partial(self._prepare, ChatBody, intake.chat),
+            "completions": partial(self._prepare, CompletionBody, intake.completion),
+            "responses": partial(self._translate, Responses),
+            "messages": partial(self._translate, Messages),
+        }
         routes = [
-            Route("/v1/chat/completions", partial(self._respond, ChatBody, intake.chat), methods=["POST"]),
-            Route("/v1/completions", partial(self._respond, CompletionBody, intake.completion), methods=["POST"]),
+            *(Route(f"/v1/{path}", partial(self._respond, way), methods=["POST"]) for path, way in ways.items()),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._models),
             Route("/metrics", self._report),
             Route("/health", self._health),
+            Route("/", self._health),
         ]
         app = Starlette(routes=routes, exception_handlers=dict.fromkeys((ApiError, HTTPException, Exception), _refuse))
         self._app = CORSMiddleware(app, access.origins, allow_methods=["GET", "POST"], allow_headers=["*"])
@@ -63,31 +76,44 @@ class App:
 
     async def _models(self, request: Request) -> Response:
         self._access.check_key(request.headers)
-        self._intake.check_name(name := request.path_params.get("name"))
-        return JSONResponse(self._card if name else {"object": "list", "data": [self._card]})
+        return JSONResponse(self._card if request.path_params.get("name") else {"object": "list", "data": [self._card]})
 
     async def _report(self, request: Request) -> Response:
         self._access.check_key(request.headers)
         text = prometheus_client.generate_latest(self._metrics.registry)
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
-    async def _respond(self, kind: type[Body], answers_for: Callable[..., list[Answer]], request: Request) -> Response:
+    async def _respond(self, prepare: _Prepare, request: Request) -> Response:
         """Returns a stream of the answers' deltas, or waits for the only delta of each."""
         key, raw = self._access.check_key(request.headers), await _receive_body(request)
         self._check_room(1)
         self._arriving += 1  # It holds a place in the queue while it is prepared.
         try:
-            body, answers = await run_in_threadpool(lambda: (parsed := kind.parse(raw), answers_for(parsed, key)))
+            if isinstance(prepared := await run_in_threadpool(prepare, raw, key), Response):
+                return prepared
         finally:
             self._arriving -= 1
+        reply, answers = prepared
         self._check_room(len(answers))
         self._inboxes |= dict.fromkeys(answers, inbox := _Inbox())
         self._service.submit(answers)
         request.state.watcher = asyncio.create_task(self._cancel_on_disconnect(request, answers))
-        reply, deltas = Reply(body, answers, self._intake.name, self._intake.grammars.bytes_of), _deltas(inbox, answers)
-        if body.stream:
+        deltas = _deltas(inbox, answers)
+        if answers[0].streams:
             return StreamingResponse(reply.events(deltas), 200, {"Cache-Control": "no-cache"}, "text/event-stream")
-        return await run_in_threadpool(reply.whole, {answer: delta async for answer, delta in deltas})
+        return await run_in_threadpool(reply.whole, dict([item async for item in deltas if item]))
+
+    def _prepare(self, kind: type[Body], answers_for: Callable[..., list[Answer]], raw: bytes, key: str | None) -> Any:
+        answers = answers_for(body := kind.parse(raw), key)
+        return Reply(body, answers, self._intake.name, self._intake.grammars.bytes_of), answers
+
+    def _translate(self, kind: type[BlockReply], raw: bytes, key: str | None) -> Any:
+        reply = kind(raw, self._intake.name)
+        try:
+            answers = self._intake.chat(reply.body, key)
+        except ApiError as error:
+            return reply.refusal(error)
+        return reply.answering(answers), answers
 
     def _check_room(self, count: int) -> None:
         if count > self._capacity:
@@ -129,11 +155,16 @@ async def _receive_body(request: Request) -> bytes:
     return bytes(body)
 
 
-async def _deltas(inbox: _Inbox, answers: list[Answer]) -> AsyncIterator[tuple[Answer, Delta]]:
-    """Yields the deltas until all answers have ended. Raises `ApiError` if one fails."""
+async def _deltas(inbox: _Inbox, answers: list[Answer]) -> AsyncIterator[tuple[Answer, Delta] | None]:
+    """Yields the deltas until all answers have ended, and None after each silence. Raises `ApiError` if one fails."""
     unfinished = len(answers)
     while unfinished:
-        answer, delta = await inbox.get()
+        try:
+            async with asyncio.timeout(KEEP_ALIVE_SECONDS):
+                answer, delta = await inbox.get()
+        except TimeoutError:
+            yield None
+            continue
         if isinstance(error := delta.error, ApiError):
             raise error
         if error is not None:
@@ -143,9 +174,9 @@ async def _deltas(inbox: _Inbox, answers: list[Answer]) -> AsyncIterator[tuple[A
         yield answer, delta
 
 
-async def _refuse(_: Request, error: Exception) -> Response:
+async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return JSONResponse(ApiError(error.detail).body(), error.status_code, error.headers)
     if not isinstance(error, ApiError):
         error = ApiError("The server has failed. Its log has the cause.", status=500)
-    return error.response()
+    return error_response(error) if request.url.path == "/v1/messages" else error.response()

@@ -1,6 +1,8 @@
-"""A request in OpenAI's dialect. A field that is not named here is refused, and null is the same as leaving it out."""
+"""A request in OpenAI's dialect. A field that is not named here is ignored, and null is the same as leaving it out."""
 
 import json
+import logging
+from collections.abc import Collection
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
@@ -10,6 +12,9 @@ from pydantic import Field
 from .errors import ApiError
 from .limits import check_json, too_deep
 
+logger = logging.getLogger(__name__)
+_logged: set[str] = set()
+_MOST_LOGGED = 256
 MAX_CHOICES = 32
 _Schema = dict[str, Any]
 _Count = Annotated[int, Field(ge=1)]
@@ -24,11 +29,26 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+def note_ignored(names: Collection[str]) -> None:
+    """Logs the name of each unknown field, the first time that it comes."""
+    for name in names:
+        if name[:100] not in _logged and len(_logged) < _MOST_LOGGED:
+            _logged.add(name[:100])
+            logger.warning("Ignoring the unknown field %r.", name[:100])
+
+
+def _unlimited(value: Any) -> Any:
+    return None if type(value) is int and value == -1 else value
+
+
+_Limit = Annotated[_Count | None, pydantic.BeforeValidator(_unlimited)]
+
+
 class _Object(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
-    # Fields that cannot change the answer.
+    # Fields that are known to change nothing, and so are not logged.
     ignored: ClassVar[tuple[str, ...]] = ()
-    # Fields that we cannot honour, with the values that ask for nothing.
+    # Fields that would change the answer and that we cannot honour, with the values that ask for nothing.
     refused: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     @pydantic.model_validator(mode="before")
@@ -36,13 +56,10 @@ class _Object(pydantic.BaseModel):
     def _without_idle_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        active = [
-            (name, value)
-            for name, value in given.items()
-            if value is not None and name not in cls.ignored and value not in cls.refused.get(name, ())
-        ]
-        known = cls.model_fields  # Each unknown field costs an error, and one is enough.
-        return dict(sorted(active, key=lambda item: item[0] not in known)[: len(known) + 1])
+        known = {field.alias or name for name, field in cls.model_fields.items()} | cls.refused.keys()
+        note_ignored(given.keys() - known - {*cls.ignored})
+        active = ((name, given.get(name)) for name in sorted(known))
+        return {name: value for name, value in active if value is not None and value not in cls.refused.get(name, ())}
 
 
 def _joined(content: Any) -> Any:
@@ -74,7 +91,7 @@ class _ToolCall(_Object):
 
 class Message(_Object):
     # Clients send an answer back as they got it.
-    ignored = ("annotations", "parsed")
+    ignored = ("annotations", "parsed", "reasoning")
     refused = {"audio": (), "function_call": ()}
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: _Content | None = None
@@ -132,14 +149,25 @@ class _StreamOptions(_Object):
 class Body(_Object):
     """What both endpoints take. `top_k`, `min_p` and `repetition_penalty` are Transformers' settings."""
 
+    refused = {
+        # Those of llama.cpp and vLLM.
+        **dict.fromkeys(("grammar", "json_schema", "regex", "ebnf", "structured_outputs", "structural_tag"), ("",)),
+        **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "chat_template"), ("",)),
+        **dict.fromkeys(("stop_token_ids", "allowed_token_ids", "bad_words", "logits_processors", "lora"), ([],)),
+        **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "min_tokens"), (0,)),
+        **dict.fromkeys(("typical_p", "tfs_z", "length_penalty"), (1,)),
+        **{"use_beam_search": (False,), "truncate_prompt_tokens": (), "top_n_sigma": (0, -1), "n_predict": (-1,)},
+    }
     model: str | None = None
-    max_tokens: _Count | None = None
+    max_tokens: _Limit = None
+    ignore_eos: bool = False
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: _Share | None = None
-    top_k: Annotated[int, Field(ge=0)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
     min_p: _Share | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    repeat_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None  # llama.cpp's name for it.
     frequency_penalty: _Penalty = 0.0
     presence_penalty: _Penalty = 0.0
     logit_bias: Annotated[dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)] = {}
@@ -155,20 +183,29 @@ class Body(_Object):
     @classmethod
     def parse(cls, raw: bytes) -> Self:
         """Raises `ApiError`, which names the first field at fault."""
-        try:
-            given = pydantic_core.from_json(raw, allow_inf_nan=False)
-        except ValueError as error:
-            if "recursion limit" in str(error):
-                raise too_deep(None) from None
-            hint = " It may hold half of a character, such as \\ud83d alone." * ("escape" in str(error))
-            raise ApiError(f"The body is not JSON: {error}.{hint}") from None
-        if not isinstance(given, dict):
-            raise ApiError("The body must be a JSON object.")
-        check_json(given | {"prompt": None})  # A prompt may have any number of token ids.
+        return cls.checked(json_of(raw))
+
+    @classmethod
+    def checked(cls, given: dict[str, Any]) -> Self:
         try:
             return cls.model_validate(given)
         except pydantic.ValidationError as error:
             raise _explained(error.errors(include_input=False)[0]) from None
+
+
+def json_of(raw: bytes) -> dict[str, Any]:
+    """Returns a request's JSON object, or raises `ApiError`."""
+    try:
+        given = pydantic_core.from_json(raw, allow_inf_nan=False)
+    except ValueError as error:
+        if "recursion limit" in str(error):
+            raise too_deep(None) from None
+        hint = " It may hold half of a character, such as \\ud83d alone." * ("escape" in str(error))
+        raise ApiError(f"The body is not JSON: {error}.{hint}") from None
+    if not isinstance(given, dict):
+        raise ApiError("The body must be a JSON object.")
+    check_json(given | {"prompt": None})  # A prompt may have any number of token ids.
+    return given
 
 
 def _explained(fault: Any) -> ApiError:
@@ -196,12 +233,13 @@ class ChatBody(Body):
         *("metadata", "store", "service_tier"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
     )
-    refused = {
+    refused = Body.refused | {
+        **{"best_of": (1,), "echo": (False,), "add_generation_prompt": (True,), "documents": ([],)},
         **dict.fromkeys(("audio", "moderation", "web_search_options"), ()),
         **{"modalities": (["text"],), "verbosity": ("medium",), "functions": ([],), "function_call": ("none",)},
     }
     messages: Annotated[list[Message], Field(min_length=1, max_length=4096, fail_fast=True)]
-    max_completion_tokens: _Count | None = None
+    max_completion_tokens: _Limit = None
     logprobs: bool = False
     top_logprobs: _TopCount = 0
     response_format: _ResponseFormat = _ResponseFormat(type="text")
@@ -209,6 +247,7 @@ class ChatBody(Body):
     tool_choice: Annotated[str | list[str], pydantic.BeforeValidator(_tool_choice)] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    chat_template_kwargs: dict[str, Any] = {}
     prediction: _Prediction | None = None
 
 
@@ -224,7 +263,7 @@ def _prompts(value: Any) -> Any:
 
 class CompletionBody(Body):
     ignored = ("metadata",)
-    refused = {"suffix": ("",)}
+    refused = Body.refused | {"suffix": ("",)}
     prompt: Annotated[list[Any], Field(min_length=1, max_length=MAX_CHOICES), pydantic.BeforeValidator(_prompts)]
     best_of: _Count | None = None
     echo: bool = False

@@ -5,6 +5,7 @@ exception reports either, so only another process can find out. This file import
 """
 
 import contextlib
+import re
 import sys
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -17,6 +18,16 @@ _MAX_LEXER_STATES = 50_000  # With the default, five times as many, one pattern 
 def new_matcher(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
     limits = LLParserLimits(max_lexer_states=_MAX_LEXER_STATES, verbose_errors=False)
     return LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
+
+
+def explained(error: str) -> str:
+    """Returns llguidance's error in words about the schema."""
+    if "coerce_one_of" in error:
+        return "oneOf cannot be honoured here. Use anyOf."
+    if "NoExtensionBias" in error:
+        return "no text fits the schema, as when a $ref points to itself."
+    reason = re.split(r"\n\s*\d+ \| |<non-verbose", error)[0]  # The grammar's lines follow.
+    return re.sub(r"^at \d+\(\d+\): ", "", " ".join(reason.split()))[:500]
 
 
 def _cap_resources() -> None:

@@ -1,63 +1,37 @@
-"""Holds an answer to a JSON schema, with llguidance."""
+"""Compiles the grammars of a request, with llguidance."""
 
 import functools
 import json
-import re
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeAlias
+from typing import Any
 
 import llguidance.hf
-import numpy as np
-import torch
 from llguidance import LLMatcher, LLTokenizer
-from torch import Tensor
 
 from . import grammar_trial
-from .errors import ApiError
+from .constraint import Rules
+from .dialects import Dialect
+from .lark import Lark, Schema
 from .limits import check_schema
-from .parsers import call_opening
 
-# With free white space, a small model may write nothing else. A keyword that llguidance cannot honour is an error.
-_STYLE = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": False}}
 _TRIAL_TIMEOUT = 30  # Seconds by the clock, for a system that cannot cap a process's CPU time.
-
-
-class _Constraint:
-    """A logits processor that allows only what a grammar does, for the answer that starts at the position `start`."""
-
-    def __init__(self, matcher: LLMatcher, start: int) -> None:
-        self._matcher, self._seen = matcher.deep_copy(), start
-
-    def _follow(self, text: Tensor) -> None:
-        self._matcher.consume_tokens(text[self._seen :].tolist())
-        self._seen = len(text)
-
-    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
-        self._follow(ids[0])
-        mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: scores.shape[1]]
-        if self._matcher.is_error():
-            raise ApiError(f"The answer cannot go on within its schema: {_explained(self._matcher.get_error())}")
-        return scores.masked_fill(torch.from_numpy(mask == 0).to(scores.device), -torch.inf)
-
-    def forced(self, text: Tensor, most: int, ends: Collection[int]) -> list[int]:
-        self._follow(text)
-        return self._matcher.compute_ff_tokens()[:most]
-
-
-# Makes the constraint of one answer, given the length of its prompt.
-NewConstraint: TypeAlias = Callable[[int], _Constraint]
+_SPACE = r"/[ \n]{1,2}/?"
+# The parameters of each tool, and whether it is strict, by its name.
+Tools = Mapping[str, tuple[Schema, bool]]
+# Writes the rules of a grammar for some tools, and returns its start.
+_Start = Callable[[Lark, Tools], str]
 
 
 class Grammars:
     """Compiles schemas for one tokenizer. Each call raises `ValueError` for what it cannot hold an answer to."""
 
     def __init__(self, tokenizer: Any, vocabulary: int, end_tokens: Collection[int]) -> None:
-        self._tokenizer = tokenizer
-        self._added = [json.dumps(token.content)[1:-1] for token in tokenizer.added_tokens_decoder.values()]
+        self._tokenizer, self._ends = tokenizer, end_tokens
+        self._added = {token.content: index for index, token in tokenizer.added_tokens_decoder.items()}
         # Two trials run at once, as each may take a core and its cap of memory. Requests with one schema share one.
         pool, self._lock = ThreadPoolExecutor(2), threading.Lock()
         self._trial = functools.lru_cache(maxsize=256)(lambda grammar: pool.submit(_run_trial, grammar))
@@ -75,30 +49,90 @@ class Grammars:
             return self._tokenizer.decode([token]).encode()
         return self._vocabulary.decode_bytes([token])
 
-    def for_json(self, schema: dict[str, Any]) -> NewConstraint:
-        """Forces JSON that fits the schema."""
-        check_schema(schema)
-        return self._compiled(f"start: {_rule(schema)}")
+    def for_answer(
+        self, dialect: Dialect, schema: Schema | None, tools: Tools, is_parallel: bool, is_reasoning: bool | None
+    ) -> Rules:
+        """Forces JSON that fits `schema`, or calls. The model may reason first, unless `is_reasoning` is None."""
+        marks = None if is_reasoning is None else dialect.reasoning
 
-    def for_call(self, parameters: dict[str, dict[str, Any]]) -> NewConstraint:
-        """Forces one call to one of the tools, whose `parameters` are keyed by their names."""
-        check_schema(parameters)
-        calls = (f'{json.dumps(call_opening(name))} {_rule(schema)} "}}"' for name, schema in parameters.items())
-        return self._compiled("start: " + "\n | ".join(calls))
+        def answer(lark: Lark, own: Tools) -> str:
+            calls = lark.after_opening(dialect.calls, own, is_parallel) if own and dialect.calls else None
+            return lark.answer(dialect, schema, calls, is_parallel)
 
-    def _compiled(self, grammar: str) -> NewConstraint:
-        if isinstance(self._vocabulary, str):
-            raise ValueError(self._vocabulary)
-        if any(text in grammar for text in self._added):  # Forced, that text would become the special token.
-            grammar = '%llguidance {"no_forcing": true}\n' + grammar
+        def first(lark: Lark, own: Tools) -> str:
+            return answer(lark, own) + (f" | {_SPACE} {lark.text(marks[0])}" if marks else "")
+
+        def after_reasoning(lark: Lark, own: Tools) -> str:
+            return f"{_SPACE} {lark.text(dialect.after_reasoning)} {answer(lark, own)}"
+
+        check_schema(schema or {})
+        tools = self._within_reach(answer, tools)
+        starts = (first, after_reasoning)[: 1 + bool(marks)]
+        matchers = [self._compiled(start, tools, [schema, tools]) for start in starts]
+        return self._rules(marks, is_reasoning, first=matchers[0], after_reasoning=matchers[-1])
+
+    def for_free_calls(self, dialect: Dialect, tools: Tools, is_parallel: bool, is_reasoning: bool) -> Rules:
+        """Leaves the model free, but holds each call that it opens to one of `tools`."""
+        calls = dialect.calls
+        assert calls is not None
+
+        def start(lark: Lark, own: Tools) -> str:
+            return lark.after_opening(calls, own, is_parallel)
+
+        matcher = self._compiled(start, self._within_reach(start, tools), tools)
+        others = dialect.template["fields"]["tool_calls"].get("open")
+        openings = tuple(text.encode() for text in {calls.opening, *(others if isinstance(others, list) else ())})
+        ways = {"is_last": calls.joint is None, "only_at_start": calls.is_whole_answer}
+        return self._rules(dialect.reasoning, is_reasoning, call=matcher, openings=openings, **ways)
+
+    def _rules(self, marks: tuple[str, str] | None, is_reasoning: bool | None, **more: Any) -> Rules:
+        assert not isinstance(self._vocabulary, str)
+        reasoning = marks and (marks[0].encode(), marks[1].encode())
+        return Rules(self._vocabulary, self.bytes_of, self._ends, reasoning, bool(marks and is_reasoning), **more)
+
+    def _within_reach(self, start: _Start, tools: Tools) -> Tools:
+        """Returns `tools`, with which a grammar has passed its trial. Those that are not strict may be held to less."""
+        try:
+            check_schema({name: schema for name, (schema, _) in tools.items()})
+            return self._tried(start, tools)
+        except ValueError:
+            if all(is_strict for _, is_strict in tools.values()):
+                raise
+        check_schema({name: schema for name, (schema, is_strict) in tools.items() if is_strict})
+        loose = {name: (own if is_strict else _loosened(own), is_strict) for name, (own, is_strict) in tools.items()}
+        return self._tried(start, loose)
+
+    def _tried(self, start: _Start, tools: Tools) -> Tools:
+        lark = Lark({})  # The trial has no tokenizer but that of bytes.
         with self._lock:
-            trial = self._trial(grammar)
+            trial = self._trial(lark.grammar(start(lark, tools)))
         if trial.exception():  # No process could start, which may pass.
             self._trial.cache_clear()
-        error = trial.result()
-        if error or (matcher := grammar_trial.new_matcher(self._vocabulary, grammar)).is_error():
-            raise ValueError(_explained(error or matcher.get_error()))
-        return functools.partial(_Constraint, matcher)
+        if error := trial.result():
+            raise ValueError(grammar_trial.explained(error))
+        return tools
+
+    def _compiled(self, start: _Start, tools: Tools, spelled: Any) -> LLMatcher:
+        """`spelled` is the user's JSON."""
+        if isinstance(vocabulary := self._vocabulary, str):
+            raise ValueError(vocabulary)
+        lark = Lark({text: index for text, index in self._added.items() if vocabulary.is_special_token(index)})
+        grammar, given = lark.grammar(start(lark, tools)), json.dumps(spelled)
+        if any(json.dumps(text)[1:-1] in given for text in self._added):  # Forced, it would become the special token.
+            grammar = '%llguidance {"no_forcing": true}\n' + grammar
+        if (matcher := grammar_trial.new_matcher(vocabulary, grammar)).is_error():
+            raise ValueError(grammar_trial.explained(matcher.get_error()))
+        return matcher
+
+
+def _loosened(schema: Schema) -> Schema:
+    """Returns a schema with the same properties, all optional. It keeps only which of them are strings."""
+    properties = schema.get("properties") if isinstance(schema.get("properties"), dict) else {}
+    are_strings = {key: isinstance(own, dict) and own.get("type") == "string" for key, own in properties.items()}  # type: ignore[union-attr]
+    return {
+        "type": "object",
+        "properties": {key: {"type": "string"} if own else {} for key, own in are_strings.items()},
+    }
 
 
 def _run_trial(grammar: str) -> str:
@@ -110,17 +144,3 @@ def _run_trial(grammar: str) -> str:
         caps = f"{grammar_trial.MAX_SECONDS} seconds and {grammar_trial.MAX_MEGABYTES} MB"
         return f"the schema is too deep or too complex to compile within {caps}."
     return trial.stdout.decode()
-
-
-def _rule(schema: dict[str, Any]) -> str:
-    return "%json " + json.dumps(schema | _STYLE)
-
-
-def _explained(error: str) -> str:
-    """Returns llguidance's error in words about the schema."""
-    if "coerce_one_of" in error:
-        return "oneOf cannot be honoured here. Use anyOf."
-    if "NoExtensionBias" in error:
-        return "no text fits the schema, as when a $ref points to itself."
-    reason = re.split(r"\n\s*\d+ \| |<non-verbose", error)[0]  # The grammar's lines follow.
-    return re.sub(r"^at \d+\(\d+\): ", "", " ".join(reason.split()))[:500]

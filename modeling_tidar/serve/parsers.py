@@ -1,13 +1,13 @@
 """Splits what a model writes into content, reasoning and tool calls."""
 
+import contextlib
 import json
-import re
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from transformers.utils.chat_parsing import ResponseParser
 
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+from .dialects import REASONING_FIELDS
 
 
 class Part(NamedTuple):
@@ -20,10 +20,13 @@ class Part(NamedTuple):
     text: str
     name: str = ""
 
-
-def call_opening(name: str) -> str:
-    """Returns how a call starts that a grammar forces. Its arguments and a closing brace follow."""
-    return f'{{"name": "{name}", "arguments": '
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """A call's, as an object. Any other text that the model gave becomes the value of "input"."""
+        with contextlib.suppress(ValueError, RecursionError):
+            if isinstance(parsed := json.loads(self.text), dict):
+                return parsed
+        return {"input": self.text}
 
 
 class Parser:
@@ -41,33 +44,22 @@ class Parser:
         """Yields the parts that have become certain with this text."""
         yield Part("content", text)
 
-    def end(self, is_whole: bool) -> Iterator[Part]:
-        """Yields what was held back. An answer that was cut off is not `is_whole`."""
+    def end(self, is_cut: bool = False) -> Iterator[Part]:
+        """Yields what was held back. If the answer `is_cut`, a call that is still open may lack arguments."""
         yield from ()
-
-
-class ForcedCallParser(Parser):
-    """Parses the one call that a grammar has forced."""
-
-    is_in_content = False
-    _text = ""
-
-    def feed(self, text: str) -> Iterator[Part]:
-        self._text += text
-        yield from ()
-
-    def end(self, is_whole: bool) -> Iterator[Part]:
-        if opening := re.match(r"\s*" + re.escape(call_opening("@")).replace("@", '([^"]+)'), self._text):
-            yield Part("call", self._text[opening.end() : -1 if is_whole else None], opening[1])
 
 
 class TemplateParser(Parser):
-    """Parses with the model's response template. From a call that cannot be parsed on, all text is content."""
+    """Parses with the model's response template. From a call that cannot be parsed on, all text is content.
 
-    trims = True  # As `tokenizer.parse_response` does.
+    So it is from the start of content that `is_json`, whose strings may spell the template's marks.
+    """
 
-    def __init__(self, parser: ResponseParser) -> None:
+    def __init__(self, parser: ResponseParser, trims: bool = True, is_json: bool = False) -> None:
+        self._is_json = is_json
+        self.trims = trims  # As `tokenizer.parse_response` does.
         self._parser: ResponseParser | None = parser
+        self._is_in_call = False
         self._unparsed = ""  # What the parser has been fed, and has not yet handed back.
         for event in parser.initial_events:  # The prompt may have opened the reasoning.
             self._follow(event)
@@ -75,7 +67,9 @@ class TemplateParser(Parser):
     def feed(self, text: str) -> Iterator[Part]:
         return self._parse(text, is_last=False)
 
-    def end(self, is_whole: bool) -> Iterator[Part]:
+    def end(self, is_cut: bool = False) -> Iterator[Part]:
+        if is_cut and self._is_in_call:
+            self._parser = None
         return self._parse("", is_last=True)
 
     def _parse(self, text: str, is_last: bool) -> Iterator[Part]:
@@ -85,6 +79,9 @@ class TemplateParser(Parser):
                 for event in self._parser.finalize()[1] if is_last else self._parser.feed(text):
                     self._follow(event)
                     yield from self._parts(event)
+                    if self._is_json and self.is_in_content and event.get("text", "").strip():
+                        self._parser = None
+                        break
             except (ValueError, KeyError, TypeError, RecursionError):
                 self._parser, self.is_in_content = None, True
         if self._parser is None:
@@ -92,8 +89,9 @@ class TemplateParser(Parser):
             self._unparsed = ""
 
     def _follow(self, event: dict[str, Any]) -> None:
-        is_aside = event["field"] in (*_REASONING_FIELDS, "tool_calls")
+        is_aside = event["field"] in (*REASONING_FIELDS, "tool_calls")
         self.is_in_content = event["type"] == "region_close" or not is_aside
+        self._is_in_call = not self.is_in_content and event["field"] == "tool_calls"
 
     def _parts(self, event: dict[str, Any]) -> Iterator[Part]:
         if event["type"] == "region_chunk" and event["field"] != "tool_calls":

@@ -1,12 +1,16 @@
 """The prefix cache: lets a prompt start from the KV cache of an earlier text that starts with the same tokens."""
 
+import dataclasses
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from ..drafting.constants import LOOKUP_RELIABILITY
+from ..drafting.lookup import Lookup
 from ..engine.request import Request
+from ..engine.row import Row
 from ..engine.shared_starts import WORTH_WAITING
 from ..runners.interface import Runner
 from .answer import Answer
@@ -14,6 +18,7 @@ from .privacy import Privacy
 
 # How many states of its recurrent layers a row keeps from the ends of its prompts.
 _SNAPSHOTS = 3
+_LONGEST_GRAM, _LOOKUP_BYTES = max(LOOKUP_RELIABILITY), 1200  # The second is what lookup's table takes for a token.
 
 
 @dataclass
@@ -25,6 +30,7 @@ class _Text:
         frequencies: Tells apart the rotary frequencies that it was prefilled with, where they depend on its length.
         computed: For a parked row, how many of the tokens it holds.
         size: For a parked row, its bytes.
+        lookup: For a parked row, its table of n-grams, unless that holds text from outside the conversation.
     """
 
     tokens: np.ndarray
@@ -33,6 +39,7 @@ class _Text:
     frequencies: int
     computed: int = 0
     size: int = 0
+    lookup: Lookup | None = None
 
     def match(self, earlier: "_Text") -> int:
         """Returns how many of its tokens may come from the KV cache of an `earlier` text."""
@@ -41,6 +48,10 @@ class _Text:
         length = min(len(self.tokens), len(earlier.tokens))
         differences = np.flatnonzero(self.tokens[:length] != earlier.tokens[:length])
         return self.privacy.allowed(earlier.privacy, int(differences[0]) if len(differences) else length, earlier.ends)
+
+
+def _lookup_of(row: Row) -> Lookup | None:
+    return next((source for source in row.guesser.sources if isinstance(source, Lookup)), None)
 
 
 class Prefixes:
@@ -53,7 +64,7 @@ class Prefixes:
     def __init__(self, runner: Runner, answers: Mapping[Request, Answer], max_bytes: float, max_rows: int) -> None:
         self._runner, self._answers, self._max_bytes, self._max_rows = runner, answers, max_bytes, max_rows
         self._parked: dict[int, _Text] = {}
-        self._admitted = weakref.WeakKeyDictionary[Request, _Text]()
+        self._admitted = weakref.WeakKeyDictionary[Request, tuple[_Text, Row]]()
         self.size = 0
         if max_bytes and (snapshots := getattr(runner, "snapshots", None)):
             snapshots.most = _SNAPSHOTS
@@ -64,7 +75,7 @@ class Prefixes:
         frequencies = positions.rescales_at(len(tokens)) * (len(tokens) if positions.rope_type == "dynamic" else 1)
         text = _Text(np.array(tokens), answer.privacy, (len(answer.prompt),), frequencies)
         earlier = [(row, parked, parked.computed) for row, parked in self._parked.items()]
-        earlier += [(other.rows[0].number, self._admitted[other], other.rows[0].computed) for other in running]
+        earlier += [(other.rows[0].number, self._admitted[other][0], other.rows[0].computed) for other in running]
         length = row = coming = 0
         for number, other, computed in earlier:
             match = min(text.match(other), len(tokens) - 1)  # The last token must run, for its logits.
@@ -74,9 +85,21 @@ class Prefixes:
         if coming >= length + WORTH_WAITING:
             return None
         if length and row in self._parked:
-            self._parked[row] = self._parked.pop(row)
-        self._admitted[request], answer.cached = text, answer.cached if answer.tokens else length
+            self._parked[row] = parked = self._parked.pop(row)
+            # Right guesses show what a table holds. So without a secret, the prompt must have all of its text.
+            if parked.lookup and (answer.privacy.has_secret or length >= parked.ends[1]) and not answer.prediction:
+                self._hand_on(parked.lookup, request, length)
+        self._admitted[request], answer.cached = (text, request.rows[0]), answer.cached if answer.tokens else length
         return row, length
+
+    def _hand_on(self, lookup: Lookup, request: Request, length: int) -> None:
+        """Has a request start from the table of a text that it shares `length` tokens with, and add only the rest."""
+        if request.options.lookup and not hasattr(row := request.rows[0], "guesser"):
+            row.prompt = dataclasses.replace(row.prompt, text=row.tokens[max(0, length - _LONGEST_GRAM) :])
+            request.prepare(self._runner)
+            own = _lookup_of(row)
+            assert own is not None
+            own.sequels = lookup.sequels | own.sequels
 
     def keep(self, request: Request, row: int) -> None:
         """Parks a finished row, unless another holds all that it does. Closes those that it makes needless."""
@@ -84,9 +107,11 @@ class Prefixes:
         # A step may have gone on past the stop string or the token that ended the answer.
         tokens = np.array(answer.prompt + answer.tokens if answer.delta.is_last else request.sampler.ids[0].tolist())
         ends = len(answer.prompt), max(len(answer.prompt), len(tokens) - 1)
-        text = _Text(tokens, answer.privacy, ends, self._admitted.pop(request).frequencies, self._runner.length(row))
+        admitted, running = self._admitted.pop(request)
+        text = _Text(tokens, answer.privacy, ends, admitted.frequencies, self._runner.length(row))
         is_needless = any(self._covers(number, parked, text) for number, parked in self._parked.items())
-        text.size = 0 if is_needless else self._runner.park(row)
+        text.lookup = None if answer.prediction else _lookup_of(running)
+        text.size = 0 if is_needless else self._runner.park(row) + _LOOKUP_BYTES * len(tokens) * bool(text.lookup)
         if is_needless or text.size > self._max_bytes:
             return self._runner.close(row)
         for other in [other for other, parked in self._parked.items() if self._covers(row, text, parked)]:

@@ -32,12 +32,16 @@ class Reply:
         choices = [choice for answer in self._answers for choice in self._choices(answer, deltas[answer], True)]
         return JSONResponse(self._head | {"choices": choices, "usage": self._usage()})
 
-    async def events(self, deltas: AsyncIterator[tuple[Answer, Delta]]) -> AsyncIterator[str]:
-        """Yields the server-sent events of a stream."""
+    async def events(self, deltas: AsyncIterator[tuple[Answer, Delta] | None]) -> AsyncIterator[str]:
+        """Yields the server-sent events of a stream. A None among the deltas becomes a comment that keeps it alive."""
         has_usage, begun = self._body.stream_options.include_usage, set[Answer]()
         chunk = self._head | ({"usage": None} if has_usage else {})
         try:
-            async for answer, delta in deltas:
+            async for item in deltas:
+                if item is None:
+                    yield ": keep-alive\n\n"
+                    continue
+                answer, delta = item
                 choices = self._choices(answer, delta, answer not in begun)
                 yield "".join(_event(chunk | {"choices": [choice]}) for choice in choices)
                 begun.add(answer)
@@ -107,9 +111,12 @@ class Reply:
         }
 
 
+def new_call_id() -> str:
+    return secrets.token_hex(5)[:9]  # Mistral's chat template takes only ids of nine letters and digits.
+
+
 def _call(call: Part) -> Json:
-    # Mistral's chat template takes only ids of nine letters and digits.
-    return {"id": secrets.token_hex(5)[:9], "type": "function", "function": {"name": call.name, "arguments": call.text}}
+    return {"id": new_call_id(), "type": "function", "function": {"name": call.name, "arguments": call.text}}
 
 
 def _event(chunk: Json) -> str:

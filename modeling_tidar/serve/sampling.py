@@ -1,6 +1,7 @@
 """How an answer picks its tokens."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from ..engine.sampler import Sampler
 from ..generation.batch import sampler_for
 
 if TYPE_CHECKING:
-    from .grammars import NewConstraint
+    from .constraint import Constraint
 
 # Below this, dividing by a temperature may overflow, and the likeliest token is all but certain.
 _COLDEST = 1e-5
@@ -26,7 +27,8 @@ class Sampling:
     Attributes:
         settings: Take the place of the generation config's, such as `top_p`.
         logprobs: How many of the likeliest tokens to report beside each. None reports no log-probabilities.
-        constraint: Holds the answer to a grammar.
+        constraint: Given the prompt's length, returns what holds the answer to its grammars.
+        ignores_end: Whether it goes on past an end token.
     """
 
     max_tokens: int
@@ -37,7 +39,8 @@ class Sampling:
     logit_bias: dict[int, float] = field(default_factory=dict)
     seed: int | None = None
     logprobs: int | None = None
-    constraint: "NewConstraint | None" = None
+    constraint: "Callable[[int], Constraint] | None" = None
+    ignores_end: bool = False
 
 
 class _Offsets:
@@ -60,7 +63,10 @@ def new_sampler(model: ModelParts, defaults: GenerationConfig, prompt: list[int]
     config, samples = copy.copy(defaults), sampling.temperature >= _COLDEST
     vars(config).update(sampling.settings)
     vars(config).update(do_sample=samples, temperature=float(sampling.temperature), num_beams=1)
-    config.max_new_tokens = sampling.max_tokens
+    config.max_new_tokens, config.eos_token_id = (
+        sampling.max_tokens,
+        None if sampling.ignores_end else config.eos_token_id,
+    )
     generator = torch.Generator(model.backbone.device)
     generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed % 2**64)
     has_offsets = sampling.logit_bias or sampling.presence_penalty or sampling.frequency_penalty

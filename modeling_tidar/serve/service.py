@@ -2,6 +2,8 @@
 
 import logging
 import queue
+from collections import Counter
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
@@ -18,6 +20,8 @@ from .sampling import new_sampler
 logger = logging.getLogger(__name__)
 # On a CPU, a prefill of this many tokens holds up the rows that decode for about ten of their steps.
 _CPU_MAX_PREFILL = 384
+# While all rows are taken, an answer gives way to a request that has none after this many tokens.
+_TURN_TOKENS = 256
 
 
 class Service:
@@ -29,6 +33,7 @@ class Service:
         max_rows: The most answers that are written at once. Others wait.
         cache_bytes: The memory of the prefix cache. With 0, no prompt reuses another's KV cache.
         cache_rows: The most finished rows that it keeps.
+        response_template: Takes the place of the model's.
 
     Attributes:
         forwards: The number of steps so far.
@@ -41,8 +46,9 @@ class Service:
         max_rows: int,
         cache_bytes: float,
         cache_rows: int = 256,
+        response_template: dict[str, Any] | None = None,
     ) -> None:
-        self.model, self.rules, self.max_rows = model, TextRules(model, tokenizer), max_rows
+        self.model, self.rules, self.max_rows = model, TextRules(model, tokenizer, response_template), max_rows
         self._options, self.runner_name = model._read_options(model.generation_config)
         self._cache_bytes, self._cache_rows = cache_bytes, cache_rows
         self._inbox: queue.SimpleQueue[list[Answer]] = queue.SimpleQueue()
@@ -71,6 +77,9 @@ class Service:
         return len(self._engine.running)
 
     def submit(self, answers: list[Answer]) -> None:
+        """Takes the answers of one request, which share its turns."""
+        for answer in answers:
+            answer.group = id(answers[0])
         self._inbox.put(answers)
 
     def wake(self) -> None:
@@ -83,6 +92,7 @@ class Service:
         self._suspects.intersection_update(self._answers.values())
         self._engine.scheduler.max_rows = 1 if self._suspects else self.max_rows
         try:
+            self._take_turns()
             requests = self._engine.step()
         except Exception as error:
             self._start_again(error)
@@ -102,6 +112,28 @@ class Service:
             must_wait = False
         for request in [request for request, answer in self._answers.items() if answer.is_cancelled]:
             self._end(request)
+
+    def _take_turns(self) -> None:
+        """Has the request with the fewest rows come next, and frees a row for it if another is over its share."""
+        scheduler = self._engine.scheduler
+        if self._suspects or not (scheduler.waiting and scheduler.running):
+            return
+        rows = Counter(self._answers[request].group for request in scheduler.running)
+
+        def share(request: Request) -> int:
+            return rows[self._answers[request].group]
+
+        def written(request: Request) -> int:
+            return len(request.rows[0].tokens) - len(request.rows[0].prompt.tokens)
+
+        scheduler.waiting.remove(first := min(scheduler.waiting, key=share))
+        scheduler.waiting.appendleft(first)
+        ahead = max(scheduler.running, key=lambda request: (share(request), written(request)))
+        is_unfair = share(ahead) > share(first) + (written(ahead) < _TURN_TOKENS)
+        if is_unfair and len(scheduler.running) >= self.max_rows:
+            answer = self._answers[ahead]
+            self._end(ahead)  # The prefix cache keeps its row.
+            self._add(answer, ahead.sampler)
 
     def _add(self, answer: Answer, sampler: Sampler | None = None) -> None:
         """Queues a request for the rest of an answer. One that has begun goes on with its `sampler`."""

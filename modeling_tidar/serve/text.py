@@ -56,27 +56,27 @@ class TextFilter:
     Attributes:
         received: The number of characters so far, hidden ones aside.
         released: How many of those are certain to precede any stop string.
-        is_stopped: Whether a stop string has come.
+        stop: The stop string that has come, if any has.
     """
 
     def __init__(self, stops: Sequence[str] = (), trims: bool = False) -> None:
         self._stops, self._trims = stops, trims
-        self.received, self.released, self.is_stopped = 0, 0, False
+        self.received, self.released, self.stop = 0, 0, ""
         self._held = ""
         self._shown: list[str] = []  # For each character that is held, itself, or nothing if it is hidden.
         self._trailing_space = ""
 
     def add(self, text: str, is_hidden: bool = False, is_last: bool = False) -> str:
         """Returns the text that has become certain. Text that `is_hidden` can match a stop string, and is not shown."""
-        if self.is_stopped:
+        if self.stop:
             return ""
         if self._trims and not self.received:
             text = text.lstrip()
         self.received += 0 if is_hidden else len(text)
         self._shown += [""] * len(text) if is_hidden else text
         text = self._held + text
-        if found := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
-            end, self.is_stopped = min(found), True
+        if found := [(index, stop) for stop in self._stops if (index := text.find(stop)) >= 0]:
+            end, self.stop = min(found)
         elif is_last or not self._stops:
             end = len(text)
         else:

@@ -59,7 +59,7 @@ def test_a_multimodal_model_gives_its_language_model(tmp_path, kind, is_loaded):
     whole.save_pretrained(tmp_path / "whole")
     with pytest.warns(UserWarning, match="only the language model .* (vision|visual)"):
         model = TiDARForCausalLM.from_backbone(whole if is_loaded else tmp_path / "whole", freeze_backbone=True)
-    assert assert_drafts_as(model, whole).runner == ("native" if kind in ("gemma3", "mistral3") else "plain")
+    assert assert_drafts_as(model, whole).runner == ("plain" if kind == "llama4" else "native")
     model.save_pretrained(tmp_path / "tidar")
     assert_drafts_as(AutoModel.from_pretrained(tmp_path / "tidar"), whole)
     if not is_loaded:

@@ -4,10 +4,13 @@ import io
 import re
 import shutil
 import signal
+import types
 
 import pytest
 import torch
+from scripted import CHATML, byte_tokenizer
 from served import COUNT, serving
+from tiny import stock_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from modeling_tidar.cli import main
@@ -55,6 +58,35 @@ def test_ctrl_c_stops_an_answer_and_the_chat_goes_on(chat_folder, monkeypatch, c
 def test_a_chat_keeps_its_help_from_the_model_and_answers_an_unfinished_last_line(chat_folder, monkeypatch, capsys):
     out, _, err = chat(chat_folder, monkeypatch, capsys, "/help\ncount\\\n")
     assert out == f"{COUNT}\n" and "/clear forgets" in err
+
+
+def test_a_half_typed_line_is_cleared_by_ctrl_c_and_an_unknown_command_is_not_sent(chat_folder, monkeypatch, capsys):
+    typed = iter(["count", "half\\", KeyboardInterrupt, "/quit now", "count", EOFError])
+
+    def read(*_):
+        if isinstance(line := next(typed), str):
+            return line
+        raise line
+
+    monkeypatch.setattr("builtins.input", read)
+    monkeypatch.setattr("sys.stdin", types.SimpleNamespace(isatty=lambda: True))
+    prompts, start = [], Answer.__post_init__
+    monkeypatch.setattr(Answer, "__post_init__", lambda answer: prompts.append(answer.prompt) or start(answer))
+    assert main(["chat", "--model", str(chat_folder), "--max-new-tokens", "30"]) == 0
+    last = AutoTokenizer.from_pretrained(chat_folder).decode(prompts[-1], skip_special_tokens=True)
+    assert last == f"user:countassistant:{COUNT}user:countassistant:"
+    assert "no command /quit" in capsys.readouterr().err
+
+
+def test_system_and_no_think_reach_the_chat_template(tmp_path, monkeypatch):
+    (tokenizer := byte_tokenizer(CHATML)).save_pretrained(tmp_path)
+    stock_model(vocab_size=len(tokenizer)).save_pretrained(tmp_path)
+    prompts, start = [], Answer.__post_init__
+    monkeypatch.setattr(Answer, "__post_init__", lambda answer: prompts.append(answer.prompt) or start(answer))
+    assert (
+        main(["generate", "a", "--model", str(tmp_path), "--max-new-tokens", "1", "--system", "b", "--no-think"]) == 0
+    )
+    assert re.fullmatch(r"(?s)\S+system\nb<.*user\na<.*<think></think>", tokenizer.decode(prompts[0]))
 
 
 def test_the_text_of_a_special_token_forges_no_turn(chat_folder, monkeypatch, capsys):

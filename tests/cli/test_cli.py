@@ -129,9 +129,9 @@ def test_generate_takes_quantized_weights(capsys):
 
 
 def test_generate_says_why_its_runner_is_not_native(capsys):
-    stock_model("gpt2").save_pretrained("gpt2")
-    make_tokenizer().save_pretrained("gpt2")
-    command = ["generate", "a b c", "--model", "gpt2", "--max-new-tokens", "3", "--drafting", "off"]
+    stock_model("opt").save_pretrained("opt")
+    make_tokenizer().save_pretrained("opt")
+    command = ["generate", "a b c", "--model", "opt", "--max-new-tokens", "3", "--drafting", "off"]
     assert main(command) == 0
     err = capsys.readouterr().err
     assert err.count("Not using the native runner: ") == 1

@@ -14,7 +14,7 @@ from modeling_tidar.cli import models
     [
         ("llama", {}, 10**9, "cpu"),
         ("llama", {}, 1000, "cuda"),
-        ("gpt2", {}, 10**9, "cuda"),
+        ("opt", {}, 10**9, "cuda"),
         ("llama", {"tune": True}, 10**9, "cuda"),
         ("llama", {"device": "cuda"}, 10**9, "cuda"),
         ("llama", {"weights": "int4"}, 1000, "cpu"),

@@ -174,5 +174,7 @@ def test_measuring_copes_with_a_recurrent_model_whose_second_size_is_already_dea
     monkeypatch.setattr(PlainRunner, "run", run_by_the_clock)
     monkeypatch.setattr("modeling_tidar.runners.measure.time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
     prompt = noise(1, 3)
-    assert torch.equal(model.generate(prompt, max_new_tokens=4), stock.generate(prompt, max_new_tokens=4))
+    assert torch.equal(
+        model.generate(prompt, max_new_tokens=4, runner="plain"), stock.generate(prompt, max_new_tokens=4)
+    )
     assert model._runners.costs(model._parts, "plain").slots == [1, 4]

@@ -69,7 +69,8 @@ def random_request(model, rng):
 
 def tensor_bytes():
     gc.collect()
-    return sum(found.untyped_storage().nbytes() for found in gc.get_objects() if type(found) is torch.Tensor)
+    tensors = [found for found in gc.get_objects() if type(found) is torch.Tensor and found.layout == torch.strided]
+    return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
 
 
 @pytest.mark.parametrize("seed", range(4))

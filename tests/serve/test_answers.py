@@ -186,9 +186,9 @@ def test_tool_calls_go_there_and_back(served):
         assert served.chat([*user("rain?"), echo, result], tools=[SKY]).choices[0].message.content == "It rains."
 
 
-def test_a_call_that_is_broken_or_cut_off_comes_as_text(served):
+def test_a_call_cannot_break_and_comes_as_text_if_it_is_cut_off(served):
     choice = both_ways(served, "oops", tools=[SKY])
-    assert (choice.message.content, choice.finish_reason) == ("So <call>{no json}</call> on", "stop")
+    assert (choice.message.content, choice.finish_reason) == ("So", "tool_calls")
     start = '<think>Look.</think>I ask.<call>{"name": "sky", "arguments": {"city": "'
     choice = both_ways(served, "rain?", tools=[SKY], max_tokens=len(served.service.rules.encode(start)))
     assert choice.message.content == start.partition("</think>")[2] and choice.message.tool_calls is None
@@ -198,7 +198,7 @@ def test_a_stop_string_leaves_reasoning_and_calls_alone(served):
     message = both_ways(served, "why?", stop=["me", "think", "cause"]).message
     assert (message.reasoning_content, message.content) == ("Let me see.", "Be")
     assert len(both_ways(served, "rain?", tools=[SKY], stop=["Oslo", "{"]).message.tool_calls) == 2
-    (call,) = both_ways(served, "count", tools=[SKY], tool_choice="required", stop=['"']).message.tool_calls
+    (call,) = both_ways(served, "count", tools=[SKY], tool_choice="required", stop=['"']).message.tool_calls[:1]
     assert json.loads(call.function.arguments)["city"] in ("Oslo", "Ål")
 
 
@@ -235,13 +235,14 @@ def test_an_answer_keeps_to_its_schema_and_what_that_forces_is_guessed(served):
         places: list[Place] = pydantic.Field(min_length=1, max_length=2)
 
     answer = served.client.chat.completions.parse(
-        model="tiny", messages=user("count"), response_format=Trip, n=8, seed=1, temperature=2
+        model="tiny", messages=user("count"), response_format=Trip, reasoning_effort="none", n=8, seed=1, temperature=2
     )
     assert len({choice.message.parsed.model_dump_json() for choice in answer.choices}) > 2
     assert answer.usage.completion_tokens_details.accepted_prediction_tokens > answer.usage.completion_tokens * 0.6
     wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": CITY}}
-    assert both_ways(served, "why?", response_format=wanted, max_tokens=20).message.content.startswith('{"city": "')
-    assert both_ways(served, "why?", response_format={"type": "json_object"}, max_tokens=9).message.content[0] == "{"
+    message = both_ways(served, "why?", response_format=wanted, max_tokens=40).message
+    assert message.reasoning_content == "Let me see." and message.content.startswith('{"city": "')
+    assert both_ways(served, "why?", response_format={"type": "json_object"}, max_tokens=30).message.content[0] == "{"
 
 
 def test_a_prediction_changes_only_the_guesses(served):

@@ -21,7 +21,9 @@ def chat(**fields):
 
 
 def with_schema(schema):
-    return chat(response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema}})
+    return chat(
+        reasoning_effort="none", response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    )
 
 
 def with_arguments(text):
@@ -64,7 +66,6 @@ REFUSED = {
     "many calls": (lambda: chat(messages=[{"role": "assistant", "tool_calls": [{}] * 600_000}]), "100,000 JSON values"),
     "bad calls": (lambda: chat(messages=[{"role": "assistant", "tool_calls": [{}] * 99_000}]), "is missing"),
     "bad biases": (lambda: chat(logit_bias={f"x{i}": "" for i in range(99_000)}), "logit_bias"),
-    "unknown fields": (lambda: chat(**{f"x{i}": 0 for i in range(99_000)}), "cannot honour"),
     "a long prompt": (lambda: chat(messages=user("a b " * 500_000)), "more than that"),
     "many tags": (lambda: chat(messages=user("<" * 2_000_000 + "<end>")), "more than that"),
 }
@@ -103,6 +104,10 @@ def test_a_request_past_a_limit_gets_a_400_at_little_cost(capped, name):
     make, reason = REFUSED[name]
     response = capped(make())
     assert response.status_code == 400 and re.search(reason, response.json()["error"]["message"]), response.text
+
+
+def test_many_unknown_fields_cost_little(capped):
+    assert capped(chat(**{f"x{i}": 0 for i in range(99_000)})).status_code == 200
 
 
 def test_schemas_within_the_limits_work_and_so_do_recursive_ones(capped):

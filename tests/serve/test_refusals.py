@@ -1,6 +1,5 @@
 """What the server refuses, and how."""
 
-import json
 import shutil
 import socket
 import typing
@@ -32,16 +31,7 @@ def test_each_of_openais_fields_is_taken_or_known_to_change_nothing_or_refused()
 
     for body, theirs in ((ChatBody, openai.types.chat), (CompletionBody, openai.types)):
         names = set(typing.get_type_hints(theirs.completion_create_params.CompletionCreateParamsStreaming))
-        ours = {*body.model_fields, *body.ignored, *body.refused}
-        assert (
-            ours - names
-            == {"top_k", "min_p", "repetition_penalty", "cache_salt", "metadata", "safety_identifier"} - names
-        )
-        for name in names - ours:  # One that is newer than the server.
-            with pytest.raises(Exception, match=f"cannot honour the field '{name}'"):
-                body.parse(
-                    json.dumps({"messages": user("a"), name: 1} if body is ChatBody else {"prompt": "a", name: 1})
-                )
+        assert names <= {*body.model_fields, *body.ignored, *body.refused}
 
 
 @pytest.mark.parametrize(
@@ -54,7 +44,6 @@ def test_each_of_openais_fields_is_taken_or_known_to_change_nothing_or_refused()
         ({"messages": [{"role": "user"}]}, "messages[0]"),
         ({"messages": user([{"type": "image_url", "image_url": {"url": "a.png"}}])}, "messages[0].content"),
         ({"messages": user("a " * 3000)}, "messages"),
-        ({"max_tokens": 2048}, "messages"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": "5"}, "max_tokens"),
         ({"n": 33}, "n"),
@@ -67,15 +56,17 @@ def test_each_of_openais_fields_is_taken_or_known_to_change_nothing_or_refused()
         ({"modalities": ["audio"]}, "modalities"),
         ({"web_search_options": {}}, "web_search_options"),
         ({"functions": [SKY["function"]]}, "functions"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"reasoning_effort": "some"}, "reasoning_effort"),
+        ({"grammar": "root ::= a"}, "grammar"),
+        ({"guided_json": {}}, "guided_json"),
+        ({"chat_template_kwargs": {"tokenize": True}}, "chat_template_kwargs"),
         ({"chat_template": "a"}, "chat_template"),
         ({"chat_template_kwargs": {"chat_template": "a"}}, "chat_template_kwargs"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [SKY], "tool_choice": {"type": "function", "function": {"name": "b"}}}, "tool_choice"),
         ({"tools": [SKY], "tool_choice": ["sky"]}, "tool_choice"),
         ({"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "tools[0].type"),
-        ({"tools": [{"type": "function", "function": {"name": "a", "strict": True}}]}, "tools"),
-        ({"tools": [SKY], "response_format": {"type": "json_object"}}, "response_format"),
+        ({"messages": [*user("a"), {"role": "assistant", "content": "a"}]} | schema({}), "messages"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         (schema({"type": "pear"}), "response_format"),
         (schema({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}), "response_format"),
@@ -108,10 +99,9 @@ def test_a_body_that_is_no_json_object_gets_a_400(served, raw):
 def test_a_request_can_name_no_file_and_no_other_model(served, chat_folder, tmp_path):
     (path := tmp_path / "schema.json").write_text('{"type": "boolean"}')
     assert refusal(served.http.post(CHAT, json={"messages": user("a")} | schema({"$ref": path.as_uri()})))
-    with pytest.raises(openai.NotFoundError, match="This server has 'tiny'") as caught:
-        served.chat("a", model=str(chat_folder))
-    assert caught.value.code == "model_not_found"
-    assert refusal(served.http.get("/v1/models/other"), 404).param == "model"
+    assert (
+        served.chat("a", model=str(chat_folder), max_tokens=1).model == served.client.models.retrieve("b").id == "tiny"
+    )
     assert refusal(served.http.get("/docs"), 404) and refusal(served.http.get(CHAT), 405)
 
 
@@ -129,10 +119,14 @@ def test_all_but_health_needs_the_api_key(chat_folder, monkeypatch):
             {},
             {"Authorization": "Bearer other"},
             {"Authorization": "sesame"},
+            {"X-Api-Key": "other"},
             {"Authorization": b"Bearer \xe9"},
         ):
             for method, path in (("POST", CHAT), ("POST", COMPLETE), ("GET", "/v1/models"), ("GET", "/metrics")):
                 assert refusal(served.http.request(method, path, headers=key), 401).code == "invalid_api_key"
+        assert served.http.post("/v1/messages").json()["error"]["type"] == "authentication_error"
+        assert refusal(served.http.post("/v1/responses"), 401)
+        assert served.http.get("/v1/models", headers={"X-Api-Key": "barley"}).status_code == 200
         assert served.http.get("/health").json() == {"status": "ok"}
         for served.client.api_key in ("barley", "sesame"):
             foreign = {"Origin": "https://other.example", "Host": "other.example"}
@@ -166,28 +160,11 @@ def test_a_server_on_the_network_takes_any_host_but_no_page_from_it():
         Access("0.0.0.0").check_browser({"host": "box.example", "origin": "http://box.example"})
 
 
-def test_what_a_template_would_drop_is_refused(chat_folder, tmp_path):
+def test_what_a_template_refuses_gets_its_reason(chat_folder, tmp_path):
     shutil.copytree(chat_folder, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "chat_template.jinja").write_text(
-        "{% for m in messages if m.role != 'system' %}{% if m.content == 'no' %}{{ raise_exception('Not that.') }}"
-        "{% endif %}<turn>{{ m.role }}:{{ m.content }}<end>{% endfor %}<turn>assistant:"
-    )
-    with serving(tmp_path) as served:
-        for messages, fields, message in [
-            ("a", {"tools": [SKY]}, "does not show tools"),
-            ([*user("a"), CALL, *user("b")], {}, "does not show tool calls"),
-            ([{"role": "developer", "content": "a"}, *user("b")], {}, "does not show 'system' messages"),
-            ("no", {}, "Not that"),
-        ]:
-            with pytest.raises(openai.BadRequestError, match=message):
-                served.chat(messages, **fields)
-
-
-def test_calls_that_could_not_be_read_are_refused(chat_folder, tmp_path):
-    shutil.copytree(chat_folder, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<end>"}')
-    with serving(tmp_path) as served, pytest.raises(openai.BadRequestError, match="no response template"):
-        served.chat("a", tools=[SKY])
+    (tmp_path / "chat_template.jinja").write_text("{{ raise_exception('Not that.') if messages[0].content == 'no' }}a")
+    with serving(tmp_path) as served, pytest.raises(openai.BadRequestError, match="Not that"):
+        served.chat("no")
 
 
 def test_a_model_without_a_template_or_a_byte_vocabulary_still_completes(tmp_path):

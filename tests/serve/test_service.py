@@ -6,6 +6,7 @@ from tiny import make_tokenizer, stock_model, text
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.serve.answer import Answer
+from modeling_tidar.serve.privacy import Privacy
 from modeling_tidar.serve.sampling import Sampling
 from modeling_tidar.serve.service import Service
 
@@ -75,3 +76,49 @@ def test_texts_on_either_side_of_longropes_original_length_get_the_stock_tokens(
     prompts = [long[:30], long, crossing.prompt + crossing.tokens + [5], long[:48], long[:49]]
     counts = [answer.cached for prompt in prompts for answer in write(service, [prompt], eos=None)]
     assert counts[1] >= 70 and counts[2] >= (51 if family == "phi3" else 44) and counts[4] == 48
+
+
+def test_neither_many_choices_nor_a_long_answer_keeps_a_new_request_waiting(guesser, monkeypatch):
+    monkeypatch.setattr("modeling_tidar.serve.service._TURN_TOKENS", 20)
+    for rows, count in ((3, 5), (1, 1)):
+        service = Service(guesser, make_tokenizer(), max_rows=rows, cache_bytes=1e9)
+        service.rules.end_tokens = set()
+        first, second = (
+            [
+                Answer(service.rules, [5, 6, at], Sampling(length, 1.0, seed=at), streams=False)
+                for at in range(1, 1 + own)
+            ]
+            for length, own in ((120, count), (4, 1))
+        )
+        service.submit(first)
+        service.step()
+        service.submit(second)
+        ended = []
+        while len(ended) <= count:
+            ended += [answer for answer, _ in service.step()]
+        assert ended[0] is second[0]
+        for answer in first:  # A pause changes no token.
+            service.submit([alone := Answer(service.rules, answer.prompt, answer.sampling, streams=False)])
+            while not service.step():
+                pass
+            assert alone.tokens == answer.tokens
+
+
+@pytest.mark.parametrize("has_secret", [True, False])
+def test_lookup_keeps_its_table_with_a_cached_prefix_and_shows_it_to_no_stranger(guesser, has_secret):
+    service = Service(guesser, make_tokenizer(), max_rows=1, cache_bytes=1e9)
+    service.rules.end_tokens, start = set(), list(range(1, 21)) * 2
+
+    def write(prompt):
+        privacy = Privacy(has_secret=has_secret)
+        service.submit(
+            [answer := Answer(service.rules, prompt, Sampling(30, 2.0, seed=0), streams=False, privacy=privacy)]
+        )
+        while not service.step():
+            pass
+        return answer, list(service.prefixes._parked.values())[-1].lookup.sequels
+
+    first, _ = write(start)
+    answer, table = write([*start, (first.tokens[0] + 1) % 24, 0])
+    assert answer.cached == 40 and table[tuple(start[:8])][0] == 9
+    assert (tuple(first.tokens[:8]) in table) == has_secret

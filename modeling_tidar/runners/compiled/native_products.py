@@ -59,7 +59,7 @@ class NativeProjection(Projection):
                 layer.get_parameter("weight"),
                 weight_of(layer),
                 getattr(layer, "bias", None),
-                self.lora and (self.lora, index),
+                (self.lora, index) if self.lora else None,
             )
             for index, layer in enumerate(self.layers)
         ]

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...drafter.parts import ModelParts
 from ...drafting.plan import Plan
 from ...drafting.tree import Guess, Tree
+from ..eval_mode import in_eval_mode
 from ..interface import Runner
 from ..measure import measure_costs
 from ..plain import PlainRunner
@@ -72,7 +73,7 @@ class CompiledRunners:
         with self._lock, torch.inference_mode(False), torch.no_grad():
             is_compiled = self._assumptions is not None and self._watch.has_same_modules()
             if reset or not (is_compiled and self._watch.has_same_weights(model)):
-                with model.in_eval_mode():
+                with in_eval_mode(model.whole):
                     self._follow_changes(model, reset)
             for cast, weight in itertools.chain(*(projection.casts for projection in self._decoder.projections)):
                 cast.copy_(weight)  # On a GPU that is cheaper than finding out whether the weight has changed.

@@ -86,14 +86,14 @@ class NativeRunners:
         outcome: NativeModel | str
         try:
             probe = None if self.only_guesses else Probe(model, instructions, files)
-            _refuse(probe and probe.fault_in_description(), instructions)
+            _refuse(probe.fault_in_description() if probe else None, instructions)
             with contextlib.ExitStack() as stack:
                 if weights and files:
                     copy = self.cache and self.cache.open(backbone.stock, weights, instructions, files)
                     saved = stack.enter_context(copy) if copy else SavedCopy()
                     matrices = Matrices(instructions, Quantizer(backbone, instructions, files, saved))
                 outcome = describe(model, matrices, weights)
-            _refuse(probe and probe.fault_in(outcome, weights), instructions)
+            _refuse(probe.fault_in(outcome, weights) if probe else None, instructions)
         except NotImplementedError as error:
             outcome = str(error)
         sampled = [*matrices.rough_copies.values(), *matrices.lora_copies]

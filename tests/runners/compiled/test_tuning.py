@@ -216,8 +216,8 @@ for dtype in ("float32", "bfloat16"):
 """
 
 
-def test_without_a_compiler_it_says_so_and_runs_the_plain_path(guessers, tmp_path):
-    guesser = guessers("gpt2")
+def test_without_a_compiler_it_says_so_and_runs_the_plain_path(tmp_path):
+    guesser = convert("opt")
     guesser.save_pretrained(tmp_path)
     environment = os.environ | {"CXX": "no-such-compiler"}
     environment |= dict.fromkeys(("TORCH_HOME", "TORCHINDUCTOR_CACHE_DIR"), str(tmp_path / "cache"))
