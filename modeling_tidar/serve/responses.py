@@ -16,6 +16,7 @@ from .parsers import Part
 from .replies import new_call_id
 
 _STORED = "previous_response_id", "conversation", "prompt", "background"
+_MORE_TOOLS = "additional_tools"  # Codex sends its tools as such an item of the input.
 # The parameters that stand for a custom tool's free text.
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
@@ -46,7 +47,7 @@ def _messages(items: list[Json]) -> Iterator[Json]:
             yield {"role": "assistant", "tool_calls": [call]}
         elif kind in ("function_call_output", "custom_tool_call_output"):
             yield {"role": "tool", "tool_call_id": item["call_id"], "content": _text(item["output"])}
-        else:
+        elif kind != _MORE_TOOLS:
             raise ApiError(f"This server cannot honour an item of the type {kind!r:.80}.", "input")
 
 
@@ -77,10 +78,12 @@ class Responses(BlockReply):
             raise ApiError(message, name, code="unsupported_parameter")
         self._id, self._began = f"resp_{secrets.token_hex(12)}", int(time.time())
         self._numbers, self._output, self._finish = itertools.count(), list[Json](), ""
-        self._tools = {_flat_name(tool): tool for tool in self._callable(listed(given.get("tools"), "tools"))}
         items = (
             [{"role": "user", "content": text}] if isinstance(text := given["input"], str) else listed(text, "input")
         )
+        lists = [given, *(item for item in items if item.get("type") == _MORE_TOOLS)]
+        tools = [tool for own in lists for tool in listed(own.get("tools"), "tools")]
+        self._tools = {_flat_name(tool): tool for tool in self._callable(tools)}
         first = [{"role": "system", "content": given["instructions"]}] if given.get("instructions") else []
         wanted, choice = (given.get("text") or {}).get("format"), given.get("tool_choice")
         if wanted and wanted["type"] == "json_schema":

@@ -159,10 +159,12 @@ def test_a_request_in_the_shape_of_codex(served):
     inner = {"type": "function", "name": "sky", "parameters": CITY, "strict": False}
     tools = [{"type": "web_search"}, {"type": "custom", "name": "apply_patch", "format": {"type": "text"}}]
     body = {"model": "gpt", "instructions": "Code.", "stream": True, "store": False, "tool_choice": "auto"}
-    body |= {"tools": [*tools, {"type": "namespace", "name": "mcp", "tools": [inner]}], "parallel_tool_calls": True}
+    body |= {"tools": tools, "parallel_tool_calls": True}
     body |= {"reasoning": {"effort": "xhigh", "summary": "auto"}, "include": ["reasoning.encrypted_content"]}
     body |= {"prompt_cache_key": "a", "client_metadata": {"a": "b"}, "text": {"verbosity": "low"}}
     body["input"] = [{"role": role, "content": [{"type": "input_text", "text": "a"}]} for role in ("developer", "user")]
+    namespace = {"type": "namespace", "name": "mcp", "tools": [inner]}
+    body["input"].insert(0, {"type": "additional_tools", "role": "developer", "tools": [namespace]})
     served.script = lambda _: call("mcp__sky", city="Oslo") + call("apply_patch", input="*** Begin")
     events = events_of(served.http.post("/v1/responses", json=body))
     first, second = (event["item"] for event in events if event["type"] == "response.output_item.done")
