@@ -1,4 +1,4 @@
-# Builds the native runner. `pip install` runs this, and goes on without the runner if it fails.
+# Builds the native runner. `pip install` runs this, and if it fails, `cmake/failed`.
 cmake_minimum_required(VERSION 3.18)
 project(tidar LANGUAGES CXX)
 
@@ -56,7 +56,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
       target_compile_definitions(core PRIVATE TIDAR_EMULATE)
     endif()
   endforeach()
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
   target_compile_definitions(core PRIVATE TIDAR_ARM)
   add_kernels(neon TIDAR_NEON -march=armv8.2-a+dotprod)
 endif()
@@ -68,10 +68,10 @@ if(TIDAR_TESTS)
   target_compile_options(native_tests PRIVATE ${flags})
   target_link_libraries(native_tests PRIVATE core)
 else()
-  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
   find_package(nanobind CONFIG REQUIRED)
   file(GLOB binding_sources CONFIGURE_DEPENDS ${sources}/python/*.cpp)
-  nanobind_add_module(_tidar_native NB_SUPPRESS_WARNINGS ${binding_sources})
+  nanobind_add_module(_tidar_native STABLE_ABI NB_SUPPRESS_WARNINGS ${binding_sources})
   target_compile_options(_tidar_native PRIVATE ${flags})
   target_link_libraries(_tidar_native PRIVATE core)
   # Beside the package and not in it, so that Python finds it when it imports the package from a checkout too.

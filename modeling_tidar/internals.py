@@ -11,7 +11,7 @@ import re
 import sys
 import types
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -54,6 +54,7 @@ class ModelOverrides(PreTrainedModel):
         parts = [load_state_dict(file, map_location="meta") for file in checkpoint_files or ()]
         saved = {name: tensor for part in (*parts, state_dict or {}) for name, tensor in part.items()}
         model._keep_precision(saved)
+        state_dict = model._with_quantized(saved, checkpoint_files, load_config.device_map) or state_dict
         renames = model._renames(saved)
         ours = [WeightRenaming(f"^{re.escape(old)}$", new) for old, new in renames.items()]
         load_config = dataclasses.replace(load_config, weight_mapping=ours + (load_config.weight_mapping or []))
@@ -147,6 +148,56 @@ def forget_renaming(model: PreTrainedModel) -> None:
 def set_attention(config: PreTrainedConfig, name: str) -> None:
     """Chooses a registered attention function, without the checks and side effects of the public way."""
     config._attn_implementation_internal = name
+
+
+def untie(*models: nn.Module) -> None:
+    """Has models, whose output layer no longer is their embeddings, save and load the two apart."""
+    for model in models:
+        vars(model)["all_tied_weights_keys"] = {}
+        vars(model.config).update(tie_word_embeddings=False)
+
+
+def gguf_header(content: Any, path: str) -> tuple[dict[str, Any], list[tuple[Any, ...]], int]:
+    """Returns a GGUF file's metadata, each tensor's name, shape, type and offset, and where that table ends.
+
+    Transformers' public reader refuses some common types, and that of the package `gguf` takes ten seconds.
+    """
+    from transformers.integrations.gguf.reader import _read_metadata, _read_tensor_table
+
+    metadata, count, end = _read_metadata(content, path, ("tokenizer.ggml.tokens",))
+    return metadata, *_read_tensor_table(content, count, end)
+
+
+def gguf_conversions(
+    architecture: str, config: PreTrainedConfig, names: Collection[str]
+) -> Iterator[tuple[str, list[str], bool, Callable[[list[Tensor]], Tensor]]]:
+    """Yields each weight's name, its tensors in a GGUF file, whether they may stay blocks, and what joins them."""
+    from transformers.core_model_loading import rename_source_key
+    from transformers.integrations.gguf.utils import get_gguf_conversion_mapping
+
+    mapping: list[Any] = get_gguf_conversion_mapping(architecture, config)
+    renamings = [own for own in mapping if isinstance(own, WeightRenaming)]
+    converters = {pattern: own for own in mapping if own not in renamings for pattern in own.source_patterns}
+    sources: dict[str, dict[Any, str]] = {}
+    for source in names:
+        name, pattern = rename_source_key(source, renamings, list(converters.values()))
+        sources.setdefault(name, {})[pattern] = source
+
+    def convert(steps: list[Any], patterns: list[str], tensors: list[Tensor]) -> Tensor:
+        values = dict(zip(patterns, tensors, strict=True))
+        for step in steps:
+            values = step.convert(values, patterns, ["weight"])
+        return values.popitem()[1]
+
+    for name, found in sources.items():
+        converter = converters.get(next(iter(found)))
+        steps, patterns = (converter.operations, converter.source_patterns) if converter else ([], [None])
+        orders = [step.permutation for step in steps if hasattr(step, "input_permutation")]
+        keeps_blocks = all(getattr(step, "supports_packed", False) for step in steps) and not any(
+            (order.diff() != 1).any() for order in orders
+        )
+        if found.keys() == {*patterns}:
+            yield name, [found[own] for own in patterns], keeps_blocks, functools.partial(convert, steps, patterns)
 
 
 def mark_initialized(model: nn.Module) -> None:
@@ -265,6 +316,21 @@ def has_global_hooks() -> bool:
 def edits_of(tensor: Tensor) -> int:
     """Returns how often a tensor was changed in place. Fused optimizers and edits of `.data` do not count."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def without_storage(kind: type[_Wrapper], shape: Collection[int], dtype: torch.dtype) -> _Wrapper:
+    """Returns a CPU tensor of a subclass, all of whose operations go to its `__torch_dispatch__`."""
+    return Tensor._make_wrapper_subclass(kind, tuple(shape), dtype=dtype, device=torch.device("cpu"))  # type: ignore[type-var]
+
+
+def map_tensors(kind: type[Tensor], function: Callable[[Any], Tensor], values: Any) -> Any:
+    """Applies a function to each tensor of one kind, in nested tuples, lists and dictionaries."""
+    return torch.utils._pytree.tree_map_only(kind, function, values)
+
+
+def is_cast(operation: object) -> bool:
+    """Whether an operation that is dispatched is the one behind `Tensor.to`."""
+    return operation is torch.ops.aten._to_copy.default
 
 
 def mark_dynamic(tensor: Tensor, dim: int) -> None:

@@ -25,6 +25,7 @@ from .checkpoints.saving import (
     replacing,
     write_code,
 )
+from .checkpoints.widening import NUMBERS, widened, with_whole_weights
 from .checks import check_text_only
 from .configuration_tidar import TiDARConfig
 from .drafter.parts import ModelParts
@@ -108,6 +109,15 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         is_half = any(tensor.dtype == self.dtype for tensor in saved.values()) and self.dtype.itemsize == 2
         if is_half and masks is not None and masks.dtype == torch.float32 and not hasattr(self, "unshard"):
             self.drafter.float()
+
+    def _with_quantized(self, saved: Collection[str], files: Any, device_map: Any) -> dict[str, Tensor] | None:
+        """Returns the tensors in a checkpoint's files, if some of those that it has `saved` are quantized."""
+        names = [name.removesuffix(NUMBERS) for name in saved if name.endswith(NUMBERS)]
+        return with_whole_weights(self, files, names, self._quantized_reader(device_map)) if names else None
+
+    def _quantized_reader(self, device_map: Any) -> Any:
+        warnings.warn("Without the native runner on a CPU, the quantized weights are widened.", stacklevel=1)
+        return widened
 
     def _initialize(self, module: nn.Module) -> bool:
         """Gives a module of the drafter its first weights. Returns False for any other module."""

@@ -148,9 +148,8 @@ def runners_of(model: Any) -> str:
     with contextlib.suppress(RuntimeError), torch.compiler.set_stance("force_eager"):
         CompiledRunners(model._parts)
         return "compiled, plain" if model._runners.why_not_native(model._parts) else "native, compiled, plain"
-    if model._parts.backbone.is_recurrent:
-        return "plain, with chains"
-    return "plain" if model._runners.why_not_native(model._parts) else "native, plain"
+    plain = "plain, with chains" if model._parts.backbone.is_recurrent else "plain"
+    return plain if model._runners.why_not_native(model._parts) else f"native, {plain}"
 
 
 def reason_in(refusal: str) -> str:

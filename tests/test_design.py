@@ -18,7 +18,7 @@ LAYERS = [
     ["bench", "serve", "training", "vllm_plugin"],
     ["data", "__init__"],
     ["packaged"],
-    ["drafts"],
+    ["drafts", "quantized"],
     ["runners/compiled"],
     ["runners/native"],
     ["modeling_tidar"],

@@ -37,9 +37,7 @@ def test_an_installed_copy_answers_with_the_bundled_drafter(tmp_path, source, ha
         package = f"git+{copy.as_uri()}"
     run(*pip, "install", "--no-deps", "--target", site, package, env=os.environ | {"CXX": "no-such-compiler"})
     shutil.rmtree(copy)
-    assert any(site.glob("_tidar_native*")) == has_compiler
-    if not has_compiler:  # This hides the extension of the copy that runs the tests.
-        (site / "_tidar_native.py").write_text("raise ImportError('No module named _tidar_native')")
+    assert any(site.glob("_tidar_native*.so")) == has_compiler
 
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     shipped = run(sys.executable, "-c", CHECK, site, **elsewhere).stdout.split()
@@ -49,4 +47,4 @@ def test_an_installed_copy_answers_with_the_bundled_drafter(tmp_path, source, ha
     assert "Paris" in result.stdout
     assert float(result.stderr.splitlines()[-1].split()[2]) > 1.3
     assert ("native" if has_compiler else "plain") in result.stderr.splitlines()[-1]
-    assert result.stderr.count("was not built") == (not has_compiler)
+    assert result.stderr.count("was not built") == (not has_compiler) == ("no-such-compiler" in result.stderr)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 _ROUNDING = 0.004  # Rounding to bfloat16 moves a weight by less than this share.
@@ -13,7 +13,7 @@ def _sample_matrices(matrices: Sequence[Tensor]) -> list[float]:
     """Returns 8 evenly spaced values from each of 8 evenly spaced matrices, but for those that cannot be read."""
     # Reading a sharded weight would wait for the other processes, which need not be saving. A quantized one is packed.
     chosen = [matrix for matrix in matrices[:: max(1, len(matrices) // 8)][:8] if not matrix.is_meta]
-    whole = [matrix for matrix in chosen if matrix.is_floating_point() and not hasattr(matrix, "__tensor_flatten__")]
+    whole = [matrix for matrix in chosen if matrix.is_floating_point() and type(matrix) in (Tensor, nn.Parameter)]
     samples = [matrix.flatten()[:: max(1, matrix.numel() // 8) | 1][:8] for matrix in whole]
     return [value for sample in samples for value in sample.tolist()]
 

@@ -23,6 +23,7 @@ from ..checks import check_has_config, check_layers
 from ..internals import forget_renaming
 from . import nemotron
 from .downloads import find_file, hub_options_in, loading, naming_refusals, place_in
+from .gguf_file import GgufFile, is_gguf
 from .wrappers import base_of_adapter, is_peft_model, language_model_of, merged, say_left_out, with_adapter
 
 Source = str | os.PathLike[str] | nn.Module
@@ -47,8 +48,6 @@ def settings_of(backbone: Source, kwargs: dict[str, Any]) -> dict[str, Any]:
     config, hub = getattr(backbone, "config", kwargs.get("config")), hub_options_in(kwargs) | place_in(kwargs)
     if isinstance(config, PreTrainedConfig) or isinstance(backbone, nn.Module):
         return config.to_dict() if isinstance(config, PreTrainedConfig) else {}
-    if "gguf_file" in kwargs:
-        return PreTrainedConfig.get_config_dict(backbone, gguf_file=kwargs["gguf_file"], **hub)[0]
     return check_saved_config(config or backbone, **hub)
 
 
@@ -98,6 +97,15 @@ def _load(name: str | os.PathLike[str], kwargs: dict[str, Any], whole: bool = Fa
     return stock
 
 
+def cast(stock: PreTrainedModel, dtype: Any) -> None:
+    if dtype not in (None, "auto"):
+        stock.config.dtype = dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+        # As in `from_pretrained`, rotary frequencies stay in float32. Tables of positions do not.
+        tables = [buffer for buffer in stock.buffers() if buffer.ndim > 1 and buffer.is_floating_point()]
+        for weight in (*stock.parameters(), *tables):
+            weight.data = weight.data.to(dtype)
+
+
 def load_backbone(backbone: Source, kwargs: dict[str, Any]) -> PreTrainedModel:
     """Loads or copies a stock model, so that nobody else holds it. `kwargs` are for `from_pretrained`."""
     if not isinstance(backbone, nn.Module):
@@ -108,12 +116,7 @@ def load_backbone(backbone: Source, kwargs: dict[str, Any]) -> PreTrainedModel:
     for name in kwargs.keys() - {"dtype", "attn_implementation", *hub_options_in(dict.fromkeys(kwargs, True))}:
         raise ValueError(f"{name}={kwargs[name]!r} is no setting of TiDARConfig, and the backbone is already loaded.")
     stock = language_model_of(merged(copy.deepcopy(backbone)))
-    if (dtype := kwargs.get("dtype")) not in (None, "auto"):
-        stock.config.dtype = dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
-        # As in `from_pretrained`, rotary frequencies stay in float32. Tables of positions do not.
-        tables = [buffer for buffer in stock.buffers() if buffer.ndim > 1 and buffer.is_floating_point()]
-        for weight in (*stock.parameters(), *tables):
-            weight.data = weight.data.to(dtype)
+    cast(stock, kwargs.get("dtype"))
     if attention := kwargs.get("attn_implementation"):
         stock.set_attn_implementation(attention)
     return stock
@@ -121,6 +124,8 @@ def load_backbone(backbone: Source, kwargs: dict[str, Any]) -> PreTrainedModel:
 
 def tokenizer_of(name: str, place: dict[str, Any]) -> PreTrainedTokenizerBase:
     """Loads a model's tokenizer. An adapter that has none uses its base model's."""
+    if is_gguf(name):
+        return GgufFile(name).tokenizer()
     if (base := base_of_adapter(name, **place)) and not find_file(name, "tokenizer_config.json", **place):
         name, place = base
     with loading(name, ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja"), place):

@@ -3,18 +3,18 @@
 import argparse
 import sys
 
+from tidar_launcher import new_parser
+
+from ..checks import check_number
+from ..runners.native.library import set_threads
 from . import bench, chat, export, generate, serve, train, train_drafter, upgrade
 from .models import find_target
 
 
 def _build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="tidar", description="Train and run TiDAR models: a language model's own text, several tokens a forward."
-    )
-    parser.add_argument("--traceback", action="store_true", help="show where an error came from")
-    commands = parser.add_subparsers(dest="command", required=True)
+    parser, add_command = new_parser()
     for command in (generate, chat, serve, train_drafter, train, bench, export, upgrade):
-        command.add_to(commands)
+        command.add_to(add_command)
     return parser
 
 
@@ -22,6 +22,9 @@ def main(argv: list[str] | None = None) -> int:
     """Runs a command and returns its exit status. Bad input ends in one message, not a traceback."""
     args = _build_parser().parse_args(argv)
     try:
+        if (threads := getattr(args, "threads", None)) is not None:
+            check_number("--threads", threads, 1, whole=True)
+        set_threads(threads)
         if args.command in ("generate", "chat", "serve", "bench"):
             find_target(args)
         args.run(args)

@@ -31,10 +31,9 @@ _WITH_HELP = "more to time: " + ", ".join(f"{way} ({WAYS[way][0]})" for way in _
 _WITH_HELP += "llama.cpp, assisted (stock generate, with the smaller model of --drafter as assistant_model)"
 
 
-def add_to(commands: models.Commands) -> None:
-    parser = commands.add_parser(
+def add_to(add_command: models.AddCommand) -> None:
+    parser = add_command(
         "bench",
-        help="time TiDAR against stock generate and llama.cpp",
         description="Times stock generate and TiDAR in turn on each prompt. Run nothing else meanwhile.",
         epilog="example: tidar bench --with off llama.cpp --precisions int8 int4 --stock 1",
     )
@@ -106,7 +105,7 @@ def _batches(args: argparse.Namespace) -> list[Batch]:
 
 def _lineup(args: argparse.Namespace, prompts: list[list[int]], folder: Path, process: LlamaProcess) -> Lineup:
     """Loads the main model and llama.cpp's files. Those that it has to write go into `folder`."""
-    (sampling, drafting), main = models.generation_options(args), models.load_model(args)
+    (sampling, drafting), main = models.generation_options(args), models.load_model(args, keeps_originals=True)
     main._parts.backbone.positions.check(max(map(len, prompts)) + args.max_new_tokens - 1, "prompt and answer")
     dtype = str(main.dtype).removeprefix("torch.")
     precisions, paths = list(dict.fromkeys([args.weights or dtype, *args.precisions])), args.gguf
@@ -116,7 +115,7 @@ def _lineup(args: argparse.Namespace, prompts: list[list[int]], folder: Path, pr
     @functools.cache
     def model(precision: str) -> Any:
         weights = precision if precision in QUANTIZED else None
-        loaded = main if precision == precisions[0] else models.load_model(args, dtype if weights else precision)
+        loaded = main if precision == precisions[0] else models.load_model(args, dtype if weights else precision, True)
         if args.tune:
             models.say_what_guesses(loaded, args, models.optimize(loaded, weights)._runners.prepare(loaded._parts))
         return loaded

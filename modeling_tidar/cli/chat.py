@@ -13,16 +13,15 @@ from ..serve.answer import Answer
 from ..serve.sampling import Sampling
 from ..serve.service import Service
 from .answers import add_terminal_arguments, check_terminal_arguments, print_answer, prompter, start_service
-from .models import Commands
+from .models import AddCommand
 
 _HELP = """/clear forgets the conversation, and /exit or Ctrl-D ends it.
 Ctrl-C stops an answer, or clears the line. \\ continues a line."""
 
 
-def add_to(commands: Commands) -> None:
-    parser = commands.add_parser(
+def add_to(add_command: AddCommand) -> None:
+    parser = add_command(
         "chat",
-        help="talk to a model in the terminal",
         description=f"A conversation, whose cache is kept between turns. {_HELP}",
         epilog="example: tidar chat --show-drafts",
     )

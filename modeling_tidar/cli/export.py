@@ -8,13 +8,12 @@ from ..checkpoints.drafter_files import DRAFTER_SUBFOLDER
 from ..checkpoints.saving import STAGING, replacing
 from ..configuration_tidar import TiDARConfig
 from ..packaged.model import TiDARForCausalLM
-from .models import Commands, load_tokenizer, read_config
+from .models import AddCommand, load_tokenizer, read_config
 
 
-def add_to(commands: Commands) -> None:
-    parser = commands.add_parser(
+def add_to(add_command: AddCommand) -> None:
+    parser = add_command(
         "export",
-        help="write a checkpoint's stock model, or its drafter alone",
         description="Writes the AR side of a checkpoint as a stock model, with its tokenizer, for other engines.",
         epilog="example: tidar export runs/small exported",
     )

@@ -7,15 +7,14 @@ from ..serve.answer import Answer
 from ..serve.parsers import Parser
 from ..serve.sampling import Sampling
 from .answers import add_terminal_arguments, check_terminal_arguments, print_answer, prompter, start_service
-from .models import Commands
+from .models import AddCommand
 
 _TOP_K = 50  # What `model.generate` samples with, where the generation config has none.
 
 
-def add_to(commands: Commands) -> None:
-    parser = commands.add_parser(
+def add_to(add_command: AddCommand) -> None:
+    parser = add_command(
         "generate",
-        help="answer a prompt",
         description="Streams an answer, and ends with its speed and its runner on standard error.",
         epilog='example: tidar generate "Why is the sky blue?" --show-drafts',
     )

@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from transformers import (
@@ -19,6 +19,7 @@ from ..checkpoints import nemotron
 from ..checkpoints.conversion import check_saved_config, tokenizer_of
 from ..checkpoints.downloads import place_in
 from ..checkpoints.drafter_files import find_backbone, is_drafter_alone
+from ..checkpoints.gguf_file import GgufFile, find_gguf, is_gguf
 from ..checkpoints.wrappers import base_of_adapter
 from ..checks import check_number
 from ..configuration_tidar import TiDARConfig
@@ -26,6 +27,7 @@ from ..drafting.options import LAYOUTS, Options
 from ..drafts.dflash_format import is_published, target_in
 from ..packaged.model import TiDARForCausalLM
 from ..runners.native.copy_cache import CopyCache, cache_folder
+from ..runners.native.packed import is_packed
 from ..runners.native.pages import ReleasingWeights
 
 BUNDLED_BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -33,10 +35,7 @@ BUNDLED_BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SMALL_MODEL_BYTES = 10**9
 
 
-class Commands(Protocol):
-    """What `ArgumentParser.add_subparsers` returns."""
-
-    def add_parser(self, name: str, *, help: str, description: str, epilog: str) -> argparse.ArgumentParser: ...
+AddCommand = Callable[..., argparse.ArgumentParser]
 
 
 def _say(line: str) -> None:
@@ -55,7 +54,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> Callable[..., object
     add(
         "--model",
         default=BUNDLED_BACKBONE,
-        help="a folder or Hub id: a TiDAR checkpoint, a drafter, or a stock model "
+        help="a folder or Hub id (a TiDAR checkpoint, a drafter or a stock model), a GGUF file, or REPOSITORY:Q4_K_M "
         "(default: %(default)s with its bundled drafter)",
     )
     add_drafter_arguments(
@@ -72,6 +71,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> Callable[..., object
     add("--dtype", choices=("auto", "bfloat16", "float16", "float32"), default="auto", help="default: as saved")
     add("--weights", choices=("int8", "int4"), help="generate with quantized weights: faster, and changes the text")
     add("--device", choices=("cpu", "cuda"), help="default: cuda where there is one, but for a small model")
+    add("--threads", type=int, metavar="N", help="default: the CPU's cores, within a container's quota")
     add = parser.add_argument_group("generation").add_argument
     add("--drafting", choices=LAYOUTS, help="the layout of a step; default: auto")
     add("--draft-slots", type=int, metavar="N", help="the most slots that a row takes in a step")
@@ -120,6 +120,8 @@ def place_of(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def read_config(name: str, **place: Any) -> PreTrainedConfig:
+    if is_gguf(name):
+        return GgufFile(name).config
     path = Path(name)
     if not path.is_dir() and (name.startswith(("/", ".", "~")) or len(path.parts) > 2):
         raise FileNotFoundError(f"No such folder: {name}")
@@ -135,7 +137,13 @@ def read_config(name: str, **place: Any) -> PreTrainedConfig:
 
 
 def find_target(args: argparse.Namespace) -> None:
-    """Where `--model` is a published drafter, makes that `--drafter`, and the target that it names `--model`."""
+    """Where `--model` is a published drafter, makes that `--drafter`, and the target that it names `--model`.
+
+    Where it is a GGUF file on the Hub, fetches that.
+    """
+    if path := find_gguf(args.model, {}):
+        args.model = path
+        return
     try:
         settings = check_saved_config(args.model, **place_of(args))
     except (OSError, ValueError):
@@ -164,7 +172,7 @@ def load_tokenizer(args: argparse.Namespace) -> PreTrainedTokenizerBase:
 
 def _device(model: TiDARForCausalLM, args: argparse.Namespace) -> str:
     """Returns `--device`, or else the one with the fastest runner that the command may take for a model on the CPU."""
-    if args.device or args.weights or not torch.cuda.is_available():
+    if args.device or args.weights or is_packed(model) or not torch.cuda.is_available():
         return args.device or "cpu"  # Only the native runner has quantized weights.
     is_small = model.backbone.get_memory_footprint() <= _SMALL_MODEL_BYTES
     if is_small and not getattr(args, "tune", False) and not model._runners.why_not_native(model._parts):
@@ -173,19 +181,22 @@ def _device(model: TiDARForCausalLM, args: argparse.Namespace) -> str:
     return "cuda"
 
 
-def load_model(args: argparse.Namespace, dtype: str | None = None) -> TiDARForCausalLM:
-    """Returns the model with its original weights. `dtype` takes the place of `--dtype`."""
+def load_model(args: argparse.Namespace, dtype: str | None = None, keeps_originals: bool = False) -> TiDARForCausalLM:
+    """`dtype` takes the place of `--dtype`. Unless it `keeps_originals`, `--weights` applies where it can at once."""
     if args.device == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device cuda was given, and PyTorch finds no GPU.")
-    dtype = dtype or args.dtype
+    dtype, cache = dtype or args.dtype, CopyCache(cache_folder(), _say)
+    quantized: dict[str, Any] = (
+        {"weights": args.weights, "_cache": cache} if args.weights and not keeps_originals else {}
+    )
     if isinstance(read_config(args.model, **(place := place_of(args))), TiDARConfig):
         if args.drafter:
             raise ValueError(f"{args.model} has a drafter of its own. --drafter is for a stock model.")
-        strict = {"strict_drafter": args.strict_drafter} if is_drafter_alone(args.model, **place) else {}
+        strict = {"strict_drafter": args.strict_drafter, **quantized} if is_drafter_alone(args.model, **place) else {}
         model = TiDARForCausalLM.from_pretrained(args.model, dtype=dtype, **strict, **place)
     else:
         # Converting tries the backbone out, which would otherwise leave all of its original weights in memory.
-        with ReleasingWeights() if args.weights else contextlib.nullcontext():
+        with ReleasingWeights() if args.weights and keeps_originals else contextlib.nullcontext():
             model = TiDARForCausalLM.from_backbone(
                 args.model,
                 drafter=None if args.drafter == "none" else args.drafter or "auto",
@@ -193,8 +204,9 @@ def load_model(args: argparse.Namespace, dtype: str | None = None) -> TiDARForCa
                 drafter_subfolder=args.drafter_subfolder,
                 strict_drafter=args.strict_drafter,
                 dtype=dtype,
+                **quantized,
             )
-    model._runners.keep_copies_in(CopyCache(cache_folder(), _say))
+    model._runners.keep_copies_in(cache)
     if args.drafting == "off":
         model._runners.draft_model = None  # It would get no turn, so it needs no copy.
     model.backbone.generation_config = model.generation_config
@@ -228,7 +240,7 @@ def add_tune_argument(parser: argparse.ArgumentParser) -> None:
 
 def prepare(model: TiDARForCausalLM, args: argparse.Namespace) -> None:
     """Does what happens once in a process, to keep it out of the speed. Says why a runner is a slow one."""
-    if args.weights:
+    if args.weights and not is_packed(model):
         optimize(model, args.weights)
     with warnings.catch_warnings(action="ignore"):  # Some of the reasons also come as a warning.
         reason = model._runners.why_not_native(model._parts)

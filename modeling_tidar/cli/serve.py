@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..checks import check_number
 from .answers import start_service
-from .models import Commands, add_model_arguments, add_tune_argument, drafting_options
+from .models import AddCommand, add_model_arguments, add_tune_argument, drafting_options
 
 if TYPE_CHECKING:
     from ..serve.server import Server
@@ -24,10 +24,9 @@ if TYPE_CHECKING:
 _NEEDS = ("starlette", "uvicorn", "pydantic", "llguidance", "prometheus_client", "openai", "anthropic")
 
 
-def add_to(commands: Commands) -> None:
-    parser = commands.add_parser(
+def add_to(add_command: AddCommand) -> None:
+    parser = add_command(
         "serve",
-        help="run a server with the APIs of OpenAI and Anthropic",
         description="Serves chat completions, completions, responses, messages and models under /v1, and /metrics.",
         epilog="example: tidar serve --port 8000",
     )

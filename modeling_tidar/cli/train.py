@@ -6,13 +6,12 @@ import torch
 
 from ..training.recipe import read_recipe, shipped_recipes
 from ..training.run import train
-from .models import Commands
+from .models import AddCommand
 
 
-def add_to(commands: Commands) -> None:
-    parser = commands.add_parser(
+def add_to(add_command: AddCommand) -> None:
+    parser = add_command(
         "train",
-        help="train a model or a drafter from a recipe",
         description="Runs Trainer from a YAML recipe, and saves the model and its tokenizer. Given prompts alone, the "
         "backbone first writes their answers. Run the same command again to resume an interrupted run.",
         epilog="example: tidar train smollm2-drafter data.source=prompts.jsonl training.num_train_epochs=1",

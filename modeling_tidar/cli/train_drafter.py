@@ -18,13 +18,12 @@ from ..packaged.model import TiDARForCausalLM
 from ..training.drafter_job import train_drafter
 from ..training.drafter_needs import KINDS
 from ..training.drafter_plan import Job
-from .models import Commands, add_drafter_arguments, backbone_of, place_of, read_config
+from .models import AddCommand, add_drafter_arguments, backbone_of, place_of, read_config
 
 
-def add_to(commands: Commands) -> None:
-    parser = commands.add_parser(
+def add_to(add_command: AddCommand) -> None:
+    parser = add_command(
         "train-drafter",
-        help="train a drafter for any model, with no data",
         description="The model writes prompts and answers them, a drafter learns from that, and its gain is measured. "
         "The model's weights and text stay as they are. Run the same command again to resume an interrupted job.",
         epilog="example: tidar train-drafter HuggingFaceTB/SmolLM2-360M-Instruct --minutes 60",

@@ -10,13 +10,12 @@ from ..backbone.adapter import Backbone
 from ..configuration_tidar import TiDARConfig
 from ..drafter.weights import Drafter
 from ..training.upgrade import upgrade_checkpoint
-from .models import Commands, read_config
+from .models import AddCommand, read_config
 
 
-def add_to(commands: Commands) -> None:
-    parser = commands.add_parser(
+def add_to(add_command: AddCommand) -> None:
+    parser = add_command(
         "upgrade",
-        help="let Trainer resume under FSDP from a checkpoint in an older format",
         description="Renames the drafter's tensors in the files that FSDP adds to a checkpoint, in place. Nothing else "
         "needs this: all other files are converted as they load, and `tidar train` does it by itself.",
         epilog="example: tidar upgrade my-run/checkpoint-500",

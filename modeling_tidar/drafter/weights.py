@@ -158,25 +158,20 @@ class Drafter(nn.Module):
         self.mask_embeddings = nn.Embedding(config.block_size, embedding_width)
         self.updates = MaskLoRAs(backbone, config.drafter_rank)  # Saved files have the LoRAs under this name.
         self.head = PreviousTokenHead(width, embedding_width, config) if config.previous_token_head else None
-        self._first_sample = config.untrained_sample
+        self.first_sample = config.untrained_sample  # By it, it knows whether its weights have changed.
 
     @property
     def reach(self) -> int:
         return 0 if self.head is None else self.head.reach
 
-    def _sampled(self) -> list[float] | None:
+    def sample(self) -> list[float] | None:
         weight = self.mask_embeddings.weight
         return weight[-1, :16].bfloat16().tolist() if is_at_hand(weight) else None
-
-    def mark_untrained(self) -> list[float] | None:
-        """Returns a sample of its weights, by which it knows from now on whether they have changed."""
-        self._first_sample = self._sampled()
-        return self._first_sample
 
     @property
     def is_untrained(self) -> bool:
         """Whether it is known to have the weights that it was made with."""
-        return self._first_sample is not None and self._first_sample == self._sampled()
+        return self.first_sample is not None and self.first_sample == self.sample()
 
     def append_masks(self, tokens: Tensor, blocks: int) -> Tensor:
         """Returns the embeddings `tokens`, (rows, tokens, width), followed by those of `blocks` blocks."""

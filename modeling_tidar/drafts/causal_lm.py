@@ -17,6 +17,7 @@ from ..engine.row import Row
 from ..runners.interface import Runner
 from ..runners.memory import free_memory
 from ..runners.native.obstacles import known_obstacle
+from ..runners.native.packed import is_packed
 from ..runners.native.pages import MappedFiles
 from ..runners.probe import check_backbone
 from .base import DraftModel, without_masks
@@ -70,6 +71,8 @@ class CausalDraft(DraftModel):
     def why_idle(self, model: ModelParts, runner_name: str, weights: str | None) -> str | None:
         if self.stock is not None:
             return None
+        if is_packed(model.backbone.stock):
+            return "the model itself has only quantized weights"
         if runner_name != "native" or weights == "int4":
             return "the model itself has 4-bit weights" if weights == "int4" else "it needs the native runner"
         if self.is_optional and weights not in self._shortages:

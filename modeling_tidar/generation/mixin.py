@@ -58,15 +58,6 @@ class TiDARGenerationMixin(GenerationOverrides):
         return vars(self).setdefault("_runners_state", self._runners_type())
 
     def optimize_for_generation(self, weights: str | None = None) -> Self:
-        """Prepares the fastest runner that this model can have, and returns the model.
-
-        The native runner takes seconds, which the first call to `generate` would otherwise spend. Any other model is
-        compiled, and the code is cached on disk. Where that is not possible, this warns and the plain runner stays.
-
-        Args:
-            weights: "int8" or "int4" has the native runner generate with quantized copies of the weights. That changes
-                the text, and never the parameters. None goes back to the original weights.
-        """
         self._runners.optimize(self._parts, weights)
         return self
 
@@ -107,7 +98,6 @@ class TiDARGenerationMixin(GenerationOverrides):
 
     def _decline(self, options: Options, runner_name: str, obstacle: str, is_hidden: bool = False) -> None:
         """Raises if the call needs more than stock decoding, to which `obstacle` leaves it. See `decline`."""
-        self._runners.check_weights(obstacle)
         decline(options, runner_name, obstacle, is_hidden or obstacle == "use_cache=False")
         _CALL.get(StockCall()).reason = obstacle
 

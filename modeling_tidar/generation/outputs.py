@@ -50,17 +50,11 @@ def output_of(samplers: list[Sampler], cache: DynamicCache | None, stats: DraftS
 
 @dataclass
 class StockCall:
-    """What is known of a call to `generate` while it runs, in case it is left to stock decoding.
+    """What is known of a call to `generate` while it runs, in case it is left to stock decoding."""
 
-    Attributes:
-        reason: Why it was, if it was.
-        prompt_length: The width of the prompts' ids, with which the output's sequences start.
-        forwards: How many stock decoding has run.
-    """
-
-    reason: str | None = None
-    prompt_length: int = 0
-    forwards: int = 0
+    reason: str | None = None  # Why it was, if it was.
+    prompt_length: int = 0  # The width of the prompts' ids, with which the output's sequences start.
+    forwards: int = 0  # How many stock decoding has run.
 
     def with_stats(self, output: Any) -> Any:
         """Adds `draft_stats` to an output of stock decoding. Any other result is returned as it is."""

@@ -20,21 +20,16 @@ _NEEDS_PACKAGE = (
 
 
 class Runners:
-    """The runners of one model: here the plain one. The installed package adds the others in a subclass.
+    """The runners of one model: here the plain one, and more in the package's subclass. A copy starts afresh."""
 
-    A copy or a pickle of the model starts afresh, but for its choice of `weights`.
+    weights: str | None = None
+    why_plain = _NEEDS_PACKAGE  # Why "auto" last meant the plain runner.
 
-    Attributes:
-        why_plain: Why "auto" last meant the plain runner.
-    """
-
-    def __init__(self, weights: str | None = None) -> None:
-        self.weights = weights
-        self.why_plain = _NEEDS_PACKAGE
+    def __init__(self) -> None:
         self._costs: dict[tuple[object, ...], Costs] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.weights,)
+        return type(self), ()
 
     def optimize(self, model: ModelParts, weights: str | None) -> None:
         """Does the work of `optimize_for_generation`."""
@@ -47,14 +42,6 @@ class Runners:
         if name not in ("auto", "plain"):
             raise ValueError(f"runner={name!r} cannot run: {_NEEDS_PACKAGE}.")
         return plain_runner(model, autocast_of(model.whole))
-
-    def check_weights(self, other_way: str) -> None:
-        """Raises `ValueError` if quantized weights were asked for, which `other_way` of generating would not use."""
-        if self.weights:
-            raise ValueError(
-                f"weights={self.weights!r} cannot go with {other_way}: only the native runner uses them. "
-                "optimize_for_generation() goes back to the original weights."
-            )
 
     def costs(self, model: ModelParts, name: str) -> Costs:
         """Returns the costs of the runner with this name, which are measured when they are first needed."""

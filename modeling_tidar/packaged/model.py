@@ -20,7 +20,6 @@ from .. import modeling_tidar
 from ..backbone.adapter import Backbone
 from ..backbone.fingerprint import fingerprint
 from ..checkpoints import nemotron
-from ..checkpoints.conversion import config_of, load_backbone, settings_of, source_of
 from ..checkpoints.downloads import hub_options_in, loading, place_in
 from ..checkpoints.drafter_files import (
     bundled_for,
@@ -30,6 +29,7 @@ from ..checkpoints.drafter_files import (
     read_drafter,
     write_drafter,
 )
+from ..checkpoints.gguf_file import is_gguf
 from ..checkpoints.publishing import hide_local_paths, upload
 from ..checkpoints.remote_code import flat_code
 from ..checkpoints.saving import SOURCE_FILE
@@ -41,9 +41,14 @@ from ..drafts.causal_lm import CausalDraft
 from ..drafts.choice import KEYWORDS, SECOND_PASS, automatic, draft_model_in, load_draft_model, mtp_in
 from ..generation.batch import BatchGenerationMixin
 from ..internals import attention_of, mark_initialized
+from ..quantized.files import Reader, saved_tensors
+from ..runners.native import library
+from ..runners.native.copy_cache import CopyCache
+from ..runners.native.packed import PackedWeight, is_packed
 from ..runners.probe import check_backbone
 from .attention import attend_by_products
 from .runners import ASSISTANT, TunedRunners
+from .source import BackboneSource
 
 # What the Auto classes add to a call. `trust_remote_code` stops here: it was not given for a model that a file names.
 _FROM_AUTO = ("_from_auto", "_commit_hash", "adapter_kwargs", "name_or_path", "trust_remote_code", "proxies")
@@ -90,6 +95,9 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         """Loads a checkpoint as any Transformers model does, or a drafter with the backbone that it was made for."""
+        if kwargs.get("gguf_file") or is_gguf(pretrained_model_name_or_path):
+            given = {key: value for key, value in kwargs.items() if key not in _FROM_AUTO}
+            return cls.from_backbone(pretrained_model_name_or_path, **given)
         source, hub, is_drafter = pretrained_model_name_or_path, hub_options_in(kwargs) | place_in(kwargs), False
         with contextlib.suppress(HfHubHTTPError, ValueError):  # Transformers is going to say that it names nothing.
             is_drafter = source is not None and is_drafter_alone(source, **hub)
@@ -133,13 +141,15 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
         drafter_revision: str | None = None,
         drafter_subfolder: str | None = None,
         strict_drafter: bool = True,
+        weights: str | None = None,
+        _cache: CopyCache | None = None,
         **kwargs: Any,
     ) -> Self:
         """Converts a stock causal LM, and returns the result in eval mode.
 
         Args:
-            backbone: A Hub id, a folder, or a model, which is copied. Of a multimodal model it takes the language
-                model, and a PEFT adapter is merged into its base model.
+            backbone: A Hub id, a folder, a GGUF file, `"repository:Q4_K_M"`, or a model, which is copied. Of a
+                multimodal model it takes the language model, and a PEFT adapter is merged into its base model.
             drafter: Where guesses come from. A folder or Hub id holds a drafter trained for this backbone, which may
                 be DFlash or DSpark, or a smaller causal LM with the same tokens. "bundled" is our drafter, "mtp" the
                 head in the backbone's own files, and "self" a 4-bit copy of the backbone. "auto" is the first of those
@@ -148,6 +158,7 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
             drafter_subfolder: The drafter's folder within that.
             strict_drafter: False also takes a drafter that was made for a backbone with other weights, such as the
                 model that this one was fine-tuned or quantized from.
+            weights: "int8" or "int4" quantizes the backbone as it loads, and keeps no original of its linear layers.
             kwargs: Arguments of `TiDARConfig`, such as `block_size` and `freeze_backbone`. The others, such as
                 `dtype`, go to the backbone's `from_pretrained`. `token`, `cache_dir`, `local_files_only` and
                 `force_download` hold for the drafter too.
@@ -159,7 +170,8 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
         place = place_in({"revision": drafter_revision, "subfolder": drafter_subfolder})
         if place and drafter in (None, *KEYWORDS):
             raise ValueError(f"drafter_{min(place)} needs a Hub id or a folder as drafter, got {drafter!r}.")
-        sizes = functools.partial(settings_of, backbone, kwargs)
+        source = BackboneSource(backbone, weights, kwargs)
+        settings, sizes = source.settings(settings), source.sizes
         hub, draft, own_masks = hub_options_in(kwargs), None, None
         if not isinstance(backbone, torch.nn.Module) and nemotron.is_nemotron(sizes()):
             own_masks = nemotron.Masks(str(backbone), sizes(), **hub, **place_in(kwargs))
@@ -168,13 +180,13 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
         if is_auto := drafter == "auto":
             drafter = "bundled" if bundled_for(sizes()) else None
         if drafter == "mtp":
-            draft = mtp_in(source_of(backbone, kwargs), sizes(), **hub)
+            draft = mtp_in(source.place(), sizes(), **hub)
         elif drafter is not None:
-            draft = draft_model_in(drafter, functools.partial(config_of, backbone, kwargs), **place, **hub)
+            draft = draft_model_in(drafter, source.config, **place, **hub)
         saved = None if drafter is None or draft else read_drafter(drafter, sizes, **place, **hub)
         with warnings.catch_warnings(action="ignore"):
             TiDARConfig(**saved.settings(settings) if saved else settings)  # Refuses a bad one before the download.
-        stock = load_backbone(backbone, kwargs)
+        stock = source.load()
         if is_auto and saved is not None and strict_drafter and not saved.is_made_for(stock):
             saved = None
         has_drafter = saved is not None
@@ -182,7 +194,7 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
             saved.check_made_for(stock, strict_drafter)
             settings = saved.settings(settings)
         config = TiDARConfig(stock.config, dtype=stock.dtype, **settings)
-        config.backbone_source = source_of(backbone, kwargs) if config.freeze_backbone else None
+        config.backbone_source = source.place() if config.freeze_backbone else None
         mark_initialized(stock)
         model = cls(config, modeling_tidar.unfrozen(stock))
         model._update_fingerprint()
@@ -198,16 +210,32 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
             with torch.no_grad():
                 ids = torch.arange(min(1024, config.vocab_size), device=stock.device)
                 model.drafter.mask_embeddings.weight += Backbone(stock).embed(ids).mean(0)
-            config.untrained_sample = model.drafter.mark_untrained()
+            config.untrained_sample = model.drafter.first_sample = model.drafter.sample()
         del saved  # The probe brings the backbone's weights into memory, which sets the peak.
-        check_backbone(model._parts)
+        source.finish(model.eval(), _cache)
         if is_auto and not has_drafter:
-            model._runners.draft_model, config.draft_model = automatic(source_of(backbone, kwargs), model._parts, **hub)
+            model._runners.draft_model, config.draft_model = automatic(source.place(), model._parts, **hub)
         elif draft:
             model._runners.draft_model, config.draft_model = load_draft_model(draft, model._parts, **hub), draft
         if draft and isinstance(other := model._runners.draft_model, CausalDraft):
-            other.check_fits(model.eval()._parts, source_of(backbone, kwargs), draft, **hub)
+            other.check_fits(model.eval()._parts, source.place(), draft, **hub)
         return model.eval()
+
+    def optimize_for_generation(self, weights: str | None = None) -> Self:
+        """Prepares the fastest runner that this model can have, and returns the model.
+
+        The native runner takes seconds, which the first call to `generate` would otherwise spend. Any other model is
+        compiled, and the code is cached on disk. Where that is not possible, this warns and the plain runner stays.
+
+        Args:
+            weights: "int8" or "int4" has the native runner generate with quantized copies of the weights. That changes
+                the text, and never the parameters. None goes back to the original weights.
+        """
+        return super().optimize_for_generation(weights)
+
+    def _decline(self, options: Any, runner_name: str, obstacle: str, is_hidden: bool = False) -> None:
+        self._runners.check_weights(obstacle)
+        super()._decline(options, runner_name, obstacle, is_hidden)
 
     @functools.wraps(GenerationMixin.generate)
     def generate(self, *args: Any, **kwargs: Any) -> Any:
@@ -217,6 +245,16 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
             return super().generate(*args, **kwargs | ({"assistant_model": None} if assistant else {}))
         finally:
             ASSISTANT.reset(token)
+
+    def _quantized_reader(self, device_map: Any) -> Any:
+        stays = all(str(place) == "cpu" for place in (device_map or {}).values())
+        return Reader() if library.cpp and stays else super()._quantized_reader(device_map)
+
+    def to_backbone(self) -> PreTrainedModel:
+        """Returns a copy of the AR side as the stock model, which any engine can load, and so never quantized."""
+        stock = super().to_backbone()
+        packed = [weight for weight in stock.parameters() if isinstance(weight, PackedWeight)]
+        return copy.deepcopy(stock, {id(own): torch.nn.Parameter(own.widened()) for own in packed}) if packed else stock
 
     def _complete(self, staging: Path) -> None:
         """Trainer uploads config.json as it is. So local folders go into a file that it leaves out."""
@@ -232,6 +270,8 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
         if pushes and kwargs.get("distributed_checkpoint"):
             raise ValueError("A distributed_checkpoint cannot be pushed. Save the gathered weights for that.")
         self._update_fingerprint()
+        if is_packed(self):
+            kwargs["state_dict"] = saved_tensors(kwargs.get("state_dict") or self.state_dict())
         if (written := self._save(folder, is_main_process, *args, **kwargs)) and pushes:
             options = {key: kwargs[key] for key in kwargs.keys() & {"private", "token", "commit_message", "create_pr"}}
             with tempfile.TemporaryDirectory() as links:

@@ -18,6 +18,7 @@ from ..runners.eval_mode import in_eval_mode
 from ..runners.interface import Runner
 from ..runners.native.copy_cache import CopyCache
 from ..runners.native.families import FAMILIES
+from ..runners.native.packed import NEEDS_ORIGINALS, is_packed
 from ..runners.native.preparation import NativeRunners
 
 if TYPE_CHECKING:
@@ -30,10 +31,14 @@ _NOT_OPTIMIZED = "optimize_for_generation() has not been called"
 
 
 class TunedRunners(Runners):
-    """The runners of one model, with what has been prepared for the tuned ones."""
+    """The runners of one model, with what has been prepared for the tuned ones.
+
+    A copy keeps its choice of `weights`, and its draft model.
+    """
 
     def __init__(self, weights: str | None = None, draft_model: DraftModel | None = None) -> None:
-        super().__init__(weights)
+        super().__init__()
+        self.weights = weights
         self._native = NativeRunners()
         self.draft_model = draft_model
         self._assistant: CausalDraft | None = None  # The last `assistant_model`, prepared.
@@ -69,6 +74,8 @@ class TunedRunners(Runners):
     def optimize(self, model: ModelParts, weights: str | None) -> None:
         """Prepares the native runner or else the compiled one, and warns if there is neither."""
         check_choice("weights", weights, (*WEIGHTS, None))
+        if weights and is_packed(model.backbone.stock):
+            raise ValueError(f"weights={weights!r} {NEEDS_ORIGINALS}.")
         native, has_native = NativeRunners(self._native.cache), True
         with in_eval_mode(model.whole):
             try:
@@ -129,6 +136,14 @@ class TunedRunners(Runners):
         if name == "compiled":
             raise ValueError(f"runner='compiled' cannot run: {self._why_not_compiled}.")
         return super().new(model, "plain")
+
+    def check_weights(self, other_way: str) -> None:
+        """Raises `ValueError` if quantized weights were asked for, which `other_way` of generating would not use."""
+        if self.weights:
+            raise ValueError(
+                f"weights={self.weights!r} cannot go with {other_way}: only the native runner uses them. "
+                "optimize_for_generation() goes back to the original weights."
+            )
 
     def costs(self, model: ModelParts, name: str) -> Costs:
         return self.compiled.costs if self.compiled and name == "compiled" else super().costs(model, name)

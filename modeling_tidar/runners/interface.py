@@ -15,17 +15,12 @@ class Runner(ABC):
     """Runs plans, and holds the KV cache of each open row. It knows nothing of requests, and serves one thread.
 
     A row's `kv` is a list: the keys, then the values, of each layer, all (KV heads, length, head width).
-
-    Attributes:
-        name: What `runner=` and `draft_stats.runner` call it.
-        limits: The layouts and sizes that it takes.
-        new_block: The fastest way to read guesses from the masks' states that it returns.
-        new_source: If set, makes one more source for a `Row` of this runner, such as a draft model's.
     """
 
-    name: str
-    limits: Limits
-    new_block: NewBlock
+    name: str  # What `runner=` and `draft_stats.runner` call it.
+    limits: Limits  # The layouts and sizes that it takes.
+    new_block: NewBlock  # The fastest way to read guesses from the masks' states that it returns.
+    # If set, it makes one more source for a `Row` of this runner, such as a draft model's.
     new_source: Callable[["Runner", Any, Foresight], Source] | None = None
 
     @abstractmethod

@@ -27,7 +27,7 @@ def _project(hidden: Tensor, is_mask: Tensor | None, number: int, outputs: int) 
         _thread.workspace = library.cpp.Workspace()
     masks = is_mask.numpy() if is_mask is not None and is_mask.numel() else None
     return torch.from_numpy(
-        _thread.workspace.project(_PROJECTIONS[number].core, hidden.numpy(), masks, torch.get_num_threads())
+        _thread.workspace.project(_PROJECTIONS[number].core, hidden.numpy(), masks, library.threads())
     )
 
 

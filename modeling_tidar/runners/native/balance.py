@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...backbone.adapter import Backbone
 from .float32 import InFloat32, twin_of
+from .packed import PackedWeight
 from .pages import MappedFiles
 
 _TOKENS = 48
@@ -33,6 +34,8 @@ class Balance:
         self._inputs, self._weights = defaultdict[int, list[Tensor]](list), defaultdict[int, list[Tensor]](list)
 
         def note(inputs: Tensor, weight: Tensor, _: Tensor) -> None:
+            if isinstance(weight, PackedWeight):
+                return
             owner, rows = id(mode.owners.get(weight.data_ptr())), weight[:: max(1, len(weight) // _SAMPLED_ROWS)]
             self._inputs[owner].append(inputs.square().mean(0))
             self._weights[owner].append(rows.detach().float().square().mean(0))

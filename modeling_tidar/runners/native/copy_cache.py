@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 from filelock import FileLock
 from transformers import PreTrainedModel
 
 from ..watch import digest
 from .library import cpp
+from .packed import PackedWeight
 from .pages import MappedFiles
 
 VARIABLE = "TIDAR_CACHE"
@@ -100,11 +102,14 @@ def _build() -> str:
 
 
 def _key_of(stock: PreTrainedModel, files: MappedFiles) -> bytes:
-    """Returns a hash of all that a copy is made from. It reads the weights, since names and times can miss edits."""
+    """Returns a hash of all that a copy is made from. It reads only the weights that no file vouches for."""
     parts: list[object] = [_build(), stock.config.to_json_string()]
     for name, weight in stock.named_parameters():
-        parts += name, weight.dtype, digest(weight)
-        files.release(weight)
+        if isinstance(weight, PackedWeight):
+            parts += name, [digest(torch.from_numpy(matrix.memory())) for matrix in weight.matrices]
+        else:
+            parts += name, weight.dtype, weight.stride(), files.identity(weight) or digest(weight)
+            files.release(weight)
     return _hash(repr(parts).encode()).encode()
 
 

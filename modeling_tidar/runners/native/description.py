@@ -21,7 +21,7 @@ def describe(model: ModelParts, matrices: Matrices, quantized: str | None) -> Na
     """
     backbone = model.backbone
     try:
-        description, ends = _description(model, matrices, quantized)
+        description, ends = description_of(model, matrices, quantized)
         core = cpp.Model(description)
     except (AttributeError, IndexError, TypeError, ValueError) as error:
         raise NotImplementedError(f"the model is not built as it expects: {str(error).rstrip('.')}") from error
@@ -36,7 +36,7 @@ def describe(model: ModelParts, matrices: Matrices, quantized: str | None) -> Na
     )
 
 
-def _description(model: ModelParts, matrices: Matrices, quantized: str | None) -> tuple[Any, list[int]]:
+def description_of(model: ModelParts, matrices: Matrices, quantized: str | None) -> tuple[Any, list[int]]:
     """Also returns the index at which each layer's sublayers end."""
     backbone, sublayers = model.backbone, Sublayers(model, matrices, quantized)
     decoder: Any = backbone.decoder

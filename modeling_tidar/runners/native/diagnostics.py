@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from . import library
 
 
@@ -30,5 +28,5 @@ def weight_bytes(model: Any) -> int:
 def read_seconds(model: Any) -> float:
     """Times one pass that does nothing but read those weights, which is the least that a step can take."""
     core, before = _core_of(model), seconds_inside()
-    library.cpp.read_weights(core, torch.get_num_threads())
+    library.cpp.read_weights(core, library.threads())
     return seconds_inside() - before

@@ -12,7 +12,8 @@ from torch.overrides import TorchFunctionMode
 from ...backbone.adapter import Backbone
 from ...backbone.view import shallow_tree
 from ...internals import set_experts
-from .library import cpp
+from .library import cpp, threads
+from .packed import PackedWeight
 from .pages import MappedFiles
 
 
@@ -43,6 +44,7 @@ class InFloat32(TorchFunctionMode):
         self.owners = {
             matrix.data_ptr(): weight
             for weight in backbone.stock.parameters()
+            if not isinstance(weight, PackedWeight)
             for matrix in (weight.detach() if weight.ndim == 3 and weight.shape[1] > 1 else [weight])
         }
 
@@ -51,15 +53,24 @@ class InFloat32(TorchFunctionMode):
             return self._linear(*args, **kwargs or {})
         if function is torch.addmm:  # GPT-2
             return self._linear(args[1], args[2].T, args[0])
-        if function in (Tensor.matmul, Tensor.__matmul__) and args[1].data_ptr() in self.owners:  # gpt-oss
+        has_packed = len(args) > 1 and isinstance(args[1], PackedWeight)
+        if function is embedding and has_packed:
+            return embedding(args[0], args[1].float())
+        if function in (Tensor.matmul, Tensor.__matmul__) and (
+            has_packed or args[1].data_ptr() in self.owners
+        ):  # gpt-oss
             return self._linear(args[0], args[1].T)
         output = function(*args, **kwargs or {})
         return output.float() if function is embedding else output
 
     def _linear(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        layer = cpp.Projection([cpp.Linear(cpp.Matrix(self._instructions, weight.detach(), exact=True))])
+        if isinstance(weight, PackedWeight):
+            matrix = weight.matrix_for(self._instructions)
+        else:
+            matrix = cpp.Matrix(self._instructions, weight.detach(), exact=True)
+        layer = cpp.Projection([cpp.Linear(matrix)])
         lines = hidden.detach().reshape(-1, hidden.shape[-1]).float().contiguous()
-        output = torch.from_numpy(self._workspace.project(layer, lines.numpy(), None, torch.get_num_threads()))
+        output = torch.from_numpy(self._workspace.project(layer, lines.numpy(), None, threads()))
         self._note(lines, weight, output)
         if self._files:
             self._files.release(self.owners.get(weight.data_ptr(), weight))

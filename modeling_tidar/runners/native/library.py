@@ -1,8 +1,14 @@
-"""The C++ extension, if the install could build it, and the choice of its instruction set."""
+"""The C++ extension, if the install could build it, and the choice of its instruction set and its threads."""
 
+import contextlib
 import importlib
+import math
 import os
+import sys
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from ...checks import check_choice
 
@@ -14,8 +20,8 @@ try:
 except ImportError as error:
     cpp = None
     why_missing = (
-        f"its C++ code was not built when modeling-tidar was installed ({error}). Install it again where there is "
-        "a C++20 compiler, such as GCC 12. `pip install -v` shows why a build fails"
+        f"its C++ code was not built when modeling-tidar was installed, or does not load: {error}. Mend that, and "
+        "install it again. It needs GCC 12 or clang, and Python's headers"
     )
 
 
@@ -25,3 +31,34 @@ def instruction_set() -> str:
     name = os.environ.get(VARIABLE) or available[0]
     check_choice(f"On this machine, {VARIABLE}", name, available)
     return name
+
+
+def cpu_quota(root: Path = Path("/")) -> int:
+    """Returns for how many cores this process's control groups allow time, rounded up."""
+    folders, quotas = [], [sys.maxsize]
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, kinds, group = line.split(":", 2)
+            if not kinds or "cpu" in kinds.split(","):  # In a container, its own group may be the top one.
+                folders += [root / "sys/fs/cgroup" / kinds / own for own in (Path(group[1:]), *Path(group[1:]).parents)]
+    for folder in folders:
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):  # Without a quota it is "max", or -1.
+                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+                quotas += [math.ceil(quota / period)] * (quota > 0)
+    return min(quotas)
+
+
+most_threads = cpu_quota()
+
+
+def threads() -> int:
+    """Returns PyTorch's number of threads, within the quota. More would use it up early, and then all wait."""
+    return min(torch.get_num_threads(), most_threads)
+
+
+def set_threads(count: int | None) -> None:
+    """Gives PyTorch and the native runner so many threads, whatever the quota, or else what that allows."""
+    global most_threads
+    most_threads = count or most_threads
+    torch.set_num_threads(count or threads())

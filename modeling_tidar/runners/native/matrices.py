@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...drafter.weights import LoRA
-from .library import cpp
+from .library import cpp, threads
+from .packed import PackedWeight
 from .quantizer import Quantizer
 
 
@@ -64,18 +65,22 @@ class Matrices:
 
     def in_place(self, weight: Tensor, exact: bool = False) -> Any:
         """An `exact` matrix is multiplied in float32 on any CPU."""
+        if isinstance(weight, PackedWeight):
+            return weight.matrix_for(self.instructions)
         return cpp.Matrix(self.instructions, weight.detach(), exact)
 
     def projection(self, layers: Sequence[Linear], quantized: str | None = None) -> Any:
-        """Returns layers that share their input. `quantized` is "int8", "int4", "exact" or None."""
-        if quantized == "exact":
+        """Returns layers that share their input. `quantized` is "int8", "int4", "exact" or None. Packed ones stay."""
+        if isinstance(layers[0].weight, PackedWeight):
+            matrices, quantized = [self.in_place(layer.weight) for layer in layers], quantized or "int8"
+        elif quantized == "exact":
             matrices = [self.in_place(layer.weight, exact=True) for layer in layers]
         elif quantized:
             self.rough_copies |= {id(layer.parameter): layer.parameter for layer in layers}
             matrices = [self.in_place(layer.weight) for layer in layers]
             if self._quantizer and self._quantizer.takes(layers[0].parameter):
                 parts = [(layer.parameter, layer.weight) for layer in layers]
-                matrices = self._quantizer.copies(parts, matrices, quantized, self._arena)
+                matrices, _ = self._quantizer.copies(parts, matrices, quantized, self._arena)
             else:
                 matrices = self._rounded(matrices, quantized)
         else:
@@ -95,7 +100,7 @@ class Matrices:
         return self._dense(matrix)
 
     def _dense(self, matrix: Any) -> Any:
-        return matrix if matrix.is_dense else self._arena.dense(matrix, torch.get_num_threads())
+        return matrix if matrix.is_dense else self._arena.dense(matrix, threads())
 
     def _loras(self, members: list[tuple[LoRA, int]], dtype: torch.dtype, quantized: str | None) -> list[Any]:
         """Returns `down` and then each layer's `up`: in the layers' `dtype` or, if those are quantized, in 8 bits."""
@@ -116,5 +121,4 @@ class Matrices:
         return list(map(self._dense, matrices))
 
     def _rounded(self, matrices: list[Any], format: str) -> list[Any]:
-        threads = torch.get_num_threads()
-        return [self._arena.quantize(matrix, cpp.Format[format], cpp.Vector(), threads) for matrix in matrices]
+        return [self._arena.quantize(matrix, cpp.Format[format], cpp.Vector(), threads()) for matrix in matrices]

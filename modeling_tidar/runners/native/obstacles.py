@@ -8,6 +8,7 @@ from ...drafter.parts import ModelParts
 from ...internals import has_global_hooks, is_hooked
 from . import library
 from .families import FAMILIES
+from .packed import PackedWeight
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _PLAIN_LAYERS = (nn.Linear, Conv1D, nn.Conv1d, nn.Embedding, nn.LayerNorm, nn.ModuleList, nn.Dropout, nn.SiLU, nn.ReLU)
@@ -51,7 +52,7 @@ def obstacle_in_layers(model: ModelParts) -> str | None:
             if disturbance := _disturbance(name, module):
                 return disturbance
         for name, weight in part.named_parameters(prefix):
-            if type(weight) is not nn.Parameter or not weight.is_cpu:
+            if type(weight) not in (nn.Parameter, PackedWeight) or not weight.is_cpu:
                 return f"{name} is quantized, sharded or on another device"
             if weight.dtype not in DTYPES:
                 return f"{name} is in {weight.dtype}"

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import mmap
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -13,28 +14,44 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 # A mapping of a file (its inode is not 0), and how much of it this process has changed, in memory and in swap.
-_MAPPING = r"(?ms)^(\w+)-(\w+) \S+ \S+ \S+ [1-9].*?^Anonymous: +(\d+).*?^Swap: +(\d+)"
+_MAPPING = r"(?ms)^(\w+)-(\w+) \S+ (\w+) \S+ ([1-9]\d*) +([^\n]*).*?^Anonymous: +(\d+).*?^Swap: +(\d+)"
 
 
 class MappedFiles:
     """Transformers maps a checkpoint into memory. While no page of it is changed, Linux can read any of them again."""
 
     @functools.cached_property
-    def _unchanged(self) -> list[range]:
+    def _unchanged(self) -> list[tuple[range, int, int, str]]:
+        """The addresses of each mapping, where it starts in its file, and that file's inode and path."""
         listing = Path("/proc/self/smaps")
         found = re.findall(_MAPPING, listing.read_text(errors="replace")) if listing.exists() else []
-        return [range(int(start, 16), int(end, 16)) for start, end, *changed in found if changed == ["0", "0"]]
+        return [
+            (range(int(start, 16), int(end, 16)), int(offset, 16), int(inode), path)
+            for start, end, offset, inode, path, *changed in found
+            if changed == ["0", "0"]
+        ]
+
+    def _mapping_of(self, weight: Tensor) -> tuple[range, int, int, str] | None:
+        if sys.platform != "linux" or type(weight) is not nn.Parameter or not weight.is_cpu:
+            return None
+        first, last = weight.data_ptr(), weight.data_ptr() + weight.nbytes - 1
+        return next((own for own in self._unchanged if first in own[0] and last in own[0]), None)
 
     def holds(self, weight: Tensor) -> bool:
         """Whether a weight lies in such a file.
 
         It must be older than the first call: a newer one could lie where a file was, which has been unmapped since.
         """
-        if sys.platform != "linux" or type(weight) is not nn.Parameter or not weight.is_cpu:
-            return False
-        return any(
-            weight.data_ptr() in span and weight.data_ptr() + weight.nbytes - 1 in span for span in self._unchanged
-        )
+        return self._mapping_of(weight) is not None
+
+    def identity(self, weight: Tensor) -> tuple[int, ...] | None:
+        """Returns which bytes of which state of its file a weight is. Each write moves that file's `st_ctime_ns`."""
+        if (mapping := self._mapping_of(weight)) is None:
+            return None
+        span, offset, inode, path = mapping
+        if not os.path.exists(path) or (file := os.stat(path)).st_ino != inode:
+            return None
+        return inode, file.st_size, file.st_mtime_ns, file.st_ctime_ns, offset + weight.data_ptr() - span.start
 
     def release(self, weight: Tensor) -> None:
         """Gives up the pages of a weight that it `holds`. Its values stay as they are."""

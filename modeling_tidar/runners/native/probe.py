@@ -21,8 +21,9 @@ from ..chain import plain_runner
 from .description import describe
 from .families import FAMILIES
 from .float32 import InFloat32, twin_of
-from .library import cpp
+from .library import cpp, threads
 from .matrices import Matrices
+from .packed import PackedWeight, is_packed
 from .pages import MappedFiles
 from .runner import NativeModel
 
@@ -36,7 +37,8 @@ _ROUNDED = {None: 0.05, "int8": 0.15, "int4": 0.7}
 
 def _check_product(inputs: Tensor, weight: Tensor, output: Tensor) -> None:
     """Has PyTorch compute some outputs of a product, so that a wrong kernel is not compared with itself."""
-    output[:, :8] = linear(inputs, weight[:8].float())
+    first = weight[:8].float()
+    output[:, :8] = linear(inputs, first.widened() if isinstance(first, PackedWeight) else first)
 
 
 def _with_short_windows(model: ModelParts) -> ModelParts:
@@ -77,7 +79,7 @@ class _NativeStep:
         self.model, self._workspace = model, cpp.Workspace()
         tables = model.tables(1, len(tokens) + model.limits.block_size)
         part = cpp.Cache(model.core), 0, tokens, parents, anchors, 0, np.zeros((0, model.width), np.float32), 0
-        self._arguments = model.core, tables, torch.get_num_threads(), [part]
+        self._arguments = model.core, tables, threads(), [part]
 
     def stage(self, index: int, stream: Tensor | None) -> np.ndarray:
         """Stage 0 gives the embeddings, each later one runs a layer on `stream`, and the last gives the logits."""
@@ -87,7 +89,7 @@ class _NativeStep:
     def experts(self, layer: int, inputs: Tensor) -> np.ndarray:
         """Returns what each of a layer's experts makes of one line of `inputs`."""
         first = [0, *self.model.layer_ends][layer]
-        return self._workspace.run_experts(self.model.core, first, inputs, torch.get_num_threads())
+        return self._workspace.run_experts(self.model.core, first, inputs, threads())
 
 
 class Probe:
@@ -96,6 +98,8 @@ class Probe:
     def __init__(self, model: ModelParts, instructions: str, files: MappedFiles | None) -> None:
         twin, self._files = _with_short_windows(model), files
         backbone = twin.backbone
+        # Products with packed weights round their inputs, on both sides.
+        self._tolerance = _ROUNDED[None] if is_packed(backbone.stock) else _EXACT
         self._exact = describe(twin, Matrices(instructions), "exact")
         self._layers = getattr(backbone.decoder, FAMILIES[backbone.config.model_type].layers)
         self._layers = self._layers[: len(self._exact.layer_ends)]
@@ -131,7 +135,7 @@ class Probe:
         """Returns the first part of the model that the native twin does not match, if any."""
         for name, errors, routes in self._compare(self._exact):
             # A near-tie in a router may give one slot another expert. So may it the twin of that slot.
-            if (errors > _EXACT).sum() > 2 * routes:
+            if (errors > self._tolerance).sum() > 2 * routes:
                 return name
         return None
 

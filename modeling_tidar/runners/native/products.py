@@ -24,7 +24,7 @@ class NativeProducts:
             if (key := (layers, quantized, instructions)) not in self._made:
                 linears = [Linear(layer.weight, layer.weight, layer.bias) for layer in layers]
                 self._made[key] = Matrices(instructions).projection(linears, quantized)
-            projection, threads = self._made[key], torch.get_num_threads()
+            projection, threads = self._made[key], library.threads()
             return lambda inputs: torch.from_numpy(
                 workspace.project(projection, inputs.detach().float().contiguous(), None, threads)
             )

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...backbone.adapter import Backbone
 from .balance import Balance
 from .copy_cache import SavedCopy
-from .library import cpp
+from .library import cpp, threads
 from .pages import MappedFiles
 
 
@@ -34,22 +34,27 @@ class Quantizer:
 
     def copies(
         self, layers: Sequence[tuple[Tensor, Tensor]], originals: Sequence[Any], format: str, arena: Any
-    ) -> list[Any]:
-        """Returns copies, in `arena`, of layers that share their input. `originals` are their C++ matrices.
+    ) -> tuple[list[Any], Tensor]:
+        """Returns copies, in `arena`, of layers that share their input, and the scales of their columns.
 
-        A layer is given as a parameter, and the view of it that is the layer's weight.
+        A layer is given as a parameter, and the view of it that is the layer's weight. `originals` are their matrices.
         """
         (parameter, weight), kind, copies = layers[0], cpp.Format[format], []
         name = f"{self._names[id(parameter)]}/{weight.storage_offset() - parameter.storage_offset()}"
         scales = torch.empty(weight.shape[1], dtype=torch.float32, device="cpu")
         if self._saved.read(f"{name}/scales", scales.numpy()):
-            copies = [arena.reserve(original, kind, cpp.Vector(scales)) for original in originals]
+            copies = [
+                arena.empty(self._instructions, kind, *original.shape, cpp.Vector(scales)) for original in originals
+            ]
         if copies and all(self._saved.read(f"{name}/{index}", copy.memory()) for index, copy in enumerate(copies)):
-            return copies
+            return copies, scales
         parameters = [parameter for parameter, _ in layers]
-        self._saved.add(f"{name}/scales", scales.copy_(self._balance.scales(parameters)).numpy())
-        copies = [arena.quantize(original, kind, cpp.Vector(scales), torch.get_num_threads()) for original in originals]
+        self._saved.add(
+            f"{name}/scales",
+            scales.copy_(self._balance.scales(list({id(own): own for own in parameters}.values()))).numpy(),
+        )
+        copies = [arena.quantize(original, kind, cpp.Vector(scales), threads()) for original in originals]
         for index, (parameter, copy) in enumerate(zip(parameters, copies, strict=True)):
             self._saved.add(f"{name}/{index}", copy.memory())
             self._files.release(parameter)
-        return copies
+        return copies, scales

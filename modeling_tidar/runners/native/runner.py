@@ -13,6 +13,7 @@ from torch import Tensor
 from ...drafting.block import Block, Noise
 from ...drafting.plan import Limits, Plan, RowOutput, RowPlan
 from ..interface import Runner
+from . import library
 from .library import cpp
 from .rotary import RotaryTables
 from .snapshots import UNSETTLED, Snapshots
@@ -88,7 +89,7 @@ class _NativeBlock(Block):
         self, known: list[int], parents: list[int], tokens: list[int], width: int, noise: Noise | None
     ) -> list[dict[int, float]]:
         arguments = known, parents, tokens, width, *(noise or (None, 0))
-        return list(map(dict, self._block.offer(self._workspace, *arguments, torch.get_num_threads())))
+        return list(map(dict, self._block.offer(self._workspace, *arguments, library.threads())))
 
 
 class NativeRunner(Runner):
@@ -137,7 +138,7 @@ class NativeRunner(Runner):
         return self._lengths[row]
 
     def read_kv(self, row: int) -> list[Tensor]:
-        cache, length, threads = self._caches[row], self._lengths[row], torch.get_num_threads()
+        cache, length, threads = self._caches[row], self._lengths[row], library.threads()
         layers = (cache.read(layer, length, threads) for layer in range(self.model.core.kv_layers if length else 0))
         return [part for layer in layers for part in torch.from_numpy(layer).to(self.model.dtype)]
 
@@ -168,7 +169,7 @@ class NativeRunner(Runner):
         return self._caches[row].bytes() + self.snapshots.bytes(row)
 
     def run(self, plan: Plan) -> list[RowOutput]:
-        core, size, threads = self.model.core, self.limits.block_size, torch.get_num_threads()
+        core, size, threads = self.model.core, self.limits.block_size, library.threads()
         self.snapshots.undo()
         self._ran, parts = plan, list(map(self._part, plan.rows))
         longest = max([part.start + part.root for part in parts]) + 1
@@ -234,7 +235,7 @@ class NativeRunner(Runner):
     def keep(self, paths: list[list[int]]) -> None:
         for part, path in zip(self._ran.rows, paths, strict=True):
             if path and path[-1] >= len(path):
-                self._caches[part.row].keep(self._lengths[part.row] + part.root, path, torch.get_num_threads())
+                self._caches[part.row].keep(self._lengths[part.row] + part.root, path, library.threads())
             self._lengths[part.row] += part.root + len(path) if path else 0
             if path and part.root:
                 self.snapshots.after_prompt(part.row, self._caches[part.row], self._lengths[part.row])

@@ -1,8 +1,11 @@
 #include "cores.h"
 
+#ifdef __linux__
 #include <sched.h>
+#endif
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <ctime>
 #include <thread>
@@ -27,12 +30,6 @@ struct Record {
 };
 thread_local Record record;
 
-double seconds_on(clockid_t clock) {
-  timespec now{};
-  clock_gettime(clock, &now);
-  return now.tv_sec + 1e-9 * now.tv_nsec;
-}
-
 int usable_cpus() {
 #ifdef _OPENMP
   if (omp_get_proc_bind() != omp_proc_bind_false) return omp_get_num_procs();  // This thread is bound to one of them.
@@ -46,8 +43,19 @@ int usable_cpus() {
 
 }  // namespace
 
-double wall_seconds() { return seconds_on(CLOCK_MONOTONIC); }
-double thread_seconds() { return seconds_on(CLOCK_THREAD_CPUTIME_ID); }
+double wall_seconds() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+double thread_seconds() {
+#ifdef _WIN32
+  return wall_seconds();  // Windows counts a thread's time in ticks of 16 ms, so no time is ever seen to be lost.
+#else
+  timespec now{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+  return now.tv_sec + 1e-9 * now.tv_nsec;
+#endif
+}
 
 int threads_for(int wanted) {
   if (wanted == 1) return 1;

@@ -20,14 +20,25 @@ extern const Kernels emulated_amx, emulated_avx512_bf16, emulated_avx512_vnni, e
 namespace {
 
 #ifdef TIDAR_X86
+// `__builtin_cpu_supports` needs a library that clang does not link on Windows.
+bool has_bits(unsigned leaf, unsigned subleaf, int word, unsigned bits) {
+  unsigned words[4];
+  return __get_cpuid_count(leaf, subleaf, words, words + 1, words + 2, words + 3) && (words[word] & bits) == bits;
+}
+
+// Whether the operating system saves these kinds of registers.
+bool are_saved(unsigned kinds) {
+  unsigned saved, upper;
+  asm volatile("xgetbv" : "=a"(saved), "=d"(upper) : "c"(0));
+  return (saved & kinds) == kinds;
+}
+
 // Linux lets a process use the tiles only after it has asked.
 bool may_use_amx() {
 #ifdef __linux__
   constexpr unsigned kBf16TilesAndInt8 = 1u << 22 | 1u << 24 | 1u << 25;
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
-  unsigned eax, ebx, ecx, edx;
-  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kBf16TilesAndInt8) == kBf16TilesAndInt8 &&
-         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  return has_bits(7, 0, 3, kBf16TilesAndInt8) && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 #else
   return false;
 #endif
@@ -37,12 +48,11 @@ bool may_use_amx() {
 std::vector<const Kernels*> find_kernels() {
   std::vector<const Kernels*> found;
 #ifdef TIDAR_X86
-  // These also check that the operating system saves the registers. Every CPU with AVX2 and FMA has F16C.
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
-  const bool bf16 = vnni && __builtin_cpu_supports("avx512bf16");
+  constexpr unsigned kFmaXgetbvAvxAndF16c = 1u << 12 | 1u << 27 | 1u << 28 | 1u << 29;
+  constexpr unsigned kAvx512FDqBwAndVl = 1u << 16 | 1u << 17 | 1u << 30 | 1u << 31;
+  const bool avx2 = has_bits(1, 0, 2, kFmaXgetbvAvxAndF16c) && are_saved(0x06) && has_bits(7, 0, 1, 1u << 5);
+  const bool avx512 = avx2 && are_saved(0xe0) && has_bits(7, 0, 1, kAvx512FDqBwAndVl);
+  const bool vnni = avx512 && has_bits(7, 0, 2, 1u << 11), bf16 = vnni && has_bits(7, 1, 0, 1u << 5);
   if (bf16 && may_use_amx()) found.push_back(&sets::amx);
   if (bf16) found.push_back(&sets::avx512_bf16);
   if (vnni) found.push_back(&sets::avx512_vnni);

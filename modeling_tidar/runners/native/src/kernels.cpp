@@ -4,6 +4,7 @@
 // one copy of a shared inline function, and might keep the one with instructions that the machine lacks.
 #include "kernels.h"
 
+#include "kernels/affine_tile.h"
 #include "kernels/attention.h"
 #include "kernels/elementwise.h"
 #include "kernels/float_tile.h"
@@ -25,6 +26,9 @@ auto with_tile(Format format, Use use) {
   switch (format) {
     case Format::f32: return use(FloatTile<Format::f32>{});
     case Format::f16: return use(FloatTile<Format::f16>{});
+    case Format::affine4: return use(AffineTile<Format::affine4>{});
+    case Format::affine8: return use(AffineTile<Format::affine8>{});
+    case Format::split6: return use(AffineTile<Format::split6>{});
 #ifdef TIDAR_AMX
     case Format::int8: return use(AmxIntTile<Format::int8>{});
     case Format::int4: return use(AmxIntTile<Format::int4>{});
@@ -109,6 +113,8 @@ void attend(const Entries& entries, const Query* queries, int count, float facto
 namespace sets {
 extern const Kernels TIDAR_SET = {
     .name = TIDAR_NAME(TIDAR_SET),
+    .lanes = kLanes,
+    .has_signed_bytes = IntTile<Format::int8>::kZero == 0,
     .slot_grain = slot_grain,
     .input_bytes = input_bytes,
     .pack = pack,

@@ -22,21 +22,23 @@ Matrix::Matrix(const Kernels& kernels, const Weights& weights, std::shared_ptr<c
 
 size_t Matrix::bytes_in(Format format) const {
   if (!*this) return 0;
-  if (format != Format::int8 && format != Format::int4) return rows() * dense_stride() * bytes_of(format);
+  if (!tidar::is_quantized(format)) return rows() * dense_stride() * bytes_of(format);
   return tasks() * kernels_->task_bytes(format, columns());
 }
 
-Matrix Matrix::copy_at(Format format, const Vector& scales, std::shared_ptr<char> memory) const {
-  require(*this && !is_quantized(), "Only floating-point weights can be quantized.");
-  require(!scales.data || (scales.format == Format::f32 && scales.size == columns()), "Each column needs a scale.");
-  Matrix copy(*kernels_, {memory.get(), format, rows(), columns()}, memory);
-  copy.scales_ = scales;
-  require(copy.is_quantized(), "Weights can be quantized to int8 or int4.");
-  return copy;
+Matrix Matrix::quantized_at(const Kernels& kernels, Format format, int rows, int columns, const Vector& scales,
+                            std::shared_ptr<char> memory) {
+  require(!scales.data || (scales.format == Format::f32 && scales.size == columns && !is_affine(format)),
+          "The scales do not fit the columns.");
+  Matrix matrix(kernels, {memory.get(), format, rows, columns}, memory);
+  matrix.scales_ = scales;
+  return matrix;
 }
 
 Matrix Matrix::quantized(Format format, const Vector& scales, std::shared_ptr<char> memory, int threads) const {
-  const Matrix copy = copy_at(format, scales, memory);
+  require(*this && !is_quantized(), "Only floating-point weights can be quantized.");
+  require(format == Format::int8 || format == Format::int4, "Weights can be quantized to int8 or int4.");
+  const Matrix copy = quantized_at(*kernels_, format, rows(), columns(), scales, memory);
   ThreadPool::run(threads, [&](ThreadPool& pool) {
     std::vector<char> room(is_dense() ? 0 : pool.size() * task_bytes_);
     pool.each(tasks(), [&](int task, int thread) {
@@ -57,6 +59,16 @@ Matrix Matrix::dense(std::shared_ptr<char> memory, int threads) const {
 }
 
 Matrix Matrix::rows_at(const std::vector<int>& rows) const {
+  if (is_quantized()) {
+    const int count = checked_size(rows.size());
+    const Matrix copy = quantized_at(*kernels_, format(), count, columns(), scales_,
+                                     allocate(tasks_for(count, kTaskRows) * task_bytes_));
+    const Panels from = panels(), to = copy.panels();
+    Group group;
+    for (int at = 0; at < count; ++at)
+      for (int index = 0; index < from.groups(); ++index) from.get(rows[at], index, group), to.put(at, index, group);
+    return copy;
+  }
   const size_t row_bytes = task_bytes_ / kTaskRows;
   const std::shared_ptr<char[]> memory(new char[rows.size() * row_bytes]);
   for (size_t index = 0; index < rows.size(); ++index) copy_rows(rows[index], 1, memory.get() + index * row_bytes);
@@ -87,6 +99,7 @@ void Matrix::copy_rows(int first, int count, char* to) const {
 }
 
 void Matrix::read_row(int row, float* to) const {
+  if (is_quantized()) return panels().widen(row, scales(), to);
   if (column_stride_ == 1) return kernels_->widen({weights_.data, format()}, row * row_stride_, columns(), to);
   for (int column = 0; column < columns(); ++column)
     kernels_->widen({weights_.data, format()}, row * row_stride_ + column * column_stride_, 1, to + column);

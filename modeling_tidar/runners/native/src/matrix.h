@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "panels.h"
 
 namespace tidar {
 
@@ -30,7 +31,8 @@ class Matrix {
   int rows() const { return weights_.rows; }
   int columns() const { return weights_.columns; }
   Format format() const { return weights_.format; }
-  bool is_quantized() const { return format() == Format::int8 || format() == Format::int4; }
+  bool is_quantized() const { return tidar::is_quantized(format()); }
+  Panels panels() const { return {*kernels_, weights_}; }
   // Whether the kernels can read it where it lies. Otherwise each product first gathers its rows, which is slow.
   bool is_dense() const { return column_stride_ == 1 && row_stride_ == dense_stride() && is_padded_; }
   size_t bytes() const { return bytes_in(format()); }
@@ -44,16 +46,18 @@ class Matrix {
   // Returns a copy in int8 or int4, which lies in the `bytes_in(format)` at `memory`. If there are `scales`, each
   // column is divided by its own, and the inputs of products are multiplied by it.
   Matrix quantized(Format format, const Vector& scales, std::shared_ptr<char> memory, int threads) const;
-  // Returns such a copy without writing it. `memory` is to get the bytes of one that was made before.
-  Matrix copy_at(Format format, const Vector& scales, std::shared_ptr<char> memory) const;
+  // Returns a quantized matrix without writing it. `memory` holds zeros, and has the bytes of all its tasks.
+  static Matrix quantized_at(const Kernels& kernels, Format format, int rows, int columns, const Vector& scales,
+                             std::shared_ptr<char> memory);
   // Returns a dense copy of a matrix that is not quantized, in the `bytes()` at `memory`.
   Matrix dense(std::shared_ptr<char> memory, int threads) const;
-  // Returns a dense copy of some rows of such a matrix, all of which must exist.
-  Matrix rows_at(const std::vector<int>& rows) const;
   // Copies the rows of one task of such a matrix to the `task_bytes()` at `room`, and returns them.
   Weights gather(int task, char* room) const;
   size_t task_bytes() const { return task_bytes_; }
-  // Writes one row of such a matrix as floats.
+
+  // These two take any matrix. The first returns a dense copy of some rows, all of which must exist.
+  Matrix rows_at(const std::vector<int>& rows) const;
+  // Writes one row as floats.
   void read_row(int row, float* to) const;
 
  private:

@@ -43,11 +43,11 @@ void Model::read_weights(ThreadPool& pool) const {
 
 Model::Model(Description description) : Description(std::move(description)), kernels(embeddings.kernels()) {
   const auto is_table = [&](const Matrix& table, int columns) {
-    return kernels && table.kernels() == kernels && !table.is_quantized() && table.columns() == columns;
+    return kernels && table.kernels() == kernels && table.columns() == columns;
   };
   require(is_table(embeddings, width()) && is_table(mask_embeddings, width()) &&
               (!positions || is_table(positions, width())),
-          "The embeddings must be floating-point numbers, of the model's width.");
+          "The embeddings must have the model's width.");
   require(cache_format == Format::f32 || cache_format == Format::bf16, "A cache holds float32 or bfloat16.");
   require(mask_limit > 0 && !sublayers.empty() && !sublayers[0].is_parallel, "A model needs positions and layers.");
   const int inputs = layer_inputs.projection.outputs();

@@ -41,7 +41,9 @@ Projection::Projection(std::vector<Linear> layers, Matrix down) : layers_(std::m
   require(!down_ || (are_alike(down_, first()) && down_.is_dense()),
           "An update does not take the input of its layers.");
   for (const auto& [weight, bias, up] : layers_) {
-    require(are_alike(weight, first()) && weight.format() == first().format(), "A projection's layers differ.");
+    const bool takes_same_inputs =
+        weight.format() == first().format() || (is_affine(weight.format()) && is_affine(first().format()));
+    require(are_alike(weight, first()) && takes_same_inputs, "A projection's layers differ.");
     require(!bias.data || bias.size == weight.rows(), "A bias does not fit its layer.");
     require(!down_ || (up.kernels() == down_.kernels() && up.format() == layers_[0].up.format() &&
                        up.columns() == down_.rows() && up.rows() == weight.rows() && up.is_dense()),

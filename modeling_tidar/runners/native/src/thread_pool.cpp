@@ -1,9 +1,6 @@
 #include "thread_pool.h"
 
-#include <pthread.h>
-
 #include <exception>
-#include <system_error>
 #include <thread>
 
 #ifdef _OPENMP
@@ -12,14 +9,11 @@
 
 #include "checks.h"
 #include "cores.h"
+#include "crew.h"
 #include "instructions.h"
 
 namespace tidar {
 namespace {
-
-// A forked process has none of its parent's threads, and GNU OpenMP would wait for them forever.
-bool is_forked = false;
-[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { is_forked = true; });
 
 // Spins at first, since waits are microseconds long. Later it yields, in case the awaited thread needs this core.
 template <class Condition>
@@ -41,20 +35,13 @@ void wait_until(Condition holds) {
 // Calls `member(thread)` on this thread, as number 0, and on as many of the others as can be had.
 void on_threads(int threads, const std::function<void(int)>& member) {
 #ifdef _OPENMP
-  if (threads > 1 && !is_forked) {
+  if (threads > 1 && !is_forked()) {  // It would wait forever for its parent's threads.
 #pragma omp parallel num_threads(threads)
     member(omp_get_thread_num());
     return;
   }
 #endif
-  std::vector<std::thread> others;
-  others.reserve(threads);
-  try {
-    for (int thread = 1; thread < threads; ++thread) others.emplace_back(member, thread);
-  } catch (const std::system_error&) {  // The others take the tasks of a thread that did not start.
-  }
-  member(0);
-  for (std::thread& other : others) other.join();
+  on_crew(threads, member);
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ class ThreadPool {
  public:
   // Runs `lead` with up to `threads` threads, and returns when it has. With GNU OpenMP they are the very ones that
   // PyTorch uses: none is left spinning on a core that the other needs, and all of them sleep when there is no work.
-  // Without it, or after a fork, they are started for this call.
+  // Without it, or after a fork, they are those of `crew.h`.
   static void run(int threads, const std::function<void(ThreadPool&)>& lead);
 
   int size() const { return int(shares_.size()); }

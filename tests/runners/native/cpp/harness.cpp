@@ -18,12 +18,6 @@ std::map<std::string, Test>& tests() {
 
 int failures = 0;
 
-uint16_t f16_of(float value) {
-  if (value == 0) return 0;
-  const uint32_t bits = std::bit_cast<uint32_t>(value);
-  return (bits >> 16 & 0x8000) | ((bits & 0x7fffffff) - (112 << 23)) >> 13;
-}
-
 std::shared_ptr<char[]> bytes_for(const Numbers& values, Format format) {
   const std::shared_ptr<char[]> memory(new char[values.size() * bytes_of(format)]);
   for (size_t i = 0; i < values.size(); ++i) {
@@ -31,6 +25,29 @@ std::shared_ptr<char[]> bytes_for(const Numbers& values, Format format) {
     format == Format::f32 ? memcpy(&memory[4 * i], &values[i], 4) : memcpy(&memory[2 * i], &half, 2);
   }
   return memory;
+}
+
+// Rounds each group to levels that are evenly spaced around 0.
+Matrix affine_of(const Kernels& kernels, const Numbers& values, int rows, Format format) {
+  const int columns = values.size() / rows, zero = format == Format::affine4 ? 8 : format == Format::split6 ? 32 : 128;
+  const auto memory = allocate((rows / kTaskRows + 1) * kernels.task_bytes(format, columns));
+  const Matrix matrix = Matrix::quantized_at(kernels, format, rows, columns, {}, memory);
+  for (int row = 0; row < rows; ++row)
+    for (int first = 0; first < columns; first += kAffineGroup) {
+      Numbers part(&values[row * columns + first], values.data() + row * columns + std::min(columns, first + 32));
+      part.resize(kAffineGroup);
+      float size = 1e-3;
+      for (float value : part) size = std::max(size, std::abs(value));
+      Group group{{}, {f16_of(size / (zero - 1))}};
+      const float scale = float_of(group.numbers[0]);
+      group.numbers[1] = f16_of(format == Format::split6 ? -scale : -zero * scale);
+      for (int i = 0; i < kAffineGroup; ++i) {
+        const int level = zero + std::lround(part[i] / (format == Format::split6 && i >= 16 ? -scale : scale));
+        group.levels[zero == 8 ? i / 8 * 4 + i % 4 : i] |= level << (zero == 8 ? i & 4 : 0);
+      }
+      matrix.panels().put(row, first / kAffineGroup, group);
+    }
+  return matrix;
 }
 
 }  // namespace
@@ -73,6 +90,7 @@ Numbers random_numbers(size_t count, float size) {
 }
 
 Matrix matrix_of(const Kernels& kernels, const Numbers& values, int rows, Format format, const Numbers& scales) {
+  if (is_affine(format)) return affine_of(kernels, values, rows, format);
   if (format == Format::int8 || format == Format::int4) {
     const Matrix original = matrix_of(kernels, values, rows, Format::bf16);
     const Vector divisors = scales.empty() ? Vector() : vector_of(scales, Format::f32);

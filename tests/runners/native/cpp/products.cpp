@@ -1,5 +1,6 @@
 // Products and the operations on one slot, against loops in double precision.
 #include <algorithm>
+#include <numbers>
 
 #include "harness.h"
 #include "projection.h"
@@ -27,9 +28,13 @@ Numbers product(const Numbers& weights, const Numbers& inputs, size_t columns) {
   return outputs;
 }
 
-double tolerance_of(Format format) { return format == Format::int4 ? 0.15 : format == Format::int8 ? 0.025 : 1e-5; }
+double tolerance_of(Format format) {
+  if (format == Format::int4 || format == Format::affine4) return 0.15;
+  return format == Format::split6 ? 0.04 : is_quantized(format) ? 0.025 : 1e-5;
+}
 
-constexpr Format kFormats[] = {Format::f32, Format::f16, Format::bf16, Format::exact_bf16, Format::int8, Format::int4};
+constexpr Format kFormats[] = {Format::f32,  Format::f16,     Format::bf16,    Format::exact_bf16, Format::int8,
+                               Format::int4, Format::affine4, Format::affine8, Format::split6};
 
 TEST(products_are_right_and_the_same_alone_as_among_others) {
   struct Shape {
@@ -51,6 +56,17 @@ TEST(products_are_right_and_the_same_alone_as_among_others) {
     }
 }
 
+TEST(rows_are_read_as_products_see_them) {
+  const Numbers weights = random_numbers(37 * 72), inputs = random_numbers(8 * 72), scales(72, 1.5f);
+  for (Format format : kFormats) {
+    const Matrix matrix = matrix_of(kernels, weights, 37, format, scales).rows_at({36, 0, 17, 5, 9});
+    Numbers values(5 * 72);
+    for (int row = 0; row < 5; ++row) matrix.read_row(row, &values[row * 72]);
+    EXPECT(distance(values, {weights.end() - 72, weights.end()}) < tolerance_of(format));
+    EXPECT(distance(projected(Projection({{matrix, {}, {}}}), inputs, 8, 0), product(values, inputs, 72)) < 0.02);
+  }
+}
+
 TEST(exact_bfloat16_weights_leave_the_inputs_unrounded) {
   const Numbers weights = random_numbers(8 * 32);
   Numbers inputs = random_numbers(32);
@@ -66,6 +82,10 @@ TEST(the_largest_integers_do_not_overflow) {
   for (Format format : {Format::int8, Format::int4})
     EXPECT(distance(projected(Projection({{matrix_of(kernels, weights, 2, format), {}, {}}}), inputs, 2, 0),
                     {1, -1, -1, 1}) < 0.01);
+  std::fill_n(weights.begin(), 64, 1), std::fill_n(weights.begin() + 64, 64, -1);
+  for (Format format : {Format::affine4, Format::affine8, Format::split6})
+    EXPECT(distance(projected(Projection({{matrix_of(kernels, weights, 2, format), {}, {}}}), weights, 2, 0),
+                    {64, -64, -64, 64}) < 0.01);
 }
 
 TEST(only_masks_get_the_update_and_all_get_the_bias) {
@@ -120,7 +140,8 @@ TEST(activations_and_caps_are_accurate) {
   kernels.activate(values.data(), nullptr, 203, {Activation::silu}, found.data());
   EXPECT(matches([](double x) { return x / (1 + std::exp(-x)); }));
   kernels.activate(values.data(), nullptr, 203, {Activation::gelu_tanh}, found.data());
-  EXPECT(matches([](double x) { return x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))); }));
+  EXPECT(matches(
+      [](double x) { return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))); }));
   kernels.activate(values.data(), nullptr, 203, {Activation::gelu}, found.data());
   EXPECT(matches([](double x) { return x / 2 * (1 + std::erf(x / std::sqrt(2))); }));
   kernels.scale((found = values).data(), 203, 0.5, 5);

@@ -12,7 +12,7 @@
 namespace tidar {
 namespace {
 
-constexpr int kGroup = 64, kPanelRows = 2 * kLanes;
+constexpr int kPanelRows = 2 * kLanes;
 
 // The stages of a Hadamard transform that mix whole vectors.
 template <int count>
@@ -42,6 +42,25 @@ TIDAR_INLINE uint32_t sum_of_words(Words words) {
     return words[0];
   else
     return sum_of_words<distance / 2>(words + Words(swapped<distance>(Floats(words))));
+}
+
+// Computes the task that starts at `first_row`. One pass over a panel makes so many `requests` for what lies ahead.
+template <class Tile>
+void multiply_panels(const Weights& weights, int first_row, const Inputs& inputs, const Outputs& outputs,
+                     const Ahead& next, size_t requests) {
+  const size_t bytes = Tile::panel_bytes(weights.columns);
+  const char* panel = weights.data + first_row / kPanelRows * bytes;
+  const int passes = parts_of(inputs.slots, Tile::kMostSlots), end = lesser(first_row + kTaskRows, weights.rows);
+  typename Tile::Reader ahead(next, requests * passes * (kTaskRows / kPanelRows));
+  for (int row = first_row; row < end; row += kPanelRows, panel += bytes) {
+    for (int pass = 0, slot = 0; pass < passes; ++pass) {
+      const int count = parts_of(inputs.slots - slot, passes - pass), rows = lesser(kPanelRows, end - row);
+      const Outputs part{outputs.data + slot * outputs.stride + row, outputs.stride, outputs.adds};
+      with_constant<Tile::kMostSlots>(
+          count, [&]<int size>() { ahead = Tile::template run<size>(panel, rows, inputs, slot, part, ahead); });
+      slot += count;
+    }
+  }
 }
 
 template <Format format>
@@ -179,20 +198,8 @@ struct IntTile {
 
   static void multiply(const Weights& weights, int first_row, const Inputs& inputs, const Outputs& outputs,
                        const Ahead& next) {
-    const size_t bytes = panel_bytes(weights.columns);
-    const char* panel = weights.data + first_row / kPanelRows * bytes;
-    const int passes = parts_of(inputs.slots, kMostSlots), end = lesser(first_row + kTaskRows, weights.rows);
-    constexpr size_t kRequests = (1 + kWords * (kVectorBytes == 64 ? 2 : 1)) * (kTaskRows / kPanelRows);
-    Reader ahead(next, kRequests * passes * parts_of(weights.columns, kGroup));
-    for (int row = first_row; row < end; row += kPanelRows, panel += bytes) {
-      for (int pass = 0, slot = 0; pass < passes; ++pass) {
-        const int count = parts_of(inputs.slots - slot, passes - pass), rows = lesser(kPanelRows, end - row);
-        const Outputs part{outputs.data + slot * outputs.stride + row, outputs.stride, outputs.adds};
-        with_constant<kMostSlots>(count,
-                                  [&]<int size>() { ahead = run<size>(panel, rows, inputs, slot, part, ahead); });
-        slot += count;
-      }
-    }
+    const size_t requests = size_t(1 + kWords * (kVectorBytes == 64 ? 2 : 1)) * parts_of(weights.columns, kGroup);
+    multiply_panels<IntTile>(weights, first_row, inputs, outputs, next, requests);
   }
 };
 

@@ -15,6 +15,7 @@ namespace {
 // fused(a, b, c)       a * b + c. The compiler fuses nothing by itself, since it would not do so everywhere alike.
 // repeated(from)       16 bytes, in each piece of a vector.
 // repeated_f16(from)   Four float16 numbers, as floats, in each piece.
+// load_f16(from)       A float16 number for each lane, as floats.
 // dot_bytes(s, w, x)   Adds to each word of `s` the four products of its bytes in `w` and its signed bytes in `x`.
 // sum_of_halves(h)     For each word, the sum of its two signed halves.
 // dot_pairs(w, x)      For each half, the sum of the two products of its bytes in `w` and its signed bytes in `x`.
@@ -30,6 +31,7 @@ TIDAR_INLINE Floats repeated(const char* from) { return _mm512_maskz_broadcast_f
 TIDAR_INLINE Floats repeated_f16(const char* from) {
   return _mm512_maskz_cvtph_ps(kAll, _mm256_set1_epi64x(load<long long>(from)));
 }
+TIDAR_INLINE Floats load_f16(const char* from) { return _mm512_maskz_cvtph_ps(kAll, load<__m256i>(from)); }
 TIDAR_INLINE Words sum_of_halves(Halves h) { return Words(_mm512_madd_epi16(__m512i(h), __m512i(Halves{} + 1))); }
 TIDAR_INLINE Halves dot_pairs(Words w, Words x) { return Halves(_mm512_maddubs_epi16(__m512i(w), __m512i(x))); }
 #ifdef TIDAR_VNNI
@@ -49,6 +51,7 @@ TIDAR_INLINE Floats dot_bf16(Floats sums, Floats w, Floats x) {
 TIDAR_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 TIDAR_INLINE Floats repeated(const char* from) { return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(from)); }
 TIDAR_INLINE Floats repeated_f16(const char* from) { return _mm256_cvtph_ps(_mm_set1_epi64x(load<long long>(from))); }
+TIDAR_INLINE Floats load_f16(const char* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 TIDAR_INLINE Words sum_of_halves(Halves h) { return Words(_mm256_madd_epi16(__m256i(h), __m256i(Halves{} + 1))); }
 TIDAR_INLINE Halves dot_pairs(Words w, Words x) { return Halves(_mm256_maddubs_epi16(__m256i(w), __m256i(x))); }
 
@@ -83,6 +86,10 @@ TIDAR_INLINE Words dot_bytes(Words sums, Words w, Words x) {
   return sums + Words(both_halves(even) + both_halves(odd));
 }
 
+#endif
+
+#if !defined(TIDAR_AVX512) && !defined(TIDAR_AVX2)
+TIDAR_INLINE Floats load_f16(const char* from) { return repeated_f16(from); }
 #endif
 
 // Returns a word in each lane. AMD's CPUs do that for floats while loading, and for integers in a further operation.

@@ -1,6 +1,7 @@
 // Turns floating-point weights into the panels of `IntTile`.
 #pragma once
 
+#include "affine_tile.h"
 #include "elementwise.h"
 #include "int_tile.h"
 
@@ -68,7 +69,10 @@ void quantize_panel(const Weights& weights, int first_row, const float* divisors
 }
 
 size_t task_bytes(Format format, int columns) {
-  const auto bytes = format == Format::int8 ? IntTile<Format::int8>::panel_bytes : IntTile<Format::int4>::panel_bytes;
+  const auto bytes = format == Format::int8      ? IntTile<Format::int8>::panel_bytes
+                     : format == Format::int4    ? IntTile<Format::int4>::panel_bytes
+                     : format == Format::affine4 ? AffineTile<Format::affine4>::panel_bytes
+                                                 : AffineTile<Format::affine8>::panel_bytes;
   return kTaskRows / kPanelRows * bytes(columns);
 }
 

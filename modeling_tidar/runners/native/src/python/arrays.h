@@ -7,6 +7,7 @@
 #include <memory>
 #include <span>
 
+#include "../buffer.h"
 #include "../checks.h"
 #include "../matrix.h"
 
@@ -58,6 +59,7 @@ inline Format format_of(const AnyArray& array, size_t dimensions) {
 }
 
 void bind_description(nb::module_& module);
+void bind_quantized(nb::class_<Matrix>& matrix, nb::class_<Arena>& arena);
 void bind_running(nb::module_& module);
 
 }  // namespace tidar

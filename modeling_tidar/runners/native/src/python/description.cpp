@@ -14,24 +14,6 @@ namespace {
 
 using namespace nb::literals;
 
-// Hands out memory for copies. One large piece can lie in huge pages, where many small ones could not.
-class Arena {
- public:
-  std::shared_ptr<char> take(size_t bytes) {
-    bytes = (bytes + 63) / 64 * 64;
-    if (bytes > size_ - used_) {
-      const size_t size = std::max({bytes, std::min(4 * size_, size_t(1) << 28), size_t(1) << 20});
-      memory_ = allocate(size), size_ = size, used_ = 0;
-    }
-    used_ += bytes;
-    return {memory_, memory_.get() + used_ - bytes};
-  }
-
- private:
-  std::shared_ptr<char> memory_;
-  size_t size_ = 0, used_ = 0;
-};
-
 Vector vector_of(const AnyArray& array) {
   const Format format = format_of(array, 1);
   require(array.size() == 1 || array.stride(0) == 1, "A weight is not contiguous.");
@@ -59,10 +41,6 @@ Matrix dense(Arena& arena, const Matrix& matrix, int threads) {
   return matrix.dense(memory, threads);
 }
 
-Matrix reserve(Arena& arena, const Matrix& matrix, Format format, const Vector& scales) {
-  return matrix.copy_at(format, scales, arena.take(matrix.bytes_in(format)));
-}
-
 auto memory_of(const Matrix& matrix) {
   require(matrix && matrix.is_quantized(), "Only a quantized copy shows its memory.");
   return nb::ndarray<nb::numpy, uint8_t>(const_cast<char*>(matrix.weights().data), {matrix.bytes()});
@@ -73,14 +51,17 @@ void bind_weights(nb::module_& module) {
       .value("float32", Format::f32)
       .value("bfloat16", Format::bf16)
       .value("int8", Format::int8)
-      .value("int4", Format::int4);
+      .value("int4", Format::int4)
+      .value("affine4", Format::affine4)
+      .value("affine8", Format::affine8)
+      .value("split6", Format::split6);
   nb::class_<Vector>(module, "Vector")
       .def(nb::init<>())
       .def(
           "__init__", [](Vector* self, const AnyArray& values) { new (self) Vector(vector_of(values)); },
           "values"_a.noconvert());
-  nb::class_<Matrix>(module, "Matrix")
-      .def(nb::init<>())
+  nb::class_<Matrix> matrix(module, "Matrix");
+  matrix.def(nb::init<>())
       .def(
           "__init__",
           [](Matrix* self, const std::string& instructions, const AnyArray& weights, bool exact) {
@@ -89,11 +70,11 @@ void bind_weights(nb::module_& module) {
           "instructions"_a, "weights"_a.noconvert(), "exact"_a = false)
       .def_prop_ro("is_dense", &Matrix::is_dense)
       .def("memory", &memory_of, nb::rv_policy::reference_internal);
-  nb::class_<Arena>(module, "Arena")
-      .def(nb::init<>())
+  nb::class_<Arena> arena(module, "Arena");
+  arena.def(nb::init<>())
       .def("quantize", &quantize, "matrix"_a, "format"_a, "scales"_a, "threads"_a)
-      .def("dense", &dense, "matrix"_a, "threads"_a)
-      .def("reserve", &reserve, "matrix"_a, "format"_a, "scales"_a);
+      .def("dense", &dense, "matrix"_a, "threads"_a);
+  bind_quantized(matrix, arena);
   nb::class_<Linear>(module, "Linear")
       .def(nb::init<Matrix, Vector, Matrix>(), "weight"_a, "bias"_a = Vector(), "up"_a = Matrix());
   nb::class_<Projection>(module, "Projection")

@@ -1,0 +1,101 @@
+"""Where `from_backbone` gets its stock model: a checkpoint, a loaded model or a GGUF file, quantized or not."""
+
+import contextlib
+import os
+import warnings
+from typing import Any
+
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from ..checkpoints.conversion import Source, cast, config_of, load_backbone, settings_of, source_of
+from ..checkpoints.downloads import hub_options_in, place_in
+from ..checkpoints.gguf_file import FLOATS, GgufFile, find_gguf
+from ..checkpoints.wrappers import base_of_adapter
+from ..checks import check_choice
+from ..quantized.packing import pack, packing_copies
+from ..runners.native import library
+from ..runners.native.copy_cache import CopyCache
+from ..runners.native.families import FAMILIES
+from ..runners.native.obstacles import known_obstacle
+from ..runners.native.packed import NEEDS_ORIGINALS, is_packed
+from ..runners.probe import check_backbone
+from .runners import WEIGHTS
+
+_FOR_GGUF = "dtype", "attn_implementation"
+
+
+class BackboneSource:
+    """Refuses what it can before any weights are read. `options` are for the backbone's `from_pretrained`."""
+
+    def __init__(self, backbone: Source, weights: str | None, options: dict[str, Any]) -> None:
+        check_choice("weights", weights, (*WEIGHTS, None))
+        self._backbone, self._weights, self._options = backbone, weights, options
+        self._file = file = GgufFile(path) if (path := find_gguf(backbone, options)) else None
+        self._has_blocks = bool(file and file.is_known and file.kinds - FLOATS.keys())
+        if weights and self._has_blocks:
+            raise ValueError(f"weights={weights!r} {NEEDS_ORIGINALS}.")
+        if weights:
+            family = (self.sizes().get("text_config") or self.sizes()).get("model_type")
+            is_known = family in FAMILIES or self.config().get_text_config().model_type in FAMILIES
+            self._refuse(library.why_missing or (None if is_known else f"it does not know {family} models"))
+        taken = {*_FOR_GGUF, "gguf_file", "revision", "subfolder", "trust_remote_code", *hub_options_in(options)}
+        for name in sorted(options.keys() - taken) if file and file.is_known else ():
+            raise ValueError(f"{name}={options[name]!r} cannot go with a GGUF file.")
+
+    def _refuse(self, reason: str | None) -> None:
+        if reason:
+            asked = f"weights={self._weights!r}" if self._weights else "This GGUF file"
+            raise ValueError(f"{asked} needs the native runner, but {reason}.")
+
+    def settings(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Returns the settings of `TiDARConfig`. A quantized backbone is frozen."""
+        if not (self._weights or self._has_blocks):
+            return given
+        if given.get("freeze_backbone") is False:
+            raise ValueError(f"freeze_backbone=False {NEEDS_ORIGINALS}.")
+        return given | {"freeze_backbone": True}
+
+    def sizes(self) -> dict[str, Any]:
+        return self._file.config.to_dict() if self._file else settings_of(self._backbone, self._options)
+
+    def config(self) -> PreTrainedConfig:
+        return self._file.config if self._file else config_of(self._backbone, self._options)
+
+    def place(self) -> dict[str, str] | None:
+        """Returns where to find the backbone's other files, and the backbone again."""
+        return None if self._file else source_of(self._backbone, self._options)
+
+    def load(self) -> PreTrainedModel:
+        file, options = self._file, self._options
+        if file and file.is_known:
+            from ..quantized.gguf_weights import load_gguf  # Only this needs the package `gguf`.
+
+            return load_gguf(file, **{name: options[name] for name in _FOR_GGUF if name in options})
+        if file:
+            warnings.warn(f"The weights of a {file.architecture} model in GGUF are widened to floats.", stacklevel=1)
+            folder, name = os.path.split(os.path.abspath(file.path))
+            return load_backbone(folder, options | {"gguf_file": name, "subfolder": ""})
+        if not self._weights or not isinstance(self._backbone, str | os.PathLike):
+            return load_backbone(self._backbone, options)
+        # In its own dtype a weight stays in its file. An adapter must be merged into the original.
+        is_adapted = base_of_adapter(self._backbone, **hub_options_in(options), **place_in(options))
+        with contextlib.nullcontext() if is_adapted else packing_copies(self._weights):
+            return load_backbone(self._backbone, options | {"dtype": "auto"})
+
+    def finish(self, model: Any, cache: CopyCache | None) -> None:
+        """Quantizes the converted model if that was asked for, and tries it out."""
+        if not (self._weights or is_packed(model)):
+            return check_backbone(model._parts)
+        self._refuse(known_obstacle(model._parts))
+        if self._weights:
+            try:
+                pack(model._parts, self._weights, cache)
+            except NotImplementedError as reason:
+                self._refuse(str(reason))
+            cast(model.backbone, self._options.get("dtype"))
+            model.config.dtype = model.backbone.config.dtype
+        elif self._file:
+            from ..quantized.gguf_weights import pack_the_rest
+
+            pack_the_rest(model._parts)
+        self._refuse(model._runners.why_not_native(model._parts))

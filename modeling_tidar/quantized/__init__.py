@@ -1,0 +1,1 @@
+"""Models that hold only quantized weights: made while loading, read from GGUF, and saved."""
