@@ -102,6 +102,13 @@ def _tensor(path: str, shape: tuple[int, ...], number: int, offset: int) -> Tens
         raise ValueError(f"{path} is damaged, or newer than the installed package `gguf`: {error}") from error
 
 
+@functools.lru_cache(maxsize=1)
+def _header(path: str, *state: int) -> Any:
+    """A command asks several times, and walking a vocabulary takes a while."""
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return gguf_header(content, path)
+
+
 class GgufFile:
     """Raises `ValueError` for a file that is cut short, damaged or of another kind.
 
@@ -116,8 +123,7 @@ class GgufFile:
                 raise ValueError(f"{path} is no GGUF file. For another model, give its folder.")
         transformers_gguf()
         try:
-            with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-                self.metadata, table, end = gguf_header(content, self.path)
+            self.metadata, table, end = _header(self.path, (state := os.stat(path)).st_size, state.st_ctime_ns)
         except (struct.error, UnicodeDecodeError, OverflowError) as error:
             raise ValueError(f"{path} is cut short or damaged: its header cannot be read.") from error
         start, self.architecture = (

@@ -20,6 +20,7 @@ from ..bench.measure import Batch
 from ..bench.prompts import default_prompts, public_prompts
 from ..bench.report import as_text, draw
 from ..bench.speed import time_engines, time_requests
+from ..checkpoints.gguf_file import is_gguf
 from ..checks import check_number
 from ..data.prompts import encode_prompt, read_prompts
 from . import models
@@ -76,7 +77,6 @@ def _check(args: argparse.Namespace, ways: list[str], measures: list[str]) -> No
     for is_needed, what, module, package in (
         (args.plot, "--plot", "matplotlib", "matplotlib"),
         ("llama.cpp" in ways, "Timing llama.cpp", "llama_cpp", "llama-cpp-python"),
-        ("llama.cpp" in ways and not args.gguf, "Without --gguf, timing llama.cpp", "gguf", "gguf"),
     ):
         if is_needed and importlib.util.find_spec(module) is None:
             raise ImportError(f"{what} needs {package}, which is not installed.")
@@ -109,7 +109,9 @@ def _lineup(args: argparse.Namespace, prompts: list[list[int]], folder: Path, pr
     main._parts.backbone.positions.check(max(map(len, prompts)) + args.max_new_tokens - 1, "prompt and answer")
     dtype = str(main.dtype).removeprefix("torch.")
     precisions, paths = list(dict.fromkeys([args.weights or dtype, *args.precisions])), args.gguf
-    if "llama.cpp" in args.ways and not paths:
+    if is_own_file := "llama.cpp" in args.ways and not paths and is_gguf(args.model):
+        paths = [args.model]
+    elif "llama.cpp" in args.ways and not paths:
         paths = write_gguf_files(main.backbone, dict.fromkeys(file_types_for(name)[0] for name in precisions), folder)
 
     @functools.cache
@@ -122,7 +124,7 @@ def _lineup(args: argparse.Namespace, prompts: list[list[int]], folder: Path, pr
 
     drafting |= {} if args.tune else {"runner": "plain"}
     workload = prompts, args.max_new_tokens, args.repeats
-    return Lineup(model, dtype, precisions, sampling, drafting, *workload, process, process.load(paths))
+    return Lineup(model, dtype, precisions, sampling, drafting, *workload, process, process.load(paths), is_own_file)
 
 
 def _settings(args: argparse.Namespace, lineup: Lineup) -> dict[str, Any]:

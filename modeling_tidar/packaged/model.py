@@ -193,6 +193,8 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
         if saved is not None:
             saved.check_made_for(stock, strict_drafter)
             settings = saved.settings(settings)
+        elif source.is_quantized:  # Untrained LoRAs would take a fifth as much memory as the backbone.
+            settings = {"drafter_rank": 0} | settings
         config = TiDARConfig(stock.config, dtype=stock.dtype, **settings)
         config.backbone_source = source.place() if config.freeze_backbone else None
         mark_initialized(stock)

@@ -100,6 +100,10 @@ class TunedRunners(Runners):
             self.draft_model.prepare(model, runner, self.weights)
         return runner.name
 
+    def prepare_native(self, model: ModelParts, has_passed: bool) -> None:
+        """Raises `NotImplementedError` where it cannot run. A model that `has_passed` the probe is not probed again."""
+        self._native.new(model, self.weights, has_passed=has_passed)
+
     def why_not_native(self, model: ModelParts) -> str | None:
         try:
             self._native.new(model, self.weights)

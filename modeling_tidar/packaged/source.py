@@ -31,8 +31,9 @@ class BackboneSource:
         check_choice("weights", weights, (*WEIGHTS, None))
         self._backbone, self._weights, self._options = backbone, weights, options
         self._file = file = GgufFile(path) if (path := find_gguf(backbone, options)) else None
-        self._has_blocks = bool(file and file.is_known and file.kinds - FLOATS.keys())
-        if weights and self._has_blocks:
+        has_blocks = bool(file and file.is_known and file.kinds - FLOATS.keys())
+        self.is_quantized = bool(weights or has_blocks)
+        if weights and has_blocks:
             raise ValueError(f"weights={weights!r} {NEEDS_ORIGINALS}.")
         if weights:
             family = (self.sizes().get("text_config") or self.sizes()).get("model_type")
@@ -49,7 +50,7 @@ class BackboneSource:
 
     def settings(self, given: dict[str, Any]) -> dict[str, Any]:
         """Returns the settings of `TiDARConfig`. A quantized backbone is frozen."""
-        if not (self._weights or self._has_blocks):
+        if not self.is_quantized:
             return given
         if given.get("freeze_backbone") is False:
             raise ValueError(f"freeze_backbone=False {NEEDS_ORIGINALS}.")
@@ -84,18 +85,21 @@ class BackboneSource:
 
     def finish(self, model: Any, cache: CopyCache | None) -> None:
         """Quantizes the converted model if that was asked for, and tries it out."""
-        if not (self._weights or is_packed(model)):
+        if not (self._weights or (self._file and is_packed(model))):
             return check_backbone(model._parts)
         self._refuse(known_obstacle(model._parts))
-        if self._weights:
-            try:
-                pack(model._parts, self._weights, cache)
-            except NotImplementedError as reason:
-                self._refuse(str(reason))
+
+        def prepare(has_passed: bool) -> None:
             cast(model.backbone, self._options.get("dtype"))
             model.config.dtype = model.backbone.config.dtype
-        elif self._file:
+            model._runners.prepare_native(model._parts, has_passed)
+
+        try:
+            if self._weights:
+                return pack(model._parts, self._weights, cache, prepare)
             from ..quantized.gguf_weights import pack_the_rest
 
             pack_the_rest(model._parts)
-        self._refuse(model._runners.why_not_native(model._parts))
+            prepare(False)
+        except NotImplementedError as reason:
+            self._refuse(str(reason))

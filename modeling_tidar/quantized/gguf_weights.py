@@ -11,6 +11,7 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.initialization import no_init_weights
 
 from ..checkpoints.gguf_file import FAMILIES, FLOATS, GgufFile
 from ..drafter.parts import ModelParts
@@ -109,7 +110,7 @@ def _packed(stored: _Stored, arena: Any) -> PackedWeight:
 
 def load_gguf(file: GgufFile, dtype: Any = None, attn_implementation: str | None = None) -> PreTrainedModel:
     """Returns the stock model. Without a `dtype`, its other weights get bfloat16 if that holds them."""
-    with init_empty_weights():
+    with init_empty_weights(), no_init_weights():
         stock = AutoModelForCausalLM.from_config(file.config, attn_implementation=attn_implementation)
     stock.tie_weights()
     arena, weights, others = library.cpp and library.cpp.Arena(), {}, set()

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -87,8 +87,11 @@ def replace(stock: nn.Module, packed: dict[int, Tensor]) -> None:
 
 
 @torch.no_grad()
-def pack(model: ModelParts, format: str, cache: CopyCache | None) -> None:
-    """Quantizes a backbone as `optimize_for_generation` would, and drops the originals, each as soon as it can."""
+def pack(model: ModelParts, format: str, cache: CopyCache | None, prepare: Callable[[bool], None]) -> None:
+    """Quantizes a backbone as `optimize_for_generation` would, and drops the originals, each as soon as it can.
+
+    Then it calls `prepare`, with whether that has gone well for this copy before.
+    """
     backbone, files, instructions = model.backbone, MappedFiles(), library.instruction_set()
     matrices, arena, packed = Matrices(instructions), library.cpp.Arena(), dict[int, Tensor]()
     # The output layer comes first, while there is most room for its original.
@@ -107,5 +110,8 @@ def pack(model: ModelParts, format: str, cache: CopyCache | None) -> None:
                 made.append(copies)
             for (weight, is_transposed), own in zip(group, zip(*made, strict=True), strict=True):
                 packed[id(weight)] = PackedWeight.of(own, weight.dtype, scales, is_transposed, weight.ndim == 3)
-    replace(backbone.stock, packed)
-    untie(backbone.stock, model.whole)
+        replace(backbone.stock, packed)
+        untie(backbone.stock, model.whole)
+        prepare(has_passed := saved.has_passed)
+        if not has_passed:
+            saved.mark_passed()

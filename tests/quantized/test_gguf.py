@@ -196,8 +196,8 @@ def test_a_cut_or_foreign_file_gets_a_clear_error(tmp_path):
         (whole.replace(b"token_embd", b"patch_embd"), "no language"),
     ]
     cases += [(whole.replace(b"blk.1.ffn_up", b"blk.1.ffn_on"), "lacks the tensor blk.1.ffn_up")]
-    for content, reason in cases:
-        path.write_bytes(content)
+    for index, (content, reason) in enumerate(cases):
+        (path := tmp_path / f"{index}.gguf").write_bytes(content)
         with pytest.raises(ValueError, match=reason):
             TiDARForCausalLM.from_backbone(path)
     with pytest.raises(FileNotFoundError, match="No such file"):

@@ -14,7 +14,7 @@ from transformers import AutoModel
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.cli import main
-from modeling_tidar.runners.native import library, quantizer
+from modeling_tidar.runners.native import library, preparation, quantizer
 
 OPTIONS = {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 4}
@@ -43,7 +43,7 @@ def gap(found, expected):
 @pytest.mark.parametrize("weights", ["int8", "int4"])
 @pytest.mark.parametrize("family", SETTINGS)
 def test_it_generates_as_with_the_copies_and_so_after_saving(family, weights, tmp_path, monkeypatch):
-    model = TiDARForCausalLM.from_backbone(stock := saved(tmp_path, family), weights=weights)
+    model = TiDARForCausalLM.from_backbone(stock := saved(tmp_path, family), weights=weights, drafter_rank=4)
     found = logits_of(model, drafting="tree", runner="native")
     expected = logits_of(TiDARForCausalLM.from_backbone(stock).optimize_for_generation(weights))
     # Transformers joins Mixtral's experts in memory, so those are quantized at once, without balancing.
@@ -141,6 +141,7 @@ def test_the_commands_keep_the_copy_until_the_file_changes(tmp_path, monkeypatch
     first, is_made = run()
     with monkeypatch.context() as patch:
         patch.setattr(quantizer, "Balance", Mock(side_effect=AssertionError))
+        patch.setattr(preparation, "Probe", Mock(side_effect=AssertionError))
         assert is_made and run() == (first, False)
     with (stock / "model.safetensors").open("r+b") as file:
         file.seek(-3000, 2), file.write(bytes(4))

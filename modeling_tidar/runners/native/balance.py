@@ -13,7 +13,7 @@ from torch import Tensor
 from ...backbone.adapter import Backbone
 from .float32 import InFloat32, twin_of
 from .packed import PackedWeight
-from .pages import MappedFiles
+from .pages import MappedFiles, release_freed_memory
 
 _TOKENS = 48
 _SAMPLED_ROWS = 128
@@ -44,6 +44,7 @@ class Balance:
         ids = (torch.arange(1, count + 1, device="cpu") * 2654435761 % backbone.vocabulary)[None]
         with (mode := InFloat32(backbone, instructions, files, note)):
             twin_of(backbone).stock(input_ids=ids, use_cache=False, logits_to_keep=16)
+        release_freed_memory()
 
     def scales(self, parameters: Sequence[Tensor]) -> Tensor:
         """Returns the scales for the backbone's layers with these weights, which share their input."""

@@ -5,13 +5,16 @@ import functools
 import hashlib
 import os
 import re
+import struct
 import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from filelock import FileLock
 from transformers import PreTrainedModel
 
@@ -21,6 +24,7 @@ from .packed import PackedWeight
 from .pages import MappedFiles
 
 VARIABLE = "TIDAR_CACHE"
+_PASSED = "passed the probe"
 _PIECE = 1 << 20  # Reading in pieces of this size stays within the CPU's cache.
 
 
@@ -43,15 +47,29 @@ class SavedCopy:
         """Fills an array. Returns False if it is missing or damaged."""
         memory = into.data.cast("B")
         try:
-            if self._archive is None or self._archive.getinfo(name).file_size != len(memory):
+            if self._archive is None or (entry := self._archive.getinfo(name)).file_size != len(memory):
                 return False
-            with self._archive.open(name) as file:
-                for start in range(0, len(memory), _PIECE):
-                    memory[start : start + _PIECE] = file.read(_PIECE)
+            # Reading through `zipfile` copies each byte once more, and its checksum is slow.
+            file: Any = self._archive.fp
+            file.seek(entry.header_offset)
+            file.seek(sum(struct.unpack("<26xHH", file.read(30))), os.SEEK_CUR)
+            checksum = _checksum()
+            for piece in (memory[start : start + _PIECE] for start in range(0, len(memory), _PIECE)):
+                checksum.update(piece[: file.readinto(piece)])
+            if checksum.digest() != entry.comment:
+                return False
         except Exception:  # Damage raises many kinds of error.
             return False
         self.arrays[name] = into
         return True
+
+    @property
+    def has_passed(self) -> bool:
+        """Whether the probe has matched a model with these very arrays against its own layers."""
+        return not self.is_new and self.read(_PASSED, np.zeros(1, np.uint8))
+
+    def mark_passed(self) -> None:
+        self.add(_PASSED, np.ones(1, np.uint8))
 
     def add(self, name: str, array: np.ndarray) -> None:
         self.arrays[name], self.is_new = array, True
@@ -91,6 +109,12 @@ class CopyCache:
                 self.say(f"Cannot save the {weights} copy in {self.folder}: {error}. {VARIABLE} names another folder.")
 
 
+def _checksum(*start: Any) -> Any:
+    import xxhash  # A model on a GPU has no copies, and runs without this package.
+
+    return xxhash.xxh3_64(*start)
+
+
 def _hash(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
@@ -103,7 +127,7 @@ def _build() -> str:
 
 def _key_of(stock: PreTrainedModel, files: MappedFiles) -> bytes:
     """Returns a hash of all that a copy is made from. It reads only the weights that no file vouches for."""
-    parts: list[object] = [_build(), stock.config.to_json_string()]
+    parts: list[object] = [_build(), transformers.__version__, stock.config.to_json_string()]
     for name, weight in stock.named_parameters():
         if isinstance(weight, PackedWeight):
             parts += name, [digest(torch.from_numpy(matrix.memory())) for matrix in weight.matrices]
@@ -121,6 +145,7 @@ def _write(saved: SavedCopy, key: bytes, path: Path) -> None:
             for name, array in saved.arrays.items():
                 with archive.open(name, "w", force_zip64=True) as file:
                     file.write(array.data)
+                archive.getinfo(name).comment = _checksum(array.data).digest()
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)

@@ -61,6 +61,12 @@ class MappedFiles:
             ctypes.CDLL(None).madvise(start, size, mmap.MADV_DONTNEED)
 
 
+def release_freed_memory() -> None:
+    """Has glibc give back what was freed between small things that stay, which it would otherwise keep."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+
+
 class ReleasingWeights(TorchFunctionMode):
     """While this is on, a forward in this thread holds only one layer's mapped weights at a time."""
 

@@ -53,7 +53,9 @@ class NativeRunners:
         self._prepared: _Prepared | None = None
         self._lock = threading.Lock()
 
-    def new(self, model: ModelParts, weights: str | None, masks_decide: bool = False) -> NativeRunner:
+    def new(
+        self, model: ModelParts, weights: str | None, masks_decide: bool = False, has_passed: bool = False
+    ) -> NativeRunner:
         """Returns a runner without rows. Raises `NotImplementedError`, with the reason, where there can be none."""
         with self._lock:
             if self._prepared and not self._prepared.has_same_weights(model, masks_decide):
@@ -66,7 +68,7 @@ class NativeRunners:
                 if obstacle := obstacle_in_layers(model):
                     raise NotImplementedError(obstacle)
                 self._prepared = prepared = None
-                self._prepared = prepared = self._prepare(model, *choices)
+                self._prepared = prepared = self._prepare(model, *choices, not (has_passed or self.only_guesses))
         if isinstance(prepared.outcome, str):
             raise NotImplementedError(prepared.outcome)
         return NativeRunner(prepared.outcome, model.taps)
@@ -81,11 +83,11 @@ class NativeRunners:
         return library.why_missing
 
     @torch.no_grad()
-    def _prepare(self, model: ModelParts, instructions: str, weights: str | None) -> _Prepared:
+    def _prepare(self, model: ModelParts, instructions: str, weights: str | None, probes: bool) -> _Prepared:
         backbone, files, matrices = model.backbone, MappedFiles() if weights else None, Matrices(instructions)
         outcome: NativeModel | str
         try:
-            probe = None if self.only_guesses else Probe(model, instructions, files)
+            probe = Probe(model, instructions, files) if probes else None
             _refuse(probe.fault_in_description() if probe else None, instructions)
             with contextlib.ExitStack() as stack:
                 if weights and files:
