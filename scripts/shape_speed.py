@@ -6,11 +6,12 @@ A step of one token is compared with reading its weights once, which no step can
 import argparse
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from transformers.initialization import no_init_weights
 
 from modeling_tidar import TiDARForCausalLM
@@ -37,20 +38,28 @@ CONTEXT, ROUNDS = 100, 15
 
 
 @torch.no_grad()
+def fill(weights: Iterable[tuple[str, Tensor]]) -> None:
+    numbers = (torch.randn(1_000_003) * 0.02).bfloat16()  # Drawing billions would take minutes.
+    for name, weight in weights:
+        # Of Gemma's table for each layer, only the rows of the tokens below are ever read.
+        for part in (weight[:4096] if "embed_tokens_per_layer" in name else weight).view(-1).split(len(numbers)):
+            part.copy_(numbers.roll(int(torch.randint(len(numbers), ())))[: len(part)] + (weight.ndim == 1))
+
+
+def random_model(config: PreTrainedConfig) -> Any:
+    with no_init_weights():
+        stock = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    stock.tie_weights()
+    fill(stock.named_parameters())
+    return stock.eval()
+
+
 def build(shape: str) -> TiDARForCausalLM:
     family, vocabulary, sizes, kind, full, more = SHAPES[shape]
     kinds = ["full_attention" if index in full else kind for index in range(sizes[0])]
     settings = dict(zip(SIZES, sizes, strict=True)) | more | {"layer_types": kinds, "vocab_size": vocabulary}
-    with no_init_weights():
-        config = AutoConfig.for_model(family, tie_word_embeddings=True, **settings)
-        stock = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    stock.tie_weights()
-    numbers = (torch.randn(1_000_003) * 0.02).bfloat16()  # Drawing billions would take minutes.
-    for name, weight in stock.named_parameters():
-        # Of Gemma's table for each layer, only the rows of the tokens below are ever read.
-        for part in (weight[:4096] if "embed_tokens_per_layer" in name else weight).view(-1).split(len(numbers)):
-            part.copy_(numbers.roll(int(torch.randint(len(numbers), ())))[: len(part)] + (weight.ndim == 1))
-    return TiDARForCausalLM.from_backbone(stock.eval(), block_size=1)
+    stock = random_model(AutoConfig.for_model(family, tie_word_embeddings=True, **settings))
+    return TiDARForCausalLM.from_backbone(stock, block_size=1)
 
 
 @torch.no_grad()

@@ -1,11 +1,14 @@
 """What `tidar generate`, `tidar chat` and `tidar serve` share: their service, and an answer in the terminal."""
 
 import argparse
+import logging
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
+
+import torch
 
 from ..checks import check_number
 from ..data.chats import Turn
@@ -33,9 +36,12 @@ _DIM = "\033[2m"
 def start_service(args: argparse.Namespace, chats: bool = False, **sizes: Any) -> Service:
     """Loads a model, and returns its `Service` with these `sizes`. One that `chats` needs a chat template."""
     tokenizer = load_tokenizer(args)
+    tokenizer.clean_up_tokenization_spaces = False  # It would change an answer's text, or warn that it does not.
     dialect_of(tokenizer, sizes.get("response_template"))  # It refuses a faulty one before the model is loaded.
     if chats and not tokenizer.chat_template:
         raise ValueError(f"{args.model} has no chat template. Use `tidar generate`.")
+    if not torch.cuda.is_available():  # Transformers advises kernels for a GPU, when the probe runs a recurrent layer.
+        logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
     model = load_model(args)
     prepare(model, args)
     vars(model.generation_config).update(option_values(drafting_options(args), model.generation_config))

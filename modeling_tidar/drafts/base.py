@@ -23,6 +23,7 @@ from ..drafting.plan import Likely
 from ..runners.eval_mode import in_eval_mode
 from ..runners.interface import Runner
 from ..runners.measure import measure_costs
+from ..runners.native.packed import is_packed
 from ..runners.native.preparation import NativeRunners
 from ..runners.native.runner import NativeRunner
 from ..runners.plain import PlainRunner
@@ -90,9 +91,9 @@ class DraftModel(ABC):
         return runner, self._costs[key]
 
 
-def bits_beside(runner: Runner, weights: str | None) -> str | None:
+def bits_beside(model: ModelParts, runner: Runner, weights: str | None) -> str | None:
     """Returns the weights of a published drafter's body. Beside quantized ones, its time matters more."""
-    return None if runner.name != "native" else "int4" if weights else "int8"
+    return None if runner.name != "native" else "int4" if weights or is_packed(model.whole) else "int8"
 
 
 def without_masks(stock: PreTrainedModel) -> ModelParts:

@@ -82,7 +82,9 @@ class DFlash(DraftModel):
     def prepare(self, model: ModelParts, runner: Runner, weights: str | None) -> tuple[Runner, Costs, Products]:
         for part in (self.module, self._parts.drafter):
             follow(part, model.backbone.embeddings.weight)
-        own, costs = self._runner_with_costs(self._parts, bits := bits_beside(runner, weights), runner.name == "native")
+        own, costs = self._runner_with_costs(
+            self._parts, bits := bits_beside(model, runner, weights), runner.name == "native"
+        )
         return own, costs, self._products.for_thread(bits and "int8") if own.name == "native" else _plain_products
 
 

@@ -112,7 +112,7 @@ class Mtp(DraftModel):
     def prepare(self, model: ModelParts, runner: Runner, weights: str | None) -> tuple[Runner, Costs]:
         for part in (self.module, self._parts.drafter):
             follow(part, model.backbone.embeddings.weight)
-        return self._runner_with_costs(self._parts, bits_beside(runner, weights), runner.name == "native")
+        return self._runner_with_costs(self._parts, bits_beside(model, runner, weights), runner.name == "native")
 
 
 class _Context(Context):

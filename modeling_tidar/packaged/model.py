@@ -193,8 +193,11 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
         if saved is not None:
             saved.check_made_for(stock, strict_drafter)
             settings = saved.settings(settings)
-        elif source.is_quantized:  # Untrained LoRAs would take a fifth as much memory as the backbone.
-            settings = {"drafter_rank": 0} | settings
+        elif source.is_quantized:  # Untrained, these would take a third as much memory as the backbone.
+            settings = {
+                "drafter_rank": 0,
+                "previous_token_head": "head_width" in settings or "head_reach" in settings,
+            } | settings
         config = TiDARConfig(stock.config, dtype=stock.dtype, **settings)
         config.backbone_source = source.place() if config.freeze_backbone else None
         mark_initialized(stock)

@@ -4,6 +4,8 @@ import io
 import re
 import shutil
 import signal
+import subprocess
+import sys
 import types
 
 import pytest
@@ -114,6 +116,14 @@ def test_all_three_commands_end_at_the_models_stop_strings_and_its_tokenizers_en
             assert main(["generate", question, "--model", str(folder)]) == 0
             out, err = capsys.readouterr()
             assert out == f"{content}\n" and reasoning in err
+
+
+def test_generate_gives_no_warning_for_a_tokenizer_that_cleans_up_spaces(chat_folder, tmp_path):
+    folder = shutil.copytree(chat_folder, tmp_path / "model")
+    AutoTokenizer.from_pretrained(folder, clean_up_tokenization_spaces=True).save_pretrained(folder)
+    command = [sys.executable, "-m", "modeling_tidar", "generate", "a<end>", "--model", folder, "--show-drafts"]
+    said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "[transformers]" not in said and "Warning" not in said
 
 
 def test_generate_samples_as_the_stock_model_does(chat_folder, capsys):

@@ -84,7 +84,8 @@ struct AffineTile {
           sums[s][0] = sums[s][1] = splat_word(kLack * (kIsSplit ? halves[run] : halves[0] + halves[1]));
         }
         TIDAR_UNROLLED_BY_4
-        for (int word = run * kWords / kRuns; word < (run + 1) * kWords / kRuns; ++word) {
+        for (int step = 0; step < kWords / kRuns; ++step) {
+          const int word = run * (kWords / kRuns) + step;
           ahead.next();
           if constexpr (kVectorBytes == 64) ahead.next();
           TIDAR_UNROLLED
