@@ -1,6 +1,6 @@
 """Every private name of Transformers, torch, Accelerate and PEFT that we rely on, and what differs between versions.
 
-Any release of those libraries may move one. So no other module uses them, and each has a test of its own.
+Any release of those libraries may move one. So no other module uses them, and each has a test.
 """
 
 import copy

@@ -253,3 +253,23 @@ def test_torch_declares_the_functions_that_abandon_a_graph_pool():
     ending, releasing = (name for name in internals.abandon_graph_pool.__code__.co_names if "Pool" in name)
     declared = (Path(torch.__file__).parent / "_C/__init__.pyi").read_text()
     assert all(f"def {name}(device: _int, mempool_id: tuple[_int, _int])" in declared for name in (ending, releasing))
+
+
+def test_untied_layers_are_saved_and_loaded_apart(tmp_path):
+    model = stock_model(tie_word_embeddings=True)
+    model.lm_head.weight = nn.Parameter(torch.ones_like(model.lm_head.weight))
+    internals.untie(model)
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), model.state_dict())
+
+
+def test_a_tensor_without_storage_sees_casts_and_can_be_replaced_in_arguments():
+    class Ones(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
+            casts.append(internals.is_cast(operation))
+            return operation(*internals.map_tensors(cls, lambda own: torch.ones(own.shape), args), **kwargs or {})
+
+    ones, casts = internals.without_storage(Ones, (2, 3), torch.float32), []
+    assert torch.cat([ones, ones]).sum() == 12 and ones.to(torch.float64).sum() == 6
+    assert casts == [False, True]

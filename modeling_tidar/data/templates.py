@@ -135,11 +135,14 @@ class ChatTokens:
         if stops := [index for index, token in enumerate(answer) if token in self._stops][spelled:]:
             return answer[: stops[0] + 1]
         last = len(answer)
-        while last and (answer[last - 1] in self._markers or not str(self.tokenizer.decode(answer[last - 1])).strip()):
+        while last and (answer[last - 1] in self._markers or not self._text_of(answer[last - 1]).strip()):
             last -= 1
         if not (markers := [index for index in range(last, len(answer)) if answer[index] in self._markers]):
             return answer + self.end
         if answer[markers[-1]] not in self._stops:
-            name = self.tokenizer.decode(answer[markers[-1]])
+            name = self._text_of(answer[markers[-1]])
             self._note(f"The chat template ends an answer with {name!r}, which is not among the model's eos_token_id.")
         return answer[: markers[-1] + 1]
+
+    def _text_of(self, token: int) -> str:
+        return str(self.tokenizer.decode(token, clean_up_tokenization_spaces=False))

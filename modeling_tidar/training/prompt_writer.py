@@ -66,7 +66,8 @@ class PromptWriter:
         ):
             # Decoded alone, the first new token may lose its space.
             tokens = [token for token in result.generated_tokens if token not in self.stops]
-            head, whole = (str(tokenizer.decode(start[-1:] + ids, skip_special_tokens=True)) for ids in ([], tokens))
+            both = [start[-1:], start[-1:] + tokens]
+            head, whole = tokenizer.batch_decode(both, skip_special_tokens=True, clean_up_tokenization_spaces=False)
             text = opening + whole.removeprefix(head)
             if len(tokens) == self.longest and (sentences := re.match(r".*[.?!:\n](?=\s)", text, re.DOTALL)):
                 text = sentences[0]

@@ -83,16 +83,20 @@ def write(path, family="llama", stored=lambda name, values: (values, Type.F32), 
         if value := getattr(config, name, None):
             getattr(writer, f"add_{key}")(value)
     writer.add_rope_freq_base(config.rope_parameters.get("full_attention", config.rope_parameters)["rope_theta"])
+    finish(writer, tensors_of(stock, architecture), stored)
+    return stock
+
+
+def finish(writer, tensors, stored):
     tokens = TOKENIZER.convert_ids_to_tokens(range(len(TOKENIZER)))
     writer.add_tokenizer_model("gpt2"), writer.add_token_list([*tokens[:-1], "ab"]), writer.add_token_merges(["a b"])
     writer.add_token_types([1 + 2 * token.startswith("<|") for token in tokens]), writer.add_chat_template(CHATML)
-    writer.add_eos_token_id(tokens.index(END))
-    for name, weight in tensors_of(stock, architecture):
-        is_small = weight.ndim == 1 or "gate_inp" in name
+    writer.add_eos_token_id(tokens.index(END)), writer.add_pad_token_id(0)
+    for name, weight in tensors:
+        is_small = weight.ndim == 1 or "gate_inp" in name or weight.shape[-1] < 32
         data, kind = (weight.numpy(), Type.F32) if is_small else stored(name, weight.contiguous().numpy())
         writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
-    return stock
 
 
 def rounded(kind):
@@ -155,6 +159,71 @@ def test_each_type_keeps_its_values_also_among_others_and_after_saving(instructi
         with pytest.warns(UserWarning, match="are widened"):
             widened = TiDARForCausalLM.from_pretrained(place)
         torch.testing.assert_close(widened.backbone.state_dict(), stock.state_dict(), atol=2e-4, rtol=1e-3)
+
+
+def layer(index, **shapes):
+    return {f"blk.{index}.{name}.weight": shape for name, shape in shapes.items()}
+
+
+def hybrid(architecture):
+    """Returns the metadata and the tensors' shapes of a recurrent layer and one with attention."""
+    attention = {"attn_q": (64, 64), "attn_k": (32, 64), "attn_v": (32, 64), "attn_output": (64, 64)}
+    attention |= {"attn_q_norm": (32,), "attn_k_norm": (32,)}
+    both = {"attn_norm": (64,), "ffn_gate": (96, 64), "ffn_up": (96, 64), "ffn_down": (64, 96)}
+    if architecture == "lfm2":
+        convolution = {"shortconv.in_proj": (192, 64), "shortconv.out_proj": (64, 64), "shortconv.conv": (64, 3)}
+        both |= {"ffn_norm": (64,)}
+        shapes = layer(0, **convolution, **both) | layer(1, **attention, **both) | {"token_embd_norm.weight": (64,)}
+        return {"attention.head_count_kv": [0, 1], "shortconv.l_cache": 3}, shapes
+    keys = {"attention.head_count_kv": 1, "attention.key_length": 32, "full_attention_interval": 2}
+    keys |= {"ssm.time_step_rank": 4, "ssm.conv_kernel": 4, "ssm.state_size": 16, "ssm.group_count": 2}
+    keys |= {"ssm.inner_size": 64, "rope.dimension_sections": [2, 1, 1, 0], "rope.dimension_count": 8}
+    if architecture == "qwen35moe":
+        keys |= {"expert_count": 3, "expert_used_count": 3}
+        keys |= {"expert_feed_forward_length": 96, "expert_shared_feed_forward_length": 96}
+        dense = {name: both.pop(name) for name in ("ffn_gate", "ffn_up", "ffn_down")}
+        both |= {f"{name}_exps": (3, *shape) for name, shape in dense.items()}
+        both |= {f"{name}_shexp": shape for name, shape in dense.items()}
+        both |= {"ffn_gate_inp": (3, 64), "ffn_gate_inp_shexp": (64,)}
+    delta = {"attn_qkv": (128, 64), "attn_gate": (64, 64), "ssm_alpha": (4, 64), "ssm_beta": (4, 64)}
+    delta |= {"ssm_conv1d": (128, 4), "ssm_norm": (16,), "ssm_out": (64, 64)}
+    both |= {"post_attention_norm": (64,)}
+    shapes = layer(0, **delta, **both) | layer(1, **attention | {"attn_q": (128, 64)}, **both)
+    return keys, shapes | {"output_norm.weight": (64,), "blk.0.ssm_a": (4,), "blk.0.ssm_dt.bias": (4,)}
+
+
+def write_random(path, architecture, keys, shapes):
+    writer = gguf.GGUFWriter(path, architecture)
+    common = {"block_count": 2, "context_length": 128, "embedding_length": 64, "feed_forward_length": 96}
+    common |= {"attention.head_count": 2, "attention.layer_norm_rms_epsilon": 1e-5, "rope.freq_base": 1e4}
+    for key, value in (common | keys).items():
+        add = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}[type(value)]
+        add(f"{architecture}.{key}", value)
+    torch.manual_seed(0)
+    shapes = shapes | {"token_embd.weight": (len(TOKENIZER), 64)}
+    means = {name: ("norm" in name) - name.endswith("ssm_a") for name in shapes}
+    tensors = [(name, torch.randn(shape) / 10 + means[name]) for name, shape in shapes.items()]
+    finish(writer, tensors, rounded(Type.Q8_0))
+    return AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=torch.float32)
+
+
+@pytest.mark.parametrize("architecture", ["qwen35", "qwen35moe", "lfm2"])
+def test_a_hybrid_is_the_model_that_transformers_reads(architecture, tmp_path):
+    stock = write_random(path := tmp_path / "a.gguf", architecture, *hybrid(architecture))
+    model = TiDARForCausalLM.from_backbone(path)
+    torch.testing.assert_close(model.to_backbone().state_dict(), stock.state_dict(), atol=3e-3, rtol=0)
+    assert gap(first_logits(model, runner="native"), first_logits(stock)) < 0.05
+
+
+def test_another_architecture_is_left_to_transformers(tmp_path):
+    shapes = {"attn_qkv": (192, 64), "attn_output": (64, 64), "ffn_up": (192, 64), "ffn_down": (64, 96)}
+    shapes = layer(0, **shapes, attn_norm=(64,), ffn_norm=(64,))
+    shapes |= {"output_norm.weight": (64,), "output.weight": (len(TOKENIZER), 64)}
+    keys = {"block_count": 1, "attention.head_count_kv": 2, "vocab_size": len(TOKENIZER)}
+    stock = write_random(path := tmp_path / "a.gguf", "phi3", keys, shapes)
+    with pytest.warns(UserWarning, match="phi3 model in GGUF are widened"):
+        model = TiDARForCausalLM.from_backbone(path, dtype=torch.float32)
+    torch.testing.assert_close(first_logits(model), first_logits(stock), atol=1e-4, rtol=0)
 
 
 def test_other_types_and_floats_among_blocks_get_8_bits(tmp_path):
