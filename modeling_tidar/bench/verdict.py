@@ -4,6 +4,7 @@ import time
 from collections import Counter
 
 from ..packaged.model import TiDARForCausalLM
+from ..runners.native.packed import is_packed
 from .engines import make_engine
 
 # Stock `generate` is slow, and its speed depends little on the text.
@@ -18,7 +19,8 @@ def verdict(model: TiDARForCausalLM, prompts: list[list[int]], max_new_tokens: i
     shape, layout = "trees of 16 slots", {"drafting": "tree", "draft_slots": 16}
     if model._parts.backbone.is_recurrent:
         shape, layout = "chains", {"drafting": "quadratic"}
-    engines = {way: make_engine(way, model, greedy) for way in ("tidar", "off", "stock")}
+    ways = ["tidar", "off"] + ["stock"] * (not is_packed(model))  # It would widen each weight at each step.
+    engines = {way: make_engine(way, model, greedy) for way in ways}
     engines["masks"] = make_engine("masks", model, greedy, layout)
     engines["tidar"](prompts[:1], 4)  # The first call prepares the runner.
     # For a large model, one whole answer by each way would take minutes.
@@ -34,10 +36,10 @@ def verdict(model: TiDARForCausalLM, prompts: list[list[int]], max_new_tokens: i
             forwards[way] += answers.forwards or 0
         if time.perf_counter() > deadline:
             break
-    ours, off, stock = (max(1, tokens[way] - count) / seconds[way] for way in ("tidar", "off", "stock"))
+    ours, off, *stock = (max(1, tokens[way] - count) / seconds[way] for way in ways)
+    over_stock = f", and {ours / stock[0]:.2f}x that of stock generate" if stock else ""
     return (
         f"On {count} held-out prompt{'s' * (count > 1)}: {tokens['tidar'] / forwards['tidar']:.2f} tokens a forward, "
         f"and {tokens['masks'] / forwards['masks']:.2f} from the drafter alone in {shape}.\n"
-        f"{ours:.1f} tokens a second after the first: {ours / off:.2f}x the speed without guesses, and "
-        f"{ours / stock:.2f}x that of stock generate."
+        f"{ours:.1f} tokens a second after the first: {ours / off:.2f}x the speed without guesses{over_stock}."
     )

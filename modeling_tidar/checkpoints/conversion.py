@@ -23,7 +23,7 @@ from ..checks import check_has_config, check_layers
 from ..internals import forget_renaming
 from . import nemotron
 from .downloads import find_file, hub_options_in, loading, naming_refusals, place_in
-from .gguf_file import GgufFile, is_gguf
+from .gguf_file import GgufFile, find_gguf
 from .wrappers import base_of_adapter, is_peft_model, language_model_of, merged, say_left_out, with_adapter
 
 Source = str | os.PathLike[str] | nn.Module
@@ -34,6 +34,8 @@ def check_saved_config(name: str | os.PathLike[str], **hub: Any) -> dict[str, An
 
     Refuses a folder without one, and too many layers, before anything is built.
     """
+    if not str(name).endswith(".json") and (path := find_gguf(name, hub)):
+        return GgufFile(path).config.to_dict()
     if base := base_of_adapter(name, **hub):
         return check_saved_config(base[0], **hub_options_in(hub), **base[1])
     check_has_config(name, hub.get("subfolder"))
@@ -84,6 +86,7 @@ def _load(name: str | os.PathLike[str], kwargs: dict[str, Any], whole: bool = Fa
         return merged(with_adapter(_load(base[0], rest | base[1], whole), name, **hub))
     saved = check_saved_config(name, **hub) if has_config else {}
     if nemotron.is_nemotron(saved):
+        nemotron.check_tensors(str(name), saved, **hub)
         kwargs = kwargs | {"config": nemotron.stock_config(saved), "key_mapping": nemotron.KEY_MAPPING}
     is_causal = saved.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     needs_whole = "text_config" in saved and (whole or not is_causal)
@@ -124,8 +127,8 @@ def load_backbone(backbone: Source, kwargs: dict[str, Any]) -> PreTrainedModel:
 
 def tokenizer_of(name: str, place: dict[str, Any]) -> PreTrainedTokenizerBase:
     """Loads a model's tokenizer. An adapter that has none uses its base model's."""
-    if is_gguf(name):
-        return GgufFile(name).tokenizer()
+    if path := find_gguf(name, place):
+        return GgufFile(path).tokenizer()
     if (base := base_of_adapter(name, **place)) and not find_file(name, "tokenizer_config.json", **place):
         name, place = base
     with loading(name, ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja"), place):

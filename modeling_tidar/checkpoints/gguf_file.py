@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import json
 import math
 import mmap
 import os
@@ -205,4 +206,8 @@ class GgufFile:
     def tokenizer(self) -> PreTrainedTokenizerFast:
         architecture, vocabulary, settings = (package := transformers_gguf()).get_gguf_tokenizer(self.path)
         backend, more = package.convert_gguf_tokenizer(architecture, vocabulary)
+        if backend.get_vocab_size() > (count := len(vocabulary["tokens"])):  # Transformers has added GPT-2's end token.
+            saved = json.loads(backend.to_str())
+            saved["added_tokens"] = [token for token in saved["added_tokens"] if token["id"] < count]
+            backend = backend.from_str(json.dumps(saved))
         return PreTrainedTokenizerFast(tokenizer_object=backend, **settings | more)

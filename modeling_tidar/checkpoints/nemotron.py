@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from ..backbone.adapter import Backbone
 from ..drafter.weights import Drafter
 from .downloads import find_file
+from .tensor_files import TensorFiles
 
 KEY_MAPPING = {r"^encoder\.": "model.", r"^diffusion_head\.": "lm_head."}
 _ADAPTER = "linear_spec_lora"
@@ -31,6 +32,21 @@ def stock_config(settings: dict[str, Any]) -> PreTrainedConfig:
     known -= {"model_type", "architectures", "transformers_version"}
     own = {name: value for name, value in settings.items() if name in known}
     return AutoConfig.for_model("ministral3", **own | {"use_cache": True, "tie_word_embeddings": False})
+
+
+def check_tensors(name: str, settings: dict[str, Any], **hub: Any) -> None:
+    """Refuses files that do not hold just the weights of that model. Only their headers are downloaded."""
+    with torch.device("meta"):
+        weights = AutoModelForCausalLM.from_config(stock_config(settings)).state_dict()
+    wanted = {
+        key.replace("model.", "encoder.", 1).replace("lm_head.", "diffusion_head."): tuple(weight.shape)
+        for key, weight in weights.items()
+    }
+    found = TensorFiles(name, **hub).shapes()
+    for key in sorted(found.keys() - wanted.keys()):
+        raise ValueError(f"{name!r} has the tensor {key!r}, which TiDAR does not know.")
+    for key, shape in sorted(wanted.items() - found.items()):
+        raise ValueError(f"{name!r} lacks the tensor {key!r} of the shape {shape}.")
 
 
 class Masks:

@@ -21,6 +21,8 @@ def _build_parser() -> argparse.ArgumentParser:
 def main(argv: list[str] | None = None) -> int:
     """Runs a command and returns its exit status. Bad input ends in one message, not a traceback."""
     args = _build_parser().parse_args(argv)
+    for stream in (sys.stdin, sys.stdout) if sys.platform == "win32" else ():
+        stream.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # A pipe would have the system's code page.
     try:
         if (threads := getattr(args, "threads", None)) is not None:
             check_number("--threads", threads, 1, whole=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..bench.divergence import divergences
-from ..bench.engines import WAYS
+from ..bench.engines import STOCK_WAYS, WAYS
 from ..bench.gguf_files import write_gguf_files
 from ..bench.lineup import QUANTIZED, Lineup, file_types_for
 from ..bench.llama import LlamaProcess, library
@@ -23,6 +23,7 @@ from ..bench.speed import time_engines, time_requests
 from ..checkpoints.gguf_file import is_gguf
 from ..checks import check_number
 from ..data.prompts import encode_prompt, read_prompts
+from ..runners.native.packed import is_packed
 from . import models
 
 _MORE_WAYS = [way for way in WAYS if way not in ("stock", "tidar", "assisted")]
@@ -147,6 +148,9 @@ def run(args: argparse.Namespace) -> None:
     batches = _batches(args)
     with tempfile.TemporaryDirectory(prefix="tidar-gguf-") as folder, LlamaProcess() as process:
         lineup = _lineup(args, [prompt for batch in batches for prompt in batch.prompts], Path(folder), process)
+        if is_packed(lineup.main) and not {*ways}.isdisjoint(STOCK_WAYS):
+            print("Leaving out stock generate, which needs the original weights.", file=sys.stderr)
+            ways = [way for way in ways if way not in STOCK_WAYS]
         tables = {"engines": time_engines(lineup, ways, batches)} if "speed" in measures else {}
         tables |= {"kl": divergences(lineup)} if "kl" in measures else {}
         tables |= {"requests": time_requests(lineup)} if "requests" in measures else {}

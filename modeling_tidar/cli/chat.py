@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> None:
         if message.strip() == "/clear":
             turns = []
             continue
-        if re.match(r"/\w+(\s|$)", message):
+        if re.match(r"/[\w-]+(\s|$)", message):
             print(
                 f"There is no command {message.split()[0]}. To send it, put a space before it. {_HELP}", file=sys.stderr
             )

@@ -10,16 +10,18 @@ from typing import Any
 
 import torch
 from transformers import (
+    CONFIG_MAPPING,
     AutoConfig,
     PreTrainedConfig,
     PreTrainedTokenizerBase,
 )
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from ..checkpoints import nemotron
 from ..checkpoints.conversion import check_saved_config, tokenizer_of
 from ..checkpoints.downloads import place_in
 from ..checkpoints.drafter_files import find_backbone, is_drafter_alone
-from ..checkpoints.gguf_file import GgufFile, find_gguf, is_gguf
+from ..checkpoints.gguf_file import GgufFile, find_gguf
 from ..checkpoints.wrappers import base_of_adapter
 from ..checks import check_number
 from ..configuration_tidar import TiDARConfig
@@ -27,7 +29,7 @@ from ..drafting.options import LAYOUTS, Options
 from ..drafts.dflash_format import is_published, target_in
 from ..packaged.model import TiDARForCausalLM
 from ..runners.native.copy_cache import CopyCache, cache_folder
-from ..runners.native.packed import is_packed
+from ..runners.native.packed import NEEDS_ORIGINALS, first_packed, is_packed
 from ..runners.native.pages import ReleasingWeights
 
 BUNDLED_BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -120,8 +122,8 @@ def place_of(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def read_config(name: str, **place: Any) -> PreTrainedConfig:
-    if is_gguf(name):
-        return GgufFile(name).config
+    if file := find_gguf(name, place):
+        return GgufFile(file).config
     path = Path(name)
     if not path.is_dir() and (name.startswith(("/", ".", "~")) or len(path.parts) > 2):
         raise FileNotFoundError(f"No such folder: {name}")
@@ -142,7 +144,7 @@ def find_target(args: argparse.Namespace) -> None:
     Where it is a GGUF file on the Hub, fetches that.
     """
     if path := find_gguf(args.model, {}):
-        args.model = path
+        args.name, args.model = getattr(args, "name", None) or args.model, path
         return
     try:
         settings = check_saved_config(args.model, **place_of(args))
@@ -151,7 +153,15 @@ def find_target(args: argparse.Namespace) -> None:
     if is_published(settings):
         if args.drafter or not (target := target_in(settings)):
             raise ValueError(f"{args.model} is a drafter. Name its model: --model MODEL --drafter {args.model}")
+        if _needs_its_code(target):
+            raise ValueError(f"{args.model} names {target}, which has code of its own. Give that as --model yourself.")
         args.model, args.drafter = target, args.model
+
+
+def _needs_its_code(name: str) -> bool:
+    """Whether Transformers may offer to run code from a model's files."""
+    is_known = check_saved_config(name).get("model_type") in CONFIG_MAPPING
+    return not is_known or "auto_map" in get_tokenizer_config(name)
 
 
 def backbone_of(args: argparse.Namespace) -> tuple[str, dict[str, str]]:
@@ -186,6 +196,7 @@ def load_model(args: argparse.Namespace, dtype: str | None = None, keeps_origina
     if args.device == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device cuda was given, and PyTorch finds no GPU.")
     dtype, cache = dtype or args.dtype, CopyCache(cache_folder(), _say)
+    keeps_originals |= (args.drafter, args.weights) == ("self", "int8")  # The 4-bit copy is made from them.
     quantized: dict[str, Any] = (
         {"weights": args.weights, "_cache": cache} if args.weights and not keeps_originals else {}
     )
@@ -194,6 +205,8 @@ def load_model(args: argparse.Namespace, dtype: str | None = None, keeps_origina
             raise ValueError(f"{args.model} has a drafter of its own. --drafter is for a stock model.")
         strict = {"strict_drafter": args.strict_drafter, **quantized} if is_drafter_alone(args.model, **place) else {}
         model = TiDARForCausalLM.from_pretrained(args.model, dtype=dtype, **strict, **place)
+        if not strict and (packed := first_packed(model)) is not None and args.weights not in (None, packed.format):
+            raise ValueError(f"--weights {args.weights} {NEEDS_ORIGINALS}.")
     else:
         # Converting tries the backbone out, which would otherwise leave all of its original weights in memory.
         with ReleasingWeights() if args.weights and keeps_originals else contextlib.nullcontext():

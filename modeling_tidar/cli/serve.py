@@ -42,7 +42,7 @@ def add_to(add_command: AddCommand) -> None:
     add("--max-length", type=int, metavar="N", help="tokens of a prompt and its answer; default: the model's limit")
     add("--max-rows", type=int, default=32, metavar="N", help="answers that are written at once; default: %(default)s")
     add("--max-queue", type=int, default=256, metavar="N", help="answers that may wait; default: %(default)s")
-    add("--cache-mb", type=int, default=1024, metavar="N", help="memory for cached prefixes; default: %(default)s")
+    add("--cache-mb", type=int, metavar="N", help="memory for cached prefixes; default: 1024, besides the longest one")
     add_tune_argument(parser)
     add = add_model_arguments(parser)
     add("--max-new-tokens", type=int, metavar="N", help="for requests without max_tokens; default: all that fit")
@@ -99,7 +99,7 @@ def make_server(args: argparse.Namespace, address: str) -> tuple["Server", str]:
     from ..serve.intake import Intake
     from ..serve.server import Server
 
-    sizes = {"max_rows": args.max_rows, "cache_bytes": args.cache_mb * 1024**2}
+    sizes = {"max_rows": args.max_rows, "cache_bytes": args.cache_mb and args.cache_mb * 1024**2}
     service = start_service(
         args, **sizes, response_template=args.response_template and _template_in(args.response_template)
     )

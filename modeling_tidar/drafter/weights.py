@@ -21,17 +21,11 @@ _LORA_NAME = r"((?:(?:.*\.)?drafter\.(?:original_module\.|modules_to_save\.[^.]+
 
 @dataclass(frozen=True)
 class LoRA:
-    """The LoRA of a group of linear layers that share their input.
+    """The LoRA of a group of linear layers that share their input."""
 
-    Attributes:
-        down: (rank, inputs)
-        up: (sum of outputs, rank)
-        outputs: How many of the rows of `up` belong to each layer.
-    """
-
-    down: Tensor
-    up: Tensor
-    outputs: list[int]
+    down: Tensor  # (rank, inputs)
+    up: Tensor  # (sum of outputs, rank)
+    outputs: list[int]  # How many of the rows of `up` belong to each layer.
 
     def __call__(self, hidden: Tensor) -> tuple[Tensor, ...]:
         """Returns what to add to the output of each layer."""

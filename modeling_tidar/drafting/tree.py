@@ -25,17 +25,11 @@ class Guess:
 
 @dataclass(frozen=True)
 class Tree:
-    """The root and the chosen guesses, listed depth first.
+    """The root and the chosen guesses, listed depth first."""
 
-    Attributes:
-        guesses: The root, then the guesses.
-        parents: The index of each one's parent, and -1 for the root.
-        anchors: The indices of those that carry a block.
-    """
-
-    guesses: list[Guess]
-    parents: list[int]
-    anchors: list[int]
+    guesses: list[Guess]  # The root, then the guesses.
+    parents: list[int]  # The index of each one's parent, and -1 for the root.
+    anchors: list[int]  # The indices of those that carry a block.
 
     @classmethod
     def of(cls, root: Guess, chosen: list[Guess], anchors: list[Guess]) -> Self:

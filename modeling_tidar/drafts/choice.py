@@ -4,6 +4,8 @@ import contextlib
 import os
 from typing import Any
 
+from transformers import PreTrainedConfig
+
 from ..checkpoints.conversion import check_saved_config, source_of
 from ..configuration_tidar import TiDARConfig
 from ..drafter.parts import ModelParts
@@ -19,10 +21,6 @@ SECOND_PASS = {"name": "self", "kind": "second_pass"}
 Source = dict[str, str]
 
 
-def _text_part(settings: dict[str, Any]) -> dict[str, Any]:
-    return settings.get("text_config") or settings
-
-
 def draft_model_in(drafter: str | os.PathLike[str], target: Any, **hub: Any) -> Source | None:
     """Returns `config.draft_model` for a `drafter` other than "auto" and "mtp". None stands for trained masks.
 
@@ -34,16 +32,16 @@ def draft_model_in(drafter: str | os.PathLike[str], target: Any, **hub: Any) -> 
     if not is_published(settings):
         return None if settings.get("model_type") in (None, TiDARConfig.model_type) else source_of(drafter, hub)
     source = (source_of(drafter, hub) or {}) | {"kind": "dflash"}
-    check_dflash(source, target().get_text_config().to_dict(), **hub)
+    check_dflash(source, target().get_text_config(), **hub)
     return source
 
 
-def mtp_in(source: Source | None, settings: dict[str, Any], **hub: Any) -> Source:
+def mtp_in(source: Source | None, config: PreTrainedConfig, **hub: Any) -> Source:
     """Returns `config.draft_model` for the head in the files of a model, or raises `ValueError` if there is none."""
     if source is None:
         raise ValueError('drafter="mtp" reads the head from the files of the model. Give its folder or Hub id.')
-    settings = _text_part(settings)
-    if not (may_have_mtp(settings) and find_mtp(source, settings["num_hidden_layers"], **hub)[1]):
+    config = config.get_text_config()
+    if not (may_have_mtp(config.to_dict()) and find_mtp(source, config.num_hidden_layers, **hub)[1]):
         raise ValueError(f"{source['name']!r} has no MTP head. A fine-tuned or quantized copy often lacks it.")
     return source | {"kind": "mtp"}
 
@@ -51,7 +49,7 @@ def mtp_in(source: Source | None, settings: dict[str, Any], **hub: Any) -> Sourc
 def automatic(source: Source | None, model: ModelParts, **hub: Any) -> tuple[DraftModel, Source]:
     """Loads what "auto" means for a model from `source` that has no bundled drafter, and returns its source too."""
     with contextlib.suppress(ValueError, FileNotFoundError):
-        head = mtp_in(source, model.backbone.config.to_dict(), **hub)
+        head = mtp_in(source, model.backbone.config, **hub)
         return load_draft_model(head, model, **hub), head
     return load_draft_model(AUTO, model), dict(AUTO)
 

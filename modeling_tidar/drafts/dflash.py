@@ -8,12 +8,14 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from ..backbone.adapter import Backbone
 from ..backbone.attention_masks import additive
 from ..backbone.stock_cache import RecordingCache
 from ..checkpoints.conversion import check_saved_config
 from ..checkpoints.downloads import place_in
+from ..checkpoints.tensor_files import TensorFiles
 from ..drafter.parts import ModelParts
 from ..drafting.constants import DRAFT_CANDIDATES
 from ..drafting.costs import Costs
@@ -28,7 +30,6 @@ from ..runners.native.runner import NativeRunner
 from .base import DraftModel, bits_beside, follow, without_masks
 from .dflash_format import DFlashFormat
 from .dflash_module import DFlashModule, Products
-from .files import TensorFiles
 from .following import MOST_WAITING, Context, FollowedRunner
 from .line_source import LineSource
 
@@ -41,7 +42,7 @@ def _about(name: str) -> Iterator[None]:
         raise ValueError(f"The drafter {name!r} {error}.") from None
 
 
-def check_dflash(source: dict[str, str], target: dict[str, Any], **hub: Any) -> tuple[DFlashModule, TensorFiles]:
+def check_dflash(source: dict[str, str], target: PreTrainedConfig, **hub: Any) -> tuple[DFlashModule, TensorFiles]:
     """Returns a drafter without its weights, and their files. Only its config and their header are downloaded.
 
     Raises `ValueError` for one that is not known, or does not fit a model with the config `target`.
@@ -52,7 +53,7 @@ def check_dflash(source: dict[str, str], target: dict[str, Any], **hub: Any) -> 
         (format := DFlashFormat.of(settings)).check_target(target)
     shapes = (files := TensorFiles(name, **hub)).shapes()
     with _about(name):
-        return DFlashModule(format, target["vocab_size"], shapes), files
+        return DFlashModule(format, target.vocab_size, shapes), files
 
 
 class DFlash(DraftModel):
@@ -68,7 +69,7 @@ class DFlash(DraftModel):
 
     @classmethod
     def load(cls, source: dict[str, str], model: ModelParts, **hub: Any) -> Self:
-        module, files = check_dflash(source, model.backbone.config.to_dict(), **hub)
+        module, files = check_dflash(source, model.backbone.config, **hub)
         module.load(files, model.backbone)
         follow(module, model.backbone.embeddings.weight)
         return cls(module)

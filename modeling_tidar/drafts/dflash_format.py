@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Self
 
-from transformers import Qwen3Config
+from transformers import PreTrainedConfig, Qwen3Config
 
 _PUBLISHED = "(?i)dflash|dspark|eagle|orthrus|_assistant|speculator"
 _ARCHITECTURES = "DFlashDraftModel", "DSparkDraftModel", "Qwen3DSparkModel", "Lfm2DSparkDraftModel"
@@ -91,16 +91,14 @@ class DFlashFormat:
             markov=markov,
         )
 
-    def check_target(self, target: dict[str, Any]) -> None:
+    def check_target(self, target: PreTrainedConfig) -> None:
         """Raises `ValueError`, as `of` does, for a target with this config if it has other sizes."""
         for name, size in self.target_sizes.items():
-            if size != target[name]:
-                raise ValueError(f"was made for a model with {name}={size}, not {target[name]}")
-        if not all(0 <= tap <= target["num_hidden_layers"] for tap in self.taps):
-            raise ValueError(
-                f"reads the states after {self.taps} layers, of a model with {target['num_hidden_layers']}"
-            )
-        if not 0 <= self.mask_token < target["vocab_size"]:
+            if size != getattr(target, name):
+                raise ValueError(f"was made for a model with {name}={size}, not {getattr(target, name)}")
+        if not all(0 <= tap <= target.num_hidden_layers for tap in self.taps):
+            raise ValueError(f"reads the states after {self.taps} layers, of a model with {target.num_hidden_layers}")
+        if not 0 <= self.mask_token < target.vocab_size:
             raise ValueError(f"has mask_token_id={self.mask_token}, which the model's vocabulary lacks")
 
 
@@ -134,6 +132,8 @@ def _body_of(layers: dict[str, Any], given: dict[str, Any]) -> Qwen3Config:
         own.setdefault("use_sliding_window", True)
     rope = {"rope_theta": layers.get("rope_theta") or 1e4} | (layers.get("rope_scaling") or {})
     rope |= layers.get("rope_parameters") or {}
+    if any(isinstance(value, dict) for value in rope.values()):
+        raise ValueError("has rope_parameters for each kind of layer, which TiDAR does not know")
     # The body turns whole heads by one position, whatever a copy of its target's config says.
     rope = {name: value for name, value in rope.items() if name != "partial_rotary_factor" and "mrope" not in name}
     for kind in set(own.get("layer_types", ())) - {"full_attention", "sliding_attention"}:

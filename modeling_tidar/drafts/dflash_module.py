@@ -10,9 +10,9 @@ from transformers import Qwen3ForCausalLM
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, Qwen3RotaryEmbedding, apply_rotary_pos_emb
 
 from ..backbone.adapter import Backbone
+from ..checkpoints.tensor_files import TensorFiles
 from .base import with_output_layer
 from .dflash_format import DFlashFormat
-from .files import TensorFiles
 
 # These serve training, or estimate what the planner knows from its record.
 _UNUSED = r"t2d|verifier_lm_head\.weight|verifier_norm\.weight|confidence_head\.proj\.(weight|bias)"

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checkpoints.downloads import place_in
+from ..checkpoints.tensor_files import TensorFiles
 from ..drafter.parts import ModelParts
 from ..drafting.constants import DRAFT_CANDIDATES, DRAFT_LEAST_CHANCE, MTP_REACH
 from ..drafting.costs import Costs
@@ -22,7 +23,6 @@ from ..drafting.tree import Guess, Tree
 from ..engine.row import Row
 from ..runners.interface import Runner
 from .base import DraftModel, bits_beside, follow, shortened, with_output_layer, without_masks
-from .files import TensorFiles
 from .following import MOST_WAITING, Context, FollowedRunner
 from .line_source import LineSource
 
@@ -32,6 +32,7 @@ _QWEN = {"mtp.layers.0.": "model.layers.0.", "mtp.layers.": None, "mtp.norm.": "
 _QWEN |= {"mtp.pre_fc_norm_embedding.": "token_norm.", "mtp.pre_fc_norm_hidden.": "state_norm."}
 _GLM = {"enorm.": "token_norm.", "hnorm.": "state_norm.", "eh_proj.": "join.", "shared_head.norm.": "model.norm."}
 _GLM |= {"shared_head.head.": None, "embed_tokens.": None, "": "model.layers.0."}  # type: ignore[dict-item]
+_OWN = "join.weight", "token_norm.weight", "state_norm.weight"
 
 
 def may_have_mtp(settings: dict[str, Any]) -> bool:
@@ -49,6 +50,8 @@ def find_mtp(source: dict[str, str], layers: int, **hub: Any) -> tuple[TensorFil
             raise ValueError(f"The MTP head of {source['name']!r} has the tensor {name!r}, which TiDAR does not know.")
         if (own := starts[start]) is not None:
             names[name] = own + name.removeprefix(start)
+    for name in sorted({*_OWN} - {*names.values()}) if names else ():
+        raise ValueError(f"The MTP head of {source['name']!r} lacks the tensor {name!r}.")
     return files, names
 
 
@@ -66,10 +69,14 @@ class MtpModule(nn.Module):
         weights |= {name: tensor for name, tensor in tensors.items() if name.startswith("model.")}
         # Transformers knows how each family's files differ from its modules, as by having the experts one by one.
         loading = {"config": config, "state_dict": weights, "dtype": stock.dtype, "output_loading_info": True}
-        body, report = type(stock).from_pretrained(None, **loading)
+        body, report = type(stock).from_pretrained(None, ignore_mismatched_sizes=True, **loading)
         self.token_norm, self.state_norm = copy.deepcopy(body.model.norm), copy.deepcopy(body.model.norm)
         self.join = nn.Linear(2 * width, width, bias=False, device="meta")
         rest = {name: tensor for name, tensor in tensors.items() if name not in weights}
+        shapes = {name: weight.shape for name, weight in self.state_dict().items()}
+        wrong = [name for name, tensor in rest.items() if tensor.shape != shapes.get(name, tensor.shape)]
+        for name in sorted([*wrong, *(name for name, *_ in report["mismatched_keys"])]):
+            raise ValueError(f"The MTP head has the tensor {name!r} in another shape than the model's layers have.")
         missing, unknown = self.load_state_dict(rest, strict=False, assign=True)
         for name in sorted({*unknown, *report["unexpected_keys"]}):
             raise ValueError(f"The MTP head has the tensor {name!r}, which TiDAR does not know.")

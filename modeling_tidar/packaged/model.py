@@ -39,12 +39,13 @@ from ..drafter.parts import ModelParts
 from ..drafter.weights import renamed
 from ..drafts.causal_lm import CausalDraft
 from ..drafts.choice import KEYWORDS, SECOND_PASS, automatic, draft_model_in, load_draft_model, mtp_in
+from ..drafts.dflash_format import is_published
 from ..generation.batch import BatchGenerationMixin
 from ..internals import attention_of, mark_initialized
 from ..quantized.files import Reader, saved_tensors
 from ..runners.native import library
 from ..runners.native.copy_cache import CopyCache
-from ..runners.native.packed import PackedWeight, is_packed
+from ..runners.native.packed import PackedWeight, first_packed, is_packed
 from ..runners.probe import check_backbone
 from .attention import attend_by_products
 from .runners import ASSISTANT, TunedRunners
@@ -103,6 +104,8 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
             is_drafter = source is not None and is_drafter_alone(source, **hub)
         if is_drafter:
             return cls._from_drafter(source, kwargs)
+        if weights := kwargs.pop("weights", None):
+            raise ValueError(f"Load a whole checkpoint first, then call optimize_for_generation({weights!r}).")
         with contextlib.nullcontext() if source is None else loading(source, (GENERATION_CONFIG_NAME,), hub):
             loaded = super().from_pretrained(source, *args, **kwargs)
         model = loaded[0] if isinstance(loaded, tuple) else loaded
@@ -173,6 +176,8 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
         source = BackboneSource(backbone, weights, kwargs)
         settings, sizes = source.settings(settings), source.sizes
         hub, draft, own_masks = hub_options_in(kwargs), None, None
+        if not isinstance(backbone, torch.nn.Module) and is_published(sizes()):
+            raise ValueError(f"{str(backbone)!r} is a drafter. Name its model, and give this as its drafter.")
         if not isinstance(backbone, torch.nn.Module) and nemotron.is_nemotron(sizes()):
             own_masks = nemotron.Masks(str(backbone), sizes(), **hub, **place_in(kwargs))
             settings = settings | {"drafter_rank": own_masks.rank} if own_masks.rank else settings
@@ -180,10 +185,11 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
         if is_auto := drafter == "auto":
             drafter = "bundled" if bundled_for(sizes()) else None
         if drafter == "mtp":
-            draft = mtp_in(source.place(), sizes(), **hub)
+            draft = mtp_in(source.place(), source.config(), **hub)
         elif drafter is not None:
             draft = draft_model_in(drafter, source.config, **place, **hub)
         saved = None if drafter is None or draft else read_drafter(drafter, sizes, **place, **hub)
+        draft = dict(SECOND_PASS) if saved and own_masks else draft
         with warnings.catch_warnings(action="ignore"):
             TiDARConfig(**saved.settings(settings) if saved else settings)  # Refuses a bad one before the download.
         stock = source.load()
@@ -199,7 +205,7 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
                 "previous_token_head": "head_width" in settings or "head_reach" in settings,
             } | settings
         config = TiDARConfig(stock.config, dtype=stock.dtype, **settings)
-        config.backbone_source = source.place() if config.freeze_backbone else None
+        config.backbone_source = source.origin() if config.freeze_backbone else None
         mark_initialized(stock)
         model = cls(config, modeling_tidar.unfrozen(stock))
         model._update_fingerprint()
@@ -254,6 +260,14 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
     def _quantized_reader(self, device_map: Any) -> Any:
         stays = all(str(place) == "cpu" for place in (device_map or {}).values())
         return Reader() if library.cpp and stays else super()._quantized_reader(device_map)
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        if (packed := first_packed(self)) is not None:
+            packed.to(*args, **kwargs)  # If it cannot move, nothing else may have.
+        return super().to(*args, **kwargs)
+
+    def cuda(self, *args: Any, **kwargs: Any) -> Any:
+        return self.to("cuda") if is_packed(self) else super().cuda(*args, **kwargs)
 
     def to_backbone(self) -> PreTrainedModel:
         """Returns a copy of the AR side as the stock model, which any engine can load, and so never quantized."""

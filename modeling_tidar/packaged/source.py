@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..checkpoints.conversion import Source, cast, config_of, load_backbone, settings_of, source_of
 from ..checkpoints.downloads import hub_options_in, place_in
-from ..checkpoints.gguf_file import FLOATS, GgufFile, find_gguf
+from ..checkpoints.gguf_file import FLOATS, GgufFile, find_gguf, is_gguf
 from ..checkpoints.wrappers import base_of_adapter
 from ..checks import check_choice
 from ..quantized.packing import pack, packing_copies
@@ -29,6 +29,8 @@ class BackboneSource:
 
     def __init__(self, backbone: Source, weights: str | None, options: dict[str, Any]) -> None:
         check_choice("weights", weights, (*WEIGHTS, None))
+        if "torch_dtype" in options:
+            options.setdefault("dtype", options.pop("torch_dtype"))
         self._backbone, self._weights, self._options = backbone, weights, options
         self._file = file = GgufFile(path) if (path := find_gguf(backbone, options)) else None
         has_blocks = bool(file and file.is_known and file.kinds - FLOATS.keys())
@@ -40,6 +42,7 @@ class BackboneSource:
             is_known = family in FAMILIES or self.config().get_text_config().model_type in FAMILIES
             self._refuse(library.why_missing or (None if is_known else f"it does not know {family} models"))
         taken = {*_FOR_GGUF, "gguf_file", "revision", "subfolder", "trust_remote_code", *hub_options_in(options)}
+        taken |= {"device_map"} if str(options.get("device_map")) in ("None", "cpu", "auto") else set()
         for name in sorted(options.keys() - taken) if file and file.is_known else ():
             raise ValueError(f"{name}={options[name]!r} cannot go with a GGUF file.")
 
@@ -63,8 +66,15 @@ class BackboneSource:
         return self._file.config if self._file else config_of(self._backbone, self._options)
 
     def place(self) -> dict[str, str] | None:
-        """Returns where to find the backbone's other files, and the backbone again."""
+        """Returns where to find the backbone's other files."""
         return None if self._file else source_of(self._backbone, self._options)
+
+    def origin(self) -> dict[str, str] | None:
+        """Returns where to find the backbone again."""
+        if not self._file:
+            return self.place()
+        is_on_hub = is_gguf(self._backbone) and not os.path.isfile(str(self._backbone))
+        return {"name": str(self._backbone) if is_on_hub else os.path.abspath(self._file.path)}
 
     def load(self) -> PreTrainedModel:
         file, options = self._file, self._options

@@ -1,5 +1,6 @@
 """An answer: how it begins, how its tokens become text, and where it ends. It knows nothing of HTTP."""
 
+import functools
 import re
 import time
 from collections import deque
@@ -14,9 +15,10 @@ from transformers.utils.chat_parsing import ResponseParser
 from ..data.batches import stops_of
 from ..packaged.model import TiDARForCausalLM
 from .dialects import ANCHOR, Dialect, dialect_of
-from .parsers import Parser, Part, TemplateParser
+from .parsers import Parser, Part, TemplateParser, held_back
 from .privacy import Privacy
 from .sampling import Sampling
+from .schemas import with_plain_types
 from .text import Detokenizer, TextFilter
 
 _MIN_LOGPROB = -9999.0  # JSON has no infinity, and this is what OpenAI sends in its place.
@@ -77,10 +79,15 @@ class TextRules:
             return Parser()
         if template.get("start_anchor") == ANCHOR:
             is_open = dialect.reasoning and not begun and self.opening(prompt) == dialect.reasoning[0]
-            prefix = ANCHOR + (self.opening(prompt) if is_open else begun and dialect.before_content + begun)
+            prefix = ANCHOR + (self.opening(prompt) + "\n" if is_open else begun and dialect.before_content + begun)
+            if dialect.reasoning and not dialect.before_content:  # Once the answer has begun, the mark is text.
+                opening, closing = dialect.reasoning
+                fields["reasoning_content"] = {"open_pattern": rf"^\s*{re.escape(opening)}", "close": closing}
         else:
             prefix = str(self.tokenizer.decode(prompt, clean_up_tokenization_spaces=False))
-        return TemplateParser(ResponseParser(template | {"fields": fields}, prefix, tools=tools), not begun, is_json)
+        typed: list[Any] = [with_plain_types(tool) for tool in tools or ()]
+        new_parser = functools.partial(ResponseParser, template | {"fields": fields}, prefix, tools=typed)
+        return TemplateParser(new_parser(), not begun, is_json, held_back(new_parser()) if begun else "")
 
 
 class Logprob(NamedTuple):

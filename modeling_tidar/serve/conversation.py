@@ -56,12 +56,14 @@ class Conversations:
     @functools.cached_property
     def _shown(self) -> dict[str, bool]:
         marked, tools = {"content": MARK}, [{"type": "function", "function": _FUNCTION | {"name": MARK}}]
+        system, developer = _SYSTEM | marked, {"role": "developer"} | marked
         before_result = ([_USER, _CALL], [_USER, _CALL | {"content": None}], [_USER, _ANSWER])
         return {
             "tools": self._shows([_USER], tools),
-            "system": self._shows([_SYSTEM | marked, _USER]),
-            "developer": "developer" in self._source,
-            "later system": self._shows([_USER, _ANSWER, _USER, _SYSTEM | marked]),
+            "system": self._shows([system, _USER]),
+            "developer": "developer" in self._source and self._shows([_SYSTEM, _USER, _ANSWER, developer, _USER]),
+            "user twice": self._shows([_USER, _USER | marked]),
+            "later system": all(map(self._shows, ([_USER, _ANSWER, _USER, system], [_SYSTEM, system, _USER]))),
             "tool": any(self._shows([*start, _RESULT | marked], _TOOLS) for start in before_result),
         }
 
@@ -81,6 +83,8 @@ class Conversations:
             while len(turns) > 1 and turns[0]["role"] == turns[1]["role"] == "system":
                 turns = _with_system_text([turns[0], *turns[2:]], turns[1]["content"])
             turns = _from_the_user(turns, "system", start=shown["system"])
+        if not shown["user twice"]:
+            turns = _from_the_user(turns, "user")
         if not shown["tool"]:
             turns = _from_the_user(turns, "tool", form="<tool_response>\n{}\n</tool_response>")
         if any("tool_calls" in turn for turn in turns):

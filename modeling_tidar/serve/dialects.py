@@ -131,7 +131,8 @@ def _tagged(tag: str) -> dict[str, Any]:
 # Hermes', which Qwen and SmolLM3 use. A model that has none of its own is told this one.
 PLAIN = _dialect(
     Calls("<tool_call>", start="\n", closing="\n</tool_call>", joint="\n"),
-    {"open": "<tool_call>", "close": "</tool_call>"} | _OBJECT,
+    # A string in JSON may spell the closing, but has no line end beside it.
+    {"open": "<tool_call>", "close_pattern": r"\n</tool_call>|</tool_call>(?=\n|\Z)"} | _OBJECT,
 )
 _JSON_LIST = {"start": "[", "closing": "]", "between": ", ", "joint": None}
 # By a regex for the text of a chat template, first match first.

@@ -234,7 +234,7 @@ class ChatBody(Body):
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
     )
     refused = Body.refused | {
-        **{"best_of": (1,), "echo": (False,), "add_generation_prompt": (True,), "documents": ([],)},
+        **{"best_of": (1,), "echo": (False,), "documents": ([],)},
         **dict.fromkeys(("audio", "moderation", "web_search_options"), ()),
         **{"modalities": (["text"],), "verbosity": ("medium",), "functions": ([],), "function_call": ("none",)},
     }
@@ -246,6 +246,7 @@ class ChatBody(Body):
     tools: Annotated[list[Tool], Field(max_length=128, fail_fast=True)] = []
     tool_choice: Annotated[str | list[str], pydantic.BeforeValidator(_tool_choice)] = "auto"
     parallel_tool_calls: bool = True
+    add_generation_prompt: bool = True
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     chat_template_kwargs: dict[str, Any] = {}
     prediction: _Prediction | None = None

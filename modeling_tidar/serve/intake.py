@@ -118,6 +118,10 @@ class Intake:
             raise ApiError("This model has no chat template. Use /v1/completions.", "messages")
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        if not body.add_generation_prompt and body.messages[-1].role != "assistant":
+            raise ApiError(
+                "add_generation_prompt=false needs a last message from the assistant.", "add_generation_prompt"
+            )
         offered = [] if body.tool_choice == "none" else body.tools
         tools = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in offered] or None
         with _blaming("chat_template_kwargs"):

@@ -3,17 +3,20 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from .dialects import Arguments, Calls, Dialect
+from .schemas import ANNOTATIONS, Schema, choices_in
 
 # With free white space, a small model may write nothing else.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY_TEXT = r"/(?s:.*)/"
 _IN_SINGLE_QUOTES = r"/'([^'\\\n]|\\['\\nt])*'/"
 # What a string's schema may hold, if the string is written without JSON's escapes.
-_OF_RAW_STRINGS = {"type", "description", "title", "default", "examples", "enum", "const"}
-Schema = dict[str, Any]
+_OF_RAW_STRINGS = {"type", "enum", "const", *ANNOTATIONS}
+
+
+def _is_any_string(schema: Schema) -> bool:
+    return schema.get("type") == "string" and schema.keys() <= {"type", *ANNOTATIONS}
 
 
 class Lark:
@@ -76,8 +79,11 @@ class Lark:
         # Going backwards: what may follow an argument, and what may stand first, where none came before.
         later = first = ""
         for key in reversed(sorted(properties) if style.is_sorted else list(properties)):
-            own = properties[key] if isinstance(properties[key], dict) else {}
-            argument = self._rule(f"{self.text(style.before, key=key)} {self._value(style, own, shared, is_strict)}")
+            choices = choices_in(properties[key], shared)
+            if style.quote == "":  # A string without quotes may spell any other value.
+                choices = [own for own in choices if _is_any_string(own)][:1] or choices
+            values = " | ".join(self._value(style, own, shared, is_strict) for own in choices)
+            argument = self._rule(f"{self.text(style.before, key=key)} ({values})")
             skipped = "" if key in required else " | " + (first or '""')
             first = self._rule(f"{argument} {later}{skipped}")
             later = self._rule(f"({self.text(style.between)} {argument}){'' if key in required else '?'} {later}")
@@ -87,15 +93,14 @@ class Lark:
         """Matches one argument's value, and what follows it."""
         if schema.get("type") == "boolean" and not schema.keys() & {"enum", "const"}:
             return f"({' | '.join(map(json.dumps, style.booleans))}) {self.text(style.after)}"
-        kinds = [own.get("type") for own in schema.get("anyOf", [schema]) if isinstance(own, dict)]
-        kinds = [kind for own in kinds for kind in (own if isinstance(own, list) else [own])]
+        is_string = schema.get("type") == "string"
         words = [word for word in schema.get("enum", [schema.get("const")]) if isinstance(word, str)]
-        if style.quote is None or "string" not in kinds:
+        if style.quote is None or not is_string:
             choices = [self.json(schema | shared, is_strict)]
-            if "string" in kinds and schema.keys() <= _OF_RAW_STRINGS:
+            if is_string and schema.keys() <= _OF_RAW_STRINGS:
                 choices += [json.dumps(repr(word)) for word in words] or [_IN_SINGLE_QUOTES]
             return f"({' | '.join(choices)}) {self.text(style.after)}"
-        for keyword in sorted(schema.keys() - _OF_RAW_STRINGS - {"anyOf"}) if is_strict else ():
+        for keyword in sorted(schema.keys() - _OF_RAW_STRINGS) if is_strict else ():
             raise ValueError(f"this model writes strings as they are, so {keyword!r} cannot be honoured.")
         quote, (end, *rest) = self.text(style.quote), self._pieces(style.quote + style.after)
         if words:

@@ -49,14 +49,22 @@ class Parser:
         yield from ()
 
 
+def held_back(parser: ResponseParser) -> str:
+    """Ends a new parser, and returns the last text of its prefix that it had taken for the possible start of a mark."""
+    with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
+        return "".join(event.get("text", "") for event in parser.finalize()[1])
+    return ""
+
+
 class TemplateParser(Parser):
     """Parses with the model's response template. From a call that cannot be parsed on, all text is content.
 
-    So it is from the start of content that `is_json`, whose strings may spell the template's marks.
+    So it is from the start of content that `is_json`, whose strings may spell the template's marks. What the
+    parser has `held` back of the prompt is no part of the answer.
     """
 
-    def __init__(self, parser: ResponseParser, trims: bool = True, is_json: bool = False) -> None:
-        self._is_json = is_json
+    def __init__(self, parser: ResponseParser, trims: bool = True, is_json: bool = False, held: str = "") -> None:
+        self._is_json, self._held = is_json, held
         self.trims = trims  # As `tokenizer.parse_response` does.
         self._parser: ResponseParser | None = parser
         self._is_in_call = False
@@ -77,7 +85,10 @@ class TemplateParser(Parser):
         if self._parser is not None:
             try:
                 for event in self._parser.finalize()[1] if is_last else self._parser.feed(text):
+                    was_in_content = self.is_in_content
                     self._follow(event)
+                    if self.is_in_content != was_in_content:
+                        self._held = ""  # It was the start of a mark.
                     yield from self._parts(event)
                     if self._is_json and self.is_in_content and event.get("text", "").strip():
                         self._parser = None
@@ -95,8 +106,9 @@ class TemplateParser(Parser):
 
     def _parts(self, event: dict[str, Any]) -> Iterator[Part]:
         if event["type"] == "region_chunk" and event["field"] != "tool_calls":
-            yield Part("content" if self.is_in_content else "reasoning", event["text"])
-            self._unparsed = self._unparsed.partition(event["text"])[2]
+            text, self._held = event["text"][len(self._held) :], self._held[len(event["text"]) :]
+            yield Part("content" if self.is_in_content else "reasoning", text)
+            self._unparsed = self._unparsed.partition(text)[2] if text else self._unparsed
         elif event["type"] == "region_close" and event["field"] == "tool_calls":
             for call in event["value"] if isinstance(event["value"], list) else [event["value"]]:
                 yield _call(call["function"])

@@ -18,6 +18,7 @@ from .privacy import Privacy
 
 # How many states of its recurrent layers a row keeps from the ends of its prompts.
 _SNAPSHOTS = 3
+_USUAL_BYTES = 2**30
 _LONGEST_GRAM, _LOOKUP_BYTES = max(LOOKUP_RELIABILITY), 1200  # The second is what lookup's table takes for a token.
 
 
@@ -57,16 +58,20 @@ def _lookup_of(row: Row) -> Lookup | None:
 class Prefixes:
     """The engine's `PrefixCache`. Past `max_bytes` or `max_rows`, the parked row that was used longest ago goes.
 
+    Without `max_bytes` it holds 1 GiB besides its largest row, since one agent's conversation may take more.
+
     Attributes:
         size: The bytes of all parked rows.
     """
 
-    def __init__(self, runner: Runner, answers: Mapping[Request, Answer], max_bytes: float, max_rows: int) -> None:
+    def __init__(
+        self, runner: Runner, answers: Mapping[Request, Answer], max_bytes: float | None, max_rows: int
+    ) -> None:
         self._runner, self._answers, self._max_bytes, self._max_rows = runner, answers, max_bytes, max_rows
         self._parked: dict[int, _Text] = {}
         self._admitted = weakref.WeakKeyDictionary[Request, tuple[_Text, Row]]()
         self.size = 0
-        if max_bytes and (snapshots := getattr(runner, "snapshots", None)):
+        if max_bytes != 0 and (snapshots := getattr(runner, "snapshots", None)):
             snapshots.most = _SNAPSHOTS
 
     def find(self, request: Request, running: Sequence[Request]) -> tuple[int, int] | None:
@@ -112,13 +117,18 @@ class Prefixes:
         is_needless = any(self._covers(number, parked, text) for number, parked in self._parked.items())
         text.lookup = None if answer.prediction else _lookup_of(running)
         text.size = 0 if is_needless else self._runner.park(row) + _LOOKUP_BYTES * len(tokens) * bool(text.lookup)
-        if is_needless or text.size > self._max_bytes:
+        if is_needless or not self._fit([text.size]):
             return self._runner.close(row)
         for other in [other for other, parked in self._parked.items() if self._covers(row, text, parked)]:
             self._close(other)
         self._parked[row], self.size = text, self.size + text.size
-        while self.size > self._max_bytes or len(self._parked) > self._max_rows:
+        while not self._fit([own.size for own in self._parked.values()]) or len(self._parked) > self._max_rows:
             self.evict()
+
+    def _fit(self, sizes: list[int]) -> bool:
+        if self._max_bytes is None:
+            return sum(sizes) - max(sizes, default=0) <= _USUAL_BYTES
+        return sum(sizes) <= self._max_bytes
 
     def evict(self) -> bool:
         """Closes the parked row that was used longest ago. Returns False if there is none."""

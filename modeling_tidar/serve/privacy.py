@@ -65,7 +65,10 @@ def message_edges(template: Template, turns: list[Turn], tools: list[Any] | None
     """
     tokens = [token.translate(None, _SPACES) for token in tokens]
     prompt, boundaries = b"".join(tokens), [0, *itertools.accumulate(map(len, tokens))]
-    marked = template.render_unescaped(list(map(_marked, turns)), tools, opens=True)
+    try:
+        marked = template.render_unescaped(list(map(_marked, turns)), tools, opens=True)
+    except ValueError:  # The template takes apart a last message that is to be continued.
+        return set()
     parts, edges, position = re.split(f"({_START}|{_END})", marked), set(), 0
     if MARK.encode() in prompt:  # A message must not put an edge within itself.
         return set()

@@ -31,7 +31,7 @@ class Service:
         model: Its generation config gives the way to draft, and the defaults of sampling.
         tokenizer: The model's.
         max_rows: The most answers that are written at once. Others wait.
-        cache_bytes: The memory of the prefix cache. With 0, no prompt reuses another's KV cache.
+        cache_bytes: The memory of the prefix cache, or None for the usual. With 0, no prompt reuses another's KV cache.
         cache_rows: The most finished rows that it keeps.
         response_template: Takes the place of the model's.
 
@@ -44,7 +44,7 @@ class Service:
         model: TiDARForCausalLM,
         tokenizer: PreTrainedTokenizerBase,
         max_rows: int,
-        cache_bytes: float,
+        cache_bytes: float | None,
         cache_rows: int = 256,
         response_template: dict[str, Any] | None = None,
     ) -> None:
@@ -69,7 +69,7 @@ class Service:
             max_rows=self.max_rows,
             max_prefill=_CPU_MAX_PREFILL if model.device.type == "cpu" and self.max_rows > 1 else MAX_PREFILL,
             fairness=1,  # No client waits for another's answer, so a row that lags is favoured only in proportion.
-            prefix_cache=self.prefixes if self._cache_bytes else None,
+            prefix_cache=None if self._cache_bytes == 0 else self.prefixes,
         )
 
     @property

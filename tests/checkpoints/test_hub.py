@@ -40,6 +40,9 @@ if importlib.util.find_spec("peft"):
     adapted.add_adapter(importlib.import_module("peft").LoraConfig(target_modules=["q_proj"]))
     adapted.push_to_hub("me/adapter")
 model.push_to_hub("me/described")
+(packed := TiDARForCausalLM.from_backbone(model.backbone, weights="int4")).push_to_hub("me/packed")
+pulled = AutoModel.from_pretrained("me/packed")
+torch.testing.assert_close(pulled.to_backbone().state_dict(), packed.to_backbone().state_dict())
 model.to_backbone().push_to_hub("me/stock")
 model.config.text_config._name_or_path = "me/stock"
 model.push_drafter("me/drafter")

@@ -206,4 +206,5 @@ def test_the_commands_say_what_guesses_and_keep_the_copy(guesser, tmp_path, caps
     assert f"Saved the int4 copy of the weights: {cache_folder()}" in first.err
     assert "Read the int4 copy" in second.err and second.out.count("\033[33m") > 5
     quantized = run("--weights", "int4").err
-    assert "Read the int4 copy" in quantized and "since the model itself has 4-bit weights" in quantized
+    assert "Read the int4 copy" in quantized and "since the model itself has only quantized weights" in quantized
+    assert run("--weights", "int8", "--drafter", "self", "--show-drafts").out.count("\033[33m") > 5

@@ -3,9 +3,11 @@
 import copy
 import json
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
+from processes import run_python
 from published import BLOCK, LAYERS, MASK, PACKAGINGS, makers, rewrite, target_model, z_lab, z_lab_module
 from tiny import VOCAB, fit, left_padded, make_tokenizer, noise, stock_model, text
 from transformers import AutoModel, Cache
@@ -195,6 +197,47 @@ def test_a_drafter_that_names_its_target_is_a_model_for_the_commands(trained, tm
     assert answer == capsys.readouterr().out
     assert main(["generate", "a b c", "--model", str(folder / "drafter")]) == 1
     assert "is a drafter. Name its model" in capsys.readouterr().err
+    with pytest.raises(ValueError, match=r"is a drafter\. Name its model"):
+        TiDARForCausalLM.from_backbone(folder / "drafter")
+
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "odd", "auto_map": {"AutoConfig": "odd.Config"}}))
+    verifier = {"speculators_config": {"verifier": {"name_or_path": str(tmp_path)}}}
+    rewrite(folder / "named", lambda old: old | verifier)
+    assert main(["generate", "a b c", "--model", str(folder / "named")]) == 1
+    assert "has code of its own" in capsys.readouterr().err
+
+
+def test_a_target_may_have_other_names_for_its_sizes(tmp_path):
+    z_lab(tmp_path, target_model())
+    target, prompt = target_model("gpt2"), noise(1, 5)
+    found = TiDARForCausalLM.from_backbone(target, drafter=tmp_path).generate(prompt, max_new_tokens=6, drafting="tree")
+    assert torch.equal(found, target.generate(prompt, max_new_tokens=6))
+
+
+FROM_THE_HUB = """
+import os, threading, time, pytest
+from pathlib import Path
+from hub_server import Hub
+threading.Thread(target=(hub := Hub()).serve_forever, daemon=True).start()
+os.environ["HF_ENDPOINT"], time.sleep = hub.url, lambda seconds: None
+from modeling_tidar import TiDARForCausalLM as Model
+for name in ("good", "bad"):
+    hub.repos[f"me/{name}"] = {path.name: path.read_bytes() for path in Path(name).iterdir()}
+with pytest.raises(ValueError, match="has the tensor 'odd'"):
+    Model.from_backbone("target", drafter="me/bad")
+assert not any(Path("hf").rglob("model.safetensors"))
+Model.from_backbone("target", drafter="me/good").save_pretrained("saved")
+hub.shutdown(), hub.server_close()
+assert Model.from_pretrained("saved")._runners.draft_model.taps
+"""
+
+
+def test_on_the_hub_a_header_is_checked_before_the_download_and_the_cache_serves_in_an_outage(tmp_path):
+    (target := target_model()).save_pretrained(tmp_path / "target")
+    z_lab(tmp_path / "good", target), z_lab(tmp_path / "bad", target)
+    rewrite(tmp_path / "bad", odd=torch.zeros(1))
+    settings = {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
+    run_python("-c", FROM_THE_HUB, folder=tmp_path, **settings)
 
 
 def nested(**more):
@@ -212,6 +255,7 @@ REFUSALS = {
     "setting 'attention_sink_bias'": lambda old: old | {"attention_sink_bias": True},
     "markov_head_type 'lstm'": nested(markov_head_type="lstm"),
     "block_size=1000000": nested(block_size=10**6),
+    "rope_parameters for each kind": lambda old: old | {"rope_parameters": {"full_attention": {"rope_theta": 1e4}}},
     "no mask_token_id": nested(mask_token_id=None),
     "mask_token_id=24": nested(mask_token_id=VOCAB),
     "model with num_hidden_layers=36, not 4": lambda old: old | {"num_target_layers": 36},

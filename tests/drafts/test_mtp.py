@@ -146,3 +146,12 @@ def test_a_model_without_a_whole_head_is_refused(tmp_path):
         with pytest.raises(ValueError, match=message):
             TiDARForCausalLM.from_backbone(tmp_path, drafter="mtp")
         assert TiDARForCausalLM.from_backbone(tmp_path, drafter="auto").config.draft_model == {"name": "auto"}
+
+
+@pytest.mark.parametrize("name", ["mtp.fc.weight", "mtp.layers.0.self_attn.o_proj.weight"])
+def test_a_head_in_other_shapes_is_refused_and_auto_passes_it_over(name, tmp_path):
+    write(tmp_path, "qwen3_5_text")
+    rewrite(tmp_path, **{name: torch.zeros(3, 3)})
+    with pytest.raises(ValueError, match="in another shape"):
+        TiDARForCausalLM.from_backbone(tmp_path, drafter="mtp")
+    assert TiDARForCausalLM.from_backbone(tmp_path, drafter="auto").config.draft_model == {"name": "auto"}

@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from published import YARN, shaken
+from published import YARN, rewrite, shaken
 from safetensors.torch import save_file
 from tiny import make_tokenizer, noise, rows, stock_model, trainer
 from transformers import AutoModel, AutoModelForCausalLM, DynamicCache
@@ -107,3 +107,18 @@ def test_the_commands_take_it_without_its_code(tmp_path, capsys):
     save_file({"lm_head.lora_A.weight": torch.zeros(1)}, tmp_path / "linear_spec_lora/adapter_model.safetensors")
     assert main(["generate", "a b c", "--model", str(tmp_path)]) == 1
     assert "has the tensor 'lm_head.lora_A.weight'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["encoder.layers.0.self_attn.q_norm.weight", "diffusion_head.weight"])
+def test_a_tensor_that_ministral3_lacks_or_has_in_another_shape_is_refused(name, tmp_path):
+    write(tmp_path)
+    rewrite(tmp_path, **{name: torch.zeros(3)})
+    with pytest.raises(ValueError, match=name):
+        TiDARForCausalLM.from_backbone(tmp_path)
+
+
+def test_its_drafter_saved_alone_keeps_the_second_pass(tmp_path):
+    write(tmp_path / "nemotron")
+    model = TiDARForCausalLM.from_backbone(tmp_path / "nemotron", freeze_backbone=True)
+    model.save_drafter(tmp_path / "drafter")
+    assert TiDARForCausalLM.from_pretrained(tmp_path / "drafter").config.draft_model == model.config.draft_model

@@ -250,6 +250,8 @@ def test_the_commands_take_a_file_or_a_repositorys(tmp_path, monkeypatch, capsys
     )
     written = model.generate(ids["input_ids"], max_new_tokens=5)[0, ids["input_ids"].shape[1] :]
     assert answers == [TOKENIZER.decode(written, skip_special_tokens=True).strip() + "\n"] * 2
+    assert main(["bench", "--model", str(path), "--limit", "1", "--max-new-tokens", "2"]) == 0
+    assert "Leaving out stock generate" in capsys.readouterr().err
     assert model.generation_config.eos_token_id == sorted(TOKENIZER.convert_tokens_to_ids([END, "<|im_end|>"]))
     for flags, reason in ((["someone/tiny:Q2_K"], "has none"), ([str(path), "--weights", "int4"], "original weights")):
         assert main(["generate", "a", "--model", *flags]) == 1 and reason in capsys.readouterr().err
@@ -271,3 +273,15 @@ def test_a_cut_or_foreign_file_gets_a_clear_error(tmp_path):
             TiDARForCausalLM.from_backbone(path)
     with pytest.raises(FileNotFoundError, match="No such file"):
         TiDARForCausalLM.from_backbone(tmp_path / "b.gguf")
+
+
+def test_a_drafter_is_trained_for_a_repositorys_file_and_finds_it_again(tmp_path, monkeypatch, capsys):
+    write(path := tmp_path / "tiny-q8_0.gguf", stored=rounded(Type.Q8_0))
+    monkeypatch.setattr(gguf_file, "snapshot_download", lambda *_, **__: tmp_path)
+    assert len(gguf_file.GgufFile(path).tokenizer()) == len(TOKENIZER)
+    flags = ["--kind", "head", "--minutes", "0.02", "--output", str(tmp_path / "one")]
+    assert main(["train-drafter", "someone/tiny:Q8_0", *flags]) == 0, capsys.readouterr().err
+    model = TiDARForCausalLM.from_pretrained(tmp_path, gguf_file=path.name, device_map="cpu", torch_dtype=torch.float32)
+    model.save_drafter(tmp_path / "two")
+    for name in ("one", "two"):
+        assert first_logits(TiDARForCausalLM.from_pretrained(tmp_path / name)).equal(first_logits(model))

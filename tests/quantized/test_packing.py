@@ -115,10 +115,12 @@ def test_its_drafter_trains_and_all_that_needs_the_originals_says_so(tmp_path):
         lambda: model.optimize_for_generation("int8"),
         lambda: model.backbone.lm_head.weight.data.mul_(2),
         lambda: model.backbone.lm_head.to("meta"),
+        lambda: model.to("meta"),
         lambda: TiDARForCausalLM.from_backbone(stock, weights="int4", freeze_backbone=False),
     ):
         with pytest.raises(ValueError, match="needs the original weights"):
             needs_originals()
+    assert {weight.device.type for weight in model.parameters()} == {"cpu"}
 
 
 def test_what_cannot_be_quantized_is_refused_before_its_weights_are_read(tmp_path):
@@ -127,6 +129,16 @@ def test_what_cannot_be_quantized_is_refused_before_its_weights_are_read(tmp_pat
         TiDARForCausalLM.from_backbone(tmp_path, weights="int4")
     with pytest.raises(ValueError, match="weights"):
         TiDARForCausalLM.from_backbone(tmp_path, weights="int3")
+
+
+def test_a_saved_model_takes_no_other_weights(tmp_path, capsys):
+    TiDARForCausalLM.from_backbone(saved(tmp_path), weights="int8").save_pretrained(folder := tmp_path / "int8")
+    make_tokenizer().save_pretrained(folder)
+    flags = ["generate", "a", "--model", str(folder), "--max-new-tokens", "2", "--weights"]
+    assert (main([*flags, "int8"]), main([*flags, "int4"])) == (0, 1)
+    assert "needs the original weights" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="then call optimize_for_generation"):
+        TiDARForCausalLM.from_pretrained(folder, weights="int4")
 
 
 def test_the_commands_keep_the_copy_until_the_file_changes(tmp_path, monkeypatch, capsys):

@@ -200,3 +200,54 @@ def test_a_response_template_can_be_given(tmp_path, capsys):
         path.write_text(text)
         assert main(["serve", "--model", str(tmp_path), "--port", "0", "--response-template", str(path)]) == 1
         assert reason in capsys.readouterr().err
+
+
+DEFINED = {"Unit": {"enum": ["C", "F"]}, "Place": {"type": "object", "properties": {"city": {"type": "string"}}}}
+MAYBE = [{"type": "null"}]
+UNIONS = {"any": {}, "maybe": {"anyOf": [{"type": "string"}, *MAYBE]}, "place": {"$ref": "#/$defs/Place"}}
+UNIONS |= {"unit": {"anyOf": [{"$ref": "#/$defs/Unit"}, *MAYBE]}}
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_think", "glm4_7", "gemma4"])
+def test_references_and_unions_give_values_of_their_types(family, tmp_path):
+    schema = {"type": "object", "properties": UNIONS, "$defs": DEFINED, "required": list(UNIONS)}
+    tools = [{"type": "function", "function": {"name": "sky", "description": "", "parameters": schema, "strict": True}}]
+    with scripted(tmp_path, template_of(family)) as served:
+        calls = served.service.rules.dialect.calls
+        for given in (["a", None, {"city": "b"}, "C"], [[1], "a", {}, None]):
+            arguments = dict(zip(UNIONS, given, strict=True))
+            text = calls.write([{"name": "sky", "arguments": arguments}])
+            served.script = lambda _, text=text: text.replace("C", "X")
+            (found,) = calls_in(served.chat("a", tools=tools, reasoning_effort="none").choices[0].message)
+            assert found[1] in (arguments, arguments | {"unit": given[3] and "F"})
+
+
+def test_marks_within_an_answer_or_a_string_are_text(served):
+    for reasoning in ("", "<think>Hm.</think>"):
+        served.script = lambda _, start=reasoning: start + "Write <think> first."
+        assert served.chat("a").choices[0].message.content == "Write <think> first."
+    served.script = lambda _: TAGGED.replace('{"days', '{"city": "} </tool_call> b", "days')
+    assert calls_in(served.chat("a", tools=TOOLS).choices[0].message) == [
+        ("sky", {"city": "} </tool_call> b", "days": 1})
+    ]
+
+
+@pytest.mark.parametrize("begun", ["<", "Here: <", "Here: <tool"])
+def test_a_continued_answer_repeats_nothing_that_looks_like_a_mark(served, begun):
+    served.script = lambda _: "s>"
+    messages, fields = [*user("a"), {"role": "assistant", "content": begun}], {"add_generation_prompt": False}
+    assert served.chat(messages, tools=TOOLS, extra_body=fields).choices[0].message.content == "s>"
+    with pytest.raises(openai.BadRequestError, match="add_generation_prompt"):
+        served.chat("a", extra_body=fields)
+
+
+@pytest.mark.parametrize("family", ["gptoss", "gemma3", "qwen3"])
+def test_no_message_of_an_agent_is_dropped_or_refused(family, tmp_path):
+    roles = ["system", "developer", "user", "user"]
+    messages = [{"role": role, "content": f"Text {index}."} for index, role in enumerate(roles)]
+    with scripted(tmp_path, template_of(family)) as served:
+        served.script = lambda _: "."
+        served.chat(
+            [*messages, *[{"role": "assistant", "content": "<think>\nHm\n</think>\n\nSo"}] * (family == "qwen3")]
+        )
+        assert all(message["content"] in served.prompts[-1] for message in messages)

@@ -63,6 +63,13 @@ def test_past_the_budget_the_prefix_that_was_used_longest_ago_goes(guesser, each
     assert budget / 2 < service.prefixes.size <= budget
 
 
+def test_by_default_a_conversation_stays_that_alone_is_past_the_budget(guesser, monkeypatch):
+    long, short = ([token, *text(1, length)[0].tolist()] for token, length in ((2, 100), (3, 20)))
+    write(service := Service(guesser, make_tokenizer(), max_rows=1, cache_bytes=None), [long])
+    monkeypatch.setattr("modeling_tidar.serve.prefixes._USUAL_BYTES", service.prefixes.size - 1)
+    assert cached(service, short, long, short, long) == [0, 100, 20, 100]
+
+
 @pytest.mark.parametrize("family", ["phi3", "llama"])  # Only Phi prefills again at the original length.
 def test_texts_on_either_side_of_longropes_original_length_get_the_stock_tokens(family, each_runner):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [8.0] * 16, "rope_theta": 100.0}

@@ -96,10 +96,11 @@ class CopyCache:
                 self.folder.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(FileLock(path.with_suffix(".lock")))
             key, saved = _key_of(stock, files), SavedCopy()
-            with contextlib.suppress(Exception):
-                if (archive := stack.enter_context(zipfile.ZipFile(path))).comment == key:
-                    saved = SavedCopy(archive)
-            yield saved
+            with contextlib.ExitStack() as reading:  # Windows cannot replace a file that is open.
+                with contextlib.suppress(Exception):
+                    if (archive := reading.enter_context(zipfile.ZipFile(path))).comment == key:
+                        saved = SavedCopy(archive)
+                yield saved
             try:
                 if saved.is_new:
                     _write(saved, key, path)

@@ -112,6 +112,8 @@ class PackedWeight(Tensor):
             return self._view(matrices=[self.matrices[args[1]]], is_stacked=False)
         if function is aten.slice.Tensor and is_plain and args[0] == 0 and (rows := range(len(self))[slice(*args[1:])]):
             return self._view(matrices=self.matrices if len(rows) == len(self) else [self.matrices[0].rows_at(rows)])
+        if function is aten.index_select.default and is_plain and args[0] == 0:
+            function, args = aten.embedding.default, args[1:]
         if function is aten.embedding.default and is_plain:
             values = self.matrices[0].widened(args[0].flatten().tolist(), library.threads())
             return torch.from_numpy(values).to(self.dtype).view(*args[0].shape, self.shape[1])
@@ -137,5 +139,9 @@ def _rebuilt(
     return weight if trains is None else nn.Parameter(weight, trains)
 
 
+def first_packed(model: nn.Module) -> PackedWeight | None:
+    return next((weight for weight in model.parameters() if isinstance(weight, PackedWeight)), None)
+
+
 def is_packed(model: nn.Module) -> bool:
-    return any(isinstance(weight, PackedWeight) for weight in model.parameters())
+    return first_packed(model) is not None

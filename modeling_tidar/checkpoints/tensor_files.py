@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import parse_safetensors_file_metadata
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, SafetensorsParsingError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from ..checkpoints.downloads import find_file, naming_refusals
+from .downloads import find_file, naming_refusals
 
 
 class TensorFiles:
@@ -20,7 +20,7 @@ class TensorFiles:
 
     def __init__(self, place: str, **hub: Any) -> None:
         self._place, self._hub = place, hub
-        index = find_file(place, SAFE_WEIGHTS_INDEX_NAME, **hub)
+        index = None if self._is_cached(SAFE_WEIGHTS_NAME) else find_file(place, SAFE_WEIGHTS_INDEX_NAME, **hub)
         self._index: dict[str, str] | None = json.loads(Path(index).read_bytes())["weight_map"] if index else None
 
     def shapes(self, prefixes: tuple[str, ...] = ("",)) -> dict[str, tuple[int, ...]]:
@@ -35,6 +35,9 @@ class TensorFiles:
             tensors |= {name: file.get_tensor(name) for name in names.intersection(file.keys())}
         return tensors
 
+    def _is_cached(self, file: str) -> bool:
+        return bool(find_file(self._place, file, **self._hub | {"local_files_only": True, "force_download": False}))
+
     def _files_of(self, names: Iterable[str]) -> set[str]:
         return {SAFE_WEIGHTS_NAME} if self._index is None else {self._index[name] for name in names}
 
@@ -48,8 +51,7 @@ class TensorFiles:
 
     def _header(self, file: str) -> dict[str, tuple[int, ...]]:
         hub = self._hub
-        cached: dict[str, Any] = hub | {"local_files_only": True, "force_download": False}
-        if not (Path(self._place).is_dir() or hub.get("local_files_only") or find_file(self._place, file, **cached)):
+        if not (Path(self._place).is_dir() or hub.get("local_files_only") or self._is_cached(file)):
             path, asking = posixpath.join(hub.get("subfolder", ""), file), ("revision", "token")
             try:
                 with naming_refusals(self._place):
@@ -57,5 +59,11 @@ class TensorFiles:
                 return {name: tuple(tensor.shape) for name, tensor in found.tensors.items()}
             except EntryNotFoundError:
                 pass  # Opening it says so.
+            except SafetensorsParsingError as error:
+                raise ValueError(f"{path} of {self._place!r} is damaged: {error}") from error
+            except OSError:
+                raise
+            except Exception as error:  # The HTTP client's errors, whose package differs between versions.
+                raise ConnectionError(f"Cannot reach the Hub for {self._place!r}: {error}") from error
         opened = self._open(file)
         return {name: tuple(opened.get_slice(name).get_shape()) for name in list(opened.keys())}
