@@ -219,7 +219,7 @@ def dialect_of(tokenizer: PreTrainedTokenizerBase, template: dict[str, Any] | No
         ResponseParser(template, "")  # It raises `ValueError` for a faulty one.
         return replace(known, template=template, calls=_calls_in(template, known))
     assert known.reasoning is not None
-    if known.reasoning[0].strip() in source or known.reasoning[0] in tokenizer.get_added_vocab():
+    if known.reasoning[0].strip() in source or known.reasoning[0] in tokenizer.get_vocab():
         return known
     fields = {name: rule for name, rule in known.template["fields"].items() if name not in REASONING_FIELDS}
     return replace(known, template=known.template | {"fields": fields})

@@ -205,6 +205,8 @@ def test_the_commands_say_what_guesses_and_keep_the_copy(guesser, tmp_path, caps
     assert "guesses come from a 4-bit copy of the model" in first.err
     assert f"Saved the int4 copy of the weights: {cache_folder()}" in first.err
     assert "Read the int4 copy" in second.err and second.out.count("\033[33m") > 5
+    run("--weights", "int4")  # It notes in the copy that its probe has passed.
+    assert "Read the int4 copy" in run().err and len([*cache_folder().glob(f"{tmp_path.name}*.zip")]) == 1
     quantized = run("--weights", "int4").err
     assert "Read the int4 copy" in quantized and "since the model itself has only quantized weights" in quantized
     assert run("--weights", "int8", "--drafter", "self", "--show-drafts").out.count("\033[33m") > 5

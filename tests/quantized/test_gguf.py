@@ -132,7 +132,9 @@ def random_blocks(kind, shape):
 
 
 @pytest.mark.parametrize("instructions", library.cpp.instruction_sets())
-def test_each_type_keeps_its_values_also_among_others_and_after_saving(instructions, tmp_path, monkeypatch):
+def test_each_type_keeps_its_values_also_among_others_and_after_saving(instructions, tmp_path, monkeypatch, request):
+    torch.set_flush_denormal(True)  # As in training. Q6_K's factors are subnormal in float16.
+    request.addfinalizer(lambda: torch.set_flush_denormal(False))
     monkeypatch.setenv(library.VARIABLE, instructions)
     kinds = {"attn_q": Type.Q4_K, "attn_k": Type.Q5_K, "ffn_gate": Type.Q4_0, "ffn_up": Type.Q8_0}
     np.random.seed(0)

@@ -212,7 +212,8 @@ def test_a_stalled_upload_gets_a_408(served, monkeypatch):
 def test_a_schema_that_fails_within_the_answer_gets_a_400(served):
     many = {"anyOf": [{"type": "array", "items": {"const": number}} for number in range(600)]}
     late = {"type": "array", "prefixItems": [{"type": "boolean"}, many], "minItems": 2}
-    assert "cannot go on" in refusal(served.http.post(CHAT, json={"messages": user("a")} | schema(late))).message
+    body = {"messages": user("a"), "reasoning_effort": "none"} | schema(late)
+    assert "cannot go on" in refusal(served.http.post(CHAT, json=body)).message
 
 
 def test_a_longrope_model_is_served_with_all_its_positions(tmp_path):

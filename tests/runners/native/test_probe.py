@@ -20,7 +20,7 @@ def fault_of(model):
 
 def spoil(monkeypatch, index, path, change):
     """Has a field of one sublayer, or with an `index` of None one of the model, described wrongly."""
-    describe = description._description
+    describe = description.description_of
 
     def changed(owner, names):
         if names:
@@ -36,7 +36,7 @@ def spoil(monkeypatch, index, path, change):
         ]
         return whole, ends
 
-    monkeypatch.setattr(description, "_description", spoiled)
+    monkeypatch.setattr(description, "description_of", spoiled)
 
 
 def more(value):
