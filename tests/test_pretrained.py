@@ -1,11 +1,14 @@
 """On real models, which are downloaded. Run with `pytest -m download`."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from processes import code_of
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from modeling_tidar import TiDARForCausalLM
+from modeling_tidar.checkpoints.drafter_files import read_drafter
 
 pytestmark = pytest.mark.download
 
@@ -60,3 +63,12 @@ def test_the_code_of_a_guide_runs(tmp_path, monkeypatch, capsys, page, result):
     monkeypatch.chdir(tmp_path)
     exec(code_of(page), {})
     assert (tmp_path / result).exists() if result else capsys.readouterr().out
+
+
+def test_each_bundled_drafter_is_found_by_its_backbones_config_and_is_whole():
+    folders = sorted((Path(__file__).parents[1] / "modeling_tidar/bundled").iterdir())
+    assert len(folders) == 3
+    for folder in folders:
+        saved = read_drafter("bundled", AutoConfig.from_pretrained(f"HuggingFaceTB/{folder.name}").to_dict)
+        assert saved.config.backbone_source["name"].endswith(folder.name)
+        assert saved.weights and all(weight.isfinite().all() for weight in saved.weights.values())
