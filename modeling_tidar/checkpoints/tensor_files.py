@@ -36,7 +36,8 @@ class TensorFiles:
         return tensors
 
     def _is_cached(self, file: str) -> bool:
-        return bool(find_file(self._place, file, **self._hub | {"local_files_only": True, "force_download": False}))
+        cached: dict[str, Any] = self._hub | {"local_files_only": True, "force_download": False}
+        return bool(find_file(self._place, file, **cached))
 
     def _files_of(self, names: Iterable[str]) -> set[str]:
         return {SAFE_WEIGHTS_NAME} if self._index is None else {self._index[name] for name in names}
