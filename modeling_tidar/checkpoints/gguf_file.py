@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import transformers
 from huggingface_hub import snapshot_download
+from packaging.version import Version
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerFast
 
 from ..internals import gguf_header
@@ -48,10 +50,9 @@ _ENDS = "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<|endoftext|
 
 def transformers_gguf() -> Any:
     """Returns Transformers' package for GGUF."""
-    package = importlib.import_module("transformers.integrations.gguf")
-    if not hasattr(package, "get_gguf_tokenizer"):
+    if Version(transformers.__version__).release < (5, 27):
         raise ImportError("GGUF files need Transformers 5.27 or newer.")
-    return package
+    return importlib.import_module("transformers.integrations.gguf")
 
 
 def is_gguf(name: object) -> bool:
