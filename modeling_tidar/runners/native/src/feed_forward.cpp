@@ -1,7 +1,7 @@
 // The sublayers of an MLP, and of a mixture of experts.
 #include <algorithm>
-#include <cfloat>
 #include <cmath>
+#include <limits>
 
 #include "checks.h"
 #include "step.h"
@@ -29,7 +29,8 @@ void choose(const Kernels& kernels, const Experts& experts, int slot, float* sco
     kernels.scale(scores, count, 1 / sum, 0);
   }
   // No expert may be chosen twice, whatever the logits are.
-  for (int expert = 0; expert < count; ++expert) room[expert] = std::max(room[expert], -FLT_MAX);
+  for (int expert = 0; expert < count; ++expert)
+    room[expert] = std::max(room[expert], std::numeric_limits<float>::lowest());
   float sum = 0;
   for (Choice& choice : std::span(choices, experts.top_k)) {
     const int expert = kernels.likeliest(room, count);
