@@ -42,7 +42,8 @@ Panels::Place Panels::place_of(int row, int index) const {
 
 void Panels::get(int row, int index, Group& group) const {
   const Place place = place_of(row, index);
-  for (int at = 0; at < numbers_; ++at) std::memcpy(group.numbers + at, place.numbers + at * 4 * lanes_, 2);
+  for (int at = 0; at < std::min(numbers_, 2); ++at)
+    std::memcpy(group.numbers + at, place.numbers + at * 4 * lanes_, 2);
   for (int at = 0; at < words_; ++at) {
     uint32_t word;
     std::memcpy(&word, place.words + at * 8 * lanes_, 4);
@@ -54,7 +55,7 @@ void Panels::put(int row, int index, const Group& group) const {
   const Place place = place_of(row, index);
   const int words = words_, lanes = lanes_;  // The stores below might change the members, for all the compiler knows.
   const uint32_t flips = flips_;
-  for (int at = 0; at < numbers_; ++at) std::memcpy(place.numbers + at * 4 * lanes, group.numbers + at, 2);
+  for (int at = 0; at < std::min(numbers_, 2); ++at) std::memcpy(place.numbers + at * 4 * lanes, group.numbers + at, 2);
   for (int at = 0; at < words; ++at) {
     uint32_t word;
     std::memcpy(&word, group.levels + 4 * at, 4);
