@@ -174,7 +174,7 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
         if place and drafter in (None, *KEYWORDS):
             raise ValueError(f"drafter_{min(place)} needs a Hub id or a folder as drafter, got {drafter!r}.")
         source = BackboneSource(backbone, weights, kwargs)
-        settings, sizes = source.settings(settings), source.sizes
+        settings, sizes = source.settings(settings), functools.cache(source.sizes)
         hub, draft, own_masks = hub_options_in(kwargs), None, None
         if not isinstance(backbone, torch.nn.Module) and is_published(sizes()):
             raise ValueError(f"{str(backbone)!r} is a drafter. Name its model, and give this as its drafter.")
