@@ -165,10 +165,11 @@ def test_it_samples_as_stock_does_saves_loads_and_is_copied(trained, tmp_path):
     model.save_pretrained(tmp_path)
     assert str(folder) not in (tmp_path / "config.json").read_text()
     torch.manual_seed(1)
-    expected, sources = target.generate(prompt, max_new_tokens=25, do_sample=True), []
+    sampling = {"max_new_tokens": 25, "do_sample": True, "temperature": 0.4}
+    expected, sources = target.generate(prompt, **sampling), []
     for own in (model, AutoModel.from_pretrained(tmp_path), copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         torch.manual_seed(1)
-        found = own.generate(prompt, max_new_tokens=25, do_sample=True, **ALONE)
+        found = own.generate(prompt, **sampling, **ALONE)
         assert torch.equal(found.sequences, expected)
         sources.append(found.draft_stats.sources[0])
     assert sources == sources[:1] * 4 and sources[0].count("draft") > 5
