@@ -15,7 +15,12 @@ from ..drafter.weights import Drafter
 from .downloads import find_file
 from .tensor_files import TensorFiles
 
-KEY_MAPPING = {r"^encoder\.": "model.", r"^diffusion_head\.": "lm_head."}
+_STOCK_NAMES = {"encoder": "model", "diffusion_head": "lm_head"}
+KEY_MAPPING = {rf"^{theirs}\.": f"{stock}." for theirs, stock in _STOCK_NAMES.items()}
+# Keys of its config that Ministral3 does not need. Biases would show among the tensors.
+_OTHER_KEYS = {"mask_token_id", "block_size", "dlm_paradigm", "dlm_loss_weight", "ar_loss_weight"}
+_OTHER_KEYS |= {"dp_varying_mask_ratio", "attention_bias", "mlp_bias", "attn_implementation"}
+_OTHER_KEYS |= {"model_type", "architectures", "auto_map", "transformers_version"}
 _ADAPTER = "linear_spec_lora"
 _ADAPTER_KEY = r"base_model\.model\.encoder\.(layers\.\d+\.self_attn\.o_proj)\.lora_([AB])\.weight"
 
@@ -29,9 +34,13 @@ def stock_config(settings: dict[str, Any]) -> PreTrainedConfig:
     if settings.get("dlm_paradigm", "bidirectional") != "bidirectional":
         raise ValueError(f"TiDAR does not know the dlm_paradigm {settings['dlm_paradigm']!r}.")
     known = {*AutoConfig.for_model("ministral3").to_dict(), "rope_scaling", "rope_theta", "torch_dtype"}
-    known -= {"model_type", "architectures", "transformers_version"}
-    own = {name: value for name, value in settings.items() if name in known}
-    return AutoConfig.for_model("ministral3", **own | {"use_cache": True, "tie_word_embeddings": False})
+    own = {key: value for key, value in settings.items() if key not in _OTHER_KEYS and not key.startswith("_")}
+    for key in sorted(own.keys() - known):
+        raise ValueError(f"TiDAR does not know the key {key!r} in the config of Nemotron-Labs-Diffusion.")
+    config = AutoConfig.for_model("ministral3", **own | {"use_cache": True, "tie_word_embeddings": False})
+    if (mask := settings.get("mask_token_id")) not in range(config.vocab_size):
+        raise ValueError(f"This Nemotron-Labs-Diffusion has mask_token_id={mask!r}, which its vocabulary lacks.")
+    return config
 
 
 def check_tensors(name: str, settings: dict[str, Any], **hub: Any) -> None:
@@ -39,8 +48,10 @@ def check_tensors(name: str, settings: dict[str, Any], **hub: Any) -> None:
     with torch.device("meta"):
         weights = AutoModelForCausalLM.from_config(stock_config(settings)).state_dict()
     wanted = {
-        key.replace("model.", "encoder.", 1).replace("lm_head.", "diffusion_head."): tuple(weight.shape)
+        theirs + key.removeprefix(stock): tuple(weight.shape)
+        for theirs, stock in _STOCK_NAMES.items()
         for key, weight in weights.items()
+        if key.startswith(stock)
     }
     found = TensorFiles(name, **hub).shapes()
     for key in sorted(found.keys() - wanted.keys()):
@@ -57,6 +68,7 @@ class Masks:
     """
 
     def __init__(self, name: str, settings: dict[str, Any], subfolder: str = "", **hub: Any) -> None:
+        stock_config(settings)  # It checks them, before the adapter is downloaded.
         self._token, self.rank = settings["mask_token_id"], 0
         self._adapter: dict[tuple[str, ...], Tensor] = {}
         hub["subfolder"] = f"{subfolder}/{_ADAPTER}".lstrip("/")

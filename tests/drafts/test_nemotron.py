@@ -21,11 +21,11 @@ MASK, RANK, ALPHA = 2, 4, 16
 ALONE = {"drafting": "tree", "draft_lookup": False, "return_dict_in_generate": True}
 
 
-def write(folder, has_adapter=True):
+def write(folder, has_adapter=True, rope=YARN):
     """Returns the stock model, and its copy with the adapter merged."""
     torch.manual_seed(0)
     stock = shaken(
-        stock_model("ministral3", rope_parameters=YARN | {"llama_4_scaling_beta": 0.1}, max_position_embeddings=512)
+        stock_model("ministral3", rope_parameters=rope | {"llama_4_scaling_beta": 0.1}, max_position_embeddings=512)
     )
     settings = stock.config.to_dict() | {"model_type": "nemotron_labs_diffusion", "use_cache": False, "block_size": 32}
     settings |= {
@@ -33,6 +33,8 @@ def write(folder, has_adapter=True):
         "mask_token_id": MASK,
         "dlm_paradigm": "bidirectional",
     }
+    settings |= {"ar_loss_weight": 1.0, "dlm_loss_weight": None, "dp_varying_mask_ratio": False}
+    settings |= {"attention_bias": False, "mlp_bias": False, "attn_implementation": "sdpa", "torch_dtype": "float32"}
     settings["auto_map"] = {"AutoConfig": "remote.Config", "AutoModel": "remote.Model"}
     make_tokenizer().save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps(settings))
@@ -115,6 +117,26 @@ def test_a_tensor_that_ministral3_lacks_or_has_in_another_shape_is_refused(name,
     rewrite(tmp_path, **{name: torch.zeros(3)})
     with pytest.raises(ValueError, match=name):
         TiDARForCausalLM.from_backbone(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("logit_scale", 2), ("dlm_paradigm", "block_diff"), ("mask_token_id", -1), ("mask_token_id", None)],
+)
+def test_an_unknown_key_or_value_is_refused_before_the_weights_are_read(key, value, tmp_path):
+    write(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    settings = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(settings | {key: value}))
+    with pytest.raises(ValueError, match=key):
+        TiDARForCausalLM.from_backbone(tmp_path)
+
+
+def test_a_yarn_factor_below_1_runs_natively(tmp_path):
+    """The base models have that."""
+    (stock, _), prompt = write(tmp_path, rope=YARN | {"factor": 0.25}), noise(1, 9)
+    found = TiDARForCausalLM.from_backbone(tmp_path).generate(prompt, max_new_tokens=20, runner="native")
+    assert torch.equal(found, stock.generate(prompt, max_new_tokens=20))
 
 
 def test_its_drafter_saved_alone_keeps_the_second_pass(tmp_path):
