@@ -8,28 +8,23 @@ The servers take turns on each round of prompts, and those that wait are stopped
 import argparse
 import contextlib
 import functools
-import http.client
 import itertools
 import json
-import os
 import shlex
-import signal
-import socket
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from local_server import LocalServer
 from transformers import AutoTokenizer
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.bench.engines import Stopwatch
 from modeling_tidar.bench.machine import describe_machine
-from modeling_tidar.bench.prompts import default_prompts, public_prompts
-from modeling_tidar.data.prompts import read_prompts
+from modeling_tidar.bench.prompts import prompts_by_category
 
 # For each number of clients, the rounds. In a round each client asks two prompts.
 ROUNDS = {1: 6, 4: 3, 16: 1}
@@ -40,47 +35,19 @@ class Answer(NamedTuple):
     wait: float
 
 
-class Server:
+class Server(LocalServer):
     def __init__(self, command: str, model: str, max_tokens: int, stack: contextlib.ExitStack) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self._port = free.getsockname()[1]
+        super().__init__(command, stack)
         self._fields = {"model": model, "max_tokens": max_tokens, "temperature": 0, "stream": True}
         self._fields["stream_options"] = {"include_usage": True}
-        words = shlex.split(command.replace("{port}", str(self._port)))
-        self._process = subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, process_group=0)
-        stack.callback(self._kill)
-        while not self._is_up():
-            if self._process.poll() is not None:
-                sys.exit(f"This has ended with status {self._process.returncode}: {shlex.join(words)}")
-            time.sleep(0.5)
         with self.running():
             self.ask("Count to forty.")
 
-    def _kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError):  # It has failed to start.
-            os.killpg(self._process.pid, signal.SIGKILL)
-
-    def _connection(self) -> contextlib.closing[http.client.HTTPConnection]:
-        return contextlib.closing(http.client.HTTPConnection("127.0.0.1", self._port))
-
-    def _is_up(self) -> bool:
-        with contextlib.suppress(ConnectionError), self._connection() as connection:
-            connection.request("GET", "/health")
-            return connection.getresponse().status == 200
-        return False
-
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        os.killpg(self._process.pid, signal.SIGCONT)
-        yield
-        os.killpg(self._process.pid, signal.SIGSTOP)
-
     def ask(self, prompt: str) -> Answer:
-        body = json.dumps(self._fields | {"messages": [{"role": "user", "content": prompt}]})
+        body = self._fields | {"messages": [{"role": "user", "content": prompt}]}
         start, wait, tokens = time.perf_counter(), 0.0, 0
-        with self._connection() as connection:
-            connection.request("POST", "/v1/chat/completions", body, {"Content-Type": "application/json"})
-            for line in connection.getresponse():
+        with self.request("/v1/chat/completions", body) as response:
+            for line in response:
                 # The client shares the cores, so it parses only the chunks that it needs.
                 if line.startswith(b"data: {") and (not wait or b"completion_tokens" in line):
                     chunk = json.loads(line[6:])
@@ -88,7 +55,7 @@ class Server:
                         wait = time.perf_counter() - start
                     tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
         if not tokens:
-            sys.exit(f"{shlex.join(self._process.args)} gave no answer.")  # type: ignore[arg-type]
+            sys.exit(f"{self.command} gave no answer.")
         return Answer(tokens, wait)
 
 
@@ -102,9 +69,7 @@ def generate(model: Any, tokenizer: Any, max_tokens: int, prompt: str) -> Answer
 
 def prompts_of(name: str | None) -> Iterator[str]:
     """Yields from each category in turn. When all are used, it goes through them again with a number in front."""
-    rows = public_prompts() if name == "public" else read_prompts(name, "prompt") if name else default_prompts()
-    groups = [[prompt for category, prompt in rows if category == kind] for kind in sorted({row[0] for row in rows})]
-    mixed = list(filter(None, itertools.chain(*itertools.zip_longest(*groups))))
+    mixed = list(filter(None, itertools.chain(*itertools.zip_longest(*prompts_by_category(name).values()))))
     return (f"{lap}. " * bool(lap) + prompt for lap in itertools.count() for prompt in mixed)
 
 

@@ -1,4 +1,4 @@
-"""The two sets of prompts that `tidar bench` knows by itself. Each prompt comes as (category, text)."""
+"""The prompts of benchmarks: a file's, or one of two known sets. Each prompt comes as (category, text)."""
 
 import json
 import sys
@@ -7,12 +7,24 @@ from pathlib import Path
 
 import datasets
 
+from ..data.prompts import read_prompts
+
 _PER_CATEGORY = 24
 # Short first turns from six of MT-Bench's categories, known by the CRC-32 of their first 48 characters.
 _MT_BENCH = """
     39f3830b 195b4491 34bd96df a69d979f 024d53cb 8c5fdadd 3ee72c80 3d776c4f 24a1e122 381eb6ac 09dc5aa6 43a7d9f0
     41a5acf0 2497c37f 4097f9d6 f4a5fe77 401ce7d5 d1fee9de 2b255646 919b64fa a698859d a979a261 aae3e821 c8cda4fe
 """
+
+
+def prompts_by_category(name: str | None, column: str = "prompt") -> dict[str, list[str]]:
+    """Returns the prompts of a file, the public ones for "public", or without a name those of the package."""
+    rows = public_prompts() if name == "public" else read_prompts(name, column) if name else default_prompts()
+    if not (filled := [row for row in rows if row[1].strip()]):
+        raise ValueError(f"{name} holds no prompts.")
+    if len(filled) < len(rows):
+        print(f"Rows left out as empty: {len(rows) - len(filled)}", file=sys.stderr)
+    return {kind: [text for own, text in filled if own == kind] for kind in sorted({kind for kind, _ in filled})}
 
 
 def default_prompts() -> list[tuple[str, str]]:

@@ -3,7 +3,6 @@
 import argparse
 import functools
 import importlib.util
-import itertools
 import json
 import sys
 import tempfile
@@ -17,12 +16,12 @@ from ..bench.lineup import QUANTIZED, Lineup, file_types_for
 from ..bench.llama import LlamaProcess, library
 from ..bench.machine import describe_machine
 from ..bench.measure import Batch
-from ..bench.prompts import default_prompts, public_prompts
+from ..bench.prompts import prompts_by_category
 from ..bench.report import as_text, draw
 from ..bench.speed import time_engines, time_requests
 from ..checkpoints.gguf_file import is_gguf
 from ..checks import check_number
-from ..data.prompts import encode_prompt, read_prompts
+from ..data.prompts import encode_prompt
 from ..runners.native.packed import is_packed
 from . import models
 
@@ -86,18 +85,10 @@ def _check(args: argparse.Namespace, ways: list[str], measures: list[str]) -> No
 
 
 def _batches(args: argparse.Namespace) -> list[Batch]:
-    if args.prompts == "public":
-        rows = public_prompts()
-    else:
-        rows = read_prompts(args.prompts, args.column) if args.prompts else default_prompts()
-    filled = sorted((row for row in rows if row[1].strip()), key=lambda row: row[0])
-    if not filled:
-        raise ValueError(f"{args.prompts} holds no prompts.")
-    if len(filled) < len(rows):
-        print(f"Rows left out as empty: {len(rows) - len(filled)}", file=sys.stderr)
+    groups = prompts_by_category(args.prompts, args.column)
     tokenizer, batches = models.load_tokenizer(args), []
-    for category, group in itertools.groupby(filled, key=lambda row: row[0]):
-        prompts = [encode_prompt(tokenizer, prompt, not args.raw) for _, prompt in itertools.islice(group, args.limit)]
+    for category, texts in groups.items():
+        prompts = [encode_prompt(tokenizer, text, not args.raw) for text in texts[: args.limit]]
         for start in range(0, len(prompts), args.batch_size):
             skipped_by = () if args.stock is None or start < args.stock else ("stock",)
             batches.append(Batch(category, prompts[start : start + args.batch_size], skipped_by))
