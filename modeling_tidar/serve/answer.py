@@ -69,24 +69,17 @@ class TextRules:
         dialect: Dialect | None = None,
         is_json: bool = False,
     ) -> Parser:
-        """Returns the parser for the answer to a chat, whose prompt may end with text that the answer has `begun` with.
-
-        Where no tool is offered, what looks like a call is text.
-        """
-        template = (dialect := dialect or self.dialect).template
-        fields = {name: rule for name, rule in template["fields"].items() if tools or name != "tool_calls"}
-        if fields == {"content": {}}:
+        """Returns the parser for a chat's answer. The prompt may end with text that the answer has `begun` with."""
+        template = (dialect := dialect or self.dialect).template_for(has_tools=bool(tools))
+        if template["fields"] == {"content": {}}:
             return Parser()
         if template.get("start_anchor") == ANCHOR:
             is_open = dialect.reasoning and not begun and self.opening(prompt) == dialect.reasoning[0]
             prefix = ANCHOR + (self.opening(prompt) + "\n" if is_open else begun and dialect.before_content + begun)
-            if dialect.reasoning and not dialect.before_content:  # Once the answer has begun, the mark is text.
-                opening, closing = dialect.reasoning
-                fields["reasoning_content"] = {"open_pattern": rf"^\s*{re.escape(opening)}", "close": closing}
         else:
             prefix = str(self.tokenizer.decode(prompt, clean_up_tokenization_spaces=False))
         typed: list[Any] = [with_plain_types(tool) for tool in tools or ()]
-        new_parser = functools.partial(ResponseParser, template | {"fields": fields}, prefix, tools=typed)
+        new_parser = functools.partial(ResponseParser, template, prefix, tools=typed)
         return TemplateParser(new_parser(), not begun, is_json, held_back(new_parser()) if begun else "")
 
 

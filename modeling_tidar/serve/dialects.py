@@ -104,6 +104,14 @@ class Dialect:
         marks = rule.get("open"), rule.get("close")
         return marks if all(isinstance(mark, str) for mark in marks) else None  # type: ignore[return-value]
 
+    def template_for(self, has_tools: bool) -> dict[str, Any]:
+        """Returns the response template for one answer. Where no tool is offered, what looks like a call is text."""
+        fields = {name: rule for name, rule in self.template["fields"].items() if has_tools or name != "tool_calls"}
+        if self.template.get("start_anchor") == ANCHOR and self.reasoning and not self.before_content:
+            opening, closing = self.reasoning  # Once the answer has begun, its opening is text too.
+            fields["reasoning_content"] = {"open_pattern": rf"^\s*{re.escape(opening)}", "close": closing}
+        return self.template | {"fields": fields}
+
 
 _NAMED = {"transform": {"type": "function", "function": {"name": NAME, "arguments": "{content}"}}}
 _OBJECT = {"content": "json", "transform": {"type": "function", "function": "{content}"}}
