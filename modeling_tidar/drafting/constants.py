@@ -28,8 +28,8 @@ COPY_SHARPNESS_AND_HITS, SMALL_SHARPNESS_AND_HITS, DRAFT_PRIOR_STEPS = (3.0, 0.9
 DRAFT_HITS_ELSEWHERE = 0.3
 # It takes no step after a guess with a lower chance, even where time has no price, as under `drafting="tree"`.
 DRAFT_LEAST_CHANCE = 0.1
-# Its own steps hold this many levels of guesses from lookup and recycling.
-DRAFT_LOOKAHEAD = 4
+# Its own steps hold this many levels of guesses from lookup and recycling, and at first are taken to serve so many.
+DRAFT_LOOKAHEAD, DRAFT_LEVELS = 4, 1.2
 MTP_REACH = 5  # The most guesses of an MTP head in a line.
 
 # --- A row's record. Each pair is a prior, and how many steps' evidence it counts for. ---

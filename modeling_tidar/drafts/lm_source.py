@@ -9,6 +9,7 @@ from ..drafting.constants import (
     DRAFT_CANDIDATES,
     DRAFT_HITS_ELSEWHERE,
     DRAFT_LEAST_CHANCE,
+    DRAFT_LEVELS,
     DRAFT_LOOKAHEAD,
     DRAFT_PRIOR_STEPS,
     LEAST_WIDTH,
@@ -74,7 +75,7 @@ class DraftSource(Source):
         self._lookahead = Guesser(self._text, options, verifier.limits, verifier.new_block, self._along)
         self._sharpness, prior = COPY_SHARPNESS_AND_HITS if is_copy else SMALL_SHARPNESS_AND_HITS
         # How often its favourite is picked, and how many levels one of its steps serves.
-        self._hits, self._levels = Ratio(prior, DRAFT_PRIOR_STEPS), Ratio(1.0, DRAFT_PRIOR_STEPS)
+        self._hits, self._levels = Ratio(prior, DRAFT_PRIOR_STEPS), Ratio(DRAFT_LEVELS, DRAFT_PRIOR_STEPS)
         # For this tree: what it expects after each branch that it has seen, and the token that it offered first there.
         self._predictions: dict[Branch, Likely] = {}
         self._favourites: dict[Guess, int] = {}
@@ -111,7 +112,9 @@ class DraftSource(Source):
         price, room = self.search.draft_price, self._runner.limits.positions.drafting_limit - DRAFT_LOOKAHEAD
         if price is None or self._row.pending > 1 or not 0 < len(self._text) < room - depth:
             return False
-        gain = parent.chance * (self._hits.value - DRAFT_HITS_ELSEWHERE * (not depth))
+        gain = parent.chance * (hits := self._hits.value)
+        if not depth:  # Other sources would get some first guesses too. The next level may make up for that.
+            gain = max(gain - DRAFT_HITS_ELSEWHERE, (gain - DRAFT_HITS_ELSEWHERE + gain * hits) / 2)
         return parent.chance >= DRAFT_LEAST_CHANCE and gain > price(self._seconds(1) / self._levels.value, depth)
 
     def _tree_after(self, branch: Branch) -> Tree:
