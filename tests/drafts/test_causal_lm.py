@@ -93,6 +93,12 @@ def test_a_draft_model_that_is_too_dear_gets_no_turn(guesser, costs):
     assert "draft" not in assert_as_stock(model, text(1, 7)).sources[0]
 
 
+def test_a_copy_gets_a_turn_where_only_several_of_its_guesses_pay_for_their_steps(guesser, costs):
+    costs["draft"] = 0.75  # That is more than the first guess earns beside the other sources.
+    model = TiDARForCausalLM.from_backbone(guesser.backbone, drafter="self")
+    assert "draft" in assert_as_stock(model, text(1, 7)).sources[0]
+
+
 @pytest.mark.parametrize("drafter", ["self", "qwen2"])
 def test_batches_embeddings_and_earlier_turns_get_the_stock_text(guesser, folders, drafter):
     model, stock = TiDARForCausalLM.from_backbone(guesser.backbone, drafter=folders[drafter]), guesser.backbone
