@@ -93,6 +93,8 @@ def variant(name, **settings):
         pytest.skip("needs a newer Transformers")
     torch.manual_seed(0)
     stock = stock_model(family, **copy.deepcopy(VARIANTS[name]) | settings)
+    for layer in stock.model.layers if family == "gpt_oss" else ():
+        layer.mlp.experts.limit = stock.config.swiglu_limit  # Transformers 5.17 does not read it.
     model = TiDARForCausalLM.from_backbone(stock, block_size=3, drafter_rank=5)
     buffers = [buffer for name, buffer in model.named_buffers() if name.endswith(("_bias", "layer_scalar"))]
     with torch.no_grad():
