@@ -3,6 +3,7 @@
 import json
 import sys
 import zlib
+from collections import defaultdict
 from pathlib import Path
 
 import datasets
@@ -24,7 +25,10 @@ def prompts_by_category(name: str | None, column: str = "prompt") -> dict[str, l
         raise ValueError(f"{name} holds no prompts.")
     if len(filled) < len(rows):
         print(f"Rows left out as empty: {len(rows) - len(filled)}", file=sys.stderr)
-    return {kind: [text for own, text in filled if own == kind] for kind in sorted({kind for kind, _ in filled})}
+    groups = defaultdict(list)
+    for category, text in filled:
+        groups[category].append(text)
+    return dict(sorted(groups.items()))
 
 
 def default_prompts() -> list[tuple[str, str]]:
