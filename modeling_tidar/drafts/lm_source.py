@@ -114,7 +114,8 @@ class DraftSource(Source):
             return False
         gain = parent.chance * (hits := self._hits.value)
         if not depth:  # Other sources would get some first guesses too. The next level may make up for that.
-            gain = max(gain - DRAFT_HITS_ELSEWHERE, (gain - DRAFT_HITS_ELSEWHERE + gain * hits) / 2)
+            first, second = gain - DRAFT_HITS_ELSEWHERE, gain * hits
+            gain = max(first, (first + second) / 2)
         return parent.chance >= DRAFT_LEAST_CHANCE and gain > price(self._seconds(1) / self._levels.value, depth)
 
     def _tree_after(self, branch: Branch) -> Tree:
