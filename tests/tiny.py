@@ -6,6 +6,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    Cache,
     DataCollatorForSeq2Seq,
     PreTrainedTokenizerFast,
     Trainer,
@@ -29,6 +30,10 @@ FAMILIES = {
     "gpt_neox": {},
     "mixtral": {"num_local_experts": 4, "sliding_window": None},
 }
+
+
+# Whether Transformers is new enough for recurrent backbones.
+ROLLS_BACK = hasattr(Cache, "get_recurrent_states_to_keep") and hasattr(Cache, "get_conv_state")
 
 
 def stock_model(family="llama", attention="sdpa", **settings):

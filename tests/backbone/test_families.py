@@ -5,7 +5,7 @@ import functools
 
 import pytest
 import torch
-from tiny import VOCAB, fit, left_padded, make_tokenizer, noise, stock_model, text
+from tiny import ROLLS_BACK, VOCAB, fit, left_padded, make_tokenizer, noise, stock_model, text
 from transformers import CONFIG_MAPPING, AutoModel, AutoModelForCausalLM, Cache, GenerationConfig
 
 from modeling_tidar import TiDARForCausalLM
@@ -37,7 +37,6 @@ SETTINGS = HYBRIDS | {
     | {"layer_types": ["sliding_attention", "full_attention"] * 2}
     | {"vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 8},
 }
-ROLLS_BACK = hasattr(Cache, "get_recurrent_states_to_keep") and hasattr(Cache, "get_conv_state")
 needs_rollback = pytest.mark.skipif(not ROLLS_BACK, reason="needs a newer Transformers")
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 

@@ -6,8 +6,7 @@ import types
 
 import pytest
 import torch
-from tiny import convert, noise, stock_model, text
-from transformers import Cache
+from tiny import ROLLS_BACK, convert, noise, stock_model, text
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.backbone.positions import Positions
@@ -163,7 +162,7 @@ def test_measuring_finds_what_slots_and_a_long_text_cost(monkeypatch):
     assert (costs(20), costs.masks, costs.per_cached, costs.per_pair) == pytest.approx((1.2, 0.3, 1e-3, 1e-4), rel=0.02)
 
 
-@pytest.mark.skipif(not hasattr(Cache, "get_conv_state"), reason="needs a newer Transformers")
+@pytest.mark.skipif(not ROLLS_BACK, reason="needs a newer Transformers")
 @pytest.mark.parametrize("block_size", [2, 3])
 def test_measuring_copes_with_a_recurrent_model_whose_second_size_is_already_dear(monkeypatch, block_size):
     stock, clock, call = stock_model("lfm2", layer_types=["conv", "full_attention"]), [0.0], PlainRunner.run

@@ -9,8 +9,8 @@ import pytest
 import torch
 from processes import run_python
 from published import BLOCK, LAYERS, MASK, PACKAGINGS, makers, rewrite, target_model, z_lab, z_lab_module
-from tiny import VOCAB, fit, left_padded, make_tokenizer, noise, stock_model, text
-from transformers import AutoModel, Cache
+from tiny import ROLLS_BACK, VOCAB, fit, left_padded, make_tokenizer, noise, stock_model, text
+from transformers import AutoModel
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.cli import main
@@ -79,7 +79,7 @@ TARGETS = {
 @pytest.mark.parametrize("runner", ["native", "plain"])
 @pytest.mark.parametrize("family", TARGETS)
 def test_it_follows_any_target_through_batches_and_long_prompts(family, runner, recorded, tmp_path):
-    if family == "lfm2" and not hasattr(Cache, "get_conv_state"):
+    if family == "lfm2" and not ROLLS_BACK:
         pytest.skip("needs a newer Transformers")
     target, prompts = target_model(family, **TARGETS[family]), [noise(1, length)[0] for length in (300, 2, 11)]
     reference = z_lab(tmp_path, target)

@@ -5,8 +5,8 @@ import copy
 import pytest
 import torch
 from published import rewrite, target_model
-from tiny import make_tokenizer, noise
-from transformers import AutoModel, AutoModelForCausalLM, Cache, modeling_layers
+from tiny import ROLLS_BACK, make_tokenizer, noise
+from transformers import AutoModel, AutoModelForCausalLM, modeling_layers
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.cli import main
@@ -17,7 +17,7 @@ from modeling_tidar.serve.sampling import Sampling
 from modeling_tidar.serve.service import Service
 
 pytestmark = [
-    pytest.mark.skipif(not hasattr(Cache, "get_conv_state"), reason="needs a newer Transformers"),
+    pytest.mark.skipif(not ROLLS_BACK, reason="needs a newer Transformers"),
     pytest.mark.filterwarnings("ignore:The first guess"),
 ]
 QWEN = {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2, "linear_num_key_heads": 2}

@@ -4,8 +4,8 @@ import copy
 
 import pytest
 import torch
-from tiny import VOCAB, stock_model
-from transformers import CONFIG_MAPPING, Cache
+from tiny import ROLLS_BACK, VOCAB, stock_model
+from transformers import CONFIG_MAPPING
 
 from modeling_tidar import TiDARForCausalLM
 
@@ -89,7 +89,7 @@ VARIANTS |= HYBRIDS
 def variant(name, **settings):
     """Returns a model in which no norm is 1, and no bias or LoRA is 0."""
     family = name.split()[0]
-    if family not in CONFIG_MAPPING or (name in HYBRIDS and not hasattr(Cache, "get_conv_state")):
+    if family not in CONFIG_MAPPING or (name in HYBRIDS and not ROLLS_BACK):
         pytest.skip("needs a newer Transformers")
     torch.manual_seed(0)
     stock = stock_model(family, **copy.deepcopy(VARIANTS[name]) | settings)
