@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 _CPU_MAX_PREFILL = 384
 # While all rows are taken, an answer gives way to a request that has none after this many tokens.
 _TURN_TOKENS = 256
+# On Windows, Ctrl-C does not end a wait. Its handler runs once the wait has timed out.
+_WAIT_SECONDS = 0.2
 
 
 class Service:
@@ -107,7 +109,11 @@ class Service:
         """Adds the answers that were submitted, and ends those that were cancelled."""
         must_wait = not self._answers
         while must_wait or not self._inbox.empty():
-            for answer in self._inbox.get():
+            try:
+                answers = self._inbox.get(timeout=_WAIT_SECONDS)
+            except queue.Empty:
+                continue
+            for answer in answers:
                 self._add(answer)
             must_wait = False
         for request in [request for request, answer in self._answers.items() if answer.is_cancelled]:

@@ -1,8 +1,12 @@
 """The service without HTTP: the prefix cache, and long texts."""
 
+import _thread
+import threading
+import time
+
 import pytest
 import torch
-from tiny import make_tokenizer, stock_model, text
+from tiny import convert, make_tokenizer, stock_model, text
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.serve.answer import Answer
@@ -129,3 +133,16 @@ def test_lookup_keeps_its_table_with_a_cached_prefix_and_shows_it_to_no_stranger
     answer, table = write([*start, (first.tokens[0] + 1) % 24, 0])
     assert answer.cached == 40 and table[tuple(start[:8])][0] == 9
     assert (tuple(first.tokens[:8]) in table) == has_secret
+
+
+def test_ctrl_c_reaches_an_idle_service_where_a_signal_ends_no_wait():
+    """`interrupt_main` does what Ctrl-C does on Windows: it marks the signal, and wakes no thread."""
+    service = Service(convert(stock_model()), make_tokenizer(), max_rows=1, cache_bytes=0)
+    rescue = threading.Timer(20, service.wake)
+    rescue.start()
+    began = time.monotonic()
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.3, _thread.interrupt_main).start()
+        service.step()
+    rescue.cancel()
+    assert time.monotonic() - began < 10
