@@ -26,6 +26,8 @@ from modeling_tidar.training.records import Records, _Recorder
 
 ALONE = {"freeze_backbone": True, "block_size": 1, "drafter_rank": 0, "head_reach": 3, "head_width": 40}
 COMMAND = ["train-drafter", "stock", "--kind", "head", "--minutes", "3", "--output"]
+# The end token wins as soon as the text has 24 tokens, so a prompt's length sets its answer's.
+ENDING = {"eos_token_id": 6, "min_length": 24, "sequence_bias": [[[6], 1000.0]]}
 CPU, GB = torch.device("cpu"), 10**9
 
 
@@ -58,8 +60,9 @@ def clock(guesser, tmp_path, monkeypatch):
 @pytest.fixture
 def recorded(guesser, tmp_path):
     """A model with an untrained head, its prompts, and their answers and records."""
-    model, prompts = TiDARForCausalLM.from_backbone(guesser.backbone, **ALONE), text(3, 5).tolist()
-    model.generation_config.eos_token_id = 6
+    model = TiDARForCausalLM.from_backbone(guesser.backbone, **ALONE)
+    model.generation_config.update(**ENDING)
+    prompts = [text(1, length)[0].tolist() for length in (12, 3, 22)]
     answers = Records(tmp_path).write(model, prompts, 20, lambda _: True)
     return model, prompts, answers, Records(tmp_path)
 
@@ -68,17 +71,17 @@ def recorded(guesser, tmp_path):
 def test_records_hold_what_the_stock_model_computes(recorded):
     model, prompts, answers, records = recorded
     (file,), start = records.files, 0
-    assert len(set(map(len, answers))) > 1
+    assert list(map(len, answers)) == [13, 20, 3]
     for prompt, answer in zip(prompts, answers, strict=True):
-        ids = model.backbone.generate(torch.tensor([prompt]), max_new_tokens=20, eos_token_id=6)
-        output, lines = (
-            model.backbone(ids[:, :-1], output_hidden_states=True),
-            slice(start, start := start + len(answer)),
-        )
-        assert file["tokens"][lines].tolist() == answer == ids[0, 5:].tolist()
+        ids = model.backbone.generate(torch.tensor([prompt]), max_new_tokens=20, **ENDING)
+        output = model.backbone(ids[:, :-1], output_hidden_states=True)
+        logits, states = output.logits[0, -len(answer) :], output.hidden_states[-1][0, -len(answer) :]
+        lines = slice(start, start + len(answer))
+        start = lines.stop
+        assert file["tokens"][lines].tolist() == answer == ids[0, len(prompt) :].tolist()
         assert file["goes_on"][lines].tolist() == [True] * (len(answer) - 1) + [False]
-        assert file["likely"][lines, :3].tolist() == output.logits[0, 4:].topk(3).indices.tolist()
-        torch.testing.assert_close(file["states"][lines].float(), output.hidden_states[-1][0, 4:], atol=0.01, rtol=0.01)
+        assert file["likely"][lines, :3].tolist() == logits.topk(3).indices.tolist()
+        torch.testing.assert_close(file["states"][lines].float(), states, atol=0.01, rtol=0.01)
     assert start == records.tokens
 
 
