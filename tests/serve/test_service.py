@@ -137,7 +137,7 @@ def test_lookup_keeps_its_table_with_a_cached_prefix_and_shows_it_to_no_stranger
 
 def test_ctrl_c_reaches_an_idle_service_where_a_signal_ends_no_wait():
     """`interrupt_main` does what Ctrl-C does on Windows: it marks the signal, and wakes no thread."""
-    service = Service(convert(stock_model()), make_tokenizer(), max_rows=1, cache_bytes=0)
+    service = Service(convert(), make_tokenizer(), max_rows=1, cache_bytes=0)
     rescue = threading.Timer(20, service.wake)
     rescue.start()
     began = time.monotonic()
