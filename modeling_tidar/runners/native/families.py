@@ -98,7 +98,7 @@ _TABLE = {
     "bamba": Family(_BAMBA, norm="final_layernorm"),
     "gemma": Family(norm_offset=1),
     "gemma2 gemma3_text": Family(_GEMMA, norm_offset=1),
-    "gemma4_text": Family(_GEMMA),
+    "gemma4_text gemma4_unified_text": Family(_GEMMA),
     "olmo2 olmo3": Family(_NORMS_AFTER),
     "gpt2": Family(_GPT2, layers="h", norm="ln_f"),
     "gpt_neox": Family(_NEOX, norm="final_layer_norm"),

@@ -21,7 +21,8 @@ DELTA_NET = {"layer_types": ["linear_attention", "full_attention"], "linear_num_
 DELTA_NET |= {"linear_num_value_heads": 4, "linear_key_head_dim": 12, "linear_value_head_dim": 72}
 CONV = {"layer_types": ["conv", "full_attention"]}
 GEMMA4 = {"num_hidden_layers": 4, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"] * 2}
-GEMMA4 |= {"global_head_dim": 16, "vocab_size_per_layer_input": VOCAB, "final_logit_softcapping": 3.0}
+GEMMA4 |= {"global_head_dim": 16, "final_logit_softcapping": 3.0}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 2}
 # By a family's name, with a word after it where there are several.
 VARIANTS = {
     "llama biases": HEADS | {"attention_bias": True, "mlp_bias": True, "head_dim": 40},
@@ -41,10 +42,14 @@ VARIANTS = {
     "gemma2 eager": {"attention": "eager", "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, **BOTH_KINDS},
     "gemma2 sdpa": {"attention": None, "attn_logit_softcapping": 0.5, **BOTH_KINDS},
     "gemma3_text": {"query_pre_attn_scalar": 20},
-    "gemma4_text small": GEMMA4 | {"num_kv_shared_layers": 2, "hidden_size_per_layer_input": 12},
+    "gemma4_text small": GEMMA4
+    | {"num_kv_shared_layers": 2, "hidden_size_per_layer_input": 12, "vocab_size_per_layer_input": VOCAB},
     "gemma4_text experts": GEMMA4
-    | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 2}
+    | KEYS_AS_VALUES
+    | {"hidden_size_per_layer_input": 0}
     | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 24},
+    "gemma4_unified_text 12B": GEMMA4 | KEYS_AS_VALUES | {"num_global_key_value_heads": 1},
+    "gemma4_unified_text shared": GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
     "olmo": {},
     "olmo2": HEADS,
     "olmo3": HEADS | BOTH_KINDS,
