@@ -12,6 +12,7 @@ from . import library
 
 aten = torch.ops.aten
 NEEDS_ORIGINALS = "needs the original weights, and this model has only quantized ones. Load it from the original"
+_GGUF_GROUP = 32  # So many columns share their scales.
 
 
 class PackedWeight(Tensor):
@@ -71,6 +72,23 @@ class PackedWeight(Tensor):
         """Returns the matrix of an (outputs, inputs) view. For another instruction set, that is a copy."""
         (matrix,) = (self if self.matrices[0].instructions == instructions else _rebuilt(*self._state())).matrices
         return matrix
+
+    def with_columns(self, order: Tensor) -> "PackedWeight":
+        """Returns a copy with the same values, in which input `i` of each matrix is this one's input `order[i]`.
+
+        Only GGUF's blocks can be reordered, and only in whole groups. An arena frees its matrices all at once, so a
+        weight that is made only to be reordered should have an arena to itself.
+        """
+        if self.format.startswith("int"):
+            raise ValueError(f"The columns of a weight in {self.format} cannot be reordered.")
+        columns = self.matrices[0].shape[1]
+        groups = order[::_GGUF_GROUP] // _GGUF_GROUP
+        whole_groups = (groups[:, None] * _GGUF_GROUP + torch.arange(_GGUF_GROUP, device="cpu")).flatten()
+        if not order.equal(whole_groups) or sorted(order.tolist()) != list(range(columns)):
+            raise ValueError(f"The order must have each of {columns} columns once, in whole groups of {_GGUF_GROUP}.")
+        levels, numbers = (part.unflatten(-1, (len(groups), -1))[..., groups, :].flatten(-2) for part in self.arrays())
+        rest = {"dtype": self.dtype, "is_transposed": self.is_transposed}
+        return self.from_arrays(self.format, levels, numbers, columns, library.cpp.Arena(), **rest)
 
     def widened(self) -> Tensor:
         parts = [own.widened(range(own.shape[0]), library.threads()) for own in self.matrices]
