@@ -89,6 +89,8 @@ constexpr GgufType kTypes[] = {
 
 }  // namespace
 
+std::span<const GgufType> gguf_types() { return kTypes; }
+
 const GgufType& gguf_type(const std::string& name) {
   for (const GgufType& type : kTypes)
     if (name == type.name) return type;

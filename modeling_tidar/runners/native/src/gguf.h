@@ -2,6 +2,7 @@
 // gives as the product of two numbers is rounded to float16.
 #pragma once
 
+#include <span>
 #include <string>
 
 #include "panels.h"
@@ -17,6 +18,7 @@ struct GgufType {
 
 constexpr int kMostGgufGroups = 8;
 
+std::span<const GgufType> gguf_types();
 const GgufType& gguf_type(const std::string& name);
 
 }  // namespace tidar

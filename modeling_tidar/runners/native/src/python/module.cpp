@@ -2,6 +2,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "../gguf.h"
 #include "../instructions.h"
 #include "arrays.h"
 
@@ -12,6 +13,11 @@ NB_MODULE(_tidar_native, module) {
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const tidar::Kernels* kernels : tidar::available_kernels()) names.emplace_back(kernels->name);
+    return names;
+  });
+  module.def("gguf_types", [] {
+    std::vector<std::string> names;
+    for (const tidar::GgufType& type : tidar::gguf_types()) names.emplace_back(type.name);
     return names;
   });
 }
