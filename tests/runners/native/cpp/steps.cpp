@@ -45,6 +45,9 @@ TEST(attention_sees_what_it_should) {
 }
 
 // A model with every feature, whose weights are the same for any instruction set and format.
+//
+// A random sublayer's output can be near 0, and a norm would then magnify its rounding without limit. So the norms of
+// outputs have a large epsilon.
 std::shared_ptr<Model> random_model(const Kernels& kernels, Format format) {
   rng.seed(1);
   const auto matrix = [&](int rows, int columns, Format stored) {
@@ -63,6 +66,11 @@ std::shared_ptr<Model> random_model(const Kernels& kernels, Format format) {
                 1e-6,
                 centers};
   };
+  const auto output_norm = [&](int width) {
+    Norm damped = norm(width);
+    damped.epsilon = 10;
+    return damped;
+  };
   const auto convolution = [&](int channels) {
     return Convolution{channels, vector_of(random_numbers(3 * channels), Format::f32),
                        vector_of(random_numbers(channels), Format::bf16)};
@@ -78,7 +86,7 @@ std::shared_ptr<Model> random_model(const Kernels& kernels, Format format) {
                                projection(outputs, kWidth),
                                work,
                                inner ? projection(kWidth, inner) : Projection(),
-                               norm(kWidth),
+                               output_norm(kWidth),
                                is_parallel,
                                {},
                                0.5,
@@ -104,7 +112,7 @@ std::shared_ptr<Model> random_model(const Kernels& kernels, Format format) {
   add(5, experts, 0);
   add(3 * 11, ShortConv{convolution(11)}, 11);
   const auto recurrence = [&] {
-    return Recurrence{convolution(2 * 6 + 2 * 70), 2, 1, 6, 70, {-1, 0}, {0, 1}, norm(70)};
+    return Recurrence{convolution(2 * 6 + 2 * 70), 2, 1, 6, 70, {-1, 0}, {0, 1}, output_norm(70)};
   };
   add(152 + 140 + 4, DeltaNet{recurrence()}, 140);
   add(152 + 140 + 2, Mamba2{recurrence(), {1, 2}}, 140);
@@ -172,20 +180,17 @@ TEST(any_layout_gives_the_same_bits) {
   }
 }
 
-// A random model magnifies rounding for some texts, so the median of several counts.
 TEST(all_instruction_sets_agree) {
   const auto exact = random_model(kernels_named("portable"), Format::f32);
   for (auto [format, tolerance] : {std::pair{Format::f32, 1e-5}, {Format::bf16, 0.03}, {Format::int8, 0.1}}) {
     const auto model = random_model(kernels, format);
-    int close = 0;
     for (int first = 0; first < 5; ++first) {
       Cache one(exact), other(model);
       const Ran expected = run(*exact, {chain(one, 0, {first, 1, 4, 1, 5}, {4})});
       const Ran found = run(*model, {chain(other, 0, {first, 1, 4, 1, 5}, {4})});
-      close +=
-          distance(found.logits, expected.logits) < tolerance && distance(found.states, expected.states) < tolerance;
+      EXPECT(distance(found.logits, expected.logits) < tolerance);
+      EXPECT(distance(found.states, expected.states) < tolerance);
     }
-    EXPECT(close >= (format == Format::f32 ? 5 : 3));
   }
 }
 
