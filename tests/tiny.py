@@ -69,6 +69,15 @@ def text(rows, length):
     return ids
 
 
+def forcing(ids):
+    """Returns the options that make `generate` go on as the rows of `ids` do. Its `logits` are still the model's."""
+
+    def force(written, scores):
+        return torch.full_like(scores, -torch.inf).scatter(1, ids[:, written.shape[1], None], 0.0)
+
+    return {"logits_processor": [force]}
+
+
 def fit(model, batches, steps, rate=5e-3):
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], rate)
     model.train()

@@ -9,14 +9,16 @@ import pytest
 import torch
 from processes import run_python
 from safetensors.torch import load_file
-from tiny import make_tokenizer, rows, stock_model, text, trainer
+from tiny import VOCAB, forcing, make_tokenizer, rows, stock_model, text, trainer
 from transformers import AutoModel
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.cli import main
 from modeling_tidar.runners.native import library, preparation, quantizer
 
-OPTIONS = {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+# Logits are compared along this text, whatever a model would write. Its first 9 tokens are the prompt.
+TEXT = torch.arange(33)[None] * 7 % VOCAB
+OPTIONS = {"max_new_tokens": 24, "output_logits": True, "return_dict_in_generate": True} | forcing(TEXT)
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 4}
 SETTINGS = {
     "llama": {"tie_word_embeddings": True, "intermediate_size": 75},
@@ -24,18 +26,20 @@ SETTINGS = {
     "gpt_oss": EXPERTS,
     "mixtral": EXPERTS,
 }
-# Rounding the inputs moves these models' logits by up to 5% with AVX2's 7 bits, and by half that with 8.
-ROUNDING = 0.08
+
+
+def rounding(weights):
+    """Returns how far rounded inputs may move the logits. Without VNNI, those of 8-bit weights have only 7 bits."""
+    return 0.06 if weights == "int8" and library.instruction_set() in ("avx2", "avx512") else 0.03
 
 
 def saved(folder, family="llama", dtype=torch.float32):
-    stock_model(family, "eager", initializer_range=0.1, **SETTINGS[family]).to(dtype).save_pretrained(folder / "stock")
+    stock_model(family, "eager", initializer_range=0.07, **SETTINGS[family]).to(dtype).save_pretrained(folder / "stock")
     return folder / "stock"
 
 
 def logits_of(model, **options):
-    prompt = torch.arange(9)[None]
-    return torch.cat(model.generate(prompt, **OPTIONS | options).logits)
+    return torch.cat(model.generate(TEXT[:, :9], **OPTIONS | options).logits)
 
 
 def gap(found, expected):
@@ -48,12 +52,11 @@ def test_it_generates_as_with_the_copies_and_so_after_saving(family, weights, tm
     model = TiDARForCausalLM.from_backbone(stock := saved(tmp_path, family), weights=weights, drafter_rank=4)
     found = logits_of(model, drafting="tree", runner="native")
     expected = logits_of(TiDARForCausalLM.from_backbone(stock).optimize_for_generation(weights))
-    # Transformers joins Mixtral's experts in memory, so those are quantized at once, without balancing.
-    assert (
-        gap(found[0], expected[0]) < {"int8": ROUNDING, "int4": 0.3}[weights]
-        if family == "mixtral"
-        else found.equal(expected)
-    )
+    bound = rounding(weights)
+    if family == "mixtral":  # Transformers joins its experts in memory, so they are quantized without balancing.
+        assert gap(found, expected) < {"int8": bound, "int4": 0.3}[weights]
+    else:
+        assert found.equal(expected)
 
     model.save_pretrained(tmp_path / "small", max_shard_size=20_000)
     tensors = [own for path in (tmp_path / "small").glob("*.safetensors") for own in load_file(path).items()]
@@ -65,14 +68,14 @@ def test_it_generates_as_with_the_copies_and_so_after_saving(family, weights, tm
         assert logits_of(same, runner="native").equal(found)
     monkeypatch.setenv(library.VARIABLE, "portable")
     for other in (model, AutoModel.from_pretrained(tmp_path / "small")):
-        assert gap(logits_of(other, runner="native")[0], found[0]) < ROUNDING
+        assert gap(logits_of(other, runner="native"), found) < bound
 
     monkeypatch.setattr(library, "cpp", None)
     with pytest.warns(UserWarning, match="weights are widened"):
         widened = AutoModel.from_pretrained(tmp_path / "small")
     monkeypatch.undo()
     torch.testing.assert_close(widened.backbone.state_dict(), model.to_backbone().state_dict())
-    assert gap(found[0], widened(torch.arange(9)[None]).logits[0, -1]) < 0.06
+    assert gap(found, widened(TEXT).logits[0, 8:-1]) < bound
 
 
 def test_a_checkpoints_own_code_widens_it(tmp_path):
@@ -92,8 +95,8 @@ def test_another_dtype_holds_for_what_is_not_quantized(tmp_path):
     model = TiDARForCausalLM.from_backbone(stock, weights="int8", dtype="float32")
     assert {weight.dtype for weight in model.parameters()} == {torch.float32}
     expected = logits_of(TiDARForCausalLM.from_backbone(stock, dtype="float32"))
-    assert gap(logits_of(model, runner="native")[0], expected[0]) < ROUNDING
-    assert gap(logits_of(model.bfloat16(), runner="native")[0], expected[0]) < 0.05
+    assert gap(logits_of(model, runner="native"), expected) < rounding("int8")
+    assert gap(logits_of(model.bfloat16(), runner="native"), expected) < rounding("int8")
 
 
 def test_a_drafter_of_the_original_guesses_for_it(guesser, tmp_path):
