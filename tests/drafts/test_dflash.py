@@ -165,7 +165,7 @@ def test_it_samples_as_stock_does_saves_loads_and_is_copied(trained, tmp_path):
     model.save_pretrained(tmp_path)
     assert str(folder) not in (tmp_path / "config.json").read_text()
     torch.manual_seed(1)
-    sampling = {"max_new_tokens": 25, "do_sample": True, "temperature": 0.4}
+    sampling = {"max_new_tokens": 80, "do_sample": True}
     expected, sources = target.generate(prompt, **sampling), []
     for own in (model, AutoModel.from_pretrained(tmp_path), copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         torch.manual_seed(1)
