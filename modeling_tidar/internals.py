@@ -11,7 +11,7 @@ import re
 import sys
 import types
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -155,49 +155,6 @@ def untie(*models: nn.Module) -> None:
     for model in models:
         vars(model)["all_tied_weights_keys"] = {}
         vars(model.config).update(tie_word_embeddings=False)
-
-
-def gguf_header(content: Any, path: str) -> tuple[dict[str, Any], list[tuple[Any, ...]], int]:
-    """Returns a GGUF file's metadata, each tensor's name, shape, type and offset, and where that table ends.
-
-    Transformers' public reader refuses some common types, and that of the package `gguf` takes ten seconds.
-    """
-    from transformers.integrations.gguf.reader import _read_metadata, _read_tensor_table
-
-    metadata, count, end = _read_metadata(content, path, ("tokenizer.ggml.tokens",))
-    return metadata, *_read_tensor_table(content, count, end)
-
-
-def gguf_conversions(
-    architecture: str, config: PreTrainedConfig, names: Collection[str]
-) -> Iterator[tuple[str, list[str], bool, Callable[[list[Tensor]], Tensor]]]:
-    """Yields each weight's name, its tensors in a GGUF file, whether they may stay blocks, and what joins them."""
-    from transformers.core_model_loading import rename_source_key
-    from transformers.integrations.gguf.utils import get_gguf_conversion_mapping
-
-    mapping: list[Any] = get_gguf_conversion_mapping(architecture, config)
-    renamings = [own for own in mapping if isinstance(own, WeightRenaming)]
-    converters = {pattern: own for own in mapping if own not in renamings for pattern in own.source_patterns}
-    sources: dict[str, dict[Any, str]] = {}
-    for source in names:
-        name, pattern = rename_source_key(source, renamings, list(converters.values()))
-        sources.setdefault(name, {})[pattern] = source
-
-    def convert(steps: list[Any], patterns: list[str], tensors: list[Tensor]) -> Tensor:
-        values = dict(zip(patterns, tensors, strict=True))
-        for step in steps:
-            values = step.convert(values, patterns, ["weight"])
-        return values.popitem()[1]
-
-    for name, found in sources.items():
-        converter = converters.get(next(iter(found)))
-        steps, patterns = (converter.operations, converter.source_patterns) if converter else ([], [None])
-        orders = [step.permutation for step in steps if hasattr(step, "input_permutation")]
-        keeps_blocks = all(getattr(step, "supports_packed", False) for step in steps) and not any(
-            (order.diff() != 1).any() for order in orders
-        )
-        if found.keys() == {*patterns}:
-            yield name, [found[own] for own in patterns], keeps_blocks, functools.partial(convert, steps, patterns)
 
 
 def mark_initialized(model: nn.Module) -> None:

@@ -23,7 +23,8 @@ from ..checks import check_has_config, check_layers
 from ..internals import forget_renaming
 from . import nemotron
 from .downloads import find_file, hub_options_in, loading, naming_refusals, place_in
-from .gguf_file import GgufFile, find_gguf
+from .gguf.file import GgufFile
+from .gguf.names import find_gguf
 from .wrappers import base_of_adapter, is_peft_model, language_model_of, merged, say_left_out, with_adapter
 
 Source = str | os.PathLike[str] | nn.Module
@@ -77,7 +78,7 @@ def source_of(backbone: Source, kwargs: dict[str, Any]) -> dict[str, str] | None
 
 def _load(name: str | os.PathLike[str], kwargs: dict[str, Any], whole: bool = False) -> Any:
     """Loads a stock model. Unless it is to be `whole`, Transformers may leave out what does not read text."""
-    hub, has_config = hub_options_in(kwargs) | place_in(kwargs), not kwargs.keys() & {"config", "gguf_file"}
+    hub, has_config = hub_options_in(kwargs) | place_in(kwargs), "config" not in kwargs
     if has_config and (base := base_of_adapter(name, **hub)):
         # An adapter's tensors are named after the model that it was trained on.
         path = find_file(name, "adapter_model.safetensors", "adapter_model.bin", **hub)

@@ -19,7 +19,6 @@ from ..bench.measure import Batch
 from ..bench.prompts import prompts_by_category
 from ..bench.report import as_text, draw
 from ..bench.speed import time_engines, time_requests
-from ..checkpoints.gguf_file import is_gguf
 from ..checks import check_number
 from ..data.prompts import encode_prompt
 from ..runners.native.packed import is_packed
@@ -101,7 +100,7 @@ def _lineup(args: argparse.Namespace, prompts: list[list[int]], folder: Path, pr
     main._parts.backbone.positions.check(max(map(len, prompts)) + args.max_new_tokens - 1, "prompt and answer")
     dtype = str(main.dtype).removeprefix("torch.")
     precisions, paths = list(dict.fromkeys([args.weights or dtype, *args.precisions])), args.gguf
-    if is_own_file := "llama.cpp" in args.ways and not paths and is_gguf(args.model):
+    if is_own_file := "llama.cpp" in args.ways and not paths and Path(args.model).is_file():
         paths = [args.model]
     elif "llama.cpp" in args.ways and not paths:
         paths = write_gguf_files(main.backbone, dict.fromkeys(file_types_for(name)[0] for name in precisions), folder)

@@ -21,7 +21,8 @@ from ..checkpoints import nemotron
 from ..checkpoints.conversion import check_saved_config, tokenizer_of
 from ..checkpoints.downloads import place_in
 from ..checkpoints.drafter_files import find_backbone, is_drafter_alone
-from ..checkpoints.gguf_file import GgufFile, find_gguf
+from ..checkpoints.gguf.file import GgufFile
+from ..checkpoints.gguf.names import find_gguf
 from ..checkpoints.wrappers import base_of_adapter
 from ..checks import check_number
 from ..configuration_tidar import TiDARConfig

@@ -29,7 +29,7 @@ from ..checkpoints.drafter_files import (
     read_drafter,
     write_drafter,
 )
-from ..checkpoints.gguf_file import is_gguf
+from ..checkpoints.gguf.names import find_gguf
 from ..checkpoints.publishing import hide_local_paths, upload
 from ..checkpoints.remote_code import flat_code
 from ..checkpoints.saving import SOURCE_FILE
@@ -96,7 +96,7 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         """Loads a checkpoint as any Transformers model does, or a drafter with the backbone that it was made for."""
-        if kwargs.get("gguf_file") or is_gguf(pretrained_model_name_or_path):
+        if find_gguf(pretrained_model_name_or_path, kwargs):
             given = {key: value for key, value in kwargs.items() if key not in _FROM_AUTO}
             return cls.from_backbone(pretrained_model_name_or_path, **given)
         source, hub, is_drafter = pretrained_model_name_or_path, hub_options_in(kwargs) | place_in(kwargs), False

@@ -2,14 +2,14 @@
 
 import contextlib
 import os
-import warnings
 from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..checkpoints.conversion import Source, cast, config_of, load_backbone, settings_of, source_of
 from ..checkpoints.downloads import hub_options_in, place_in
-from ..checkpoints.gguf_file import FLOATS, GgufFile, find_gguf, is_gguf
+from ..checkpoints.gguf.file import GgufFile
+from ..checkpoints.gguf.names import find_gguf
 from ..checkpoints.wrappers import base_of_adapter
 from ..checks import check_choice
 from ..quantized.packing import pack, packing_copies
@@ -33,8 +33,8 @@ class BackboneSource:
             options.setdefault("dtype", options.pop("torch_dtype"))
         self._backbone, self._weights, self._options = backbone, weights, options
         self._file = file = GgufFile(path) if (path := find_gguf(backbone, options)) else None
-        has_blocks = bool(file and file.is_known and file.kinds - FLOATS.keys())
-        self.is_quantized = bool(weights or has_blocks)
+        has_blocks = bool(file and file.is_quantized)
+        self.is_quantized = bool(weights or (file and has_blocks and file.config.model_type in FAMILIES))
         if weights and has_blocks:
             raise ValueError(f"weights={weights!r} {NEEDS_ORIGINALS}.")
         if weights:
@@ -43,7 +43,7 @@ class BackboneSource:
             self._refuse(library.why_missing or (None if is_known else f"it does not know {family} models"))
         taken = {*_FOR_GGUF, "gguf_file", "revision", "subfolder", "trust_remote_code", *hub_options_in(options)}
         taken |= {"device_map"} if str(options.get("device_map")) in ("None", "cpu", "auto") else set()
-        for name in sorted(options.keys() - taken) if file and file.is_known else ():
+        for name in sorted(options.keys() - taken) if file else ():
             raise ValueError(f"{name}={options[name]!r} cannot go with a GGUF file.")
 
     def _refuse(self, reason: str | None) -> None:
@@ -73,19 +73,15 @@ class BackboneSource:
         """Returns where to find the backbone again."""
         if not self._file:
             return self.place()
-        is_on_hub = is_gguf(self._backbone) and not os.path.isfile(str(self._backbone))
+        is_on_hub = not (self._options.get("gguf_file") or os.path.exists(str(self._backbone)))
         return {"name": str(self._backbone) if is_on_hub else os.path.abspath(self._file.path)}
 
     def load(self) -> PreTrainedModel:
         file, options = self._file, self._options
-        if file and file.is_known:
+        if file:
             from ..quantized.gguf_weights import load_gguf  # Only this needs the package `gguf`.
 
             return load_gguf(file, **{name: options[name] for name in _FOR_GGUF if name in options})
-        if file:
-            warnings.warn(f"The weights of a {file.architecture} model in GGUF are widened to floats.", stacklevel=1)
-            folder, name = os.path.split(os.path.abspath(file.path))
-            return load_backbone(folder, options | {"gguf_file": name, "subfolder": ""})
         if not self._weights or not isinstance(self._backbone, str | os.PathLike):
             return load_backbone(self._backbone, options)
         # In its own dtype a weight stays in its file. An adapter must be merged into the original.

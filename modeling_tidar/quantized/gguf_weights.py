@@ -1,137 +1,152 @@
 """Builds a stock model around the tensors of a GGUF file. Its blocks become packed weights, with the same values."""
 
-import re
 import warnings
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import gguf
-import numpy as np
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.initialization import no_init_weights
 
-from ..checkpoints.gguf_file import FAMILIES, FLOATS, GgufFile
+from ..checkpoints.gguf.file import GgufFile
+from ..checkpoints.gguf.placement import Piece, Placement, placements_in
 from ..drafter.parts import ModelParts
-from ..internals import gguf_conversions
 from ..runners.native import library
+from ..runners.native.families import FAMILIES
 from ..runners.native.packed import PackedWeight
 from .packing import groups_of, replace
 
-_REPACKED = "Q4_0", "Q4_K", "Q5_K", "Q6_K", "Q8_0"
-# The `gguf` package does not know the names of experts and routers in Transformers 5.
-_OF_EXPERTS = {
-    "experts.gate_up_proj": ("ffn_gate_exps", "ffn_up_exps"),
-    "experts.down_proj": ("ffn_down_exps",),
-    "router.weight": ("ffn_gate_inp",),
-    "gate.weight": ("ffn_gate_inp",),
-}
+_GROUP = 32  # The columns that share a scale in a packed weight.
+_ROWS_AT_ONCE = 4096  # Of a matrix that passes through float32.
 
 
-class _Stored(NamedTuple):
-    """A tensor as a file has it: floats, or the bytes of its rows in the type `kind`."""
-
-    data: Tensor
-    kind: str | None = None
-
-    def floats(self) -> Tensor:
-        if self.kind is None:
-            return self.data
-        return torch.from_numpy(gguf.dequantize(self.data.numpy(), gguf.GGMLQuantizationType[self.kind]))
+def _rows_of(piece: Piece, axis: int) -> Tensor:
+    """Maps a piece into memory: floats, or the bytes of its blocks."""
+    content = piece.tensor.mapped()
+    return content[..., piece.rows] if axis == -1 else content[..., piece.rows, :]
 
 
-def _read(file: GgufFile, name: str) -> _Stored:
-    if name not in file.tensors:
-        raise ValueError(f"{file.path} lacks the tensor {name}.")
-    kind, data = file.tensors[name].kind, torch.from_numpy(file.bytes_of(name))
-    if kind not in FLOATS:
-        return _Stored(data, kind)
-    return _Stored(data.view(getattr(torch, FLOATS[kind])).clone())  # Each mapping that stayed would hold a file open.
+def _as_floats(rows: Tensor, kind: str) -> Iterator[Tensor]:
+    """Yields the values of a matrix in float32, some rows at a time."""
+    for some in rows.split(_ROWS_AT_ONCE):
+        if some.is_floating_point():
+            yield some.float()
+        else:
+            yield torch.from_numpy(gguf.dequantize(some.numpy(), gguf.GGMLQuantizationType[kind]))
 
 
-def _joined(parts: list[_Stored]) -> _Stored:
-    """Joins the rows of each expert."""
-    if len({part.kind for part in parts}) > 1:
-        parts = [_Stored(part.floats()) for part in parts]
-    return parts[0] if len(parts) == 1 else _Stored(torch.cat([part.data for part in parts], 1), parts[0].kind)
+def _in_eight_bits(parts: Iterable[Tensor]) -> Tensor:
+    """Returns the blocks of these rows in Q8_0."""
+    return torch.cat([torch.from_numpy(gguf.quantize(part.numpy(), gguf.GGMLQuantizationType.Q8_0)) for part in parts])
 
 
-def _by_gguf_names(file: GgufFile, stock: Any) -> Iterator[tuple[str, _Stored]]:
-    """Yields each weight with its name in the model, and undoes what llama.cpp's converter has done to it."""
-    config, left = stock.config, file.tensors.keys() - {"rope_freqs.weight"}
-    kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == file.architecture)
-    names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
-    for name, _ in list(stock.named_parameters()):
-        sources = [names.get_name(name, (".weight", ".bias")) or name]
-        if (found := re.fullmatch(r"model\.layers\.(\d+)\.\w+\.(.*)", name)) and found[2] in _OF_EXPERTS:
-            sources = [f"blk.{found[1]}.{source}.weight" for source in _OF_EXPERTS[found[2]]]
-        stored, left = _joined([_read(file, source) for source in sources]), left - {*sources}
-        if re.search(r"[qk]_proj", name) and not file.architecture.startswith(("qwen", "gemma")):
-            # The file has the two halves of each head in turn, since llama.cpp rotates neighbours.
-            heads = config.num_attention_heads if "q_proj" in name else config.num_key_value_heads
-            stored = _Stored(stored.data.unflatten(0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2), stored.kind)
-        yield name, _Stored(stored.data.float() - 1) if "norm" in name and file.architecture == "gemma3" else stored
-    for name in sorted(left):
-        raise ValueError(f"{file.path} has the tensor {name}, which TiDAR does not know.")
-    if "rope_freqs.weight" in file.tensors:
-        scaled, factors = stock.model.rotary_emb.inv_freq, _read(file, "rope_freqs.weight").floats()
-        plain = config.rope_parameters["rope_theta"] ** -(torch.arange(len(factors)) / len(factors))
-        if not torch.allclose(scaled * factors, plain, rtol=1e-3, atol=0):
-            raise ValueError(f"{file.path} scales its rotary frequencies in another way than Llama 3 does.")
+def _from_blocks(arena: Any, kind: str, blocks: Tensor) -> Any:
+    return arena.from_gguf(library.instruction_set(), kind, blocks, library.threads())
 
 
-def _by_transformers_names(file: GgufFile, stock: Any) -> Iterator[tuple[str, _Stored]]:
-    """The same where Transformers knows what to undo."""
-    known = dict(stock.named_parameters()).keys()
-    for name, sources, keeps_blocks, convert in gguf_conversions(file.architecture, stock.config, file.tensors):
-        if name in known:
-            parts = [_read(file, source) for source in sources]
-            if not keeps_blocks or len({part.kind for part in parts}) > 1:
-                parts = [_Stored(part.floats()) for part in parts]
-            yield name, _Stored(convert([part.data for part in parts]), parts[0].kind)
+def _plain(placement: Placement, dtype: torch.dtype | None = None) -> Tensor:
+    """Returns a weight in floating point. Blocks are widened to `dtype`, and floats stay as the file has them."""
+    parts = []
+    for piece in placement.pieces:
+        rows = _rows_of(piece, placement.axis)
+        if not piece.tensor.is_float:
+            widened = [some.to(dtype) for some in _as_floats(rows.reshape(-1, rows.shape[-1]), piece.tensor.kind)]
+            rows = torch.cat(widened).view(*rows.shape[:-1], -1)
+        parts.append(rows)
+    values = torch.cat(parts, placement.axis)  # This copies. Each mapping that stayed would hold a file open.
+    for axis, order in ((placement.axis, placement.row_order), (-1, placement.column_order)):
+        if order is not None:
+            values = values.index_select(axis, order)
+    if placement.undo:
+        values = placement.undo(values.float())
+    return (values.mT.contiguous() if placement.is_transposed else values).view(placement.shape)
 
 
-def _packed(stored: _Stored, arena: Any) -> PackedWeight:
-    """A type without a tile is rounded to Q8_0, some rows at a time."""
-    blocks, kind, eight_bits = (
-        stored.data.reshape(-1, stored.data.shape[-1]),
-        stored.kind,
-        gguf.GGMLQuantizationType.Q8_0,
-    )
-    if kind not in _REPACKED:
-        parts = (_Stored(rows, kind).floats().float().numpy() for rows in blocks.split(4096))
-        blocks, kind = torch.from_numpy(np.concatenate([gguf.quantize(part, eight_bits) for part in parts])), "Q8_0"
-    experts = blocks.view(-1, stored.data.shape[-2], blocks.shape[1])
-    matrices = [arena.from_gguf(library.instruction_set(), kind, own, library.threads()) for own in experts]
-    return PackedWeight.of(matrices, torch.float32, is_stacked=stored.data.ndim == 3)
+def _keeps_levels(placement: Placement) -> bool:
+    """Whether the runner can take the blocks as they are."""
+    kinds = {piece.tensor.kind for piece in placement.pieces}
+    if len(kinds) > 1 or not kinds <= {*library.cpp.gguf_types()}:
+        return False
+    if placement.column_order is None:
+        return True
+    groups = placement.column_order.view(-1, _GROUP)
+    return groups.equal(groups[:, :1] // _GROUP * _GROUP + torch.arange(_GROUP, device="cpu"))
+
+
+def _packed(placement: Placement, arena: Any, dtype: torch.dtype) -> PackedWeight:
+    """Packs one matrix, or one expert after another. What cannot keep its levels is rounded to Q8_0."""
+    keeps_levels, columns = _keeps_levels(placement), placement.column_order
+    kinds = [piece.tensor.kind for piece in placement.pieces]
+    is_stacked = len(placement.shape) == 3
+    stacks = [_rows_of(piece, -2) if is_stacked else _rows_of(piece, -2)[None] for piece in placement.pieces]
+    moves_groups = keeps_levels and columns is not None
+    if moves_groups:
+        arena = library.cpp.Arena()  # It goes when the weight has been copied.
+    matrices = []
+    for parts in zip(*stacks, strict=True):
+        if keeps_levels:
+            blocks = torch.cat(parts) if len(parts) > 1 else parts[0]
+        else:
+            floats = (some for part, kind in zip(parts, kinds, strict=True) for some in _as_floats(part, kind))
+            blocks = _in_eight_bits(some if columns is None else some[:, columns] for some in floats)
+        if placement.row_order is not None:
+            blocks = blocks[placement.row_order]
+        matrices.append(_from_blocks(arena, kinds[0] if keeps_levels else "Q8_0", blocks))
+    weight = PackedWeight.of(matrices, dtype, None, placement.is_transposed, is_stacked)
+    return weight.with_columns(columns) if moves_groups else weight
+
+
+def _dtype_for(file: GgufFile, floats: dict[str, Tensor]) -> torch.dtype:
+    """Returns bfloat16 if the model was most likely made in it. A file with any 16-bit tensor never gets float32."""
+    kinds = {tensor.kind for tensor in file.tensors.values()}
+    # Makers keep these in float32 beside bfloat16 weights, and Transformers rounds them as it loads the original.
+    in_float32 = ("A_log", "dt_bias", "linear_attn.norm.weight", "mamba.D")
+    others = (weight for name, weight in floats.items() if not name.endswith(in_float32))
+    if "BF16" in kinds or all((weight.bfloat16() == weight).all() for weight in others):
+        return torch.bfloat16
+    return torch.float16 if "F16" in kinds else torch.float32
+
+
+def why_widened(file: GgufFile) -> str | None:
+    """Returns why a file's blocks cannot become packed weights, if they cannot."""
+    model_type = file.config.model_type
+    return library.why_missing or (None if model_type in FAMILIES else f"it does not know {model_type} models")
+
+
+def _warn_of_growth(file: GgufFile, quantized: Iterable[Placement]) -> None:
+    if reason := why_widened(file):
+        how = f"to floats. They need the native runner, but {reason}"
+    else:
+        how = "to 8 bits, which takes more memory"
+        quantized = [placement for placement in quantized if not _keeps_levels(placement)]
+    if kinds := sorted({piece.tensor.kind for placement in quantized for piece in placement.pieces}):
+        warnings.warn(f"{', '.join(kinds)} tensors of {file.path} are widened {how}.", stacklevel=1)
 
 
 def load_gguf(file: GgufFile, dtype: Any = None, attn_implementation: str | None = None) -> PreTrainedModel:
-    """Returns the stock model. Without a `dtype`, its other weights get bfloat16 if that holds them."""
+    """Returns the stock model."""
     with init_empty_weights(), no_init_weights():
         stock = AutoModelForCausalLM.from_config(file.config, attn_implementation=attn_implementation)
     stock.tie_weights()
-    arena, weights, others = library.cpp and library.cpp.Arena(), {}, set()
-    for name, stored in (_by_gguf_names if file.architecture in FAMILIES else _by_transformers_names)(file, stock):
-        is_packed = arena and stored.kind and stored.data.ndim > 1
-        weights[name] = _packed(stored, arena) if is_packed else stored.floats()
-        others |= {stored.kind} - {None, *(_REPACKED if arena else ())}
-    for name, weight in stock.named_parameters():
-        if name not in weights or weights[name].shape != weight.shape:
-            raise ValueError(f"{file.path} has no tensor of the shape {tuple(weight.shape)} for {name}.")
-    if others:
-        how = "to 8 bits, which takes more memory" if arena else f"to floats: {library.why_missing}"
-        warnings.warn(
-            f"The {', '.join(sorted(map(str, others)))} tensors of {file.path} are widened {how}.", stacklevel=1
-        )
+    placements = placements_in(file, stock)
+    quantized = {name: placement for name, placement in placements.items() if placement.is_quantized}
+    _warn_of_growth(file, quantized.values())
+    parameters = dict(stock.named_parameters()).keys()
+    # Buffers, such as the bias by which experts are chosen, stay in float32.
+    state = {name: _plain(placements[name], torch.float32) for name in placements.keys() - parameters}
+    floats = {name: _plain(placements[name]) for name in parameters if name not in quantized}
     if dtype in (None, "auto"):
-        floats = (weight for weight in weights.values() if not isinstance(weight, PackedWeight))
-        fits = all((own.bfloat16() == own).all() for own in floats)
-        dtype = "bfloat16" if fits else "float16" if file.kinds == {"F16", "F32"} else "float32"
+        dtype = _dtype_for(file, floats)
     stock.config.dtype = dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
-    stock.load_state_dict({name: weights.pop(name).to(dtype) for name in list(weights)}, strict=False, assign=True)
+    state |= {name: floats.pop(name).to(dtype) for name in list(floats)}
+    arena = None if why_widened(file) else library.cpp.Arena()
+    for name, placement in quantized.items():
+        is_packed = arena is not None and placement.axis == -2
+        state[name] = _packed(placement, arena, dtype) if is_packed else _plain(placement, dtype).to(dtype)
+    stock.load_state_dict(state, strict=False, assign=True)
     stock.tie_weights()
     stock.generation_config, stock.name_or_path = file.generation_config(), file.path
     return stock.eval()
@@ -141,6 +156,8 @@ def pack_the_rest(model: ModelParts) -> None:
     """Rounds to 8 bits each layer that a file has as floats, and that shares its input with a packed one."""
     arena, packed = library.cpp.Arena(), dict[int, Tensor]()
     for group in groups_of(model):
-        if len(left := [weight for weight, _ in group if type(weight) is nn.Parameter]) < len(group):
-            packed |= {id(weight): _packed(_Stored(weight.detach()), arena).to(weight.dtype) for weight in left}
+        if any(isinstance(weight, PackedWeight) for weight, _ in group):
+            for weight in (weight for weight, _ in group if type(weight) is nn.Parameter):
+                matrix = _from_blocks(arena, "Q8_0", _in_eight_bits(_as_floats(weight.detach(), "F32")))
+                packed[id(weight)] = PackedWeight.of([matrix], weight.dtype)
     replace(model.backbone.stock, packed)

@@ -8,8 +8,15 @@ import math
 import mmap
 import os
 import struct
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+from torch import Tensor
+
+FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
 _STRING, _ARRAY = 8, 9
 # The `struct` code of each other type of value.
@@ -17,26 +24,32 @@ _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 _LENGTH = struct.Struct("<Q")
 
 
-class TensorInfo(NamedTuple):
+@dataclass(frozen=True)
+class TensorInfo:
     """Where a tensor lies.
 
     Attributes:
         path: The file that holds it.
         offset: Where it starts in that file.
+        size: How many bytes it has.
         kind: Its type, such as "Q4_K" or "BF16".
         shape: In PyTorch's order.
-        stored_shape: The same, but with the bytes of a row last.
     """
 
     path: str
     offset: int
+    size: int
     kind: str
     shape: tuple[int, ...]
-    stored_shape: tuple[int, ...]
 
     @property
-    def end(self) -> int:
-        return self.offset + math.prod(self.stored_shape)
+    def is_float(self) -> bool:
+        return self.kind in FLOATS
+
+    def mapped(self) -> Tensor:
+        """Maps it into memory. A quantized tensor comes as bytes, with those of each row along the last dimension."""
+        content = torch.from_numpy(np.memmap(self.path, np.uint8, "c", self.offset, self.size))
+        return content.view(FLOATS.get(self.kind, torch.uint8)).view(*self.shape[:-1], -1)
 
 
 class Header(NamedTuple):
@@ -45,7 +58,7 @@ class Header(NamedTuple):
 
 
 class _Cursor:
-    def __init__(self, content: mmap.mmap, position: int) -> None:
+    def __init__(self, content: bytes | mmap.mmap, position: int) -> None:
         self.content = content
         self.position = position
 
@@ -94,37 +107,42 @@ def _tensor_info(path: str, offset: int, type_number: int, shape: tuple[int, ...
 
     try:
         kind = gguf.GGMLQuantizationType(type_number)
-        return TensorInfo(path, offset, kind.name, shape, gguf.quant_shape_to_byte_shape(shape, kind))
+        return TensorInfo(path, offset, math.prod(gguf.quant_shape_to_byte_shape(shape, kind)), kind.name, shape)
     except (ValueError, IndexError) as error:
         raise ValueError(f"{path} is damaged, or newer than the installed package `gguf`: {error}") from error
 
 
-def _parse(path: str, content: mmap.mmap) -> Header:
-    cursor = _Cursor(content, len(b"GGUF"))
-    version = cursor.number("I")
-    if version not in _VERSIONS:
-        raise ValueError(f"{path} is GGUF v{version}. TiDAR reads v2 and v3, in little-endian order.")
-    tensor_count, key_count = cursor.numbers("Q", 2)
-    metadata = {cursor.string(): cursor.value() for _ in range(key_count)}
-    table = [cursor.table_entry() for _ in range(tensor_count)]
-    start = cursor.position + -cursor.position % metadata.get("general.alignment", 32)
+def parse_header(path: str, content: bytes | mmap.mmap) -> Header:
+    """Takes the start of a file. Raises `EOFError` if the header goes on past it."""
+    cursor = _Cursor(content, len(_MAGIC))
+    try:
+        version = cursor.number("I")
+        if version not in _VERSIONS:
+            raise ValueError(f"{path} is GGUF v{version}. TiDAR reads v2 and v3, in little-endian order.")
+        tensor_count, key_count = cursor.numbers("Q", 2)
+        metadata = {cursor.string(): cursor.value() for _ in range(key_count)}
+        table = [cursor.table_entry() for _ in range(tensor_count)]
+        start = cursor.position + -cursor.position % metadata.get("general.alignment", 32)
+    except (struct.error, OverflowError) as error:
+        raise EOFError from error
+    except (KeyError, TypeError, ZeroDivisionError) as error:
+        raise ValueError(f"{path} is damaged: its header cannot be read.") from error
     tensors = {name: _tensor_info(path, start + offset, kind, shape) for name, shape, kind, offset in table}
     return Header(metadata, tensors)
 
 
 @functools.lru_cache(maxsize=1)
-def _read(path: str, *state: int) -> Header:
-    """A command asks several times, and walking a vocabulary takes a while. `state` changes with the file."""
+def _read(path: str, size: int, changed_at: int) -> Header:
+    """A command asks several times, and walking a vocabulary takes a while."""
     with open(path, "rb") as file:
-        if file.read(4) != b"GGUF":
+        if file.read(len(_MAGIC)) != _MAGIC:
             raise ValueError(f"{path} is no GGUF file. For another model, give its folder.")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             try:
-                header = _parse(path, content)
-            except (struct.error, EOFError, KeyError, OverflowError, TypeError, ZeroDivisionError) as error:
+                header = parse_header(path, content)
+            except EOFError as error:
                 raise ValueError(f"{path} is cut short or damaged: its header cannot be read.") from error
-            size = len(content)
-    needed = max((tensor.end for tensor in header.tensors.values()), default=0)
+    needed = max((tensor.offset + tensor.size for tensor in header.tensors.values()), default=0)
     if size < needed:
         raise ValueError(f"{path} is cut short: it has {size:,} of its {needed:,} bytes. Download it again.")
     return header

@@ -1,0 +1,126 @@
+"""Each architecture through llama.cpp's own converter and quantizer, against the stock model that went in.
+
+This needs llama.cpp's source in the folder LLAMA_CPP_SOURCE, and the packages `llama-cpp-python` and `sentencepiece`.
+"""
+
+import os
+import warnings
+from typing import Any, NamedTuple
+
+import pytest
+import torch
+from makers_tools import Tools
+from releases import RELEASES, save_release
+from tiny_tokenizers import STYLES, VOCABULARY_SIZE
+
+from modeling_tidar import TiDARForCausalLM
+from modeling_tidar.checkpoints.gguf.architectures import ARCHITECTURES
+from modeling_tidar.checkpoints.gguf.file import GgufFile
+from modeling_tidar.quantized.gguf_weights import load_gguf
+from modeling_tidar.runners.native.families import FAMILIES
+from modeling_tidar.runners.native.packed import PackedWeight
+
+IDS = torch.randint(VOCABULARY_SIZE, (1, 40), generator=torch.Generator().manual_seed(0))
+TEXTS = ["The License shall mean", "a\n\n1 20245  it's WE'LL", "  naïve 日本語 🙂\t\n", ""]
+
+
+class Converted(NamedTuple):
+    release: Any
+    stock: Any
+    folder: Any
+    convert: Any
+    path: Any
+
+
+@pytest.fixture(scope="module")
+def tools():
+    if not (source := os.environ.get("LLAMA_CPP_SOURCE")):
+        pytest.skip("needs LLAMA_CPP_SOURCE")
+    tools = Tools(source)
+    yield tools
+    tools.close()
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def converted(request, tools, tmp_path_factory):
+    folder, release = tmp_path_factory.mktemp("release"), RELEASES[request.param]
+    stock = save_release(request.param, folder)
+
+    def convert(name, *flags):
+        tools.convert(folder, folder / f"{name}.gguf", STYLES[release.vocabulary].pre, *flags)
+        return min(folder.glob(f"{name}*.gguf"))
+
+    yield Converted(release, stock, folder, convert, convert("whole", "--outtype", "bf16"))
+    for path in folder.iterdir():
+        path.unlink()
+
+
+@torch.no_grad()
+def logits_of(stock):
+    """Returns the logits of a text, and of the same text spread over all positions, where their scaling shows."""
+    stride = (stock.config.max_position_embeddings - 1) // IDS.shape[1]
+    positions = torch.arange(IDS.shape[1])[None]
+    inputs = {"input_ids": IDS, "attention_mask": torch.ones_like(IDS), "use_cache": False}
+    return [stock(**inputs, position_ids=positions * step).logits for step in (1, stride)]
+
+
+def gap(found, expected):
+    return float((found - expected).norm() / expected.norm())
+
+
+def assert_is_the_model(path, stock):
+    ours = load_gguf(GgufFile(path), torch.float32)
+    with warnings.catch_warnings(action="ignore"):  # gpt-oss is packed in any file.
+        near, far = map(gap, logits_of(ours), logits_of(stock))
+    # A file holds the base of the positions in float32, and far positions magnify its last bit.
+    assert near < 1e-5 and far < 2e-3, (near, far)
+    assert getattr(ours.config, "sliding_window", None) == getattr(stock.config, "sliding_window", None)
+
+
+def test_each_architecture_is_compared():
+    assert {release.architecture for release in RELEASES.values()} == ARCHITECTURES.keys()
+
+
+def test_a_converted_file_gives_the_stock_logits(converted):
+    file = GgufFile(converted.path)
+    assert file.metadata["general.architecture"] == converted.release.architecture
+    assert load_gguf(file).dtype == torch.bfloat16
+    assert_is_the_model(converted.path, converted.stock)
+
+
+def test_so_does_one_with_fused_tensors_and_in_parts(converted):
+    flags = ["--outtype", "f32", "--fuse-qkv", "--split-max-tensors", "15"]
+    if converted.release.architecture in ("gemma4", "qwen35moe"):  # The converter cannot fuse the experts of others.
+        flags.append("--fuse-gate-up-exps")
+    assert_is_the_model(converted.convert("fused", *flags), converted.stock)
+
+
+def test_tokens_and_end_tokens_are_llama_cpps(converted, tools):
+    texts = [*TEXTS, " a ".join(STYLES[converted.release.vocabulary].controls.split())]
+    expected, ends = tools.tokenize(converted.path, texts)
+    file = GgufFile(converted.path)
+    assert file.tokenizer()(texts)["input_ids"] == expected
+    assert file.generation_config().eos_token_id == ends
+
+
+def test_a_quantized_file_runs_with_the_values_that_llama_cpp_reads(converted, tools):
+    quantized, widened = converted.folder / "Q4_K_M.gguf", converted.folder / "widened.gguf"
+    tools.quantize(converted.path, quantized, "MOSTLY_Q4_K_M")
+    tools.quantize(quantized, widened, "ALL_F32")
+    reference = load_gguf(GgufFile(widened), torch.float32)
+    is_native = converted.stock.config.model_type in FAMILIES
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        model = TiDARForCausalLM.from_backbone(quantized, dtype=torch.float32)
+    assert any("widened" in str(warning.message) for warning in caught) != is_native
+    for name, weight in model.to_backbone().state_dict().items():
+        assert gap(weight, reference.state_dict()[name]) < 2e-3, name  # A scale is rounded to float16.
+
+    options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+    found = model.generate(IDS, runner="native" if is_native else "plain", **options).logits[0]
+    # Inputs are rounded to 8 bits, which may also change the choice of an expert.
+    assert gap(found, logits_of(reference)[0][:, -1]) < 0.1
+    if is_native:
+        in_file = sum(not tensor.is_float for tensor in GgufFile(quantized).tensors.values())
+        floats = [weight for weight in model.backbone.parameters() if not isinstance(weight, PackedWeight)]
+        unquantized = [tensor for tensor in GgufFile(quantized).tensors.values() if tensor.is_float]
+        assert in_file and sum(map(torch.numel, floats)) <= sum(torch.Size(one.shape).numel() for one in unquantized)
