@@ -82,9 +82,8 @@ def _packed(placement: Placement, arena: Any, dtype: torch.dtype) -> PackedWeigh
     kinds = [piece.tensor.kind for piece in placement.pieces]
     is_stacked = len(placement.shape) == 3
     stacks = [_rows_of(piece, -2) if is_stacked else _rows_of(piece, -2)[None] for piece in placement.pieces]
-    moves_groups = keeps_levels and columns is not None
-    if moves_groups:
-        arena = library.cpp.Arena()  # It goes when the weight has been copied.
+    if columns is not None:
+        arena = library.cpp.Arena()  # `with_columns` makes a copy, and then this memory can go.
     matrices = []
     for parts in zip(*stacks, strict=True):
         if keeps_levels:
@@ -96,7 +95,7 @@ def _packed(placement: Placement, arena: Any, dtype: torch.dtype) -> PackedWeigh
             blocks = blocks[placement.row_order]
         matrices.append(_from_blocks(arena, kinds[0] if keeps_levels else "Q8_0", blocks))
     weight = PackedWeight.of(matrices, dtype, None, placement.is_transposed, is_stacked)
-    return weight.with_columns(columns) if moves_groups else weight
+    return weight.with_columns(columns) if keeps_levels and columns is not None else weight
 
 
 def _dtype_for(file: GgufFile, floats: dict[str, Tensor]) -> torch.dtype:

@@ -133,6 +133,40 @@ RELEASES = {
         "minimax-m2", "minimax_m2", "minimax-m2", EXPERTS | {"rotary_dim": 64, "scoring_func": "sigmoid"}
     ),
 }
+
+
+def widths(hidden, intermediate, heads, kv_heads, **more):
+    sizes = {"hidden_size": hidden, "intermediate_size": intermediate, "num_attention_heads": heads}
+    return sizes | {"num_key_value_heads": kv_heads} | more
+
+
+# The widths of one released model for each architecture that runs natively. They decide which types a file gets.
+REAL_WIDTHS = {
+    "SmolLM2": widths(960, 2560, 15, 5),
+    "SmolLM3": widths(2048, 11008, 16, 4, num_hidden_layers=1),
+    "Ministral 3": widths(3072, 9216, 32, 8, num_hidden_layers=1),
+    "Phi-4-mini": widths(3072, 8192, 24, 8, num_hidden_layers=1, **longrope(48, partial_rotary_factor=0.75)),
+    "Granite 3": widths(2048, 8192, 32, 8, num_hidden_layers=1),
+    "Granite 3 MoE": widths(1024, 512, 16, 8),
+    "Granite 4 H Tiny": widths(1536, 512, 12, 4, shared_intermediate_size=1024, mamba_n_heads=48),
+    "Qwen2.5": widths(896, 4864, 14, 2),
+    "Qwen1.5 MoE": widths(2048, 5632, 16, 16, moe_intermediate_size=1408, shared_expert_intermediate_size=5632),
+    "Qwen3": widths(1024, 3072, 16, 8),
+    "Qwen3 MoE": widths(2048, 6144, 32, 4, moe_intermediate_size=768),
+    "Qwen3.5 2B": widths(2048, 6144, 8, 2, linear_num_key_heads=16, linear_num_value_heads=16),
+    "Qwen3.5 MoE": widths(
+        2048, 512, 16, 2, linear_num_key_heads=16, linear_num_value_heads=32, moe_intermediate_size=512
+    ),
+    "Gemma 2": widths(2304, 9216, 8, 4, num_hidden_layers=1, head_dim=256, query_pre_attn_scalar=256),
+    "Gemma 3": widths(1152, 6912, 4, 1, num_hidden_layers=2, head_dim=256, query_pre_attn_scalar=256),
+    "Gemma 4 E2B": widths(1536, 6144, 8, 1, head_dim=256, global_head_dim=512),
+    "gpt-oss": widths(2880, 2880, 64, 8, num_hidden_layers=1),
+    "LFM2": widths(1024, 6656, 16, 8),
+    "LFM2 MoE": widths(2048, 7168, 32, 8, moe_intermediate_size=1792),
+    "GPT-2": {"hidden_size": 768, "num_attention_heads": 12},
+    "StableLM 2": widths(2048, 5632, 32, 32, num_hidden_layers=1),
+    "StarCoder2": widths(3072, 12288, 24, 2, num_hidden_layers=1),
+}
 # The released checkpoints of these are multimodal, and the converter goes by that class.
 CLASSES = {"Gemma 4 12B": "Gemma4UnifiedForConditionalGeneration", "Mistral Small 3.1": "Ministral3ForCausalLM"}
 MXFP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])

@@ -4,18 +4,22 @@ This needs llama.cpp's source in the folder LLAMA_CPP_SOURCE, and the packages `
 """
 
 import os
+import shutil
 import warnings
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pytest
 import torch
 from makers_tools import Tools
-from releases import RELEASES, save_release
+from releases import REAL_WIDTHS, RELEASES, save_release
 from tiny_tokenizers import STYLES, VOCABULARY_SIZE
 
 from modeling_tidar import TiDARForCausalLM
-from modeling_tidar.checkpoints.gguf.architectures import ARCHITECTURES
+from modeling_tidar.checkpoints.gguf.architectures import ARCHITECTURES, settings_in
 from modeling_tidar.checkpoints.gguf.file import GgufFile
+from modeling_tidar.checkpoints.gguf.header import read_header
+from modeling_tidar.checkpoints.gguf.placement import placements_in
 from modeling_tidar.quantized.gguf_weights import load_gguf
 from modeling_tidar.runners.native.families import FAMILIES
 from modeling_tidar.runners.native.packed import PackedWeight
@@ -51,8 +55,7 @@ def converted(request, tools, tmp_path_factory):
         return min(folder.glob(f"{name}*.gguf"))
 
     yield Converted(release, stock, folder, convert, convert("whole", "--outtype", "bf16"))
-    for path in folder.iterdir():
-        path.unlink()
+    shutil.rmtree(folder)
 
 
 @torch.no_grad()
@@ -79,6 +82,29 @@ def assert_is_the_model(path, stock):
 
 def test_each_architecture_is_compared():
     assert {release.architecture for release in RELEASES.values()} == ARCHITECTURES.keys()
+    native = {release.architecture for release in RELEASES.values() if release.model_type in FAMILIES}
+    assert {RELEASES[name].architecture for name in REAL_WIDTHS} == native
+
+
+def test_the_keys_of_real_models_are_all_read(tools):
+    """llama.cpp's files of vocabularies also have the keys of their models."""
+    paths = Path(os.environ["LLAMA_CPP_SOURCE"], "models").glob("*.gguf")
+    headers = {path.stem.removeprefix("ggml-vocab-"): read_header(path) for path in paths}
+    found = {
+        name: settings_in(name, headers[name])["model_type"]
+        for name in (
+            "llama-spm",
+            "llama-bpe",
+            "deepseek-coder",
+            "qwen2",
+            "falcon",
+            "gpt-2",
+            "starcoder",
+            "phi-3",
+            "gemma-4",
+        )
+    }
+    assert found["phi-3"] == "phi3" and found["gemma-4"] == "gemma4_text"
 
 
 def test_a_converted_file_gives_the_stock_logits(converted):
@@ -119,8 +145,29 @@ def test_a_quantized_file_runs_with_the_values_that_llama_cpp_reads(converted, t
     found = model.generate(IDS, runner="native" if is_native else "plain", **options).logits[0]
     # Inputs are rounded to 8 bits, which may also change the choice of an expert.
     assert gap(found, logits_of(reference)[0][:, -1]) < 0.1
-    if is_native:
-        in_file = sum(not tensor.is_float for tensor in GgufFile(quantized).tensors.values())
-        floats = [weight for weight in model.backbone.parameters() if not isinstance(weight, PackedWeight)]
-        unquantized = [tensor for tensor in GgufFile(quantized).tensors.values() if tensor.is_float]
-        assert in_file and sum(map(torch.numel, floats)) <= sum(torch.Size(one.shape).numel() for one in unquantized)
+
+
+def bytes_of(weight):
+    return sum(part.nbytes for part in weight.arrays()) if isinstance(weight, PackedWeight) else weight.nbytes
+
+
+@pytest.mark.parametrize("name", REAL_WIDTHS)
+def test_weights_at_real_widths_stay_near_their_size_in_the_file(name, tools, tmp_path):
+    """The model has few layers, experts and tokens. So this holds for each large weight, and then for any mixture."""
+    save_release(name, tmp_path, **REAL_WIDTHS[name])
+    tools.convert(tmp_path, tmp_path / "whole.gguf", STYLES[RELEASES[name].vocabulary].pre, "--outtype", "bf16")
+    tools.quantize(tmp_path / "whole.gguf", tmp_path / "Q4_K_M.gguf", "MOSTLY_Q4_K_M")
+    file = GgufFile(tmp_path / "Q4_K_M.gguf")
+    model = TiDARForCausalLM.from_backbone(file.path)
+    model.generate(IDS[:, :4], max_new_tokens=2, runner="native")
+    placements, held, stored = placements_in(file, model.backbone), 0, set()
+    for weight_name, weight in model.backbone.named_parameters():
+        tensors = {piece.tensor for piece in placements[weight_name].pieces}
+        size = bytes_of(weight)
+        assert size < 100_000 or size <= 1.25 * sum(tensor.size for tensor in tensors), weight_name
+        held += size
+        stored |= tensors
+    ratio = held / sum(tensor.size for tensor in stored)
+    print(f"{name}: {ratio:.2f} times the file")
+    assert ratio <= 1.25
+    shutil.rmtree(tmp_path)

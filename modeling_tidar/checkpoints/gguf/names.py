@@ -73,7 +73,7 @@ def _choose(models: list[str], tag: str | None) -> str | None:
 
 
 def _cached_files(repository: str, hub: dict[str, Any]) -> list[str]:
-    where = {name: hub.get(name) for name in ("revision", "cache_dir")}
+    where: dict[str, Any] = {name: hub.get(name) for name in ("revision", "cache_dir")}
     try:
         folder = Path(snapshot_download(repository, allow_patterns=[], local_files_only=True, **where))
     except (LocalEntryNotFoundError, ValueError):

@@ -105,7 +105,8 @@ def smollm3(keys: Keys) -> Settings:
 
 def mistral3(keys: Keys) -> Settings:
     beta = keys.number("attention.temperature_scale", 0)
-    settings = _like_llama(keys, "ministral3" if beta else "mistral") | {"sliding_window": None}
+    settings = _like_llama(keys, "ministral3" if beta else "mistral")
+    settings["sliding_window"] = None
     if beta:
         period = keys.size("rope.scaling.original_context_length")
         settings["rope_parameters"] |= {"llama_4_scaling_beta": beta, "original_max_position_embeddings": period}
