@@ -12,7 +12,7 @@ from transformers import AutoConfig, GPT2Config, PreTrainedConfig
 from .checks import MAX_LAYERS, check_choice, check_has_config, check_layers, check_number
 from .internals import attention_of
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MAX_RANK = 4096
 
 # Each size of the small model: its default, its largest value, and its other names.

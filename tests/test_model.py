@@ -72,7 +72,7 @@ def test_short_and_long_names_set_the_same_sizes():
         ({"hidden_size": 10**6}, "hidden_size .* got 1000000"),
         ({"max_len": 10**10}, "max_len"),
         ({"d_input": 10**9}, "d_input"),
-        ({"format_version": 5}, "format version 5"),
+        ({"format_version": 6}, "format version 6"),
     ],
 )
 def test_bad_settings_are_refused(settings, message):
@@ -144,7 +144,7 @@ def test_a_multimodal_config_is_refused():
 def test_saving_and_loading_restores_every_tensor(tmp_path, family):
     model, ids = convert(family, freeze_backbone=family != "gpt2", d_input=3), noise(1, 9)
     model.save_pretrained(tmp_path, max_shard_size="200KB")
-    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 4
+    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 5
     for auto in (AutoModel, AutoModelForCausalLM):
         loaded = auto.from_pretrained(tmp_path)
         assert type(loaded) is TiDARForCausalLM
@@ -280,8 +280,8 @@ def test_a_drafter_is_refused_by_other_backbones_and_older_releases(tmp_path):
     with pytest.raises(ValueError, match="block_size=4, got 8"):
         TiDARForCausalLM.from_backbone(model.backbone, drafter=tmp_path, block_size=8)
     config = tmp_path / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"format_version": 5}))
-    with pytest.raises(ValueError, match="format version 5"):
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"format_version": 6}))
+    with pytest.raises(ValueError, match="format version 6"):
         TiDARForCausalLM.from_backbone(model.backbone, drafter=tmp_path)
 
 

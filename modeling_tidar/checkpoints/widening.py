@@ -8,17 +8,36 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 NUMBERS = ".numbers"
+_TABLES = {
+    "mxfp4": (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12),
+    "nonlinear4": (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),
+}
+
+
+def _unpacked(levels: Tensor, bits: int) -> Tensor:
+    """Returns one byte for each column. `bits` words of four bytes hold eight times four columns."""
+    words, quads = levels.unflatten(-1, (-1, bits, 4)), []
+    for quad in range(8):
+        word, shift = divmod(quad * bits, 8)
+        found = words[..., word, :] >> shift
+        if shift + bits > 8:
+            found |= words[..., word + 1, :] << (8 - shift)
+        quads.append(found & (2**bits - 1))
+    return torch.stack(quads, -2).flatten(-3)
 
 
 def widened(format: str, levels: Tensor, numbers: Tensor, columns: int, column_scales: Tensor | None) -> Tensor:
-    if format.endswith("4"):
-        levels = torch.cat([part.unflatten(-1, (-1, 4)) for part in (levels & 15, levels >> 4)], -1).flatten(-2)
-    size = {"int4": 64, "int8": 64, "split6": 16}.get(format, 32)
-    groups, numbers = levels.float().unflatten(-1, (-1, size)), numbers.float()[..., None]
+    bits = int(format[-1])
+    has_whole_bytes = format == "split6" and levels.shape[-1] == columns  # As in format 4.
+    levels = _unpacked(levels, 8 if has_whole_bytes else bits)
+    size = {"int4": 64, "int8": 64, "split3": 16, "split6": 16}.get(format, 32)
+    groups, numbers = levels.unflatten(-1, (-1, size)), numbers.float()[..., None]
     if format.startswith("affine"):
         groups = groups * numbers[..., ::2, :] + numbers[..., 1::2, :]
+    elif format in _TABLES:
+        groups = numbers.new_tensor(_TABLES[format])[groups.int()] * numbers
     else:
-        groups = (groups - 2 ** (int(format[-1]) - 1)) * numbers
+        groups = (groups.float() - 2 ** (bits - 1)) * numbers
     if format.startswith("int"):
         groups = groups @ functools.reduce(torch.kron, [groups.new_tensor([[0.5, 0.5], [0.5, -0.5]])] * 6)
     return groups.flatten(-2)[..., :columns] * (1 if column_scales is None else column_scales)

@@ -36,7 +36,7 @@ def test_a_checkpoint_loads_whole_and_saves_in_the_present_format(tmp_path, name
     assert not any(info.values())
     assert loss_of(model) == LOSSES[name]
     model.save_pretrained(tmp_path, save_original_format=original_format)
-    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 4
+    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 5
     assert "drafter.updates.0.down" not in load_file(tmp_path / "model.safetensors")
     assert loss_of(AutoModel.from_pretrained(tmp_path)) == LOSSES[name]
 

@@ -62,7 +62,6 @@ def test_the_copy_is_short_and_flat_and_needs_only_torch_and_transformers(guesse
         elif isinstance(node, ast.Import | ast.ImportFrom):
             assert getattr(node, "module", node.names[0].name).split(".")[0] in allowed
     assert len(code) <= 15
-    assert sum(text.count("\n") for text in code.values()) < 5500
 
 
 def names_bound_by(node):

@@ -65,7 +65,7 @@ class PackedWeight(Tensor):
         numbers = torch.empty(*rows, sizes[1], dtype=torch.int16, device="cpu")
         for matrix, *own in zip(self.matrices, levels, numbers, strict=True):
             matrix.read(*own, library.threads())
-        numbers = numbers.view(torch.bfloat16 if self.format.startswith("int") else torch.float16)
+        numbers = numbers.view(torch.bfloat16 if self.format in ("int4", "int8", "mxfp4") else torch.float16)
         return (levels, numbers) if self.ndim == 3 else (levels[0], numbers[0])
 
     def matrix_for(self, instructions: str) -> Any:
@@ -99,6 +99,13 @@ class PackedWeight(Tensor):
         same: Any = {name: getattr(self, name) for name in ("matrices", "dtype", "column_scales", "is_transposed")}
         return self.of(**same | {"is_stacked": self.ndim == 3} | changes)
 
+    def _rows(self, rows: range) -> "PackedWeight":
+        """Returns some rows of an (outputs, inputs) view. They are a copy, unless they are the first ones."""
+        if len(rows) == len(self):
+            return self._view()
+        (matrix,) = self.matrices
+        return self._view(matrices=[matrix.first_rows(len(rows)) if rows == range(len(rows)) else matrix.rows_at(rows)])
+
     def _state(self) -> tuple[Any, ...]:
         rest = {name: getattr(self, name) for name in ("dtype", "column_scales", "is_transposed")}
         return self.format, *self.arrays(), self.matrices[0].shape[1], rest
@@ -129,7 +136,7 @@ class PackedWeight(Tensor):
         if function is aten.select.int and self.ndim == 3 and args[0] == 0:
             return self._view(matrices=[self.matrices[args[1]]], is_stacked=False)
         if function is aten.slice.Tensor and is_plain and args[0] == 0 and (rows := range(len(self))[slice(*args[1:])]):
-            return self._view(matrices=self.matrices if len(rows) == len(self) else [self.matrices[0].rows_at(rows)])
+            return self._rows(rows)
         if function is aten.index_select.default and is_plain and args[0] == 0:
             function, args = aten.embedding.default, args[1:]
         if function is aten.embedding.default and is_plain:

@@ -154,6 +154,7 @@ class Sublayers:
         bias = first_of(module, "expert_bias", default=first_of(router, "e_score_correction_bias"))
         work = cpp.Experts(
             experts=[self._expert(experts, index) for index in range(count)],
+            is_interleaved=not getattr(experts, "is_concatenated", True),
             top_k=first_of(router, "top_k") or self.config.top_k_experts,
             is_sigmoid=self.family.has_sigmoid_router,
             choice_bias=matrices.vector(bias),
@@ -173,17 +174,13 @@ class Sublayers:
         return {"in_": logits, "work": work}
 
     def _expert(self, experts: Any, index: int) -> Any:
-        def projection(name: str, *rows: slice) -> Any:
+        def projection(name: str) -> Any:
             parameter, biases = getattr(experts, name), first_of(experts, f"{name}_bias")
             weight = parameter[index].T if experts.is_transposed else parameter[index]
-            parts = [Linear(parameter, weight[some], None if biases is None else biases[index, some]) for some in rows]
-            if biases is not None:
-                self.matrices.exact_copies[id(biases)] = biases
-            return self.matrices.projection(parts, self.quantized)
+            layer = Linear(parameter, weight, None if biases is None else biases[index])
+            return self.matrices.projection([layer], self.quantized)
 
-        # gpt-oss has a gate and what it multiplies in turn.
-        halves = [slice(None)] if getattr(experts, "is_concatenated", True) else [slice(0, None, 2), slice(1, None, 2)]
-        return cpp.Expert(in_=projection("gate_up_proj", *halves), out=projection("down_proj", slice(None)))
+        return cpp.Expert(in_=projection("gate_up_proj"), out=projection("down_proj"))
 
     def conv(self, module: Any) -> Fields:
         return self._between([module.in_proj], cpp.ShortConv(**self._convolution(module.conv)), module.out_proj)

@@ -48,8 +48,15 @@ void run_expert(const Experts& experts, int number, ThreadPool& pool, Workspace&
   const size_t inner = expert.out.inputs();
   float* gates = workspace.mixed.reserve(count * 2 * inner);
   const auto activated = [&](int line, float* room) {
-    const float* gate = gates + line * 2 * inner;
-    expert.in.first().kernels()->activate(gate, gate + inner, inner, experts.activation, room);
+    float* both = gates + line * 2 * inner;
+    const float *gate = both, *factors = both + inner;
+    if (experts.is_interleaved) {
+      for (size_t i = 0; i < inner; ++i) room[i] = both[2 * i];
+      for (size_t i = 0; i < inner; ++i) both[i] = both[2 * i + 1];
+      gate = room;
+      factors = both;
+    }
+    expert.in.first().kernels()->activate(gate, factors, inner, experts.activation, room);
     return room;
   };
   workspace.projector.project(pool, expert.in, count, 0, inputs, gates, &expert.out);

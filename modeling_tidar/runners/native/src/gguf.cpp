@@ -6,6 +6,8 @@
 namespace tidar {
 namespace {
 
+constexpr uint64_t kEach = 0x0101010101010101;
+
 template <class Value>
 Value read(const uint8_t* from) {
   Value value;
@@ -15,27 +17,94 @@ Value read(const uint8_t* from) {
 
 float f16_at(const uint8_t* from) { return float_of(read<uint16_t>(from)); }
 
-// Writes two words of levels, from the nibbles at `shift` in 16 bytes.
-void put_nibbles(const uint8_t* from, int shift, uint8_t* to) {
-  for (int word = 0; word < 2; ++word) {
-    const uint64_t nibbles = read<uint64_t>(from + 8 * word) >> shift & 0x0f0f0f0f0f0f0f0f;
-    const uint32_t bits = uint32_t(nibbles | nibbles >> 28);
-    std::memcpy(to + 4 * word, &bits, 4);
-  }
+// Returns, for each of 8 bytes, its `bits` bits from `shift` on.
+uint64_t bits_at(const uint8_t* from, int shift, int bits) {
+  return read<uint64_t>(from) >> shift & ((1 << bits) - 1) * kEach;
 }
 
-void set_zero(const uint8_t* scale, int zero, Group& group) {
-  group.numbers[0] = read<uint16_t>(scale), group.numbers[1] = f16_of(-zero * f16_at(scale));
+// Returns the 8 bits of a byte as 8 bytes.
+uint64_t spread(uint8_t bits) { return ((bits * kEach & 0x8040201008040201) + 0x7f * kEach) >> 7 & kEach; }
+
+// `eight(column)` returns the levels of the 8 columns from that one on, as bytes.
+template <int bits>
+void set_levels(Group& group, auto eight) {
+  uint64_t levels[kAffineGroup / 8];
+  for (int at = 0; at < kAffineGroup / 8; ++at) levels[at] = eight(8 * at);
+  group.set_levels<bits>(reinterpret_cast<const uint8_t*>(levels));
+}
+
+// Most types have a group's first 16 columns in the lower halves of 16 bytes, and the others in the upper halves.
+uint64_t nibbles_at(const uint8_t* bytes, int column) { return bits_at(bytes + column % 16, column / 16 * 4, 4); }
+
+void set_nibbles(Group& group, const uint8_t* bytes) {
+  set_levels<4>(group, [&](int column) { return nibbles_at(bytes, column); });
+}
+
+// Q5_0 and Q5_1 have each column's fifth bit, and then the nibbles.
+void set_five_bits(Group& group, const uint8_t* bytes) {
+  set_levels<5>(group, [&](int column) { return nibbles_at(bytes + 4, column) | spread(bytes[column / 8]) << 4; });
+}
+
+void set_zero(Group& group, const uint8_t* scale, int zero) {
+  group.numbers[0] = read<uint16_t>(scale);
+  group.numbers[1] = f16_of(-zero * f16_at(scale));
 }
 
 void read_q4_0(const uint8_t* block, Group* group) {
-  set_zero(block, 8, *group);
-  for (int half = 0; half < 2; ++half) put_nibbles(block + 2, 4 * half, group->levels + 8 * half);
+  set_zero(*group, block, 8);
+  set_nibbles(*group, block + 2);
+}
+
+void read_q4_1(const uint8_t* block, Group* group) {
+  std::memcpy(group->numbers, block, 4);
+  set_nibbles(*group, block + 4);
+}
+
+void read_q5_0(const uint8_t* block, Group* group) {
+  set_zero(*group, block, 16);
+  set_five_bits(*group, block + 2);
+}
+
+void read_q5_1(const uint8_t* block, Group* group) {
+  std::memcpy(group->numbers, block, 4);
+  set_five_bits(*group, block + 4);
 }
 
 void read_q8_0(const uint8_t* block, Group* group) {
-  set_zero(block, 128, *group);
+  set_zero(*group, block, 128);
   for (int i = 0; i < kAffineGroup; ++i) group->levels[i] = block[2 + i] ^ 0x80;
+}
+
+// The scale is 2^(exponent - 128), since the table has twice the values. The two smallest are subnormal.
+void read_mxfp4(const uint8_t* block, Group* group) {
+  const int exponent = block[0];
+  group->numbers[0] = exponent < 2 ? 0x20 << exponent : (exponent - 1) << 7;
+  set_nibbles(*group, block + 1);
+}
+
+void read_iq4_nl(const uint8_t* block, Group* group) {
+  group->numbers[0] = read<uint16_t>(block);
+  set_nibbles(*group, block + 2);
+}
+
+void read_iq4_xs(const uint8_t* block, Group* groups) {
+  for (int at = 0; at < 8; ++at) {
+    const int low = block[4 + at / 2] >> at % 2 * 4 & 15, high = read<uint16_t>(block + 2) >> 2 * at & 3;
+    groups[at].numbers[0] = f16_of(f16_at(block) * (low + 16 * high - 32));
+    set_nibbles(groups[at], block + 8 + 16 * at);
+  }
+}
+
+void read_q3_k(const uint8_t* block, Group* groups) {
+  const float factor = f16_at(block + 108);
+  for (int run = 0; run < 16; ++run) {
+    const int low = block[96 + run % 8] >> run / 8 * 4 & 15, high = block[104 + run % 4] >> run / 4 * 2 & 3;
+    groups[run / 2].numbers[run % 2] = f16_of(factor * (low + 16 * high - 32));
+  }
+  for (int at = 0; at < 8; ++at)
+    set_levels<3>(groups[at], [&](int column) {
+      return bits_at(block + 32 + at / 4 * 32 + column, at % 4 * 2, 2) | bits_at(block + column, at, 1) << 2;
+    });
 }
 
 // Q4_K and Q5_K start with two float16 factors, and 6 bits for each group's multiple of each.
@@ -52,39 +121,36 @@ void read_k_numbers(const uint8_t* block, Group* groups) {
 void read_q4_k(const uint8_t* block, Group* groups) {
   read_k_numbers(block, groups);
   for (int at = 0; at < 8; ++at)
-    for (int half = 0; half < 2; ++half)
-      put_nibbles(block + 16 + at / 2 * 32 + 16 * half, at % 2 * 4, groups[at].levels + 8 * half);
-}
-
-// Writes 32 levels. Their lowest four bits lie at `low_shift` in `low`, and the rest in `mask` at `high_shift`.
-void put_bytes(const uint8_t* low, int low_shift, const uint8_t* high, int high_shift, int mask, uint8_t* to) {
-  constexpr uint64_t kEach = 0x0101010101010101;
-  for (int i = 0; i < kAffineGroup; i += 8) {
-    const uint64_t bits = (read<uint64_t>(low + i) >> low_shift & 15 * kEach) |
-                          (read<uint64_t>(high + i) >> high_shift & mask * kEach) << 4;
-    std::memcpy(to + i, &bits, 8);
-  }
+    set_levels<4>(groups[at], [&](int column) { return bits_at(block + 16 + at / 2 * 32 + column, at % 2 * 4, 4); });
 }
 
 void read_q5_k(const uint8_t* block, Group* groups) {
   read_k_numbers(block, groups);
-  for (int at = 0; at < 8; ++at) put_bytes(block + 48 + at / 2 * 32, at % 2 * 4, block + 16, at, 1, groups[at].levels);
+  for (int at = 0; at < 8; ++at)
+    set_levels<5>(groups[at], [&](int column) {
+      return bits_at(block + 48 + at / 2 * 32 + column, at % 2 * 4, 4) | bits_at(block + 16 + column, at, 1) << 4;
+    });
 }
 
 void read_q6_k(const uint8_t* block, Group* groups) {
   const float factor = f16_at(block + 208);
   for (int at = 0; at < 8; ++at) {
     const int half = at / 4, within = at % 4;
-    put_bytes(block + 64 * half + within % 2 * 32, within / 2 * 4, block + 128 + 32 * half, 2 * within, 3,
-              groups[at].levels);
+    const uint8_t *low = block + 64 * half + within % 2 * 32, *high = block + 128 + 32 * half;
+    set_levels<6>(groups[at], [&](int column) {
+      return bits_at(low + column, within / 2 * 4, 4) | bits_at(high + column, 2 * within, 2) << 4;
+    });
     for (int run = 0; run < 2; ++run) groups[at].numbers[run] = f16_of(factor * int8_t(block[192 + 2 * at + run]));
   }
 }
 
 constexpr GgufType kTypes[] = {
-    {"Q4_0", Format::affine4, 1, 18, read_q4_0},  {"Q8_0", Format::affine8, 1, 34, read_q8_0},
-    {"Q4_K", Format::affine4, 8, 144, read_q4_k}, {"Q5_K", Format::affine8, 8, 176, read_q5_k},
-    {"Q6_K", Format::split6, 8, 210, read_q6_k},
+    {"Q4_0", Format::affine4, 1, 18, read_q4_0},         {"Q4_1", Format::affine4, 1, 20, read_q4_1},
+    {"Q5_0", Format::affine5, 1, 22, read_q5_0},         {"Q5_1", Format::affine5, 1, 24, read_q5_1},
+    {"Q8_0", Format::affine8, 1, 34, read_q8_0},         {"Q3_K", Format::split3, 8, 110, read_q3_k},
+    {"Q4_K", Format::affine4, 8, 144, read_q4_k},        {"Q5_K", Format::affine5, 8, 176, read_q5_k},
+    {"Q6_K", Format::split6, 8, 210, read_q6_k},         {"IQ4_NL", Format::nonlinear4, 1, 18, read_iq4_nl},
+    {"IQ4_XS", Format::nonlinear4, 8, 136, read_iq4_xs}, {"MXFP4", Format::mxfp4, 1, 17, read_mxfp4},
 };
 
 }  // namespace
@@ -95,6 +161,16 @@ const GgufType& gguf_type(const std::string& name) {
   for (const GgufType& type : kTypes)
     if (name == type.name) return type;
   throw std::invalid_argument("The GGUF type " + name + " has no tile.");
+}
+
+void GgufType::read_rows(const uint8_t* blocks, int first, int end, const Panels& panels) const {
+  const size_t count = panels.groups() / groups;
+  Group found[kMostGroups];
+  for (size_t block = 0; block < count; ++block)
+    for (int row = first; row < end; ++row) {
+      read(blocks + (row * count + block) * bytes, found);
+      panels.put(row, int(block) * groups, {found, size_t(groups)});
+    }
 }
 
 }  // namespace tidar

@@ -27,8 +27,12 @@ auto with_tile(Format format, Use use) {
     case Format::f32: return use(FloatTile<Format::f32>{});
     case Format::f16: return use(FloatTile<Format::f16>{});
     case Format::affine4: return use(AffineTile<Format::affine4>{});
+    case Format::affine5: return use(AffineTile<Format::affine5>{});
     case Format::affine8: return use(AffineTile<Format::affine8>{});
+    case Format::split3: return use(AffineTile<Format::split3>{});
     case Format::split6: return use(AffineTile<Format::split6>{});
+    case Format::mxfp4: return use(AffineTile<Format::mxfp4>{});
+    case Format::nonlinear4: return use(AffineTile<Format::nonlinear4>{});
 #ifdef TIDAR_AMX
     case Format::int8: return use(AmxIntTile<Format::int8>{});
     case Format::int4: return use(AmxIntTile<Format::int4>{});
@@ -84,6 +88,13 @@ void multiply(const Weights& weights, int first_row, const Inputs& inputs, const
     tile.multiply(weights, first_row, inputs, outputs, ahead);
     if (update.inputs.slots)
       multiply(update.weights, first_row, update.inputs, {outputs.data, outputs.stride, true}, update.ahead, {});
+  });
+}
+
+size_t task_bytes(Format format, int columns) {
+  return with_tile(format, [&](auto tile) -> size_t {
+    if constexpr (requires { tile.panel_bytes(columns); }) return kTaskRows / kPanelRows * tile.panel_bytes(columns);
+    return 0;
   });
 }
 

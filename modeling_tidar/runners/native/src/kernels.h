@@ -6,17 +6,9 @@
 
 #include <cstddef>
 
-namespace tidar {
+#include "formats.h"
 
-// Weights in `bf16` may have their inputs rounded to bfloat16 too. Those in `exact_bf16` are multiplied in float32.
-//
-// Quantized weights have unsigned levels, in groups of columns. A group of `int8` or `int4` has a bfloat16 scale, and
-// is turned: see `kernels/int_tile.h`. One of the others has two float16 numbers. Its values are `level * first +
-// second`, or in `split6` `(level - 32) * number`, with one number for each half of the group.
-enum class Format { f32, f16, bf16, exact_bf16, int8, int4, affine4, affine8, split6 };
-constexpr int kGroup = 64, kAffineGroup = 32;
-constexpr bool is_quantized(Format format) { return format >= Format::int8; }
-constexpr bool is_affine(Format format) { return format >= Format::affine4; }
+namespace tidar {
 
 // A product is split into tasks of this many rows of its matrix.
 constexpr int kTaskRows = 32;

@@ -58,6 +58,14 @@ Matrix Matrix::dense(std::shared_ptr<char> memory, int threads) const {
   return {*kernels_, {memory.get(), format(), rows(), columns()}, memory};
 }
 
+Matrix Matrix::first_rows(int count) const {
+  require(is_quantized() && count > 0 && count <= rows(),
+          "Only a quantized matrix shares rows, and those that it has.");
+  Matrix part = *this;
+  part.weights_.rows = count;
+  return part;
+}
+
 Matrix Matrix::rows_at(const std::vector<int>& rows) const {
   if (is_quantized()) {
     const int count = checked_size(rows.size());

@@ -55,6 +55,8 @@ class Matrix {
   Weights gather(int task, char* room) const;
   size_t task_bytes() const { return task_bytes_; }
 
+  // Returns the first rows of a quantized matrix, in the same memory.
+  Matrix first_rows(int count) const;
   // These two take any matrix. The first returns a dense copy of some rows, all of which must exist.
   Matrix rows_at(const std::vector<int>& rows) const;
   // Writes one row as floats.

@@ -10,7 +10,7 @@ namespace tidar {
 // What a block's guesses are read with. None of it can change the text, so it may be coarse.
 struct Guessing {
   Projection rough_head;  // Finds the tokens worth a look. It may have only the first rows of the output layer.
-  Matrix head_rows;       // The output layer in floating point, for the logits of those.
+  Matrix head_rows;       // The output layer as the model has it, for the logits of those.
   Projection mix, out;    // The previous-token head, if there is one.
 };
 

@@ -62,6 +62,8 @@ struct Expert {
 struct Experts {
   std::vector<Expert> experts;
   Activation activation;
+  // Whether `in` gives a gate and what it multiplies in turn. Otherwise all gates come first.
+  bool is_interleaved = false;
   int top_k = 0;
   Norm router_norm;           // If there is one, the router has this in place of the sublayer's.
   bool is_sigmoid = false;    // Whether an expert's score is the sigmoid of its logit, or its share in their softmax.

@@ -1,5 +1,6 @@
 #include "harness.h"
 
+#include <algorithm>
 #include <bit>
 #include <cstdio>
 #include <map>
@@ -27,25 +28,46 @@ std::shared_ptr<char[]> bytes_for(const Numbers& values, Format format) {
   return memory;
 }
 
-// Rounds each group to levels that are evenly spaced around 0.
+// Returns the integers that a format's scale multiplies, by their levels. These lie around 0.
+std::vector<int> integers_of(Format format) {
+  const int count = 1 << group_shape(format).bits;
+  std::vector<int> integers;
+  for (int level = 0; level < count; ++level)
+    integers.push_back(has_table(format) ? table_of(format)[level] : level - count / 2);
+  return integers;
+}
+
+// Rounds 32 values to the nearest that a group can have. A split format gets a negative scale for its second half.
+Group group_of(const Numbers& values, Format format) {
+  const GroupShape shape = group_shape(format);
+  const std::vector<int> integers = integers_of(format);
+  float size = 1e-3;
+  for (float value : values) size = std::max(size, std::abs(value));
+  const float wanted = size / std::ranges::max(integers);
+  Group group{};
+  group.numbers[0] = shape.is_bf16 ? (std::bit_cast<uint32_t>(wanted) + 0x8000) >> 16 : f16_of(wanted);
+  const float scale = shape.is_bf16 ? std::bit_cast<float>(group.numbers[0] << 16) : float_of(group.numbers[0]);
+  group.numbers[1] = f16_of(is_split(format) ? -scale : integers[0] * scale);
+  for (int column = 0; column < kAffineGroup; ++column) {
+    const float target = values[column] / (is_split(format) && column >= 16 ? -scale : scale);
+    const auto error_of = [&](int integer) { return std::abs(integer - target); };
+    const int level = shape.bits == 8 ? 128 + std::lround(target)
+                                      : std::ranges::min_element(integers, {}, error_of) - integers.begin();
+    for (int bit = 0, at = column / 4 * shape.bits; bit < shape.bits; ++bit, ++at)
+      group.levels[at / 8 * 4 + column % 4] |= (level >> bit & 1) << at % 8;
+  }
+  return group;
+}
+
 Matrix affine_of(const Kernels& kernels, const Numbers& values, int rows, Format format) {
-  const int columns = values.size() / rows, zero = format == Format::affine4 ? 8 : format == Format::split6 ? 32 : 128;
+  const int columns = values.size() / rows;
   const auto memory = allocate((rows / kTaskRows + 1) * kernels.task_bytes(format, columns));
   const Matrix matrix = Matrix::quantized_at(kernels, format, rows, columns, {}, memory);
   for (int row = 0; row < rows; ++row)
     for (int first = 0; first < columns; first += kAffineGroup) {
       Numbers part(&values[row * columns + first], values.data() + row * columns + std::min(columns, first + 32));
       part.resize(kAffineGroup);
-      float size = 1e-3;
-      for (float value : part) size = std::max(size, std::abs(value));
-      Group group{{}, {f16_of(size / (zero - 1))}};
-      const float scale = float_of(group.numbers[0]);
-      group.numbers[1] = f16_of(format == Format::split6 ? -scale : -zero * scale);
-      for (int i = 0; i < kAffineGroup; ++i) {
-        const int level = zero + std::lround(part[i] / (format == Format::split6 && i >= 16 ? -scale : scale));
-        group.levels[zero == 8 ? i / 8 * 4 + i % 4 : i] |= level << (zero == 8 ? i & 4 : 0);
-      }
-      matrix.panels().put(row, first / kAffineGroup, group);
+      matrix.panels().put(row, first / kAffineGroup, group_of(part, format));
     }
   return matrix;
 }

@@ -1,7 +1,9 @@
 // Products and the operations on one slot, against loops in double precision.
 #include <algorithm>
+#include <array>
 #include <numbers>
 
+#include "gguf.h"
 #include "harness.h"
 #include "projection.h"
 
@@ -29,12 +31,19 @@ Numbers product(const Numbers& weights, const Numbers& inputs, size_t columns) {
 }
 
 double tolerance_of(Format format) {
-  if (format == Format::int4 || format == Format::affine4) return 0.15;
-  return format == Format::split6 ? 0.04 : is_quantized(format) ? 0.025 : 1e-5;
+  if (!is_quantized(format)) return 1e-5;
+  switch (group_shape(format).bits) {
+    case 3: return 0.3;
+    case 4: return 0.15;
+    case 5: return 0.07;
+    case 6: return 0.04;
+    default: return 0.025;
+  }
 }
 
-constexpr Format kFormats[] = {Format::f32,  Format::f16,     Format::bf16,    Format::exact_bf16, Format::int8,
-                               Format::int4, Format::affine4, Format::affine8, Format::split6};
+constexpr Format kFormats[] = {Format::f32,    Format::f16,     Format::bf16,      Format::exact_bf16, Format::int8,
+                               Format::int4,   Format::affine4, Format::affine5,   Format::affine8,    Format::split3,
+                               Format::split6, Format::mxfp4,   Format::nonlinear4};
 
 TEST(products_are_right_and_the_same_alone_as_among_others) {
   struct Shape {
@@ -82,10 +91,50 @@ TEST(the_largest_integers_do_not_overflow) {
   for (Format format : {Format::int8, Format::int4})
     EXPECT(distance(projected(Projection({{matrix_of(kernels, weights, 2, format), {}, {}}}), inputs, 2, 0),
                     {1, -1, -1, 1}) < 0.01);
-  std::fill_n(weights.begin(), 64, 1), std::fill_n(weights.begin() + 64, 64, -1);
-  for (Format format : {Format::affine4, Format::affine8, Format::split6})
-    EXPECT(distance(projected(Projection({{matrix_of(kernels, weights, 2, format), {}, {}}}), weights, 2, 0),
-                    {64, -64, -64, 64}) < 0.01);
+}
+
+// Inputs that are whole numbers up to 127 lose nothing to rounding. Each type gets its lowest and its highest levels,
+// with inputs of one sign, which gives the largest sums. And it gets random ones.
+TEST(one_projection_mixes_all_gguf_types_and_loses_nothing) {
+  constexpr int kRows = 19, kColumns = 256, kSlots = 7;
+  Numbers inputs(kSlots * kColumns), values;
+  for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = i % kAffineGroup ? int(rng() % 255) - 127 : 127;
+  std::fill_n(inputs.begin(), kColumns, 127);
+  std::fill_n(inputs.begin() + kColumns, kColumns, -127);
+  std::vector<Linear> layers;
+  for (const GgufType& type : gguf_types()) {
+    const Matrix matrix = Matrix::quantized_at(kernels, type.format, kRows, kColumns, {},
+                                               allocate(kernels.task_bytes(type.format, kColumns)));
+    const Panels panels = matrix.panels();
+    std::vector<uint8_t> blocks(kRows * panels.groups() / type.groups * type.bytes);
+    for (uint8_t& byte : blocks) byte = rng();
+    type.read_rows(blocks.data(), 0, kRows, panels);
+    for (int row = 0; row < kRows; ++row) {
+      for (int index = 0; index < panels.groups(); ++index) {
+        Group group;
+        panels.get(row, index, group);
+        if (row < 3) std::ranges::fill(group.levels, std::array{0x00, 0x77, 0xff}[row]);
+        // Random numbers may not be finite. These are between 1/128 and 2, in both float16 and bfloat16.
+        for (uint16_t& number : group.numbers) number = 0x3c00 + rng() % 0x400;
+        panels.put(row, index, group);
+      }
+      values.resize(values.size() + kColumns);
+      matrix.read_row(row, &values.back() + 1 - kColumns);
+    }
+    layers.push_back({matrix, {}, {}});
+  }
+  const Numbers found = projected(Projection(layers), inputs, kSlots, 0), expected = product(values, inputs, kColumns);
+  for (size_t at = 0; at < found.size(); at += kRows)
+    EXPECT(distance({&found[at], &found[at] + kRows}, {&expected[at], &expected[at] + kRows}) < 1e-4);
+}
+
+TEST(the_first_rows_of_a_quantized_matrix_share_its_memory) {
+  const Numbers inputs = random_numbers(72);
+  const Matrix matrix = matrix_of(kernels, random_numbers(70 * 72), 70, Format::split6), part = matrix.first_rows(37);
+  const Numbers all = projected(Projection({{matrix, {}, {}}}), inputs, 1, 0);
+  EXPECT(part.weights().data == matrix.weights().data);
+  EXPECT(have_same_bits(projected(Projection({{part, {}, {}}}), inputs, 1, 0), {all.begin(), all.begin() + 37}));
+  EXPECT(is_refused([&] { matrix.first_rows(71); }));
 }
 
 TEST(only_masks_get_the_update_and_all_get_the_bias) {

@@ -107,6 +107,7 @@ std::shared_ptr<Model> random_model(const Kernels& kernels, Format format) {
   Experts experts;
   for (int expert = 0; expert < 5; ++expert) experts.experts.push_back({projection(18, kWidth), projection(kWidth, 9)});
   experts.activation = {Activation::clamped, 1.7, 2}, experts.factors = Numbers(5, 1);
+  experts.is_interleaved = true;
   // With all experts chosen, rounding cannot change the choice.
   experts.top_k = format == Format::int4 ? 2 : 5;
   add(5, experts, 0);

@@ -1,7 +1,8 @@
 // Products with the values of GGUF files. This is `IntTile` with smaller groups, an offset, and no Hadamard turn.
 //
-// For each group a panel holds two vectors of float16 numbers, one number for each row in each, and then its words.
-// `Format` says what those numbers mean. All three formats take the same inputs, so one projection may mix them.
+// For each group a panel holds one or two vectors of numbers, one number for each row in each, and then its words.
+// `formats.h` says what those mean. The formats differ in how a word becomes bytes. All take the same inputs, so one
+// projection may mix them.
 #pragma once
 
 #include "int_tile.h"
@@ -12,22 +13,34 @@ namespace {
 // One group of one slot's inputs. They lie slot by slot.
 struct AffineInput {
   int8_t bytes[kAffineGroup];
-  uint32_t sums[2];  // Of each half of the bytes.
-  float scale, sum;  // The sum of all is scaled.
+  uint32_t starts[2];  // Of a split format's sum over each half. They make up for `kSplitZero`.
+  float scale, sum;    // The sum of all is scaled.
 };
+
+// The byte that the weight 0 of a split format becomes.
+constexpr int kSplitZero = 32;
 
 template <Format format>
 struct AffineTile {
-  static constexpr bool kNibbles = format == Format::affine4, kIsSplit = format == Format::split6;
-  using Bytes = IntTile<kNibbles ? Format::int4 : Format::int8>;
-  using Reader = typename Bytes::Reader;
-  static constexpr int kGrain = 1, kWords = kAffineGroup / Bytes::kWordColumns;
-  static constexpr int kGroupBytes = (2 + 2 * kWords) * kVectorBytes;
+  static constexpr GroupShape kShape = group_shape(format);
+  static constexpr bool kIsSplit = is_split(format), kHasTable = has_table(format);
+  static constexpr bool kHasSignedBytes = IntTile<Format::int8>::kZero == 0;
+  // Where a CPU cannot sum in 32 bits at once, those sums that fit stay in 16, as those of `int4` do.
+  using Sums = IntTile<format == Format::affine4 || kIsSplit ? Format::int4 : Format::int8>;
+  using Reader = typename Sums::Reader;
+  static constexpr int kGrain = 1, kQuads = kAffineGroup / 4, kWords = kQuads * kShape.bits / 8;
+  static constexpr int kGroupBytes = (kShape.numbers + 2 * kWords) * kVectorBytes;
   static constexpr int kMostSlots = kRegisters == 32 ? 6 : 4;
   // A group is summed in this many runs, each with a scale of its own.
   static constexpr int kRuns = kIsSplit ? 2 : 1;
-  // What a stored level lacks of the number that the scale multiplies.
-  static constexpr uint32_t kLack = kIsSplit ? -32 : kNibbles ? 0 : 128 - Bytes::kZero;
+
+  // By how much a byte of `bytes_of` exceeds the integer that the scale multiplies. A split format has its starts.
+  static constexpr int excess() {
+    if (kHasSignedBytes) return format == Format::affine8 ? -128 : 0;
+    if (format == Format::mxfp4) return 12;
+    return format == Format::nonlinear4 ? 128 : 0;
+  }
+  static constexpr int kExcess = excess();
 
   static size_t panel_bytes(int columns) { return size_t(parts_of(columns, kAffineGroup)) * kGroupBytes; }
   static size_t input_bytes(int slots, int columns) {
@@ -52,17 +65,47 @@ struct AffineTile {
         store(integers + i * kLanes, levels);
       }
       for (int i = 0; i < kAffineGroup; ++i) to->bytes[i] = int8_t(integers[i]);
-      to->sums[0] = sum_of_words(sums[0]), to->sums[1] = sum_of_words(sums[1]);
-      to->scale = size / 127, to->sum = int32_t(to->sums[0] + to->sums[1]) * to->scale;
+      for (int run = 0; run < 2; ++run)
+        to->starts[run] = IntTile<Format::int4>::start_of(sums[run] * uint32_t(-kSplitZero));
+      to->scale = size / 127;
+      to->sum = int32_t(sum_of_words(sums[0] + sums[1])) * to->scale;
     }
+  }
+
+  // Returns a quad of one vector of rows, with one byte for each column. `words` is that vector's first in the group.
+  TIDAR_INLINE static Words bytes_of(const char* words, int quad) {
+    const QuadPlace place = place_of_quad(quad, kShape.bits);
+    const char* from = words + 2 * place.word * kVectorBytes;
+    Words levels = load<Words>(from) >> place.shift & place.mask;
+    if (place.next_mask) levels |= load<Words>(from + 2 * kVectorBytes) << (8 - place.shift) & place.next_mask;
+    if constexpr (kIsSplit) return levels + (kSplitZero - (1 << (kShape.bits - 1))) * kEachByte;
+    if constexpr (kHasTable) {
+      constexpr const int8_t* kTable = table_of(format);
+      return look_up(Words(Bytes(repeated(reinterpret_cast<const char*>(kTable))) + uint8_t(kExcess)), levels);
+    }
+    return levels;
   }
 
   TIDAR_INLINE static Words accumulated(Words sums, Words w, Words x) {
 #ifndef TIDAR_DOT_BYTES
-    if constexpr (format == Format::affine8)  // The sum of two whole products may not fit into 16 bits.
-      return Bytes::accumulated(sums, w & 0x7f7f7f7f, x) + sum_of_halves(dot_pairs(w & 0x80808080, x));
+    // The sum of two products with whole bytes may not fit into 16 bits.
+    if constexpr (format == Format::affine8 || format == Format::nonlinear4)
+      return Sums::accumulated(sums, w & 0x7f7f7f7f, x) + sum_of_halves(dot_pairs(w & 0x80808080, x));
 #endif
-    return Bytes::accumulated(sums, w, x);
+    return Sums::accumulated(sums, w, x);
+  }
+
+  // Returns one of a group's numbers, for the first or the second vector of rows.
+  TIDAR_INLINE static Floats number_of(const char* group, int index, int half) {
+    if constexpr (kShape.is_bf16) return half ? odd_of(load<Words>(group)) : even_of(load<Words>(group));
+    return load_f16(group + index * kVectorBytes + half * kVectorBytes / 2);
+  }
+
+  // Returns what a byte of 0 stands for.
+  TIDAR_INLINE static Floats offsets_of(const char* group, int half, Floats scales) {
+    if constexpr (kHasTable) return scales * float(-kExcess);
+    if constexpr (kExcess != 0) return number_of(group, 1, half) - scales * float(kExcess);
+    return number_of(group, 1, half);
   }
 
   // Computes one panel for `slots` slots.
@@ -79,35 +122,30 @@ struct AffineTile {
       for (int run = 0; run < kRuns; ++run) {
         Words sums[slots][2];
         TIDAR_UNROLLED
-        for (int s = 0; s < slots; ++s) {
-          const uint32_t* halves = inputs[s * groups].sums;
-          sums[s][0] = sums[s][1] = splat_word(kLack * (kIsSplit ? halves[run] : halves[0] + halves[1]));
-        }
-        TIDAR_UNROLLED_BY_4
-        for (int step = 0; step < kWords / kRuns; ++step) {
-          const int word = run * (kWords / kRuns) + step;
-          ahead.next();
-          if constexpr (kVectorBytes == 64) ahead.next();
+        for (int s = 0; s < slots; ++s)
+          sums[s][0] = sums[s][1] = kIsSplit ? repeated_word(inputs[s * groups].starts + run) : Words{};
+        TIDAR_UNROLLED
+        for (int step = 0; step < kQuads / kRuns; ++step) {
+          const int quad = run * (kQuads / kRuns) + step;
+          if (quad * kShape.bits % 8 < kShape.bits) {  // Once for each word.
+            ahead.next();
+            if constexpr (kVectorBytes == 64) ahead.next();
+          }
+          const char* words = afresh(panel) + kShape.numbers * kVectorBytes;
+          const Words a = bytes_of(words, quad), b = bytes_of(words + kVectorBytes, quad);
           TIDAR_UNROLLED
-          for (int part = 0; part < Bytes::kParts; ++part) {
-            const char* from = afresh(panel + (2 + 2 * word) * kVectorBytes);
-            const Words a = Bytes::part_of(load<Words>(from), part);
-            const Words b = Bytes::part_of(load<Words>(from + kVectorBytes), part);
-            TIDAR_UNROLLED
-            for (int s = 0; s < slots; ++s) {
-              const Words x = repeated_word(inputs[s * groups].bytes + 4 * (word * Bytes::kParts + part));
-              sums[s][0] = in_register(accumulated(sums[s][0], a, x));
-              sums[s][1] = in_register(accumulated(sums[s][1], b, x));
-            }
+          for (int s = 0; s < slots; ++s) {
+            const Words x = repeated_word(inputs[s * groups].bytes + 4 * quad);
+            sums[s][0] = in_register(accumulated(sums[s][0], a, x));
+            sums[s][1] = in_register(accumulated(sums[s][1], b, x));
           }
         }
         TIDAR_UNROLLED
         for (int half = 0; half < 2; ++half) {
-          const char* numbers = panel + half * kVectorBytes / 2;
-          const Floats scales = load_f16(numbers + run * kVectorBytes), offsets = load_f16(numbers + kVectorBytes);
+          const Floats scales = number_of(panel, run, half), offsets = offsets_of(panel, half, scales);
           TIDAR_UNROLLED
           for (int s = 0; s < slots; ++s) {
-            const Floats sum = __builtin_convertvector(Integers(Bytes::total_of(sums[s][half])), Floats);
+            const Floats sum = __builtin_convertvector(Integers(Sums::total_of(sums[s][half])), Floats);
             totals[s][half] = fused(sum, scales * inputs[s * groups].scale, totals[s][half]);
             if constexpr (!kIsSplit) totals[s][half] = fused(offsets, splat(inputs[s * groups].sum), totals[s][half]);
           }

@@ -16,6 +16,7 @@ namespace {
 // repeated(from)       16 bytes, in each piece of a vector.
 // repeated_f16(from)   Four float16 numbers, as floats, in each piece.
 // load_f16(from)       A float16 number for each lane, as floats.
+// look_up(t, i)        For each byte of `i`, which is below 16, the byte with that index in its piece of `t`.
 // dot_bytes(s, w, x)   Adds to each word of `s` the four products of its bytes in `w` and its signed bytes in `x`.
 // sum_of_halves(h)     For each word, the sum of its two signed halves.
 // dot_pairs(w, x)      For each half, the sum of the two products of its bytes in `w` and its signed bytes in `x`.
@@ -32,6 +33,7 @@ TIDAR_INLINE Floats repeated_f16(const char* from) {
   return _mm512_maskz_cvtph_ps(kAll, _mm256_set1_epi64x(load<long long>(from)));
 }
 TIDAR_INLINE Floats load_f16(const char* from) { return _mm512_maskz_cvtph_ps(kAll, load<__m256i>(from)); }
+TIDAR_INLINE Words look_up(Words t, Words i) { return Words(_mm512_shuffle_epi8(__m512i(t), __m512i(i))); }
 TIDAR_INLINE Words sum_of_halves(Halves h) { return Words(_mm512_madd_epi16(__m512i(h), __m512i(Halves{} + 1))); }
 TIDAR_INLINE Halves dot_pairs(Words w, Words x) { return Halves(_mm512_maddubs_epi16(__m512i(w), __m512i(x))); }
 #ifdef TIDAR_VNNI
@@ -52,6 +54,7 @@ TIDAR_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps
 TIDAR_INLINE Floats repeated(const char* from) { return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(from)); }
 TIDAR_INLINE Floats repeated_f16(const char* from) { return _mm256_cvtph_ps(_mm_set1_epi64x(load<long long>(from))); }
 TIDAR_INLINE Floats load_f16(const char* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+TIDAR_INLINE Words look_up(Words t, Words i) { return Words(_mm256_shuffle_epi8(__m256i(t), __m256i(i))); }
 TIDAR_INLINE Words sum_of_halves(Halves h) { return Words(_mm256_madd_epi16(__m256i(h), __m256i(Halves{} + 1))); }
 TIDAR_INLINE Halves dot_pairs(Words w, Words x) { return Halves(_mm256_maddubs_epi16(__m256i(w), __m256i(x))); }
 
@@ -61,6 +64,7 @@ TIDAR_INLINE Halves dot_pairs(Words w, Words x) { return Halves(_mm256_maddubs_e
 TIDAR_INLINE Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 TIDAR_INLINE Floats repeated(const char* from) { return load<Floats>(from); }
 TIDAR_INLINE Floats repeated_f16(const char* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
+TIDAR_INLINE Words look_up(Words t, Words i) { return Words(vqtbl1q_u8(uint8x16_t(t), uint8x16_t(i))); }
 // Here the bytes of `w` are signed too.
 TIDAR_INLINE Words dot_bytes(Words sums, Words w, Words x) {
   return Words(vdotq_s32(int32x4_t(sums), int8x16_t(w), int8x16_t(x)));
@@ -77,6 +81,11 @@ TIDAR_INLINE Floats repeated_f16(const char* from) {
   const Words normal = (size << 13) + (size >= 0x7c00 ? splat_word(224 << 23) : splat_word(112 << 23));
   const Words tiny = Words(__builtin_convertvector(Integers(size), Floats) * 0x1p-24f);
   return Floats((size < 0x400 ? tiny : normal) | (bits & 0x8000) << 16);
+}
+[[gnu::noinline]] inline Words look_up(Words t, Words i) {
+  Bytes found{};
+  for (int at = 0; at < kVectorBytes; ++at) found[at] = Bytes(t)[Bytes(i)[at]];
+  return Words(found);
 }
 TIDAR_INLINE Words dot_bytes(Words sums, Words w, Words x) {
   using Signed = int16_t __attribute__((vector_size(kVectorBytes)));

@@ -1,7 +1,6 @@
 // Turns floating-point weights into the panels of `IntTile`.
 #pragma once
 
-#include "affine_tile.h"
 #include "elementwise.h"
 #include "int_tile.h"
 
@@ -68,19 +67,15 @@ void quantize_panel(const Weights& weights, int first_row, const float* divisors
   }
 }
 
-size_t task_bytes(Format format, int columns) {
-  const auto bytes = format == Format::int8      ? IntTile<Format::int8>::panel_bytes
-                     : format == Format::int4    ? IntTile<Format::int4>::panel_bytes
-                     : format == Format::affine4 ? AffineTile<Format::affine4>::panel_bytes
-                                                 : AffineTile<Format::affine8>::panel_bytes;
-  return kTaskRows / kPanelRows * bytes(columns);
+template <class Tile>
+void quantize_task(const Weights& weights, int first_row, const float* scales, char* to) {
+  for (int row = 0; row < kTaskRows; row += kPanelRows, to += Tile::panel_bytes(weights.columns))
+    quantize_panel<Tile>(weights, first_row + row, scales, to);
 }
 
 void quantize(const Weights& weights, int first_row, const float* scales, Format format, char* to) {
-  const auto quantize_one =
-      format == Format::int8 ? quantize_panel<IntTile<Format::int8>> : quantize_panel<IntTile<Format::int4>>;
-  for (int row = 0; row < kTaskRows; row += kPanelRows)
-    quantize_one(weights, first_row + row, scales, to + task_bytes(format, weights.columns) / kTaskRows * row);
+  if (format == Format::int8) return quantize_task<IntTile<Format::int8>>(weights, first_row, scales, to);
+  quantize_task<IntTile<Format::int4>>(weights, first_row, scales, to);
 }
 
 }  // namespace

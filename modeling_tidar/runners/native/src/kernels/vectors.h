@@ -29,6 +29,7 @@ using Floats = float __attribute__((vector_size(kVectorBytes)));
 using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
 using Integers = int32_t __attribute__((vector_size(kVectorBytes)));
 using Halves = uint16_t __attribute__((vector_size(kVectorBytes)));
+using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
 // 16 bytes. A vector is one, two or four pieces.
 using Piece = float __attribute__((vector_size(16)));
 

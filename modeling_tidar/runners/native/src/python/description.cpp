@@ -53,8 +53,12 @@ void bind_weights(nb::module_& module) {
       .value("int8", Format::int8)
       .value("int4", Format::int4)
       .value("affine4", Format::affine4)
+      .value("affine5", Format::affine5)
       .value("affine8", Format::affine8)
-      .value("split6", Format::split6);
+      .value("split3", Format::split3)
+      .value("split6", Format::split6)
+      .value("mxfp4", Format::mxfp4)
+      .value("nonlinear4", Format::nonlinear4);
   nb::class_<Vector>(module, "Vector")
       .def(nb::init<>())
       .def(
@@ -140,6 +144,7 @@ void bind_sublayers(nb::module_& module) {
   RECORD(Experts)
       .FIELD(Experts, experts)
       .FIELD(Experts, activation)
+      .FIELD(Experts, is_interleaved)
       .FIELD(Experts, top_k)
       .FIELD(Experts, router_norm)
       .FIELD(Experts, is_sigmoid)

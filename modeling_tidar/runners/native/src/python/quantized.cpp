@@ -1,4 +1,4 @@
-// Quantized matrices, to and from the arrays that files hold. `panels.h` says how those lie.
+// Quantized matrices, to and from the arrays that files hold. `formats.h` says how those lie.
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -19,13 +19,18 @@ using Numbers = Array<int16_t, 2>;
 template <class Value>
 using Room = nb::ndarray<Value, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
-// Calls `work(row)` for each row. A thread takes whole tasks, since the rows of one share cache lines.
-void for_rows(int rows, int threads, const auto& work) {
+// Calls `work(first, end)` for the rows of each task. One thread takes those, since they share cache lines.
+void for_tasks(int rows, int threads, const auto& work) {
   nb::gil_scoped_release release;
   ThreadPool::run(threads, [&](ThreadPool& pool) {
-    pool.each(tasks_for(rows, kTaskRows), [&](int task, int) {
-      for (int row = task * kTaskRows; row < std::min(rows, (task + 1) * kTaskRows); ++row) work(row);
-    });
+    pool.each(tasks_for(rows, kTaskRows),
+              [&](int task, int) { work(task * kTaskRows, std::min(rows, (task + 1) * kTaskRows)); });
+  });
+}
+
+void for_rows(int rows, int threads, const auto& work) {
+  for_tasks(rows, threads, [&](int first, int end) {
+    for (int row = first; row < end; ++row) work(row);
   });
 }
 
@@ -45,13 +50,7 @@ Matrix from_gguf(Arena& arena, const std::string& instructions, const std::strin
   const Matrix matrix =
       empty(arena, instructions, type.format, blocks.shape(0), count * type.groups * kAffineGroup, {});
   const Panels panels = matrix.panels();
-  for_rows(matrix.rows(), threads, [&](int row) {
-    Group groups[kMostGgufGroups];
-    for (size_t block = 0; block < count; ++block) {
-      type.read(blocks.data() + (row * count + block) * type.bytes, groups);
-      for (int at = 0; at < type.groups; ++at) panels.put(row, int(block) * type.groups + at, groups[at]);
-    }
-  });
+  for_tasks(matrix.rows(), threads, [&](int first, int end) { type.read_rows(blocks.data(), first, end, panels); });
   return matrix;
 }
 
@@ -61,40 +60,47 @@ std::pair<size_t, size_t> row_sizes(const Matrix& matrix) {
   return {size_t(panels.groups()) * panels.level_bytes(), size_t(panels.groups()) * panels.numbers()};
 }
 
-// Calls `work(row, index, group, levels, numbers)` for each group, with where the two arrays have it.
-void for_groups(const Matrix& matrix, const auto& levels, const auto& numbers, int threads, const auto& work) {
+// Calls `work(panels, row, index, group, levels, numbers)` for each group, with where the two arrays have it.
+void for_groups(const Matrix& matrix, const auto& levels, const auto& numbers, size_t level_bytes, int threads,
+                const auto& work) {
   const Panels panels = matrix.panels();
-  const auto sizes = row_sizes(matrix);
+  const size_t groups = panels.groups();
   require(levels.shape(0) == size_t(matrix.rows()) && numbers.shape(0) == levels.shape(0) &&
-              levels.shape(1) == sizes.first && numbers.shape(1) == sizes.second,
+              levels.shape(1) == groups * level_bytes && numbers.shape(1) == groups * panels.numbers(),
           "The levels or the scales of a matrix have the wrong shape.");
   for_rows(matrix.rows(), threads, [&](int row) {
     Group group;
-    for (int index = 0; index < panels.groups(); ++index)
-      work(panels, row, index, group, levels.data() + row * sizes.first + index * panels.level_bytes(),
-           numbers.data() + row * sizes.second + index * panels.numbers());
+    for (size_t index = 0, at = row * groups; index < groups; ++index, ++at)
+      work(panels, row, int(index), group, levels.data() + at * level_bytes, numbers.data() + at * panels.numbers());
   });
 }
 
 // These sizes are constants, so that the copies are a few instructions.
-void copy_group(const Panels& panels, void* levels, const void* from_levels, void* numbers, const void* from_numbers) {
-  for (int at = 0; at < panels.level_bytes(); at += 16)
-    std::memcpy(static_cast<char*>(levels) + at, static_cast<const char*>(from_levels) + at, 16);
+void copy_group(const Panels& panels, uint8_t* levels, const uint8_t* from_levels, void* numbers,
+                const void* from_numbers) {
+  int at = 0;
+  for (; at + 16 <= panels.level_bytes(); at += 16) std::memcpy(levels + at, from_levels + at, 16);
+  for (; at < panels.level_bytes(); at += 4) std::memcpy(levels + at, from_levels + at, 4);
   panels.numbers() == 1 ? std::memcpy(numbers, from_numbers, 2) : std::memcpy(numbers, from_numbers, 4);
 }
 
 void write(const Matrix& matrix, const Bytes& levels, const Numbers& numbers, int threads) {
-  for_groups(matrix, levels, numbers, threads, [](auto& panels, int row, int index, Group& group, auto* a, auto* b) {
-    copy_group(panels, group.levels, a, group.numbers, b);
+  // Checkpoints in format 4 have a whole byte for each level of `split6`.
+  const bool has_whole_bytes = matrix.format() == Format::split6 && levels.shape(1) == size_t(matrix.columns());
+  const auto put = [&](const Panels& panels, int row, int index, Group& group, const uint8_t* bytes, const auto* from) {
+    copy_group(panels, group.levels, bytes, group.numbers, from);
+    if (has_whole_bytes) group.set_levels<6>(bytes);
     panels.put(row, index, group);
-  });
+  };
+  for_groups(matrix, levels, numbers, has_whole_bytes ? kAffineGroup : matrix.panels().level_bytes(), threads, put);
 }
 
 void read(const Matrix& matrix, const Room<uint8_t>& levels, const Room<int16_t>& numbers, int threads) {
-  for_groups(matrix, levels, numbers, threads, [](auto& panels, int row, int index, Group& group, auto* a, auto* b) {
+  const auto get = [](const Panels& panels, int row, int index, Group& group, uint8_t* bytes, auto* to) {
     panels.get(row, index, group);
-    copy_group(panels, a, group.levels, b, group.numbers);
-  });
+    copy_group(panels, bytes, group.levels, to, group.numbers);
+  };
+  for_groups(matrix, levels, numbers, matrix.panels().level_bytes(), threads, get);
 }
 
 void check_rows(const Matrix& matrix, const std::vector<int>& rows) {
@@ -124,6 +130,7 @@ void bind_quantized(nb::class_<Matrix>& matrix, nb::class_<Arena>& arena) {
       .def("write", &write, "levels"_a, "numbers"_a, "threads"_a)
       .def("read", &read, "levels"_a.noconvert(), "numbers"_a.noconvert(), "threads"_a)
       .def("widened", &widened, "rows"_a, "threads"_a)
+      .def("first_rows", &Matrix::first_rows, "count"_a)
       .def("rows_at", [](const Matrix& own, const std::vector<int>& rows) {
         check_rows(own, rows);
         return own.rows_at(rows);

@@ -55,6 +55,13 @@ inline __m512 _mm512_maskz_cvtph_ps(__mmask16 mask, __m256i a) {
   });
 }
 
+inline __m512i _mm512_shuffle_epi8(__m512i a, __m512i b) {
+  return each_element<__m512i, uint8_t>([&](int i) {
+    const int index = element<uint8_t>(&b, i);
+    return index & 0x80 ? 0 : element<uint8_t>(&a, i / 16 * 16 + index % 16);
+  });
+}
+
 inline __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
   const auto product = [&](int i) { return uint32_t(element<int16_t>(&a, i) * element<int16_t>(&b, i)); };
   return each_element<__m512i, uint32_t>([&](int i) { return product(2 * i) + product(2 * i + 1); });
