@@ -57,16 +57,22 @@ def test_each_kind_of_sublayer_gives_the_same_bits_in_any_layout_with_each_instr
     name, precision, monkeypatch
 ):
     model, prompt = variant(name), noise(1, 35)
-    stock = model(prompt).logits[0, -1]
+    stock = model.to_backbone()
     model.to(torch.float32 if precision == "float32" else torch.bfloat16)
     model._runners.weights = precision if "int" in precision else None
     for instructions in library.cpp.instruction_sets():
         monkeypatch.setenv("TIDAR_INSTRUCTIONS", instructions)
-        expected = logits_of(model, prompt, runner="native", drafting="off")
+        output = model.generate(prompt, runner="native", drafting="off", **WITH_LOGITS)
+        expected = torch.stack(output.logits, 1)
         assert torch.equal(logits_of(model, prompt, drafting="tree", prefill_chunk_size=19), expected)
         batch = left_padded([noise(1, 50)[0], prompt[0], noise(1, 2)[0]])
         assert torch.equal(logits_of(model, **batch, drafting="quadratic")[1], expected[0])
-        assert (expected[0, 0] - stock).norm() / stock.norm() < {"float32": 1e-4, "int4": 0.7}.get(precision, 0.2)
+        exact = stock(output.sequences).logits[0, 34:-1]
+        errors = (expected[0] - exact).norm(dim=1) / exact.norm(dim=1)
+        if precision == "float32":
+            assert errors.max() < 1e-4
+        else:  # At any one place, rounding may turn a router's near-tie.
+            assert errors.median() < (0.7 if precision == "int4" else 0.2)
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16", "int8", "int4"])

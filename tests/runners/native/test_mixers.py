@@ -58,7 +58,7 @@ def test_rows_follow_any_path_or_none_with_the_bits_of_a_plain_text(model):
 def test_the_4_bit_copy_guesses_from_the_models_own_state(model):
     guessed, prompt = TiDARForCausalLM.from_backbone(model.to_backbone(), drafter="self"), noise(1, 30)
     found = guessed.generate(
-        prompt, max_new_tokens=40, drafting="tree", draft_lookup=False, return_dict_in_generate=True
+        prompt, max_new_tokens=40, drafting="tree", draft_slots=12, draft_lookup=False, return_dict_in_generate=True
     )
     assert torch.equal(found.sequences, model.backbone.generate(prompt, max_new_tokens=40))
     assert 5 < found.draft_stats.sources[0].count("draft") < 39
