@@ -56,6 +56,26 @@ def convert(family="llama", attention="sdpa", **settings):
     return model
 
 
+@torch.no_grad()
+def counter(**settings):
+    """Returns a model whose weights are set so that it surely counts, and its previous-token head surely guesses so.
+
+    After 23 comes 1, and 0 never comes.
+    """
+    model, table = convert(previous_token_head=True, **settings), torch.eye(VOCAB, 64)
+    model.get_input_embeddings().weight.copy_(table)
+    model.get_output_embeddings().weight.zero_().index_add_(0, torch.arange(VOCAB) % (VOCAB - 1) + 1, table)
+    head = model.drafter.head
+    head.mix.zero_()[:64, -64:] = torch.eye(64)  # It passes on the previous token's embedding, four times as large.
+    head.out.zero_()[:, :64] = 4 * torch.eye(64)
+    return model
+
+
+def counting(first, length):
+    """Returns a row of what `counter` writes."""
+    return (torch.arange(length)[None] + first - 1) % (VOCAB - 1) + 1
+
+
 def noise(rows, length):
     return torch.randint(1, VOCAB, (rows, length))
 

@@ -1,9 +1,7 @@
 """Each source saves forwards, and none changes the text or remembers another request."""
 
-import copy
-
 import torch
-from tiny import fit, text
+from tiny import counter, fit, text
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.drafting.costs import Costs
@@ -54,8 +52,8 @@ def test_without_lookup_only_the_masks_guess(guesser):
 
 
 def test_a_head_with_a_reach_guesses_past_its_block_and_without_one(guessers, each_runner):
-    model, prompts = copy.deepcopy(guessers("qwen3")), text(8, 4)
+    model, prompts = guessers("qwen3"), text(8, 4)
     options = {"drafting": "tree", "draft_lookup": False, "max_new_tokens": 24, "return_dict_in_generate": True}
-    assert max(len(model.generate(own, **options).draft_stats.accepted_histogram) for own in prompts[:, None]) == 6
+    assert len(counter(head_reach=2).generate(prompts[:1], **options).draft_stats.accepted_histogram) == 6
     assert sum(forwards(model, prompts, drafting="tree", draft_lookup=False, draft_slots=3)) < 0.7 * 8 * 24
     assert forwards(model, prompts[:1], drafting="off") == [24]

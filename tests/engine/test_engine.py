@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import random
 import weakref
 
@@ -80,10 +81,11 @@ def test_requests_that_join_and_abort_at_random_get_their_own_tokens_and_leave_n
     before = tensor_bytes()
     expected = dict(random_request(model, rng) for _ in range(20))
     waiting, aborted, most = list(expected), set(), 0
+    busy_steps = itertools.count()
     while waiting or engine.waiting or engine.running:
         while waiting and rng.random() < 0.4:
             engine.add(waiting.pop())
-        if engine.running and rng.random() < 0.06:
+        if engine.running and next(busy_steps) % 16 == 5:
             aborted.add(request := rng.choice([*engine.running, *engine.waiting]))
             engine.abort(request)
         most = max(most, len(engine.step()))

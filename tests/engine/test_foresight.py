@@ -64,7 +64,7 @@ def test_forced_tokens_cost_no_forward_and_the_grammar_gets_the_stock_calls(draf
     (ours, our_calls), (stock, stock_calls) = found
     assert (ours.sequences.tolist(), our_calls) == (stock.sequences.tolist(), stock_calls)
     assert ours.draft_stats.forwards <= 5  # One for each token that is free, and one for the end.
-    assert ours.draft_stats.sources[0][:4] == ["forced", "forced", "forced", "model"]
+    assert [source == "forced" for source in ours.draft_stats.sources[0][:4]] == [True, True, True, False]
 
 
 def test_a_grammars_error_reaches_the_caller(guesser):

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from tiny import convert, left_padded, noise, text
+from tiny import convert, counter, forcing, left_padded, noise, text
 from transformers import GenerationConfig
 
 OPTIONS = {"max_new_tokens": 20, "pad_token_id": 0}
@@ -38,9 +38,10 @@ def test_a_faulty_drafter_gives_the_stock_tokens(guesser, prepare, drafting, par
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("part", ["mask_embeddings", "v_proj-down", "v_proj-up", "o_proj-up"])
 def test_no_form_of_packed_weights_lets_a_nan_through(guesser, part, dtype):
-    model, prompt = copy.deepcopy(guesser).to(dtype), text(1, 7)
+    model, ids = copy.deepcopy(guesser).to(dtype), text(1, 10)
+    prompt = ids[:, :7]
     next(weight for name, weight in model.drafter.named_parameters() if part in name).data[-1, 0] = torch.nan
-    options = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
+    options = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True} | forcing(ids)
     with torch.compiler.set_stance("force_eager"):
         found = model.optimize_for_generation().generate(prompt, drafting="tree", runner="compiled", **options)
     torch.testing.assert_close(found.logits, model.backbone.generate(prompt, **options).logits, atol=0.15, rtol=0.02)
@@ -53,8 +54,8 @@ def test_a_faulty_previous_token_head_gives_the_stock_tokens(guesser, prepare):
     assert torch.equal(found, model.backbone.generate(prompt, **OPTIONS))
 
 
-def test_a_rejected_guess_that_overflows_changes_no_row_and_slows_only_its_own(guesser, prepare):
-    model = copy.deepcopy(guesser)
+def test_a_rejected_guess_that_overflows_changes_no_row_and_slows_only_its_own(prepare):
+    model = counter()
     model.get_input_embeddings().weight.data[9] = torch.inf
     prompts = [[3, 4, 5, 6, 7], [11, 12, 13]]
     # The masks will guess the 9 that follows an 8, and the text cannot hold it. The second row ends long before.
@@ -71,10 +72,11 @@ def test_a_rejected_guess_that_overflows_changes_no_row_and_slows_only_its_own(g
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("scale", [30.0, 1e3, 1e4, 6e4])
 def test_masks_that_are_huge_in_float16_leave_the_logits_alone(attention, scale, each_runner):
-    model, prompt = convert("llama", attention, drafter_rank=4).half(), noise(1, 7)
+    model, ids = convert("llama", attention, drafter_rank=4).half(), noise(1, 11)
+    prompt = ids[:, :7]
     model.backbone.model.layers[0].self_attn.q_proj.weight.data *= 100
     model.drafter.updates()[0].up.data[64:96] *= scale  # The masks' keys.
-    options = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
+    options = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True} | forcing(ids)
     found, expected = model.generate(prompt, drafting="tree", **options), model.backbone.generate(prompt, **options)
     torch.testing.assert_close(found.logits, expected.logits, atol=5e-3, rtol=0)
 

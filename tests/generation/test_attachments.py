@@ -10,7 +10,7 @@ import torch
 from accelerate import Accelerator, cpu_offload
 from accelerate.hooks import ModelHook, add_hook_to_module
 from accelerate.state import AcceleratorState
-from tiny import left_padded, stock_model, text
+from tiny import counter, counting, left_padded, stock_model, text
 from torch import nn
 from transformers import ContinuousBatchingConfig, GenerationConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -79,23 +79,25 @@ ATTACHMENTS = {
 @pytest.mark.parametrize("name", ATTACHMENTS)
 def test_what_is_attached_later_gives_the_stock_text_and_is_named(guesser, name):
     model, prompt = copy.deepcopy(guesser), text(1, 9)
-    before = model.generate(prompt, **OPTIONS)
+    before = model.generate(prompt, output_logits=True, **OPTIONS)
     with ATTACHMENTS[name](model) or contextlib.nullcontext():
         with pytest.warns(UserWarning, match=f"{name}.* not drafting"):
-            output = model.generate(prompt, **OPTIONS)
-        assert torch.equal(output.sequences, model.backbone.generate(prompt, **OPTIONS).sequences)
+            output = model.generate(prompt, output_logits=True, **OPTIONS)
+        expected = model.backbone.generate(prompt, output_logits=True, **OPTIONS)
+        torch.testing.assert_close((output.sequences, output.logits), (expected.sequences, expected.logits))
         with pytest.raises(ValueError, match=f"runner='native' cannot go with .*{name.rstrip(':')}"):
             model.generate(prompt, runner="native", **OPTIONS)
-    assert not torch.equal(output.sequences, before.sequences)
+    assert (output.logits[0] - before.logits[0]).abs().max() > 0.1
     assert (before.draft_stats.runner, output.draft_stats.runner) == ("native", "stock")
     assert name.rstrip(":") in output.draft_stats.reason
 
 
 @pytest.mark.filterwarnings("ignore:.*not drafting")
-def test_a_hook_on_the_model_itself_acts_until_it_is_removed(guesser):
-    model, prompt, calls = copy.deepcopy(guesser), text(1, 9), []
+def test_a_hook_on_the_model_itself_acts_until_it_is_removed():
+    model, prompt, calls = counter(), counting(1, 9), []
     with model.register_forward_hook(steer_logits):
         found = model.generate(prompt, **OPTIONS).sequences
+    assert found[0, 9] == 10 + 3
     with model.backbone.register_forward_hook(steer_logits):
         assert torch.equal(found, model.backbone.generate(prompt, **OPTIONS).sequences)
     with model.register_forward_pre_hook(lambda *_: calls.append(1)):

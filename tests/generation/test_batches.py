@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from tiny import left_padded, text
+from tiny import counter, counting, left_padded, text
 
 from modeling_tidar.internals import CACHE
 
@@ -28,19 +28,17 @@ def test_sampled_rows_do_not_depend_on_the_layout(guesser):
     prompt, found = text(1, 6), []
     for drafting in ("off", "linear", "tree"):
         torch.manual_seed(3)
-        options = {"do_sample": True, "num_return_sequences": 3, "drafting": drafting}
+        options = {"do_sample": True, "temperature": 2.0, "num_return_sequences": 3, "drafting": drafting}
         found.append(guesser.generate(prompt, **OPTIONS, **options).sequences.tolist())
     assert found[0] == found[1] == found[2]
     assert len({tuple(row) for row in found[0]}) == 3
 
 
 def test_sampled_rows_follow_the_stock_distribution(guesser):
-    options = {"do_sample": True, "num_return_sequences": 400, "max_new_tokens": 3, "top_k": 3, "temperature": 2.0}
+    options = {"do_sample": True, "max_new_tokens": 3, "top_k": 3, "temperature": 2.0}
     prompt = torch.tensor([[2, 3, 4, 5]])
-    found, expected = (
-        guesser.generate(prompt, drafting="linear", **options),
-        guesser.backbone.generate(prompt, **options),
-    )
+    found = guesser.generate(prompt, drafting="linear", num_return_sequences=400, **options)
+    expected = guesser.backbone.generate(prompt, num_return_sequences=4000, **options)
     shares = [torch.nn.functional.one_hot(ids[:, 4:], 24).float().mean(0) for ids in (found, expected)]
     torch.testing.assert_close(*shares, rtol=0, atol=0.12)
 
@@ -73,13 +71,12 @@ def test_a_padded_batch_of_embeddings_drafts(guesser):
 
 
 @pytest.mark.parametrize("together", [{}, {"prefix_allowed_tokens_fn": lambda row, ids: range(1, 24)}])
-def test_a_finished_rows_scores_and_logits_are_zero(guesser, together):
-    inputs = batch()
-    end = int(guesser.backbone.generate(**inputs, **OPTIONS).sequences[0, 14])
-    options = OPTIONS | together | {"eos_token_id": end, "output_scores": True, "output_logits": True}
-    found, expected = (model.generate(**inputs, **options) for model in (guesser, guesser.backbone))
+def test_a_finished_rows_scores_and_logits_are_zero(together):
+    model, inputs = counter(), left_padded([counting(1, length)[0] for length in (9, 1, 5, 12)])
+    options = OPTIONS | together | {"eos_token_id": 13, "output_scores": True, "output_logits": True}
+    found, expected = (either.generate(**inputs, **options) for either in (model, model.backbone))
     writes = (expected.sequences[:, 12:] != 0).T[..., None]
-    assert not writes.all()
+    assert writes.sum(0).flatten().tolist() == [4, 12, 8, 1]
     for name in ("scores", "logits"):
         ours, theirs = (torch.stack(output[name]) for output in (found, expected))
         torch.testing.assert_close(ours, theirs.where(writes, 0), atol=1e-4, rtol=0)

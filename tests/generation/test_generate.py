@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 from reference import block_logits
-from tiny import FAMILIES, VOCAB, convert, make_tokenizer, noise, stock_model, text
+from tiny import FAMILIES, VOCAB, convert, counter, counting, forcing, make_tokenizer, noise, stock_model, text
 from tokenizers import decoders, pre_tokenizers
 from transformers import DynamicCache, GenerationConfig, LogitsProcessor, StoppingCriteria, TextIteratorStreamer
 
@@ -90,20 +90,19 @@ def test_stats_count_the_steps_of_the_runner(guesser, drafting, monkeypatch):
 
 
 def test_lookup_guesses_only_when_it_is_on():
-    model, prompt = convert(), noise(1, 6)
+    model, ids = convert(), noise(1, 6).repeat(1, 4)
     for drafting, lookup, expected in [("tree", None, 1), ("tree", False, 0), ("quadratic", None, 0), ("off", True, 1)]:
-        output = generate(model, prompt, drafting=drafting, draft_lookup=lookup, max_new_tokens=60)
+        output = generate(model, ids[:, :6], drafting=drafting, draft_lookup=lookup, max_new_tokens=18, **forcing(ids))
         assert ("lookup" in output.draft_stats.sources[0]) == expected
-        assert torch.equal(output.sequences, model.backbone.generate(prompt, max_new_tokens=60))
+        assert torch.equal(output.sequences, ids)
 
 
 @pytest.mark.parametrize("drafting", ["linear", "quadratic", "tree"])
-def test_output_and_stream_end_at_a_stop_inside_an_accepted_run(guesser, drafting):
-    prompt = text(1, 6)
-    free = generate(guesser, prompt, drafting=drafting)
-    answer, sources = free.sequences[0, 6:].tolist(), free.draft_stats.sources[0]
-    ends = [i for i in range(25) if sources[i] != "model" and answer[i] not in answer[:i]]
-    assert ends
+def test_output_and_stream_end_at_a_stop_inside_an_accepted_run(drafting):
+    model, prompt, answer = counter(), counting(1, 6), counting(7, 20)[0].tolist()
+    sources = generate(model, prompt, drafting=drafting).draft_stats.sources[0]
+    ends = [i for i in range(20) if sources[i] != "model"]
+    assert len(ends) >= 3
 
     for end in ends[:3]:
 
@@ -113,23 +112,24 @@ def test_output_and_stream_end_at_a_stop_inside_an_accepted_run(guesser, draftin
 
         for stop in ({"eos_token_id": answer[end]}, {"stopping_criteria": [AtLength()]}):
             streamer = Recorder()
-            found = generate(guesser, prompt, drafting=drafting, streamer=streamer, **stop).sequences
+            found = generate(model, prompt, drafting=drafting, streamer=streamer, **stop).sequences
             assert found[0, 6:].tolist() == answer[: end + 1]
             assert streamer.calls == [prompt.tolist(), *([token] for token in answer[: end + 1]), "end"]
 
 
 @pytest.mark.parametrize("rows", [1, 3])
-def test_a_stop_string_inside_an_accepted_run_ends_the_text_there(guesser, rows):
-    prompt, tokenizer = text(rows, 6), make_tokenizer()
+def test_a_stop_string_inside_an_accepted_run_ends_the_text_there(rows):
+    model, tokenizer = counter(), make_tokenizer()
+    prompt = torch.cat([counting(first, 6) for first in (1, 20, 12)[:rows]])
     tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Split("", "isolated")  # Stop strings spell "abcdef".
     tokenizer.backend_tokenizer.decoder = decoders.Fuse()
-    free = generate(guesser, prompt, drafting="tree")
+    free = generate(model, prompt, drafting="tree")
     answer, sources = free.sequences[0, 6:].tolist(), free.draft_stats.sources[0]
-    end = next(i for i in range(25) if sources[i] != "model" and answer[i] not in [0, 1, *answer[:i]])
+    end = next(i for i in range(17) if sources[i] != "model")
     stop = {"stop_strings": [tokenizer.decode(answer[end])], "tokenizer": tokenizer}
     for padding in ({}, {"eos_token_id": 0, "pad_token_id": 0}):
-        found = assert_as_stock(guesser, prompt, "tree", **stop, **padding)
-        assert rows > 1 or found.sequences.shape[1] <= 7 + end
+        found = assert_as_stock(model, prompt, "tree", **stop, **padding)
+        assert rows > 1 or found.sequences.shape[1] == 7 + end
 
 
 def test_a_text_iterator_streams_from_a_thread(guesser):
@@ -290,5 +290,5 @@ def test_longrope_switches_as_it_does_in_the_stock_model():
 
 
 def test_a_backbone_saved_without_use_cache_drafts():
-    model = TiDARForCausalLM.from_backbone(stock_model(use_cache=False))
-    assert generate(model, noise(1, 5), drafting="tree", max_new_tokens=60).draft_stats.forwards < 60
+    model, ids = TiDARForCausalLM.from_backbone(stock_model(use_cache=False)), noise(1, 5).repeat(1, 7)
+    assert generate(model, ids[:, :5], drafting="tree", **forcing(ids)).draft_stats.forwards < 30

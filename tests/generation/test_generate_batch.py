@@ -52,11 +52,11 @@ def test_the_results_are_those_of_the_stock_call(guesser):
 
 def test_samples_depend_on_the_seed_and_not_on_the_layout_or_the_load(guesser):
     inputs, found = prompts((4, 9)), []
+    # Short or cold answers could be equal by chance.
+    sampling = {"do_sample": True, "temperature": 2.0, "min_new_tokens": 15, "num_return_sequences": 2}
     for drafting, most, seed in (("off", 1, 5), ("tree", 8, 5), ("tree", 8, 6)):
         batching = ContinuousBatchingConfig(seed=seed, max_requests_per_batch=most)
-        results = guesser.generate_batch(
-            inputs, config(do_sample=True, num_return_sequences=2), batching, drafting=drafting
-        )
+        results = guesser.generate_batch(inputs, config(**sampling), batching, drafting=drafting)
         found.append([tuple(result.generated_tokens) for result in results.values()])
     assert list(results) == ["req_0__child#0", "req_0", "req_1__child#0", "req_1"]
     assert found[0] == found[1] != found[2]
