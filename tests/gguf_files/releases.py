@@ -185,6 +185,8 @@ def random_model(release, **sizes):
             weight += torch.randn_like(weight) * 0.1
         elif not weight.any():  # Some routers start as zeros.
             weight.normal_(std=0.02)
+        if release.architecture == "gemma4" and "k_norm" in name:
+            weight /= 8  # It does not scale its scores, so with gains of 1 attention would magnify any rounding.
         weight.copy_(weight.bfloat16())
     return stock
 

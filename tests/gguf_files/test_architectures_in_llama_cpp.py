@@ -139,7 +139,8 @@ def test_a_quantized_file_runs_with_the_values_that_llama_cpp_reads(converted, t
         model = TiDARForCausalLM.from_backbone(quantized, dtype=torch.float32)
     assert any("widened" in str(warning.message) for warning in caught) != is_native
     for name, weight in model.to_backbone().state_dict().items():
-        assert gap(weight, reference.state_dict()[name]) < 2e-3, name  # A scale is rounded to float16.
+        # A scale is rounded to float16. The gate of a shared expert gets 8 bits, since it joins a packed product.
+        assert gap(weight, reference.state_dict()[name]) < (0.01 if "shared_expert_gate" in name else 2e-3), name
 
     options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
     found = model.generate(IDS, runner="native" if is_native else "plain", **options).logits[0]
