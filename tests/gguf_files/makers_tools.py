@@ -14,7 +14,8 @@ class Tools:
     """Each function of this module becomes a method, which runs it in that process."""
 
     def __init__(self, source):
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join([source, os.path.join(source, "gguf-py")])}
+        folders = [source, os.path.join(source, "gguf-py"), *filter(None, [os.environ.get("PYTHONPATH")])]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self.process = subprocess.Popen([sys.executable, __file__], env=environment | {"TQDM_DISABLE": "1"}, **pipes)
 
