@@ -47,7 +47,8 @@ class DFlashFormat:
         is_shifted: Whether a slot guesses the token after its own position. Otherwise it guesses the one there.
         sees_ahead: For each layer, whether a slot sees the later ones of its block.
         turns_neighbours: Whether its rotary positions pair neighbours, and not the two halves of a head.
-        embedding_scale: What the embeddings of a block are multiplied by.
+        embedding_scale: What its config has the embeddings of a block multiplied by. See `scale_for`.
+        is_from_z_lab: Whether it has z-lab's packaging.
         markov: The rank and the kind of DSpark's head, which looks at the token before a guess. The rank may be 0.
     """
 
@@ -60,6 +61,7 @@ class DFlashFormat:
     sees_ahead: tuple[bool, ...]
     turns_neighbours: bool
     embedding_scale: float
+    is_from_z_lab: bool
     markov: tuple[int, str]
 
     @classmethod
@@ -88,8 +90,18 @@ class DFlashFormat:
             sees_ahead=tuple(kind == "full_attention" if is_causal is None else not is_causal for kind in kinds),
             turns_neighbours=given.get("rope_is_neox_style") is False,
             embedding_scale=float(given.get("input_embedding_scale") or 1),
+            is_from_z_lab=not (is_wrapped or _is_dspark(given)),
             markov=markov,
         )
+
+    def scale_for(self, target: PreTrainedConfig) -> float:
+        """Returns what the rows of a table of embeddings are multiplied by in a block.
+
+        z-lab's drafters for Gemma 4 read them as that model does, as in z-lab's code for MLX and vLLM. Those for other
+        models, and those of other makers, read the bare rows even where the target scales them.
+        """
+        is_scaled = self.is_from_z_lab and target.model_type.startswith("gemma4")
+        return self.embedding_scale * (target.hidden_size**0.5 if is_scaled else 1)
 
     def check_target(self, target: PreTrainedConfig) -> None:
         """Raises `ValueError`, as `of` does, for a target with this config if it has other sizes."""
@@ -161,4 +173,8 @@ def _is_shifted(given: dict[str, Any], block_size: int) -> bool:
     if "speculators_model_type" in given:  # Its early files tell only by their number of guesses.
         methods = (given.get("speculators_config") or {}).get("proposal_methods") or [{}]
         return methods[0].get("speculative_tokens") == block_size
+    return _is_dspark(given)
+
+
+def _is_dspark(given: dict[str, Any]) -> bool:
     return bool(given.get("projector_type")) or "DSpark" in given["architectures"][0]

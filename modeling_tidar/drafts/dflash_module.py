@@ -88,10 +88,11 @@ class DFlashModule(nn.Module):
                 _pair_halves(layer.self_attn)
         with_output_layer(self.body, (self.lm_head or target.output_layer).weight)  # type: ignore[arg-type]
         self.embeddings = (self.embed_tokens or target.embeddings).weight
+        self.embedding_scale = self.format.scale_for(target.config)
 
     def block(self, root: int, slots: int) -> Tensor:
         """Returns the (slots, width) embeddings of a block."""
-        return self.embeddings[[root, *[self.format.mask_token] * (slots - 1)]] * self.format.embedding_scale
+        return self.embeddings[[root, *[self.format.mask_token] * (slots - 1)]] * self.embedding_scale
 
     def entries(self, taps: Tensor, start: int, products: Products) -> list[Tensor]:
         """Returns the `kv`, as a runner takes it, of tokens with these tapped states from the position `start` on."""

@@ -8,9 +8,22 @@ from pathlib import Path
 import pytest
 import torch
 from processes import run_python
-from published import BLOCK, LAYERS, MASK, PACKAGINGS, makers, rewrite, target_model, z_lab, z_lab_module
+from published import (
+    BLOCK,
+    LAYERS,
+    MASK,
+    PACKAGINGS,
+    block_states,
+    makers,
+    rewrite,
+    shaken,
+    specforge,
+    target_model,
+    z_lab,
+    z_lab_module,
+)
 from tiny import ROLLS_BACK, VOCAB, fit, left_padded, make_tokenizer, noise, stock_model, text
-from transformers import AutoModel
+from transformers import CONFIG_MAPPING, AutoModel
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.cli import main
@@ -89,6 +102,23 @@ def test_it_follows_any_target_through_batches_and_long_prompts(family, runner, 
     found = model.generate(**options, **layout, runner=runner, prefill_chunk_size=None if runner == "native" else 70)
     assert torch.equal(found, target.generate(**options))
     assert_logits(recorded, reference, 5)
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "gemma4_unified_text"])
+def test_only_z_labs_drafters_read_gemma_4s_embeddings_with_its_scale(family, recorded, tmp_path):
+    if family not in CONFIG_MAPPING:
+        pytest.skip("needs a newer Transformers")
+    target = target_model(family, global_head_dim=32, hidden_size_per_layer_input=0, sliding_window=6)
+    (draft := shaken(z_lab_module())).save_pretrained(tmp_path / "z-lab")
+
+    def scaled(text, line, count):
+        embeddings = target.get_input_embeddings()(torch.arange(VOCAB))
+        return target.lm_head(block_states(draft, target, text, count + 1, [3, 1, 4], embeddings))[1 + len(line)]
+
+    for name, reference in {"z-lab": scaled, "SpecForge": specforge(tmp_path / "SpecForge", target)}.items():
+        model = TiDARForCausalLM.from_backbone(target, drafter=tmp_path / name)
+        model.generate(noise(1, 9), max_new_tokens=6, **ALONE)
+        assert_logits(recorded, reference)
 
 
 def test_it_runs_beside_the_compiled_runner(recorded, tmp_path):
