@@ -11,6 +11,7 @@ import torch
 from tqdm.auto import tqdm
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
+from ..checkpoints.permissions import make_private, open_privately
 from ..data.batches import stops_of
 from ..packaged.model import TiDARForCausalLM
 from .recipe import DataSettings
@@ -22,10 +23,15 @@ NO_END = 1 << 30  # Stands for the end-of-text token of a model that has none, o
 
 
 class AnswerFile(dict[tuple[int, ...], list[int]]):
-    """The answers that are kept in a file, by prompt. A line that a crash has damaged is passed over, or cut off."""
+    """The answers that are kept in a file, by prompt. A line that a crash has damaged is passed over, or cut off.
+
+    The prompts may be the user's, so the file is private.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path, written = path, path.read_bytes() if path.exists() else b""
+        if path.exists():
+            make_private(path)
         if written and not written.endswith(b"\n"):
             os.truncate(path, written.rfind(b"\n") + 1)
         for line in written.split(b"\n")[:-1]:
@@ -36,7 +42,7 @@ class AnswerFile(dict[tuple[int, ...], list[int]]):
     def add(self, answers: dict[tuple[int, ...], list[int]], is_writer: bool = True) -> None:
         self.update(answers)
         if is_writer:
-            with self.path.open("a", encoding="utf-8") as file:
+            with open(self.path, "a", encoding="utf-8", opener=open_privately) as file:
                 file.writelines(json.dumps({"prompt_ids": key, "answer_ids": answers[key]}) + "\n" for key in answers)
 
 

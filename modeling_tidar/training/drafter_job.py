@@ -11,6 +11,7 @@ from transformers import TrainingArguments, set_seed
 from ..checkpoints.conversion import settings_of
 from ..checkpoints.downloads import place_in
 from ..checkpoints.drafter_files import find_drafter
+from ..checkpoints.permissions import create_private_folder, make_private
 from ..configuration_tidar import TiDARConfig
 from ..data.digest import identity_of
 from ..objective.blocks import longest_row
@@ -72,6 +73,8 @@ def train_drafter(job: Job) -> tuple[list[list[int]], int] | None:
     if args.world_size > 1:
         torch.distributed.barrier()  # Each process has looked at the folder before the first one writes there.
     if args.should_save:
+        create_private_folder(folder / "run")  # It is going to hold the user's prompts.
+        make_private(folder / "run")
         plan.save(job)
     rows = DrafterRows(model, tokenizer, given, data, args, folder / "run" / "answers.jsonl", lambda: plan.save(job))
     work = kind(rows, job, needs)
