@@ -76,6 +76,16 @@ def source_of(backbone: Source, kwargs: dict[str, Any]) -> dict[str, str] | None
     return {key: value for key, value in source.items() if value}
 
 
+def note_loaded_from(stock: nn.Module, name: str | os.PathLike[str], subfolder: str | None) -> None:
+    place = os.path.abspath(name) if os.path.isdir(name) else str(name)
+    vars(stock)["tidar_loaded_from"] = os.path.join(place, subfolder) if subfolder else place
+
+
+def loaded_from(stock: PreTrainedModel) -> str:
+    """Returns where a model's weights came from. `name_or_path` names the base of an adapter or a checkpoint."""
+    return vars(stock).get("tidar_loaded_from", str(stock.name_or_path))
+
+
 def _load(name: str | os.PathLike[str], kwargs: dict[str, Any], whole: bool = False) -> Any:
     """Loads a stock model. Unless it is to be `whole`, Transformers may leave out what does not read text."""
     hub, has_config = hub_options_in(kwargs) | place_in(kwargs), "config" not in kwargs
@@ -113,7 +123,9 @@ def cast(stock: PreTrainedModel, dtype: Any) -> None:
 def load_backbone(backbone: Source, kwargs: dict[str, Any]) -> PreTrainedModel:
     """Loads or copies a stock model, so that nobody else holds it. `kwargs` are for `from_pretrained`."""
     if not isinstance(backbone, nn.Module):
-        return language_model_of(merged(_load(backbone, kwargs)))
+        stock = language_model_of(merged(_load(backbone, kwargs)))
+        note_loaded_from(stock, backbone, kwargs.get("subfolder"))
+        return stock
     inner = backbone.get_base_model() if is_peft_model(backbone) else backbone  # type: ignore[operator]
     if not isinstance(inner, PreTrainedModel) or inner.get_output_embeddings() is None:
         raise ValueError(f"The backbone must be a causal LM with its output layer, got {type(inner).__name__}.")

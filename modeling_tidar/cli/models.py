@@ -29,7 +29,7 @@ from ..configuration_tidar import TiDARConfig
 from ..drafting.options import LAYOUTS, Options
 from ..drafts.dflash_format import is_published, target_in
 from ..packaged.model import TiDARForCausalLM
-from ..runners.native.copy_cache import CopyCache, cache_folder
+from ..runners.native.copy_cache import CopyCache
 from ..runners.native.packed import NEEDS_ORIGINALS, first_packed, is_packed
 from ..runners.native.pages import ReleasingWeights
 
@@ -196,7 +196,7 @@ def load_model(args: argparse.Namespace, dtype: str | None = None, keeps_origina
     """`dtype` takes the place of `--dtype`. Unless it `keeps_originals`, `--weights` applies where it can at once."""
     if args.device == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device cuda was given, and PyTorch finds no GPU.")
-    dtype, cache = dtype or args.dtype, CopyCache(cache_folder(), _say)
+    dtype, cache = dtype or args.dtype, CopyCache.from_environment(_say)
     keeps_originals |= (args.drafter, args.weights) == ("self", "int8")  # The 4-bit copy is made from them.
     quantized: dict[str, Any] = (
         {"weights": args.weights, "_cache": cache} if args.weights and not keeps_originals else {}

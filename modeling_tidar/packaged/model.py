@@ -20,6 +20,7 @@ from .. import modeling_tidar
 from ..backbone.adapter import Backbone
 from ..backbone.fingerprint import fingerprint
 from ..checkpoints import nemotron
+from ..checkpoints.conversion import note_loaded_from
 from ..checkpoints.downloads import hub_options_in, loading, place_in
 from ..checkpoints.drafter_files import (
     bundled_for,
@@ -109,6 +110,9 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
         with contextlib.nullcontext() if source is None else loading(source, (GENERATION_CONFIG_NAME,), hub):
             loaded = super().from_pretrained(source, *args, **kwargs)
         model = loaded[0] if isinstance(loaded, tuple) else loaded
+        if source is not None:
+            adapter = (kwargs.get("adapter_kwargs") or {}).get("_adapter_model_path")
+            note_loaded_from(model.backbone, adapter or source, hub.get("subfolder"))
         if (path := Path(str(source), hub.get("subfolder", ""), SOURCE_FILE)).is_file():
             model.config.update(json.loads(path.read_bytes()))
         if draft := model.config.draft_model:

@@ -3,28 +3,31 @@
 import contextlib
 import functools
 import hashlib
+import math
 import os
-import re
 import struct
 import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 import transformers
-from filelock import FileLock
 from transformers import PreTrainedModel
 
+from ...checkpoints.conversion import loaded_from
+from ...checkpoints.permissions import belongs_to_user, create_private_folder, open_privately
 from ..watch import digest
+from .copy_files import PASSED, copy_name, evict, lock_of, make_all_private
 from .library import cpp
 from .packed import PackedWeight
 from .pages import MappedFiles
 
 VARIABLE = "TIDAR_CACHE"
-_PASSED = "passed the probe"
+SIZE_VARIABLE = "TIDAR_CACHE_GB"
+_DEFAULT_GB = 20
 _PIECE = 1 << 20  # Reading in pieces of this size stays within the CPU's cache.
 
 
@@ -66,10 +69,10 @@ class SavedCopy:
     @property
     def has_passed(self) -> bool:
         """Whether the probe has matched a model with these very arrays against its own layers."""
-        return not self.is_new and self.read(_PASSED, np.zeros(1, np.uint8))
+        return not self.is_new and self.read(PASSED, np.zeros(1, np.uint8))
 
     def mark_passed(self) -> None:
-        self.add(_PASSED, np.ones(1, np.uint8))
+        self.add(PASSED, np.ones(1, np.uint8))
 
     def add(self, name: str, array: np.ndarray) -> None:
         self.arrays[name], self.is_new = array, True
@@ -77,10 +80,30 @@ class SavedCopy:
 
 @dataclass(frozen=True)
 class CopyCache:
-    """A folder with one file for each model, precision and instruction set. `say` tells the user what it does."""
+    """A folder with one private file for each model, precision and instruction set.
+
+    Attributes:
+        folder: It may hold other files too.
+        say: Tells the user what the cache does.
+        most_bytes: Past this size, the copies that were used longest ago are deleted.
+    """
 
     folder: Path
     say: Callable[[str], None]
+    most_bytes: float = _DEFAULT_GB * 1e9
+
+    @classmethod
+    def from_environment(cls, say: Callable[[str], None]) -> Self:
+        """Returns the commands' cache. Its files are private from here on, whether or not the command needs one."""
+        given = os.environ.get(SIZE_VARIABLE) or _DEFAULT_GB
+        try:
+            gigabytes = float(given)
+        except ValueError:
+            gigabytes = math.nan
+        if not gigabytes >= 0:
+            raise ValueError(f"{SIZE_VARIABLE} must be a number of gigabytes, such as {_DEFAULT_GB}, got {given!r}.")
+        make_all_private(cache_folder())
+        return cls(cache_folder(), say, gigabytes * 1e9)
 
     @contextlib.contextmanager
     def open(self, stock: PreTrainedModel, weights: str, instructions: str, files: MappedFiles) -> Iterator[SavedCopy]:
@@ -88,26 +111,46 @@ class CopyCache:
 
         A second process waits meanwhile, and so reads what the first has made.
         """
-        source = os.path.abspath(name) if os.path.isdir(name := str(stock.name_or_path)) else name
-        title, mark = re.sub(r"[^\w.-]", "_", Path(source).name)[:60], _hash(os.fsencode(source))[:8]
-        path = self.folder / f"{title}-{mark}-{weights}-{instructions}.zip"
+        path = self.folder / copy_name(loaded_from(stock), weights, instructions)
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):  # A folder that cannot be written to may still be read.
-                self.folder.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(FileLock(path.with_suffix(".lock")))
+                create_private_folder(self.folder)
+                stack.enter_context(lock_of(path))
+            make_all_private(self.folder)
             key, saved = _key_of(stock, files), SavedCopy()
             with contextlib.ExitStack() as reading:  # Windows cannot replace a file that is open.
                 with contextlib.suppress(Exception):
                     if (archive := reading.enter_context(zipfile.ZipFile(path))).comment == key:
                         saved = SavedCopy(archive)
                 yield saved
-            try:
-                if saved.is_new:
-                    _write(saved, key, path)
-                size = f"{path.stat().st_size / 1e9:.2f} GB"
-                self.say(f"{'Saved' if saved.is_new else 'Read'} the {weights} copy of the weights: {path}, {size}.")
-            except OSError as error:
-                self.say(f"Cannot save the {weights} copy in {self.folder}: {error}. {VARIABLE} names another folder.")
+            if saved.is_new:
+                self._save(saved, key, path, weights)
+            elif saved.arrays:
+                self._note_use(path, f"Read the {weights} copy")
+
+    def _save(self, saved: SavedCopy, key: bytes, path: Path, weights: str) -> None:
+        size = sum(array.nbytes for array in saved.arrays.values())
+        if size > self.most_bytes:
+            limit = f"{SIZE_VARIABLE} allows {self.most_bytes / 1e9:g}"
+            return self.say(f"Not saving the {weights} copy of the weights: it takes {size / 1e9:.2f} GB, and {limit}.")
+        try:
+            self._make_room(size, path)
+            _write(saved, key, path)
+        except OSError as error:
+            self.say(f"Cannot save the {weights} copy in {self.folder}: {error}. {VARIABLE} names another folder.")
+        else:
+            self._note_use(path, f"Saved the {weights} copy")
+
+    def _note_use(self, path: Path, done: str) -> None:
+        with contextlib.suppress(OSError):
+            size = path.stat().st_size
+            self.say(f"{done} of the weights: {path}, {size / 1e9:.2f} GB.")
+            os.utime(path)
+            self._make_room(size, path)
+
+    def _make_room(self, size: int, path: Path) -> None:
+        for old in evict(self.folder, self.most_bytes - size, spared=path):
+            self.say(f"Deleted the copy that was used longest ago: {old}. {SIZE_VARIABLE} sets the cache's size.")
 
 
 def _checksum(*start: Any) -> Any:
@@ -139,9 +182,12 @@ def _key_of(stock: PreTrainedModel, files: MappedFiles) -> bytes:
 
 
 def _write(saved: SavedCopy, key: bytes, path: Path) -> None:
+    if path.exists() and not belongs_to_user(path):
+        raise PermissionError(f"{path.name} is another user's")
     unfinished = path.with_suffix(".unfinished")
+    unfinished.unlink(missing_ok=True)  # A killed process leaves it behind.
     try:
-        with zipfile.ZipFile(unfinished, "w") as archive:
+        with open(unfinished, "xb", opener=open_privately) as output, zipfile.ZipFile(output, "w") as archive:
             archive.comment = key
             for name, array in saved.arrays.items():
                 with archive.open(name, "w", force_zip64=True) as file:

@@ -1,16 +1,24 @@
 """Quantized weights that are read from disk give the bits of those made afresh, whatever has happened to the file."""
 
 import copy
+import os
+import stat
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
 import pytest
 import torch
-from tiny import text
+from tiny import make_tokenizer, stock_model, text
 
+from modeling_tidar import TiDARForCausalLM
+from modeling_tidar.cli import main
 from modeling_tidar.drafting.costs import Costs
 from modeling_tidar.runners.native import copy_cache, library, quantizer
 from modeling_tidar.runners.native.copy_cache import CopyCache, cache_folder
+from modeling_tidar.runners.native.copy_files import lock_of
+
+has_modes = pytest.mark.skipif(os.name != "posix", reason="needs the modes of POSIX")
 
 
 @pytest.fixture
@@ -18,10 +26,11 @@ def start(tmp_path, monkeypatch):
     """Starts a copy of a model as a new process would. Returns its logits, and the first word that it said."""
     prompt = text(1, 9)
 
-    def run(model, weights="int4", folder=tmp_path):
+    def run(model, weights="int4", folder=tmp_path, name="", **limit):
         model, said = copy.deepcopy(model), []
+        model.backbone.name_or_path = name
         if folder:
-            model._runners.keep_copies_in(CopyCache(folder, said.append))
+            model._runners.keep_copies_in(CopyCache(folder, said.append, **limit))
         model.optimize_for_generation(weights=weights)
         output = model.generate(prompt, max_new_tokens=3, output_logits=True, return_dict_in_generate=True)
         return torch.cat(output.logits).tolist(), " ".join(line.split()[0] for line in said)
@@ -79,3 +88,97 @@ def test_the_folder_follows_the_environment(monkeypatch, tmp_path):
     for name, expected in (("TIDAR_CACHE", "own"), ("XDG_CACHE_HOME", "shared/tidar"), ("HOME", ".cache/tidar")):
         assert cache_folder() == tmp_path / expected
         monkeypatch.delenv(name)
+
+
+def mode_of(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+@has_modes
+def test_only_the_owner_can_read_a_copy_or_an_older_one(guesser, start, tmp_path, monkeypatch):
+    def are_private():
+        return (mode_of(folder), *set(map(mode_of, folder.iterdir()))) == (0o700, 0o600)
+
+    def open_to_all():
+        for path in (folder, *folder.iterdir()):
+            path.chmod(0o755 if path.is_dir() else 0o644)
+
+    folder, umask = tmp_path / "new", os.umask(0)
+    try:
+        start(guesser, folder=folder, name="old")
+    finally:
+        os.umask(umask)
+    assert are_private()
+    (old,) = folder.glob("*.zip")
+    old.with_suffix(".unfinished").write_bytes(old.read_bytes()[:3000])
+    open_to_all()
+    assert start(guesser, folder=folder, name="another")[1] == "Saved" and are_private()
+    open_to_all()
+    monkeypatch.setenv("TIDAR_CACHE", str(folder))
+    CopyCache.from_environment(print)
+    assert are_private()
+
+
+@has_modes
+def test_the_users_other_files_stay_as_they_are(guesser, start, tmp_path):
+    start(guesser, name="old")
+    (old,) = tmp_path.glob("*.zip")
+    (tmp_path / "backup.zip").write_bytes(old.read_bytes())
+    (tmp_path / "link-01234567-int4-avx2.zip").symlink_to("backup.zip")
+    (tmp_path / "notes-01234567-int4-avx2.lock").write_text("mine")
+    with zipfile.ZipFile(tmp_path / "photos-01234567-int4-avx2.zip", "w") as archive:
+        archive.writestr("a.jpg", bytes(10**6))
+    others = [path for path in tmp_path.iterdir() if not path.name.startswith("old")]
+    for path in others:
+        path.chmod(0o644)
+        os.utime(path, (0, 0))
+    tmp_path.chmod(0o755)
+    before = [(path.read_bytes(), mode_of(path)) for path in others]
+    assert start(guesser, name="new", most_bytes=1.5 * old.stat().st_size)[1] == "Deleted Saved" and not old.exists()
+    assert [(path.read_bytes(), mode_of(path)) for path in others] == before and mode_of(tmp_path) == 0o755
+
+
+def test_the_copy_that_was_used_longest_ago_goes(guesser, start, tmp_path):
+    def copies():
+        return {path.name[0]: path for path in tmp_path.glob("*.zip")}
+
+    for age, name in enumerate("ab"):
+        start(guesser, name=name)
+        os.utime(copies()[name], (age, age))
+    two = {"most_bytes": 2.5 * copies()["a"].stat().st_size}
+    assert start(guesser, name="a", **two)[1] == "Read"
+    assert start(guesser, name="c", **two)[1] == "Deleted Saved" and copies().keys() == {"a", "c"}
+    os.utime(copies()["a"], (0, 0))
+    with lock_of(copies()["a"]):
+        start(guesser, name="d", **two)
+    assert copies().keys() == {"a", "d"}
+    assert start(guesser, name="e", most_bytes=1000)[1] == "Not" and copies().keys() == {"a", "d"}
+
+
+def test_the_size_follows_the_environment(monkeypatch):
+    monkeypatch.delenv("TIDAR_CACHE_GB", raising=False)
+    assert CopyCache.from_environment(print).most_bytes == 20e9
+    monkeypatch.setenv("TIDAR_CACHE_GB", "0.5")
+    assert CopyCache.from_environment(print).most_bytes == 5e8
+    for bad in ("20GB", "-1", "nan"):
+        monkeypatch.setenv("TIDAR_CACHE_GB", bad)
+        with pytest.raises(ValueError, match="TIDAR_CACHE_GB must be a number"):
+            CopyCache.from_environment(print)
+
+
+@pytest.mark.usefixtures("start")
+def test_a_model_its_adapters_and_its_checkpoints_each_keep_a_copy(tmp_path, capsys):
+    peft = pytest.importorskip("peft")
+    stock_model().save_pretrained(tmp_path / "base")
+    for name in ("one", "two"):
+        lora = peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)
+        base = type(stock_model()).from_pretrained(tmp_path / "base")
+        peft.get_peft_model(base, lora).save_pretrained(tmp_path / name)
+        TiDARForCausalLM.from_backbone(tmp_path / name).save_pretrained(tmp_path / f"checkpoint-{name}")
+    folders = list(tmp_path.iterdir())
+    for folder in folders:
+        make_tokenizer().save_pretrained(folder)
+    for expected in ("Saved the int4", "Read the int4"):
+        for folder in folders:
+            assert main(["generate", "a", "--model", str(folder), "--weights", "int4", "--max-new-tokens", "1"]) == 0
+            assert expected in capsys.readouterr().err
