@@ -163,6 +163,11 @@ def mark_initialized(model: nn.Module) -> None:
         vars(module)["_is_hf_initialized"] = True
 
 
+def is_loaded(weight: Tensor) -> bool:
+    """Whether `from_pretrained` has read a weight from a file. It also sets empty ones, for those that are missing."""
+    return getattr(weight, "_is_hf_initialized", False)
+
+
 def forget_adapter(model: PreTrainedModel) -> None:
     """Has a model, whose adapter was merged, save its weights again and not the adapter's."""
     vars(model)["_hf_peft_config_loaded"] = False

@@ -9,13 +9,22 @@ from transformers import PreTrainedModel
 _ROUNDING = 0.004  # Rounding to bfloat16 moves a weight by less than this share.
 
 
-def _sample_matrices(matrices: Sequence[Tensor]) -> list[float]:
-    """Returns 8 evenly spaced values from each of 8 evenly spaced matrices, but for those that cannot be read."""
+def _sample(matrix: Tensor) -> list[float]:
+    """Returns 8 evenly spaced values, or none if they cannot be read."""
     # Reading a sharded weight would wait for the other processes, which need not be saving. A quantized one is packed.
-    chosen = [matrix for matrix in matrices[:: max(1, len(matrices) // 8)][:8] if not matrix.is_meta]
-    whole = [matrix for matrix in chosen if matrix.is_floating_point() and type(matrix) in (Tensor, nn.Parameter)]
-    samples = [matrix.flatten()[:: max(1, matrix.numel() // 8) | 1][:8] for matrix in whole]
-    return [value for sample in samples for value in sample.tolist()]
+    if matrix.is_meta or not matrix.is_floating_point() or type(matrix) not in (Tensor, nn.Parameter):
+        return getattr(matrix, "sample_of_original", [])
+    return matrix.flatten()[:: max(1, matrix.numel() // 8) | 1][:8].tolist()
+
+
+def keep_sample(packed: Tensor, original: Tensor) -> None:
+    """Has a quantized weight give the fingerprint of its original."""
+    vars(packed)["sample_of_original"] = _sample(original)
+
+
+def _sample_matrices(matrices: Sequence[Tensor]) -> list[float]:
+    """Returns the samples of 8 evenly spaced matrices."""
+    return [value for matrix in matrices[:: max(1, len(matrices) // 8)][:8] for value in _sample(matrix)]
 
 
 def fingerprint(backbone: PreTrainedModel) -> list[float]:

@@ -1,4 +1,4 @@
-"""Gets the stock model that `from_backbone` converts, and its tokenizer."""
+"""Gets the stock model that `from_backbone` converts."""
 
 import copy
 import os
@@ -10,10 +10,8 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
-    AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
-    PreTrainedTokenizerBase,
 )
 from transformers.modeling_utils import load_state_dict
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -21,13 +19,15 @@ from transformers.utils import GENERATION_CONFIG_NAME, extract_commit_hash
 
 from ..checks import check_has_config, check_layers
 from ..internals import forget_renaming
-from . import nemotron
+from . import nemotron, prequantized
+from .damage import check_no_tidar_weights, naming_damage
 from .downloads import find_file, hub_options_in, loading, naming_refusals, place_in
 from .gguf.file import GgufFile
 from .gguf.names import find_gguf
 from .wrappers import base_of_adapter, is_peft_model, language_model_of, merged, say_left_out, with_adapter
 
 Source = str | os.PathLike[str] | nn.Module
+Report = dict[str, Any]
 
 
 def check_saved_config(name: str | os.PathLike[str], **hub: Any) -> dict[str, Any]:
@@ -86,28 +86,52 @@ def loaded_from(stock: PreTrainedModel) -> str:
     return vars(stock).get("tidar_loaded_from", str(stock.name_or_path))
 
 
-def _load(name: str | os.PathLike[str], kwargs: dict[str, Any], whole: bool = False) -> Any:
+def _load(name: str | os.PathLike[str], kwargs: dict[str, Any], report: Report | None, whole: bool = False) -> Any:
     """Loads a stock model. Unless it is to be `whole`, Transformers may leave out what does not read text."""
     hub, has_config = hub_options_in(kwargs) | place_in(kwargs), "config" not in kwargs
     if has_config and (base := base_of_adapter(name, **hub)):
         # An adapter's tensors are named after the model that it was trained on.
         path = find_file(name, "adapter_model.safetensors", "adapter_model.bin", **hub)
-        whole = any(".language_model." in key for key in (load_state_dict(path, map_location="meta") if path else ()))
+        with naming_damage(name, hub):
+            names = load_state_dict(path, map_location="meta") if path else {}
+        whole = any(".language_model." in key for key in names)
         rest = {key: value for key, value in kwargs.items() if key not in ("revision", "subfolder")}
-        return merged(with_adapter(_load(base[0], rest | base[1], whole), name, **hub))
+        return merged(with_adapter(_load(base[0], rest | base[1], report, whole), name, **hub))
     saved = check_saved_config(name, **hub) if has_config else {}
     if nemotron.is_nemotron(saved):
         nemotron.check_tensors(str(name), saved, **hub)
         kwargs = kwargs | {"config": nemotron.stock_config(saved), "key_mapping": nemotron.KEY_MAPPING}
     is_causal = saved.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     needs_whole = "text_config" in saved and (whole or not is_causal)
-    with loading(name, (GENERATION_CONFIG_NAME,), hub):
-        stock = (AutoModelForImageTextToText if needs_whole else AutoModelForCausalLM).from_pretrained(name, **kwargs)
+    auto_class = AutoModelForImageTextToText if needs_whole else AutoModelForCausalLM
+    check_no_tidar_weights(name, saved, hub)
+    with loading(name, (GENERATION_CONFIG_NAME,), hub), naming_damage(name, hub):
+        stock = _read(auto_class, name, saved or settings_of(name, kwargs), kwargs, report)
+    check_no_tidar_weights(name, saved, hub)  # Those of a repository are at hand only now.
     if nemotron.is_nemotron(saved):
         forget_renaming(stock)
     if "text_config" in saved and "text_config" not in stock.config.sub_configs:
         parts = [key for key in saved if key.endswith("_config") and key not in ("text_config", "quantization_config")]
         say_left_out(saved["model_type"], [f"{key.removesuffix('_config')} model" for key in parts if saved[key]])
+    return stock
+
+
+def _read(
+    auto_class: Any, name: str | os.PathLike[str], saved: dict[str, Any], kwargs: dict[str, Any], report: Report | None
+) -> Any:
+    """Calls `from_pretrained`. For the CPU, that widens a model in MXFP4 or FP8, which must then be complete."""
+    quantization = prequantized.quantization_in(saved)
+    widening = prequantized.widening_options(quantization, kwargs)
+    if not widening and report is None:
+        return auto_class.from_pretrained(name, **kwargs)
+    if widening and not kwargs.get("variant"):
+        prequantized.check_tensors(name, quantization, **hub_options_in(kwargs), **place_in(kwargs))
+    stock, found = auto_class.from_pretrained(name, **kwargs | widening, output_loading_info=True)
+    if widening:
+        prequantized.check_loaded(name, stock.state_dict().keys(), found)
+        vars(stock.config.get_text_config()).pop("quantization_config", None)
+    if report is not None:
+        report.update(found)
     return stock
 
 
@@ -120,10 +144,13 @@ def cast(stock: PreTrainedModel, dtype: Any) -> None:
             weight.data = weight.data.to(dtype)
 
 
-def load_backbone(backbone: Source, kwargs: dict[str, Any]) -> PreTrainedModel:
-    """Loads or copies a stock model, so that nobody else holds it. `kwargs` are for `from_pretrained`."""
+def load_backbone(backbone: Source, kwargs: dict[str, Any], report: Report | None = None) -> PreTrainedModel:
+    """Loads or copies a stock model, so that nobody else holds it. `kwargs` are for `from_pretrained`.
+
+    `report` is updated with what `output_loading_info` gives.
+    """
     if not isinstance(backbone, nn.Module):
-        stock = language_model_of(merged(_load(backbone, kwargs)))
+        stock = language_model_of(merged(_load(backbone, kwargs, report)))
         note_loaded_from(stock, backbone, kwargs.get("subfolder"))
         return stock
     inner = backbone.get_base_model() if is_peft_model(backbone) else backbone  # type: ignore[operator]
@@ -136,17 +163,3 @@ def load_backbone(backbone: Source, kwargs: dict[str, Any]) -> PreTrainedModel:
     if attention := kwargs.get("attn_implementation"):
         stock.set_attn_implementation(attention)
     return stock
-
-
-def tokenizer_of(name: str, place: dict[str, Any]) -> PreTrainedTokenizerBase:
-    """Loads a model's tokenizer. An adapter that has none uses its base model's."""
-    if path := find_gguf(name, place):
-        return GgufFile(path).tokenizer()
-    if (base := base_of_adapter(name, **place)) and not find_file(name, "tokenizer_config.json", **place):
-        name, place = base
-    with loading(name, ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja"), place):
-        # Transformers would offer to run the remote code of this config.
-        is_nemotron = nemotron.is_nemotron(settings := PreTrainedConfig.get_config_dict(name, **place)[0])
-        return AutoTokenizer.from_pretrained(
-            name, config=nemotron.stock_config(settings) if is_nemotron else None, **place
-        )

@@ -21,6 +21,7 @@ from ..backbone.fingerprint import has_other_weights
 from ..configuration_tidar import SETTING_NAMES, TiDARConfig
 from ..drafter.weights import Drafter, MaskLoRAs, first_not_finite, renamed
 from .conversion import check_saved_config
+from .damage import naming_damage
 from .downloads import WHOLE_MODEL, find_file, naming_refusals, place_in
 from .publishing import DRAFTER_WEIGHTS
 from .saving import replacing
@@ -171,7 +172,7 @@ def read_drafter(source: str | os.PathLike[str], backbone: Callable[[], dict[str
     place, config = find_drafter(source, backbone, **hub)
     if not (path := find_file(place, *([DRAFTER_WEIGHTS] if is_drafter_alone(place, **hub) else WHOLE_MODEL), **hub)):
         raise FileNotFoundError(f"{str(source)!r} has neither {DRAFTER_WEIGHTS} nor the weights of a whole model.")
-    with naming_refusals(source):
+    with naming_refusals(source), naming_damage(place, hub):
         weights = _dequantized(load_file(path)) if path.endswith(DRAFTER_WEIGHTS) else _in_checkpoint(place, path, hub)
     if name := first_not_finite(weights):
         raise ValueError(f"The drafter {str(source)!r} is damaged: {name} holds values that are not finite.")

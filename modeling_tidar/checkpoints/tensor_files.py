@@ -2,9 +2,10 @@
 
 import json
 import posixpath
+import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from huggingface_hub import parse_safetensors_file_metadata
 from huggingface_hub.errors import EntryNotFoundError, SafetensorsParsingError
@@ -15,6 +16,13 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from .downloads import find_file, naming_refusals
 
 
+class Header(NamedTuple):
+    """What a file says of a tensor. Its `dtype` is one of the names of safetensors, such as "BF16"."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+
 class TensorFiles:
     """Those of a folder or a Hub repository. `hub` goes to each download."""
 
@@ -23,17 +31,27 @@ class TensorFiles:
         index = None if self._is_cached(SAFE_WEIGHTS_NAME) else find_file(place, SAFE_WEIGHTS_INDEX_NAME, **hub)
         self._index: dict[str, str] | None = json.loads(Path(index).read_bytes())["weight_map"] if index else None
 
-    def shapes(self, prefixes: tuple[str, ...] = ("",)) -> dict[str, tuple[int, ...]]:
-        """Returns the shape of each tensor whose name starts with one of `prefixes`."""
+    def headers(self, prefixes: tuple[str, ...] = ("",)) -> dict[str, Header]:
+        """Returns the header of each tensor whose name starts with one of `prefixes`."""
         names = [name for name in self._index or () if name.startswith(prefixes)]
-        headers = map(self._header, self._files_of(names))
-        return {name: shape for header in headers for name, shape in header.items() if name.startswith(prefixes)}
+        files = map(self._headers_in, self._files_of(names))
+        return {name: header for file in files for name, header in file.items() if name.startswith(prefixes)}
+
+    def shapes(self, prefixes: tuple[str, ...] = ("",)) -> dict[str, tuple[int, ...]]:
+        return {name: header.shape for name, header in self.headers(prefixes).items()}
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
         names, tensors = set(names), dict[str, Tensor]()
         for file in map(self._open, self._files_of(names)):
             tensors |= {name: file.get_tensor(name) for name in names.intersection(file.keys())}
         return tensors
+
+    def slices(self, names: Iterable[str]) -> dict[str, Any]:
+        """The same, as objects that are read only when they are indexed."""
+        names, slices = set(names), dict[str, Any]()
+        for file in map(self._open, self._files_of(names)):
+            slices |= {name: file.get_slice(name) for name in names.intersection(file.keys())}
+        return slices
 
     def _is_cached(self, file: str) -> bool:
         cached: dict[str, Any] = self._hub | {"local_files_only": True, "force_download": False}
@@ -46,18 +64,19 @@ class TensorFiles:
         if not (path := find_file(self._place, file, **self._hub)):
             raise FileNotFoundError(f"{self._place!r} has no {file}. Other formats of weights are not read.")
         try:
-            return safe_open(path, "pt")
+            # On Windows the whole of a mapped file counts as memory.
+            return safe_open(path, "pt", backend="pread" if sys.platform == "win32" else "mmap")
         except SafetensorError as error:
             raise ValueError(f"{path} is cut short or damaged: {error}") from error
 
-    def _header(self, file: str) -> dict[str, tuple[int, ...]]:
+    def _headers_in(self, file: str) -> dict[str, Header]:
         hub = self._hub
         if not (Path(self._place).is_dir() or hub.get("local_files_only") or self._is_cached(file)):
             path, asking = posixpath.join(hub.get("subfolder", ""), file), ("revision", "token")
             try:
                 with naming_refusals(self._place):
                     found = parse_safetensors_file_metadata(self._place, path, **{key: hub.get(key) for key in asking})
-                return {name: tuple(tensor.shape) for name, tensor in found.tensors.items()}
+                return {name: Header(tuple(tensor.shape), tensor.dtype) for name, tensor in found.tensors.items()}
             except EntryNotFoundError:
                 pass  # Opening it says so.
             except SafetensorsParsingError as error:
@@ -67,4 +86,5 @@ class TensorFiles:
             except Exception as error:  # The HTTP client's errors, whose package differs between versions.
                 raise ConnectionError(f"Cannot reach the Hub for {self._place!r}: {error}") from error
         opened = self._open(file)
-        return {name: tuple(opened.get_slice(name).get_shape()) for name in list(opened.keys())}
+        slices = {name: opened.get_slice(name) for name in list(opened.keys())}
+        return {name: Header(tuple(tensor.get_shape()), tensor.get_dtype()) for name, tensor in slices.items()}

@@ -18,11 +18,13 @@ from transformers import (
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from ..checkpoints import nemotron
-from ..checkpoints.conversion import check_saved_config, tokenizer_of
+from ..checkpoints.conversion import check_saved_config
+from ..checkpoints.damage import check_no_tidar_weights
 from ..checkpoints.downloads import place_in
 from ..checkpoints.drafter_files import find_backbone, is_drafter_alone
 from ..checkpoints.gguf.file import GgufFile
 from ..checkpoints.gguf.names import find_gguf
+from ..checkpoints.tokenizer_files import tokenizer_of
 from ..checkpoints.wrappers import base_of_adapter
 from ..checks import check_number
 from ..configuration_tidar import TiDARConfig
@@ -136,6 +138,7 @@ def read_config(name: str, **place: Any) -> PreTrainedConfig:
             raise
         raise FileNotFoundError(f"No such folder: {name}. The Hub has no such model at hand either.") from error
     name, place = base_of_adapter(name, **place) or (name, place)
+    check_no_tidar_weights(name, saved, place)
     return nemotron.stock_config(saved) if nemotron.is_nemotron(saved) else AutoConfig.from_pretrained(name, **place)
 
 
@@ -174,11 +177,7 @@ def backbone_of(args: argparse.Namespace) -> tuple[str, dict[str, str]]:
 
 
 def load_tokenizer(args: argparse.Namespace) -> PreTrainedTokenizerBase:
-    name, place = backbone_of(args)
-    tokenizer = tokenizer_of(name, place)
-    if not tokenizer("a", add_special_tokens=False)["input_ids"]:
-        raise FileNotFoundError(f"{name} holds no tokenizer.")
-    return tokenizer
+    return tokenizer_of(*backbone_of(args))
 
 
 def _device(model: TiDARForCausalLM, args: argparse.Namespace) -> str:

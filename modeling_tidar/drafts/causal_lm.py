@@ -8,8 +8,9 @@ from typing import Any, Self
 from transformers import PreTrainedModel
 
 from ..backbone.adapter import Backbone
-from ..checkpoints.conversion import load_backbone, tokenizer_of
+from ..checkpoints.conversion import load_backbone
 from ..checkpoints.downloads import find_file, place_in
+from ..checkpoints.tokenizer_files import tokenizer_of
 from ..drafter.parts import ModelParts
 from ..drafting.costs import Costs
 from ..drafting.source import Foresight, Source

@@ -1,6 +1,5 @@
 """`TiDARForCausalLM`, as the package exports it."""
 
-import contextlib
 import copy
 import functools
 import json
@@ -12,7 +11,6 @@ from typing import Any, Self
 
 import torch
 from huggingface_hub import CommitInfo
-from huggingface_hub.errors import HfHubHTTPError
 from transformers import GenerationMixin, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import GENERATION_CONFIG_NAME
 
@@ -20,17 +18,16 @@ from .. import modeling_tidar
 from ..backbone.adapter import Backbone
 from ..backbone.fingerprint import fingerprint
 from ..checkpoints import nemotron
-from ..checkpoints.conversion import note_loaded_from
+from ..checkpoints.conversion import Report, note_loaded_from
+from ..checkpoints.damage import check_none_missing, naming_damage
 from ..checkpoints.downloads import hub_options_in, loading, place_in
 from ..checkpoints.drafter_files import (
     bundled_for,
     find_backbone,
     find_drafter,
-    is_drafter_alone,
     read_drafter,
     write_drafter,
 )
-from ..checkpoints.gguf.names import find_gguf
 from ..checkpoints.publishing import hide_local_paths, upload
 from ..checkpoints.remote_code import flat_code
 from ..checkpoints.saving import SOURCE_FILE
@@ -43,17 +40,18 @@ from ..drafts.choice import KEYWORDS, SECOND_PASS, automatic, draft_model_in, lo
 from ..drafts.dflash_format import is_published
 from ..generation.batch import BatchGenerationMixin
 from ..internals import attention_of, mark_initialized
-from ..quantized.files import Reader, saved_tensors
+from ..quantized.files import Reader, check_parts, saved_tensors, without_column_scales
 from ..runners.native import library
 from ..runners.native.copy_cache import CopyCache
 from ..runners.native.packed import PackedWeight, first_packed, is_packed
 from ..runners.probe import check_backbone
 from .attention import attend_by_products
+from .kinds import kind_of
 from .runners import ASSISTANT, TunedRunners
 from .source import BackboneSource
 
-# What the Auto classes add to a call. `trust_remote_code` stops here: it was not given for a model that a file names.
-_FROM_AUTO = ("_from_auto", "_commit_hash", "adapter_kwargs", "name_or_path", "trust_remote_code", "proxies")
+# What the Auto classes add to a call.
+_FROM_AUTO = ("_from_auto", "_commit_hash", "adapter_kwargs", "name_or_path")
 
 
 class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
@@ -96,48 +94,65 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
-        """Loads a checkpoint as any Transformers model does, or a drafter with the backbone that it was made for."""
-        if find_gguf(pretrained_model_name_or_path, kwargs):
+        """Loads a checkpoint as any Transformers model does, or a drafter with the backbone that it was made for.
+
+        Given a stock model, it does what `from_backbone` does, and takes the same arguments.
+        """
+        source = pretrained_model_name_or_path
+        kind = kind_of(source, kwargs)
+        if kind == "checkpoint":
+            return cls._from_checkpoint(source, args, kwargs)
+        if args:
+            raise TypeError(f"{str(source)!r} is no TiDAR checkpoint, so from_pretrained takes only keyword arguments.")
+        report: Report | None = None
+        if kwargs.pop("output_loading_info", False):
+            report = {"missing_keys": set(), "unexpected_keys": set(), "mismatched_keys": set(), "error_msgs": []}
+        if kind == "drafter":
+            model = cls._from_drafter(source, kwargs | {"_report": report})
+        else:
             given = {key: value for key, value in kwargs.items() if key not in _FROM_AUTO}
-            return cls.from_backbone(pretrained_model_name_or_path, **given)
-        source, hub, is_drafter = pretrained_model_name_or_path, hub_options_in(kwargs) | place_in(kwargs), False
-        with contextlib.suppress(HfHubHTTPError, ValueError):  # Transformers is going to say that it names nothing.
-            is_drafter = source is not None and is_drafter_alone(source, **hub)
-        if is_drafter:
-            return cls._from_drafter(source, kwargs)
+            model = cls.from_backbone(source, **given, _report=report)
+            model._runners.suggests_drafter = given.get("drafter") is None
+        return model if report is None else (model, report)
+
+    @classmethod
+    def _from_checkpoint(cls, source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if weights := kwargs.pop("weights", None):
             raise ValueError(f"Load a whole checkpoint first, then call optimize_for_generation({weights!r}).")
-        with contextlib.nullcontext() if source is None else loading(source, (GENERATION_CONFIG_NAME,), hub):
-            loaded = super().from_pretrained(source, *args, **kwargs)
-        model = loaded[0] if isinstance(loaded, tuple) else loaded
-        if source is not None:
+        if source is None:
+            model, report = super().from_pretrained(None, *args, **kwargs | {"output_loading_info": True})
+        else:
+            hub = hub_options_in(kwargs) | place_in(kwargs)
+            with loading(source, (GENERATION_CONFIG_NAME,), hub), naming_damage(source, hub):
+                model, report = super().from_pretrained(source, *args, **kwargs | {"output_loading_info": True})
+            # A setting such as `drafter_rank` may ask for new weights, but only of the drafter.
+            check_none_missing(source, [name for name in report["missing_keys"] if name.startswith("backbone.")])
             adapter = (kwargs.get("adapter_kwargs") or {}).get("_adapter_model_path")
             note_loaded_from(model.backbone, adapter or source, hub.get("subfolder"))
-        if (path := Path(str(source), hub.get("subfolder", ""), SOURCE_FILE)).is_file():
-            model.config.update(json.loads(path.read_bytes()))
+            if (path := Path(source, hub.get("subfolder", ""), SOURCE_FILE)).is_file():
+                model.config.update(json.loads(path.read_bytes()))
         if draft := model.config.draft_model:
             try:
                 model._runners.draft_model = load_draft_model(draft, model._parts, **hub_options_in(kwargs))
             except (OSError, ValueError) as error:
-                warnings.warn(f"Going on without the draft model {draft['name']!r}: {error}", stacklevel=2)
-        return loaded
+                warnings.warn(f"Going on without the draft model {draft['name']!r}: {error}", stacklevel=3)
+        return (model, report) if kwargs.get("output_loading_info") else model
 
     @classmethod
-    def _from_drafter(cls, source: str | os.PathLike[str], kwargs: dict[str, Any]) -> Any:
+    def _from_drafter(cls, source: str | os.PathLike[str], kwargs: dict[str, Any]) -> Self:
         """Does `from_pretrained` for a drafter without its backbone. `revision` and `subfolder` are the drafter's."""
         if (kwargs.get("adapter_kwargs") or {}).get("_adapter_model_path"):
             raise ValueError(f"Load the drafter {str(source)!r} first, then the adapter by PeftModel.from_pretrained.")
         hub, place = hub_options_in(kwargs), place_in(kwargs)
         config = kwargs.get("config") or find_drafter(source, dict, **hub, **place)[1]
         name, backbone_place = find_backbone(source, config, **hub)
-        left_out = (*_FROM_AUTO, "config", "revision", "subfolder", "output_loading_info")
+        left_out = (*_FROM_AUTO, "proxies", "config", "revision", "subfolder")
         given = {key: getattr(config, key) for key in SETTING_NAMES}
         given |= {"attn_implementation": attention_of(config)} if attention_of(config) else {}
         given |= {key: value for key, value in kwargs.items() if key not in left_out}
         given |= {f"drafter_{key}": value for key, value in place.items()} | backbone_place
-        model = cls.from_backbone(name, drafter=source, trust_remote_code=False, **given)
-        nothing: dict[str, set[str]] = {f"{kind}_keys": set() for kind in ("missing", "unexpected", "mismatched")}
-        return (model, nothing | {"error_msgs": []}) if kwargs.get("output_loading_info") else model
+        given["trust_remote_code"] = False  # It was not given for a model that a file names.
+        return cls.from_backbone(name, drafter=source, **given)
 
     @classmethod
     def from_backbone(
@@ -150,6 +165,7 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
         strict_drafter: bool = True,
         weights: str | None = None,
         _cache: CopyCache | None = None,
+        _report: Report | None = None,
         **kwargs: Any,
     ) -> Self:
         """Converts a stock causal LM, and returns the result in eval mode.
@@ -196,7 +212,7 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
         draft = dict(SECOND_PASS) if saved and own_masks else draft
         with warnings.catch_warnings(action="ignore"):
             TiDARConfig(**saved.settings(settings) if saved else settings)  # Refuses a bad one before the download.
-        stock = source.load()
+        stock = source.load(_report)
         if is_auto and saved is not None and strict_drafter and not saved.is_made_for(stock):
             saved = None
         has_drafter = saved is not None
@@ -255,11 +271,22 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
     @functools.wraps(GenerationMixin.generate)
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         assistant = self._runners.assistant_for(self._parts, kwargs)
+        if kwargs.get("assistant_model") is None:
+            self._runners.suggest_drafter(self._parts)
         token = ASSISTANT.set(assistant)
         try:
             return super().generate(*args, **kwargs | ({"assistant_model": None} if assistant else {}))
         finally:
             ASSISTANT.reset(token)
+
+    @functools.wraps(BatchGenerationMixin.generate_batch)
+    def generate_batch(self, *args: Any, **kwargs: Any) -> Any:
+        self._runners.suggest_drafter(self._parts)
+        return super().generate_batch(*args, **kwargs)
+
+    def _with_quantized(self, saved: Any, files: Any, device_map: Any) -> Any:
+        check_parts(self, saved)
+        return super()._with_quantized(saved, files, device_map)
 
     def _quantized_reader(self, device_map: Any) -> Any:
         stays = all(str(place) == "cpu" for place in (device_map or {}).values())
@@ -295,6 +322,7 @@ class TiDARForCausalLM(BatchGenerationMixin, modeling_tidar.TiDARForCausalLM):
         self._update_fingerprint()
         if is_packed(self):
             kwargs["state_dict"] = saved_tensors(kwargs.get("state_dict") or self.state_dict())
+            self.config.unscaled_weights = without_column_scales(kwargs["state_dict"])
         if (written := self._save(folder, is_main_process, *args, **kwargs)) and pushes:
             options = {key: kwargs[key] for key in kwargs.keys() & {"private", "token", "commit_message", "create_pr"}}
             with tempfile.TemporaryDirectory() as links:

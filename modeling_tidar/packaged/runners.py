@@ -46,6 +46,7 @@ class TunedRunners(Runners):
         # None where the model was optimized for the native runner, which leaves compiling until it is asked for.
         self._why_not_compiled: str | None = _NOT_OPTIMIZED
         self.has_advised = False  # Whether the user has been told how to get a faster runner on an accelerator.
+        self.suggests_drafter = False  # Whether the user has yet to be told that the model has no drafter.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.weights, self.draft_model)
@@ -55,6 +56,16 @@ class TunedRunners(Runners):
         self._native.cache = cache
         if self.draft_model:
             self.draft_model.native.cache = cache
+
+    def suggest_drafter(self, model: ModelParts) -> None:
+        """Warns once, if the model `suggests_drafter` and has not been trained meanwhile."""
+        if self.suggests_drafter and self.draft_model is None and model.drafter.is_untrained:
+            self.suggests_drafter = False
+            warnings.warn(
+                "This stock model was loaded without a drafter, so its guesses come only from the text so far. "
+                'For more speed and the same text, pass drafter="auto" to from_pretrained.',
+                stacklevel=3,
+            )
 
     def assistant_for(self, model: ModelParts, arguments: dict[str, Any]) -> DraftModel | None:
         """Returns the `assistant_model` among the arguments of `generate`, unless only stock decoding can use it."""

@@ -1,18 +1,19 @@
 """Where `from_backbone` gets its stock model: a checkpoint, a loaded model or a GGUF file, quantized or not."""
 
-import contextlib
 import os
 from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..checkpoints.conversion import Source, cast, config_of, load_backbone, settings_of, source_of
+from ..checkpoints.conversion import Report, Source, cast, config_of, load_backbone, settings_of, source_of
 from ..checkpoints.downloads import hub_options_in, place_in
 from ..checkpoints.gguf.file import GgufFile
 from ..checkpoints.gguf.names import find_gguf
 from ..checkpoints.wrappers import base_of_adapter
 from ..checks import check_choice
-from ..quantized.packing import pack, packing_copies
+from ..quantized import mxfp4
+from ..quantized.packing import pack
+from ..quantized.streaming import packing_copies
 from ..runners.native import library
 from ..runners.native.copy_cache import CopyCache
 from ..runners.native.families import FAMILIES
@@ -76,18 +77,23 @@ class BackboneSource:
         is_on_hub = not (self._options.get("gguf_file") or os.path.exists(str(self._backbone)))
         return {"name": str(self._backbone) if is_on_hub else os.path.abspath(self._file.path)}
 
-    def load(self) -> PreTrainedModel:
+    def load(self, report: Report | None) -> PreTrainedModel:
+        """`report` is updated with what Transformers' `output_loading_info` gives."""
         file, options = self._file, self._options
         if file:
             from ..quantized.gguf_weights import load_gguf  # Only this needs the package `gguf`.
 
             return load_gguf(file, **{name: options[name] for name in _FOR_GGUF if name in options})
         if not self._weights or not isinstance(self._backbone, str | os.PathLike):
-            return load_backbone(self._backbone, options)
-        # In its own dtype a weight stays in its file. An adapter must be merged into the original.
-        is_adapted = base_of_adapter(self._backbone, **hub_options_in(options), **place_in(options))
-        with contextlib.nullcontext() if is_adapted else packing_copies(self._weights):
-            return load_backbone(self._backbone, options | {"dtype": "auto"})
+            return load_backbone(self._backbone, options, report)
+        # In its own dtype a weight stays in its file.
+        options = options | {"dtype": "auto"}
+        if base_of_adapter(self._backbone, **hub_options_in(options), **place_in(options)):
+            return load_backbone(self._backbone, options, report)  # An adapter must be merged into the originals.
+        with packing_copies(self._weights):
+            if mxfp4.is_kept(self.sizes(), options):
+                return mxfp4.load_mxfp4(str(self._backbone), options, report)
+            return load_backbone(self._backbone, options, report)
 
     def finish(self, model: Any, cache: CopyCache | None) -> None:
         """Quantizes the converted model if that was asked for, and tries it out."""

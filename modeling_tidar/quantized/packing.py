@@ -1,13 +1,11 @@
 """Puts quantized weights in the place of a backbone's linear layers."""
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..drafter.parts import ModelParts
 from ..internals import untie
@@ -19,42 +17,18 @@ from ..runners.native.packed import PackedWeight
 from ..runners.native.pages import MappedFiles
 from ..runners.native.quantizer import Quantizer
 
-_LARGEST_ROUTER = 1024  # No model has more experts in a layer, so a matrix with more rows is no router.
-
 
 def _matrices_in(weight: Tensor, is_transposed: bool) -> list[Tensor]:
     """Returns the (outputs, inputs) views of a weight: one, or one for each expert."""
     return [part.T if is_transposed else part for part in (weight.detach() if weight.ndim == 3 else [weight])]
 
 
-def _rounded(weight: Tensor, is_transposed: bool, format: str, arena: Any) -> PackedWeight:
+def rounded(weight: Tensor, is_transposed: bool, format: str, arena: Any) -> PackedWeight:
     """Quantizes a weight without balancing it."""
     matrices, cpp = Matrices(library.instruction_set()), library.cpp
     parts = (matrices.in_place(part) for part in _matrices_in(weight, is_transposed))
     copies = [arena.quantize(part, cpp.Format[format], cpp.Vector(), library.threads()) for part in parts]
     return PackedWeight.of(copies, weight.dtype, None, is_transposed, weight.ndim == 3)
-
-
-@contextlib.contextmanager
-def packing_copies(format: str) -> Iterator[None]:
-    """While this thread loads a model, quantizes at once each large weight that is not mapped from its file.
-
-    Transformers joins the experts of most mixtures as it loads them, and on Windows it maps no file.
-    """
-    thread, arena = threading.get_ident(), library.cpp.Arena()
-
-    def pack(module: nn.Module, _: str, weight: Tensor) -> Tensor | None:
-        are_experts = weight.ndim == 3 and hasattr(module, "is_transposed")
-        is_large = type(module) is nn.Linear and weight.ndim == 2 and len(weight) > _LARGEST_ROUTER
-        is_ours = threading.get_ident() == thread and type(weight) is nn.Parameter and weight.is_cpu
-        if not (is_ours and (are_experts or is_large) and weight.untyped_storage().resizable()):
-            return None
-        packed = nn.Parameter(_rounded(weight, are_experts and bool(module.is_transposed), format, arena), False)
-        vars(packed).update(vars(weight))  # Transformers has marked it as loaded.
-        return packed
-
-    with register_module_parameter_registration_hook(pack):  # type: ignore[arg-type]
-        yield
 
 
 class _Groups(Matrices):
@@ -101,7 +75,7 @@ def pack(model: ModelParts, format: str, cache: CopyCache | None, prepare: Calla
         quantizer = Quantizer(backbone, instructions, files, saved)
         for group in groups:
             if len(left := [own for own in group if not isinstance(own[0], PackedWeight)]) < len(group):
-                packed |= {id(weight): _rounded(weight, is_transposed, format, arena) for weight, is_transposed in left}
+                packed |= {id(weight): rounded(weight, is_transposed, format, arena) for weight, is_transposed in left}
                 continue
             weights, made = [weight for weight, _ in group], []
             for views in zip(*(_matrices_in(*member) for member in group), strict=True):

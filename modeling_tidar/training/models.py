@@ -6,8 +6,8 @@ from typing import Any
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
 from ..backbone.training_masks import MOST_DENSE_SLOTS
-from ..checkpoints.conversion import tokenizer_of
 from ..checkpoints.downloads import place_in
+from ..checkpoints.tokenizer_files import tokenizer_of
 from ..checkpoints.wrappers import base_of_adapter
 from ..checks import check_has_config
 from ..configuration_tidar import TiDARConfig

@@ -22,7 +22,7 @@ from ...checkpoints.permissions import belongs_to_user, create_private_folder, o
 from ..watch import digest
 from .copy_files import PASSED, copy_name, evict, lock_of, make_all_private
 from .library import cpp
-from .packed import PackedWeight
+from .packed import PackedWeight, is_packed
 from .pages import MappedFiles
 
 VARIABLE = "TIDAR_CACHE"
@@ -111,7 +111,9 @@ class CopyCache:
 
         A second process waits meanwhile, and so reads what the first has made.
         """
-        path = self.folder / copy_name(loaded_from(stock), weights, instructions)
+        # The copy of a model that is packed in part lacks those parts, and must not replace a whole one.
+        kind = f"{instructions}_rest" if is_packed(stock) else instructions
+        path = self.folder / copy_name(loaded_from(stock), weights, kind)
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):  # A folder that cannot be written to may still be read.
                 create_private_folder(self.folder)

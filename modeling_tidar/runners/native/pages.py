@@ -6,7 +6,7 @@ import mmap
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -56,9 +56,29 @@ class MappedFiles:
     def release(self, weight: Tensor) -> None:
         """Gives up the pages of a weight that it `holds`. Its values stay as they are."""
         if self.holds(weight):
-            before = weight.data_ptr() % mmap.PAGESIZE
-            start, size = ctypes.c_void_p(weight.data_ptr() - before), ctypes.c_size_t(before + weight.nbytes)
-            ctypes.CDLL(None).madvise(start, size, mmap.MADV_DONTNEED)
+            start = weight.data_ptr()
+            _drop_pages(range(start - start % mmap.PAGESIZE, start + weight.nbytes))
+
+    def release_files_of(self, weights: Iterable[Tensor]) -> None:
+        """Gives up all pages of the files that hold these weights."""
+        for addresses in {mapping[0] for mapping in map(self._mapping_of, weights) if mapping}:
+            _drop_pages(addresses)
+
+
+def _drop_pages(addresses: range) -> None:
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(addresses.start), ctypes.c_size_t(len(addresses)), mmap.MADV_DONTNEED)
+
+
+def is_mapped(weight: Tensor) -> bool:
+    """Whether a weight that Transformers has just loaded lies in its file, and so takes no memory of its own."""
+    # On Windows it reads each tensor, since a mapping there would count as memory. Torch can resize what it allocates.
+    if sys.platform == "win32" or weight.untyped_storage().resizable():
+        return False
+    listing = Path("/proc/self/maps")
+    if not listing.exists():
+        return True
+    spans = re.findall(r"(?m)^(\w+)-(\w+) \S+ \w+ \S+ [1-9]", listing.read_text(errors="replace"))
+    return any(int(start, 16) <= weight.data_ptr() < int(end, 16) for start, end in spans)
 
 
 def release_freed_memory() -> None:
