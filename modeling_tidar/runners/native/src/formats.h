@@ -38,14 +38,16 @@ constexpr bool is_split(Format format) { return format == Format::split3 || form
 constexpr bool has_table(Format format) { return format == Format::mxfp4 || format == Format::nonlinear4; }
 
 // Twice the 4-bit floats, and the values of IQ4_NL.
-constexpr int8_t kMxfp4Table[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
-constexpr int8_t kNonlinear4Table[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+inline constexpr int8_t kMxfp4Table[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+inline constexpr int8_t kNonlinear4Table[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
 constexpr const int8_t* table_of(Format format) { return format == Format::mxfp4 ? kMxfp4Table : kNonlinear4Table; }
 
 // What a group of a quantized format holds.
 struct GroupShape {
   int columns, bits, numbers;
   bool is_bf16;  // Otherwise its numbers are in float16.
+
+  constexpr int words() const { return columns * bits / 32; }
 };
 
 constexpr GroupShape group_shape(Format format) {

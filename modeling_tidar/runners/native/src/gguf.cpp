@@ -3,6 +3,8 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "float16.h"
+
 namespace tidar {
 namespace {
 
@@ -144,13 +146,38 @@ void read_q6_k(const uint8_t* block, Group* groups) {
   }
 }
 
+// Each type has a loop of its own, in which all sizes are constants. That is what makes a file load quickly.
+template <Format format, int count, int bytes, auto read_block>
+[[gnu::flatten]] void read_row(const uint8_t* blocks, int row, const Panels& panels) {
+  GroupPlace place = panels.place_of(row, 0);
+  for (const uint8_t* end = blocks + size_t(panels.groups()) / count * bytes; blocks < end; blocks += bytes) {
+    Group groups[count];
+    read_block(blocks, groups);
+    for (const Group& group : groups) {
+      place.put(group, group_shape(format));
+      place.advance();
+    }
+  }
+}
+
+template <Format format, int count, int bytes, auto read_block>
+constexpr GgufType type_of(const char* name) {
+  return {name, format, count, bytes, read_row<format, count, bytes, read_block>};
+}
+
 constexpr GgufType kTypes[] = {
-    {"Q4_0", Format::affine4, 1, 18, read_q4_0},         {"Q4_1", Format::affine4, 1, 20, read_q4_1},
-    {"Q5_0", Format::affine5, 1, 22, read_q5_0},         {"Q5_1", Format::affine5, 1, 24, read_q5_1},
-    {"Q8_0", Format::affine8, 1, 34, read_q8_0},         {"Q3_K", Format::split3, 8, 110, read_q3_k},
-    {"Q4_K", Format::affine4, 8, 144, read_q4_k},        {"Q5_K", Format::affine5, 8, 176, read_q5_k},
-    {"Q6_K", Format::split6, 8, 210, read_q6_k},         {"IQ4_NL", Format::nonlinear4, 1, 18, read_iq4_nl},
-    {"IQ4_XS", Format::nonlinear4, 8, 136, read_iq4_xs}, {"MXFP4", Format::mxfp4, 1, 17, read_mxfp4},
+    type_of<Format::affine4, 1, 18, read_q4_0>("Q4_0"),
+    type_of<Format::affine4, 1, 20, read_q4_1>("Q4_1"),
+    type_of<Format::affine5, 1, 22, read_q5_0>("Q5_0"),
+    type_of<Format::affine5, 1, 24, read_q5_1>("Q5_1"),
+    type_of<Format::affine8, 1, 34, read_q8_0>("Q8_0"),
+    type_of<Format::split3, 8, 110, read_q3_k>("Q3_K"),
+    type_of<Format::affine4, 8, 144, read_q4_k>("Q4_K"),
+    type_of<Format::affine5, 8, 176, read_q5_k>("Q5_K"),
+    type_of<Format::split6, 8, 210, read_q6_k>("Q6_K"),
+    type_of<Format::nonlinear4, 1, 18, read_iq4_nl>("IQ4_NL"),
+    type_of<Format::nonlinear4, 8, 136, read_iq4_xs>("IQ4_XS"),
+    type_of<Format::mxfp4, 1, 17, read_mxfp4>("MXFP4"),
 };
 
 }  // namespace
@@ -161,16 +188,6 @@ const GgufType& gguf_type(const std::string& name) {
   for (const GgufType& type : kTypes)
     if (name == type.name) return type;
   throw std::invalid_argument("The GGUF type " + name + " has no tile.");
-}
-
-void GgufType::read_rows(const uint8_t* blocks, int first, int end, const Panels& panels) const {
-  const size_t count = panels.groups() / groups;
-  Group found[kMostGroups];
-  for (size_t block = 0; block < count; ++block)
-    for (int row = first; row < end; ++row) {
-      read(blocks + (row * count + block) * bytes, found);
-      panels.put(row, int(block) * groups, {found, size_t(groups)});
-    }
 }
 
 }  // namespace tidar

@@ -10,15 +10,11 @@
 namespace tidar {
 
 struct GgufType {
-  static constexpr int kMostGroups = 8;
-
   const char* name;
   Format format;
   int groups, bytes;  // Of one block.
-  void (*read)(const uint8_t* block, Group* groups);
-
-  // Fills the rows from `first` to before `end`. `blocks` has those of the whole matrix.
-  void read_rows(const uint8_t* blocks, int first, int end, const Panels& panels) const;
+  // Fills one row from its blocks.
+  void (*read_row)(const uint8_t* blocks, int row, const Panels& panels);
 };
 
 std::span<const GgufType> gguf_types();

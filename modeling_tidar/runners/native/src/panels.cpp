@@ -2,25 +2,12 @@
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
 #include <cstring>
 
 #include "checks.h"
+#include "float16.h"
 
 namespace tidar {
-
-// The two formats' exponents are 112 apart. A subnormal float16 goes by its multiple of 2^-24, since the caller may
-// have told the CPU to take subnormal floats for zero.
-uint16_t f16_of(float value) {
-  if (std::abs(value) < 0x1p-14f) return int(std::nearbyint(std::abs(value) * 0x1p24f)) | std::signbit(value) << 15;
-  const uint32_t bits = std::bit_cast<uint32_t>(std::abs(value) * 0x1p-112f);
-  return std::min((bits + 0xfff + (bits >> 13 & 1)) >> 13, 0x7c00u) | std::signbit(value) << 15;
-}
-
-float float_of(uint16_t f16) {
-  if (!(f16 & 0x7c00)) return (f16 & 0x3ff) * (f16 & 0x8000 ? -0x1p-24f : 0x1p-24f);
-  return std::bit_cast<float>(uint32_t(f16 & 0x7fff) << 13 | uint32_t(f16 & 0x8000) << 16) * 0x1p112f;
-}
 
 uint32_t Group::quad_at(int quad, int bits) const {
   const QuadPlace place = place_of_quad(quad, bits);
@@ -71,46 +58,31 @@ Panels::Panels(const Kernels& kernels, const Weights& weights)
     : weights_(weights), shape_(group_shape(weights.format)), lanes_(kernels.lanes) {
   require(is_quantized(weights.format), "Only quantized weights have panels.");
   groups_ = tasks_for(weights.columns, shape_.columns);
-  words_ = shape_.columns * shape_.bits / 32;
   flips_ = kernels.has_signed_bytes && shape_.bits == 8 ? 0x80808080 : 0;
 }
 
-Panels::Place Panels::place_of(int row, int index) const {
+GroupPlace Panels::place_of(int row, int index) const {
+  const int vector_bytes = 4 * lanes_, group_bytes = (shape_.numbers + 2 * shape_.words()) * vector_bytes;
   const size_t group = size_t(row / (2 * lanes_)) * groups_ + index;
-  char* start = const_cast<char*>(weights_.data) + group * group_bytes();
+  char* start = const_cast<char*>(weights_.data) + group * group_bytes;
   const int lane = row & (2 * lanes_ - 1);
   // The bfloat16 scales of the two vectors of rows lie in pairs.
   const int number = shape_.is_bf16 ? (lane & (lanes_ - 1)) * 2 + (lane >= lanes_) : lane;
-  return {start + 2 * number, start + shape_.numbers * 4 * lanes_ + 4 * lane};
+  return {start + 2 * number, start + shape_.numbers * vector_bytes + 4 * lane, vector_bytes, group_bytes, flips_};
 }
 
 void Panels::get(int row, int index, Group& group) const {
-  const Place place = place_of(row, index);
-  for (int at = 0; at < std::min(shape_.numbers, 2); ++at)
-    std::memcpy(group.numbers + at, place.numbers + at * 4 * lanes_, 2);
-  for (int at = 0; at < words_; ++at) {
+  const GroupPlace place = place_of(row, index);
+  std::memcpy(group.numbers, place.numbers, 2);
+  if (shape_.numbers == 2) std::memcpy(group.numbers + 1, place.numbers + place.vector_bytes, 2);
+  for (int at = 0; at < shape_.words(); ++at) {
     uint32_t word;
-    std::memcpy(&word, place.words + at * 8 * lanes_, 4);
+    std::memcpy(&word, place.words + at * 2 * place.vector_bytes, 4);
     std::memcpy(group.levels + 4 * at, &(word ^= flips_), 4);
   }
 }
 
-void Panels::put(int row, int first, std::span<const Group> groups) const {
-  // The stores below might change the members, for all the compiler knows.
-  const int numbers = std::min(shape_.numbers, 2), words = words_, lanes = lanes_;
-  const uint32_t flips = flips_;
-  const size_t step = group_bytes();
-  const Place place = place_of(row, first);
-  for (size_t index = 0; index < groups.size(); ++index) {
-    for (int at = 0; at < numbers; ++at)
-      std::memcpy(place.numbers + index * step + at * 4 * lanes, groups[index].numbers + at, 2);
-    for (int at = 0; at < words; ++at) {
-      uint32_t word;
-      std::memcpy(&word, groups[index].levels + 4 * at, 4);
-      std::memcpy(place.words + index * step + at * 8 * lanes, &(word ^= flips), 4);
-    }
-  }
-}
+void Panels::put(int row, int index, const Group& group) const { place_of(row, index).put(group, shape_); }
 
 void Panels::widen(int row, const float* scales, float* to) const {
   for (int index = 0; index < groups_; ++index) {

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <cstring>
-#include <span>
 
 #include "kernels.h"
 
@@ -32,35 +31,50 @@ struct Group {
   uint32_t quad_at(int quad, int bits) const;
 };
 
+// Where a group of one row lies in its panel. Its words lie two vectors apart, and its numbers one.
+struct GroupPlace {
+  char *numbers, *words;
+  int vector_bytes, group_bytes;
+  uint32_t flips;  // The bits of a word that the instruction set wants the other way.
+
+  // This is quickest with a `shape` that is a constant.
+  void put(const Group& group, GroupShape shape) const {
+    std::memcpy(numbers, group.numbers, 2);
+    if (shape.numbers == 2) std::memcpy(numbers + vector_bytes, group.numbers + 1, 2);
+    for (int at = 0; at < shape.words(); ++at) {
+      uint32_t word;
+      std::memcpy(&word, group.levels + 4 * at, 4);
+      std::memcpy(words + at * 2 * vector_bytes, &(word ^= flips), 4);
+    }
+  }
+
+  // Goes to the row's next group.
+  void advance() {
+    numbers += group_bytes;
+    words += group_bytes;
+  }
+};
+
 class Panels {
  public:
   Panels(const Kernels& kernels, const Weights& weights);
 
   int groups() const { return groups_; }
   // How many bytes of levels, and how many numbers, a group has.
-  int level_bytes() const { return 4 * words_; }
+  int level_bytes() const { return 4 * shape_.words(); }
   int numbers() const { return shape_.numbers; }
 
+  GroupPlace place_of(int row, int index) const;
   void get(int row, int index, Group& group) const;
-  void put(int row, int first, std::span<const Group> groups) const;
-  void put(int row, int index, const Group& group) const { put(row, index, {&group, 1}); }
+  void put(int row, int index, const Group& group) const;
   // Writes the values of a row. Each is multiplied by its column's scale, if there are any.
   void widen(int row, const float* scales, float* to) const;
 
  private:
-  struct Place {
-    char *numbers, *words;
-  };
-  Place place_of(int row, int index) const;
-  size_t group_bytes() const { return size_t(shape_.numbers + 2 * words_) * 4 * lanes_; }
-
   Weights weights_;
   GroupShape shape_;
-  int lanes_, groups_, words_;
+  int lanes_, groups_;
   uint32_t flips_;
 };
-
-uint16_t f16_of(float value);
-float float_of(uint16_t f16);
 
 }  // namespace tidar

@@ -7,6 +7,7 @@
 #include <stdexcept>
 
 #include "buffer.h"
+#include "float16.h"
 #include "instructions.h"
 
 namespace tidar {

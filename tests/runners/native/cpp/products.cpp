@@ -106,10 +106,10 @@ TEST(one_projection_mixes_all_gguf_types_and_loses_nothing) {
     const Matrix matrix = Matrix::quantized_at(kernels, type.format, kRows, kColumns, {},
                                                allocate(kernels.task_bytes(type.format, kColumns)));
     const Panels panels = matrix.panels();
-    std::vector<uint8_t> blocks(kRows * panels.groups() / type.groups * type.bytes);
-    for (uint8_t& byte : blocks) byte = rng();
-    type.read_rows(blocks.data(), 0, kRows, panels);
     for (int row = 0; row < kRows; ++row) {
+      std::vector<uint8_t> blocks(panels.groups() / type.groups * type.bytes);
+      for (uint8_t& byte : blocks) byte = rng();
+      type.read_row(blocks.data(), row, panels);
       for (int index = 0; index < panels.groups(); ++index) {
         Group group;
         panels.get(row, index, group);
@@ -175,6 +175,10 @@ TEST(a_slot_that_is_not_finite_spoils_itself_alone) {
     const Numbers found =
         projected(Projection({{matrix_of(kernels, random_numbers(16), 1, format), {}, {}}}), inputs, 3, 0);
     EXPECT(std::isfinite(found[0]) && std::isnan(found[1]) && std::isfinite(found[2]));
+    if (!is_affine(format)) continue;
+    inputs[21] = INFINITY;
+    const Projection projection({{matrix_of(kernels, random_numbers(16), 1, format), {}, {}}});
+    EXPECT(!std::isfinite(projected(projection, inputs, 3, 0)[1]));
   }
 }
 

@@ -20,6 +20,19 @@ struct AffineInput {
 // The byte that the weight 0 of a split format becomes.
 constexpr int kSplitZero = 32;
 
+// These two compare the bits of numbers without a sign. So NaN is the largest, and spoils what it is a part of.
+TIDAR_INLINE Floats larger_size(Floats a, Floats b) {
+  return Floats(Integers(a) > Integers(b) ? Integers(a) : Integers(b));
+}
+
+template <int distance = kLanes / 2>
+TIDAR_INLINE float largest_size(Floats sizes) {
+  if constexpr (distance == 0)
+    return sizes[0];
+  else
+    return largest_size<distance / 2>(larger_size(sizes, swapped<distance>(sizes)));
+}
+
 template <Format format>
 struct AffineTile {
   static constexpr GroupShape kShape = group_shape(format);
@@ -28,7 +41,7 @@ struct AffineTile {
   // Where a CPU cannot sum in 32 bits at once, those sums that fit stay in 16, as those of `int4` do.
   using Sums = IntTile<format == Format::affine4 || kIsSplit ? Format::int4 : Format::int8>;
   using Reader = typename Sums::Reader;
-  static constexpr int kGrain = 1, kQuads = kAffineGroup / 4, kWords = kQuads * kShape.bits / 8;
+  static constexpr int kGrain = 1, kQuads = kAffineGroup / 4, kWords = kShape.words();
   static constexpr int kGroupBytes = (kShape.numbers + 2 * kWords) * kVectorBytes;
   static constexpr int kMostSlots = kRegisters == 32 ? 6 : 4;
   // A group is summed in this many runs, each with a scale of its own.
@@ -51,12 +64,12 @@ struct AffineTile {
     constexpr int kVectors = kAffineGroup / kLanes;
     AffineInput* to = reinterpret_cast<AffineInput*>(inputs.data + input_bytes(slot, inputs.columns));
     for (int column = 0; column < inputs.columns; column += kAffineGroup, ++to) {
-      Floats group[kVectors], sizes{}, spoilt{};
+      Floats group[kVectors], sizes{};
       for (int i = 0; i < kVectors; ++i) {
         group[i] = load_some(values + column + i * kLanes, inputs.columns - column - i * kLanes);
-        sizes = larger(sizes, magnitude(group[i])), spoilt += group[i] - group[i];
+        sizes = larger_size(sizes, magnitude(group[i]));
       }
-      const float size = largest_of(sizes) + sum_of(spoilt), factor = size > 1e-30f ? 127 / size : 0;
+      const float size = largest_size(sizes), factor = size > 1e-30f ? 127 / size : 0;
       Words sums[2] = {};
       uint32_t integers[kAffineGroup];
       for (int i = 0; i < kVectors; ++i) {
@@ -65,10 +78,13 @@ struct AffineTile {
         store(integers + i * kLanes, levels);
       }
       for (int i = 0; i < kAffineGroup; ++i) to->bytes[i] = int8_t(integers[i]);
-      for (int run = 0; run < 2; ++run)
+      Words both{};
+      for (int run = 0; run < 2; ++run) {
         to->starts[run] = IntTile<Format::int4>::start_of(sums[run] * uint32_t(-kSplitZero));
+        both += IntTile<Format::int4>::total_of(splat_word(to->starts[run]));
+      }
       to->scale = size / 127;
-      to->sum = int32_t(sum_of_words(sums[0] + sums[1])) * to->scale;
+      to->sum = int32_t(both[0]) / -kSplitZero * to->scale;
     }
   }
 
@@ -118,6 +134,7 @@ struct AffineTile {
     for (const AffineInput* end = inputs + groups; inputs < end; ++inputs, panel += kGroupBytes) {
       ahead.next();
       if constexpr (kVectorBytes == 64) ahead.next();
+      [[maybe_unused]] Floats first_runs[slots][2];
       TIDAR_UNROLLED
       for (int run = 0; run < kRuns; ++run) {
         Words sums[slots][2];
@@ -146,8 +163,14 @@ struct AffineTile {
           TIDAR_UNROLLED
           for (int s = 0; s < slots; ++s) {
             const Floats sum = __builtin_convertvector(Integers(Sums::total_of(sums[s][half])), Floats);
-            totals[s][half] = fused(sum, scales * inputs[s * groups].scale, totals[s][half]);
-            if constexpr (!kIsSplit) totals[s][half] = fused(offsets, splat(inputs[s * groups].sum), totals[s][half]);
+            const AffineInput& input = inputs[s * groups];
+            Floats& total = totals[s][half];
+            if constexpr (!kIsSplit)
+              total = fused(offsets, splat(input.sum), fused(sum, scales * input.scale, total));
+            else if (run == 0)
+              first_runs[s][half] = sum * scales;
+            else
+              total = fused(fused(sum, scales, first_runs[s][half]), splat(input.scale), total);
           }
         }
       }

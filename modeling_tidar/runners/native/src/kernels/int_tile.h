@@ -36,12 +36,13 @@ TIDAR_INLINE Floats mix_lanes(Floats values) {
   }
 }
 
-template <int distance = kLanes / 2>
+// With `Halves` for `Parts`, each half of the words is summed by itself.
+template <class Parts = Words, int distance = kLanes / 2>
 TIDAR_INLINE uint32_t sum_of_words(Words words) {
   if constexpr (distance == 0)
     return words[0];
   else
-    return sum_of_words<distance / 2>(words + Words(swapped<distance>(Floats(words))));
+    return sum_of_words<Parts, distance / 2>(Words(Parts(words) + Parts(swapped<distance>(Floats(words)))));
 }
 
 // Computes the task that starts at `first_row`. One pass over a panel makes so many `requests` for what lies ahead.
@@ -107,8 +108,8 @@ struct IntTile {
   TIDAR_INLINE static Words total_of(Words sums) { return kNibbles ? sum_of_halves(Halves(sums)) : sums; }
   static uint32_t start_of(Words offsets) {
     if (!kNibbles) return sum_of_words(offsets);
-    const Words lower = Words(shuffled(Floats(offsets), Floats{}, [](int lane) { return lane & 2 ? kLanes : lane; }));
-    return (sum_of_words(lower) & 0xffff) | sum_of_words(offsets - lower) << 16;
+    const auto half_of_lane = [](int lane) { return lane & 2 ? kLanes + lane : lane; };
+    return sum_of_words<Halves>(Words(shuffled(Floats(offsets & 0xffff), Floats(offsets << 16), half_of_lane)));
   }
 #endif
 

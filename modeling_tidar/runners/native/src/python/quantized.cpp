@@ -19,18 +19,13 @@ using Numbers = Array<int16_t, 2>;
 template <class Value>
 using Room = nb::ndarray<Value, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
-// Calls `work(first, end)` for the rows of each task. One thread takes those, since they share cache lines.
-void for_tasks(int rows, int threads, const auto& work) {
+// Calls `work(row)` for each row. A thread takes whole tasks, since the rows of one share cache lines.
+void for_rows(int rows, int threads, const auto& work) {
   nb::gil_scoped_release release;
   ThreadPool::run(threads, [&](ThreadPool& pool) {
-    pool.each(tasks_for(rows, kTaskRows),
-              [&](int task, int) { work(task * kTaskRows, std::min(rows, (task + 1) * kTaskRows)); });
-  });
-}
-
-void for_rows(int rows, int threads, const auto& work) {
-  for_tasks(rows, threads, [&](int first, int end) {
-    for (int row = first; row < end; ++row) work(row);
+    pool.each(tasks_for(rows, kTaskRows), [&](int task, int) {
+      for (int row = task * kTaskRows; row < std::min(rows, (task + 1) * kTaskRows); ++row) work(row);
+    });
   });
 }
 
@@ -50,7 +45,7 @@ Matrix from_gguf(Arena& arena, const std::string& instructions, const std::strin
   const Matrix matrix =
       empty(arena, instructions, type.format, blocks.shape(0), count * type.groups * kAffineGroup, {});
   const Panels panels = matrix.panels();
-  for_tasks(matrix.rows(), threads, [&](int first, int end) { type.read_rows(blocks.data(), first, end, panels); });
+  for_rows(matrix.rows(), threads, [&](int row) { type.read_row(blocks.data() + row * blocks.shape(1), row, panels); });
   return matrix;
 }
 
