@@ -178,8 +178,9 @@ def _byte_level_decoder(added: Iterable[AddedToken]) -> decoders.Decoder:
     return decoders.Sequence([*steps, decoders.ByteLevel()]) if steps else decoders.ByteLevel()
 
 
-def _backend(metadata: Metadata, tokens: Tokens, rules: PreTokenizer) -> Tokenizer:
-    backend = Tokenizer(_bpe(metadata, tokens, rules))
+def _fill(backend: Tokenizer, metadata: Metadata, tokens: Tokens) -> None:
+    rules = _rules_of(metadata)
+    backend.model = _bpe(metadata, tokens, rules)
     added = tokens.added()
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
     if rules.is_byte_level:
@@ -198,7 +199,6 @@ def _backend(metadata: Metadata, tokens: Tokens, rules: PreTokenizer) -> Tokeniz
             backend.pre_tokenizer = pre_tokenizers.Sequence(cuts)
     backend.add_tokens(added)
     backend.post_processor = _start_and_end(metadata, tokens, rules)
-    return backend
 
 
 def _start_and_end(metadata: Metadata, tokens: Tokens, rules: PreTokenizer) -> processors.TemplateProcessing:
@@ -233,9 +233,13 @@ def tokenizer_of(metadata: Metadata) -> PreTrainedTokenizerFast:
     if len(tokens.ids) < len(tokens.texts):
         twice = next(text for index, text in enumerate(tokens.texts) if tokens.ids[text] != index)
         raise ValueError(f"This GGUF file is damaged: {_GGML}tokens has {twice!r} twice.")
-    return PreTrainedTokenizerFast(
-        tokenizer_object=_backend(metadata, tokens, _rules_of(metadata)),
+    # Transformers copies the backend that it is given, which for a full one takes as long as building it.
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer(models.BPE()),
         chat_template=_chat_template(metadata),
         clean_up_tokenization_spaces=False,
-        **tokens.named(),
     )
+    _fill(tokenizer.backend_tokenizer, metadata, tokens)
+    for name, text in tokens.named().items():
+        setattr(tokenizer, name, text)
+    return tokenizer
