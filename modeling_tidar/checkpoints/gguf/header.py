@@ -3,7 +3,6 @@
 The package `gguf` takes ten seconds over a large vocabulary, and the reader of Transformers refuses common types.
 """
 
-import functools
 import math
 import mmap
 import os
@@ -131,9 +130,9 @@ def parse_header(path: str, content: bytes | mmap.mmap) -> Header:
     return Header(metadata, tensors)
 
 
-@functools.lru_cache(maxsize=1)
-def _read(path: str, size: int, changed_at: int) -> Header:
-    """A command asks several times, and walking a vocabulary takes a while."""
+def read_header(path: str | os.PathLike[str]) -> Header:
+    """Raises `ValueError` for a file that is cut short, damaged or of another kind."""
+    path, size = os.fspath(path), os.path.getsize(path)
     with open(path, "rb") as file:
         if file.read(len(_MAGIC)) != _MAGIC:
             raise ValueError(f"{path} is no GGUF file. For another model, give its folder.")
@@ -146,9 +145,3 @@ def _read(path: str, size: int, changed_at: int) -> Header:
     if size < needed:
         raise ValueError(f"{path} is cut short: it has {size:,} of its {needed:,} bytes. Download it again.")
     return header
-
-
-def read_header(path: str | os.PathLike[str]) -> Header:
-    """Raises `ValueError` for a file that is cut short, damaged or of another kind. Callers share the result."""
-    state = os.stat(path)
-    return _read(os.fspath(path), state.st_size, state.st_ctime_ns)

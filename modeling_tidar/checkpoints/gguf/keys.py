@@ -79,8 +79,9 @@ class Keys:
         self._unread -= {self._prefix + name for name in names}
 
     def refuse(self, name: str, reason: str) -> NoReturn:
-        value = self.metadata.get(self._prefix + name)
-        raise ValueError(f"{self.path} has {self._prefix}{name} = {value!r:.200}, which TiDAR cannot honour: {reason}.")
+        key = self._prefix + name
+        stated = f"{key} = {self.metadata[key]!r:.200}" if name in self else f"no key {key}"
+        raise ValueError(f"{self.path} has {stated}, which TiDAR cannot honour: {reason}.")
 
     def check_all_read(self) -> None:
         if self._unread:

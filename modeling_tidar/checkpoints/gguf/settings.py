@@ -256,6 +256,7 @@ def gemma4(keys: Keys) -> Settings:
     # Both types compute the same. The converter writes this key only for the second, which the 12B model has.
     is_unified = "tokenizer.ggml.suppress_tokens" in keys.metadata
     settings = _sizes(keys, "gemma4_unified_text" if is_unified else "gemma4_text") | _windows(keys, period=6)
+    settings["sliding_window"] = keys.size("attention.sliding_window")
     settings |= _gemma4_attention(keys, settings["layer_types"]) | _gemma4_feed_forward(keys)
     settings["rms_norm_eps"] = keys.number("attention.layer_norm_rms_epsilon")
     settings["final_logit_softcapping"] = keys.number("final_logit_softcapping", 0) or None
