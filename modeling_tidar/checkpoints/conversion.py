@@ -128,7 +128,7 @@ def _read(
         prequantized.check_tensors(name, quantization, **hub_options_in(kwargs), **place_in(kwargs))
     stock, found = auto_class.from_pretrained(name, **kwargs | widening, output_loading_info=True)
     if widening:
-        prequantized.check_loaded(name, stock.state_dict().keys(), found)
+        prequantized.check_loaded(name, stock, found)
         vars(stock.config.get_text_config()).pop("quantization_config", None)
     if report is not None:
         report.update(found)

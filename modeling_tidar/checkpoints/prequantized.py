@@ -6,10 +6,11 @@ the machine has, and not by where the model goes. On the CPU we have it widen th
 
 import math
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
 from .damage import check_none_missing
@@ -95,11 +96,17 @@ def _fault_in_fp8(files: TensorFiles, block: list[int] | None) -> str | None:
     return None
 
 
-def check_loaded(name: str | os.PathLike[str], weights: Collection[str], report: Mapping[str, Any]) -> None:
-    """Raises `ValueError` unless, by the `report` of `output_loading_info`, all of a model's `weights` are right."""
+def check_loaded(name: str | os.PathLike[str], stock: PreTrainedModel, report: Mapping[str, Any]) -> None:
+    """Raises `ValueError` unless all of a model's weights are right. `report` is from `output_loading_info`."""
     check_none_missing(name, report["missing_keys"])
-    if report["mismatched_keys"]:
-        weight, found, needed = min(report["mismatched_keys"])
+    # Transformers 5.17 compares no shapes in a quantized model.
+    weights = stock.state_dict()
+    with torch.device("meta"):
+        shapes = {key: weight.shape for key, weight in type(stock)(stock.config).state_dict().items()}
+    mismatched = [(key, weights[key].shape, shape) for key, shape in shapes.items() if weights[key].shape != shape]
+    mismatched += report["mismatched_keys"]
+    if mismatched:
+        weight, found, needed = min(mismatched)
         raise ValueError(f"{str(name)!r} is damaged: {weight} has the shape {tuple(found)}, not {tuple(needed)}.")
     for scales in sorted(report["unexpected_keys"]):
         if scales.endswith("_scale_inv") and scales.removesuffix("_scale_inv") in weights:

@@ -63,7 +63,7 @@ def load_mxfp4(name: str, options: dict[str, Any], report: Report | None) -> Pre
     unused = {key: value for key, value in unused.items() if key in options and key not in hub}
     model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     stock, found = model_class.from_pretrained(None, config=config, state_dict=tensors, **unused | loading)
-    prequantized.check_loaded(name, (), found)
+    prequantized.check_loaded(name, stock, found)
     if report is not None:
         report.update(found)
     stock.name_or_path = stock.config.name_or_path = name

@@ -150,9 +150,9 @@ def test_experts_in_mxfp4_keep_their_values_and_are_never_widened(platform, tmp_
     with monkeypatch.context() as patch:
         patch.setattr(tensor_files, "sys", Mock(platform=platform))
         patch.setattr("transformers.integrations.mxfp4.convert_moe_packed_tensors", Mock(side_effect=AssertionError))
-        options = {"weights": "int4", "subfolder": "quantized", "swiglu_limit": 5.0, "attn_implementation": "eager"}
+        options = {"weights": "int4", "subfolder": "quantized", "sliding_window": 5, "attn_implementation": "eager"}
         model = TiDARForCausalLM.from_backbone(tmp_path, **options)
-    assert model.generation_config.eos_token_id == [3, 5] and model.backbone.config.swiglu_limit == 5
+    assert model.generation_config.eos_token_id == [3, 5] and model.backbone.config.sliding_window == 5
     found, expected = model.to_backbone().state_dict(), load_file(widened / "model.safetensors")
     experts = [name for name in expected if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]
     assert len(experts) == 4 and all(found[name].equal(expected[name]) for name in experts)
