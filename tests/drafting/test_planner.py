@@ -6,7 +6,7 @@ import types
 
 import pytest
 import torch
-from tiny import ROLLS_BACK, convert, noise, stock_model, text
+from tiny import ROLLS_BACK, convert, forcing, noise, stock_model, text
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.backbone.positions import Positions
@@ -53,7 +53,10 @@ def test_auto_takes_more_slots_the_cheaper_they_are(guesser, run):
 
 
 def test_auto_stops_paying_for_guesses_that_fail(run):
-    stats, steps = run(convert(), CPU_LIKE, noise(1, 6), do_sample=True, temperature=5.0)
+    model, ids = TiDARForCausalLM.from_backbone(stock_model(vocab_size=4000), block_size=4), torch.randperm(4000)[None]
+    torch.nn.init.normal_(model.drafter.mask_embeddings.weight, std=0.05)  # It now counts as trained.
+    stats, steps = run(model, CPU_LIKE, ids[:, :6], **forcing(ids))
+    assert any(blocks for _, blocks in steps) and stats.tokens_per_forward < 1.02
     seconds = sum(CPU_LIKE(tokens + 4 * blocks) + CPU_LIKE.masks * (blocks > 0) for tokens, blocks in steps)
     assert seconds < 1.1 * stats.tokens
 
