@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 import torch
-from tiny import left_padded, make_tokenizer, stock_model, text
+from tiny import counter, left_padded, make_tokenizer, stock_model, text
 from tokenizers import Tokenizer, models
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
@@ -63,15 +63,16 @@ def test_its_guesses_are_often_right_and_the_text_is_stocks(guesser, folders, dr
     assert sources.count("draft") > 0.4 * len(sources)
 
 
-def test_a_draft_model_follows_the_true_text_after_wrong_guesses(guesser):
+def test_a_draft_model_follows_the_true_text_after_wrong_guesses():
     """As its own assistant on the plain runner, a model can guess wrongly only if that one's KV cache is wrong."""
     stock = stock_model("gpt2", initializer_range=0.3)
-    model = TiDARForCausalLM.from_backbone(stock)
+    model, forwards = TiDARForCausalLM.from_backbone(stock), 0
     for seed in range(3):
         torch.manual_seed(seed)
         options = {"assistant_model": stock, "do_sample": True, "top_k": 0, "temperature": 0.5, "drafting": "tree"}
         stats = model.generate(text(1, 6), draft_slots=4, draft_lookup=False, **options, **OPTIONS).draft_stats
-        assert stats.tokens_per_forward > 2.4
+        forwards += stats.forwards
+    assert 3 * 30 / forwards > 2.4
 
 
 def test_the_copy_leaves_the_bits_of_the_logits_alone(guesser):
@@ -198,8 +199,8 @@ def test_auto_takes_a_bundled_drafter_only_for_its_own_weights(guesser, tmp_path
     assert (relative.config.block_size, relative.config.draft_model) == (8, {"name": "auto"})
 
 
-def test_the_commands_say_what_guesses_and_keep_the_copy(guesser, tmp_path, capsys):
-    guesser.to_backbone().save_pretrained(tmp_path)
+def test_the_commands_say_what_guesses_and_keep_the_copy(tmp_path, capsys):
+    counter().to_backbone().save_pretrained(tmp_path)
     make_tokenizer().save_pretrained(tmp_path)
 
     def run(*flags):

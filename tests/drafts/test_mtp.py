@@ -126,10 +126,13 @@ def test_auto_takes_it_and_a_saved_model_keeps_it(tmp_path, capsys):
     write(tmp_path / "stock", "qwen3_5_text")
     model, prompt = TiDARForCausalLM.from_backbone(tmp_path / "stock", drafter="auto"), noise(1, 5)
     model.save_pretrained(tmp_path / "saved")
-    options = {"max_new_tokens": 20, "drafting": "tree", "draft_lookup": False, "return_dict_in_generate": True}
-    twins = model, AutoModel.from_pretrained(tmp_path / "saved"), copy.deepcopy(model)
-    first, *others = (own.generate(prompt, **options).draft_stats.sources[0] for own in twins)
-    assert "draft" in first and others == [first, first]
+    options = {"max_new_tokens": 50, "drafting": "tree", "draft_lookup": False, "return_dict_in_generate": True}
+    options |= {"do_sample": True, "temperature": 5.0}  # In so hot a text, any head is right now and then.
+    sources = []
+    for twin in (model, AutoModel.from_pretrained(tmp_path / "saved"), copy.deepcopy(model)):
+        torch.manual_seed(1)
+        sources.append(twin.generate(prompt, **options).draft_stats.sources[0])
+    assert "draft" in sources[0] and sources == sources[:1] * 3
     assert main(["generate", "a b", "--model", str(tmp_path / "stock"), "--max-new-tokens", "3"]) == 0
     assert "guesses come from the model's MTP head" in capsys.readouterr().err
 

@@ -78,8 +78,12 @@ def test_both_kinds_of_block_give_the_logits_of_the_stock_layers(name, has_adapt
         (rooted,) = runner.run(Plan().add(row, Tree([Guess(text[-1])], [-1], [-1]), needs_mask_logits=True))
         expected = block_logits(stock, merged, text[:-1], [text[-1], *[MASK] * 3])
         torch.testing.assert_close(rooted.mask_logits[0], expected, atol=1e-4, rtol=1e-4)
-    found = model.generate(torch.tensor([text]), max_new_tokens=30, runner=name, **ALONE)
-    assert torch.equal(found.sequences, stock.generate(torch.tensor([text]), max_new_tokens=30))
+    # The second text is so hot that any masks are right now and then.
+    for sampling in ({}, {"do_sample": True, "temperature": 5.0}):
+        torch.manual_seed(1)
+        found = model.generate(torch.tensor([text]), max_new_tokens=30, runner=name, **sampling, **ALONE)
+        torch.manual_seed(1)
+        assert torch.equal(found.sequences, stock.generate(torch.tensor([text]), max_new_tokens=30, **sampling))
     assert "draft" in found.draft_stats.sources[0]
 
 

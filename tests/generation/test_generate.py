@@ -72,7 +72,10 @@ def test_options_give_the_stock_tokens(guesser, drafting, options):
 
 
 def test_guesses_are_sometimes_right_and_sometimes_wrong(guesser):
-    stats = generate(guesser, text(1, 6), drafting="quadratic", max_new_tokens=120, **SAMPLING).draft_stats
+    """The other tests rely on that. The text jumps after runs of each length, so that each count of guesses is met."""
+    runs = [counting(first, length) for first in (6, 11, 16) for length in (1, 2, 3, 4, 5)]
+    ids = torch.cat(runs * 3, 1)
+    stats = generate(guesser, ids[:, :6], drafting="quadratic", max_new_tokens=120, **forcing(ids)).draft_stats
     assert len(stats.accepted_histogram) == 4
     assert min(stats.accepted_histogram) > 1
 

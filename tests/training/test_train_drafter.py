@@ -26,6 +26,7 @@ def folder(guesser, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     stock = guesser.to_backbone()
     stock.config.max_position_embeddings = 48
+    stock.lm_head.weight.data /= 2  # Its greedy answers stay, and the prompts that it samples seldom repeat.
     stock.save_pretrained("stock")
     make_tokenizer().save_pretrained("stock")
     prompts = [make_tokenizer().decode(ids.clamp(min=4)) for ids in text(20, 5)]

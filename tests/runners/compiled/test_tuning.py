@@ -238,11 +238,13 @@ def test_autocast_leaves_the_tuned_step_alone(tuned):
 
 def test_a_changed_attribute_leaves_no_stale_compiled_code(tuned, monkeypatch):
     inputs = {"input_ids": text(1, 9)}
-    before = tuned.generate(**inputs, **OPTIONS).sequences
+    before = tuned.generate(**inputs, **OPTIONS, output_logits=True).logits[0]
     monkeypatch.setattr(tuned.backbone.model.layers[1].post_attention_layernorm, "variance_epsilon", 1e4)
-    monkeypatch.setattr(tuned.backbone.model.layers[0].self_attn, "scaling", -3.0)
+    monkeypatch.setattr(tuned.backbone.model.layers[0].self_attn, "scaling", 1.0)
     assert_as_plain(tuned, inputs, drafting="tree")
-    assert not torch.equal(tuned.generate(**inputs, **OPTIONS).sequences, before)
+    after = tuned.generate(**inputs, **OPTIONS, output_logits=True).logits[0]
+    torch.testing.assert_close(after, tuned.backbone(**inputs).logits[:, -1], atol=1e-4, rtol=0)
+    assert (after - before).abs().max() > 0.01
 
 
 def test_a_family_whose_layers_attend_twice_keeps_the_plain_runner():
