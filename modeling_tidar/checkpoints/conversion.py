@@ -13,7 +13,6 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.modeling_utils import load_state_dict
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import GENERATION_CONFIG_NAME, extract_commit_hash
 
@@ -24,7 +23,15 @@ from .damage import check_no_tidar_weights, naming_damage
 from .downloads import find_file, hub_options_in, loading, naming_refusals, place_in
 from .gguf.file import GgufFile
 from .gguf.names import find_gguf
-from .wrappers import base_of_adapter, is_peft_model, language_model_of, merged, say_left_out, with_adapter
+from .wrappers import (
+    base_of_adapter,
+    is_peft_model,
+    language_model_of,
+    merged,
+    say_left_out,
+    tensors_of_adapter,
+    with_adapter,
+)
 
 Source = str | os.PathLike[str] | nn.Module
 Report = dict[str, Any]
@@ -91,10 +98,7 @@ def _load(name: str | os.PathLike[str], kwargs: dict[str, Any], report: Report |
     hub, has_config = hub_options_in(kwargs) | place_in(kwargs), "config" not in kwargs
     if has_config and (base := base_of_adapter(name, **hub)):
         # An adapter's tensors are named after the model that it was trained on.
-        path = find_file(name, "adapter_model.safetensors", "adapter_model.bin", **hub)
-        with naming_damage(name, hub):
-            names = load_state_dict(path, map_location="meta") if path else {}
-        whole = any(".language_model." in key for key in names)
+        whole = any(".language_model." in key for key in tensors_of_adapter(name, **hub))
         rest = {key: value for key, value in kwargs.items() if key not in ("revision", "subfolder")}
         return merged(with_adapter(_load(base[0], rest | base[1], report, whole), name, **hub))
     saved = check_saved_config(name, **hub) if has_config else {}

@@ -11,11 +11,13 @@ import torch
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
+from transformers.modeling_utils import load_state_dict
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, is_peft_available
 
 from ..backbone.adapter import Backbone
 from ..internals import forget_adapter
 from ..runners.probe import differ
+from .damage import naming_damage
 from .downloads import find_file
 
 _QUANTIZED = ("hf_quantizer", "is_quantized", "quantization_method", "is_loaded_in_4bit", "is_loaded_in_8bit")
@@ -81,6 +83,13 @@ def base_of_adapter(name: str | os.PathLike[str], **hub: Any) -> tuple[str, dict
     if not (base := settings.get("base_model_name_or_path")) or str(base) == str(name):
         raise ValueError(f"The adapter {str(name)!r} does not name its base model. Pass a PeftModel in its place.")
     return base, {"revision": settings["revision"]} if settings.get("revision") else {}
+
+
+def tensors_of_adapter(name: str | os.PathLike[str], **hub: Any) -> list[str]:
+    """Returns the names of an adapter's tensors."""
+    path = find_file(name, "adapter_model.safetensors", "adapter_model.bin", **hub)
+    with naming_damage(name, hub):
+        return list(load_state_dict(path, map_location="meta")) if path else []
 
 
 def with_adapter(base: nn.Module, name: str | os.PathLike[str], **hub: Any) -> nn.Module:

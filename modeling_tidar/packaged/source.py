@@ -9,7 +9,7 @@ from ..checkpoints.conversion import Report, Source, cast, config_of, load_backb
 from ..checkpoints.downloads import hub_options_in, place_in
 from ..checkpoints.gguf.file import GgufFile
 from ..checkpoints.gguf.names import find_gguf
-from ..checkpoints.wrappers import base_of_adapter
+from ..checkpoints.wrappers import base_of_adapter, tensors_of_adapter
 from ..checks import check_choice
 from ..quantized import mxfp4
 from ..quantized.packing import pack
@@ -88,10 +88,12 @@ class BackboneSource:
             return load_backbone(self._backbone, options, report)
         # In its own dtype a weight stays in its file.
         options = options | {"dtype": "auto"}
-        if base_of_adapter(self._backbone, **hub_options_in(options), **place_in(options)):
-            return load_backbone(self._backbone, options, report)  # An adapter must be merged into the originals.
-        with packing_copies(self._weights):
-            if mxfp4.is_kept(self.sizes(), options):
+        hub = hub_options_in(options) | place_in(options)
+        is_adapter = base_of_adapter(self._backbone, **hub) is not None
+        # An adapter must be merged into the originals of the layers that its tensors are named after.
+        adapted = tensors_of_adapter(self._backbone, **hub) if is_adapter else []
+        with packing_copies(self._weights, spared={part for name in adapted for part in name.split(".")}):
+            if not is_adapter and mxfp4.is_kept(self.sizes(), options):
                 return mxfp4.load_mxfp4(str(self._backbone), options, report)
             return load_backbone(self._backbone, options, report)
 

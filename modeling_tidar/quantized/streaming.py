@@ -8,7 +8,7 @@ import contextlib
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -36,9 +36,10 @@ _RELEASE_BYTES = 2**24  # Giving memory back takes a few milliseconds, and so is
 class _Packer:
     """Hooks for all modules of the model that this thread loads."""
 
-    def __init__(self, format: str) -> None:
+    def __init__(self, format: str, spared: Collection[str]) -> None:
         self._format, self._thread, self._arena = format, threading.get_ident(), library.cpp.Arena()
-        self._routers: set[nn.Module] = set()
+        self._spared_names = spared
+        self._spared: set[nn.Module] = set()
         self._embeddings: list[nn.Module] = []
         self._mapped: list[Tensor] = []
         self._unreleased_bytes = 0
@@ -47,7 +48,9 @@ class _Packer:
         if threading.get_ident() != self._thread or module is None:
             return
         if name in _ROUTERS:
-            self._routers.update(module.modules())
+            self._spared.update(module.modules())
+        if name in self._spared_names:
+            self._spared.add(module)
         if isinstance(module, nn.Embedding):
             self._embeddings.append(module)
 
@@ -59,9 +62,9 @@ class _Packer:
             self._mapped.append(weight)
             return None
         are_experts = weight.ndim == 3 and hasattr(module, "is_transposed")
-        is_linear = weight.ndim == 2 and type(module) in (nn.Linear, Conv1D) and module not in self._routers
+        is_linear = weight.ndim == 2 and type(module) in (nn.Linear, Conv1D)
         is_tied = any(weight is embeddings.weight for embeddings in self._embeddings)  # Its original stays anyway.
-        if not (are_experts or is_linear) or is_tied:
+        if not (are_experts or is_linear) or is_tied or module in self._spared:
             return None
         is_transposed = bool(module.is_transposed) if are_experts else type(module) is Conv1D
         packed = nn.Parameter(rounded(weight, is_transposed, self._format, self._arena), requires_grad=False)
@@ -107,9 +110,12 @@ def _reading_in_turn() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def packing_copies(format: str) -> Iterator[None]:
-    """While this thread loads a model, quantizes at once each linear layer that is not mapped from its file."""
-    packer = _Packer(format)
+def packing_copies(format: str, spared: Collection[str] = ()) -> Iterator[None]:
+    """While this thread loads a model, quantizes at once each linear layer that is not mapped from its file.
+
+    It leaves routers, and the layers whose parents have them under one of the `spared` names, such as "q_proj".
+    """
+    packer = _Packer(format, spared)
     with (
         register_module_module_registration_hook(packer.note_module),
         register_module_parameter_registration_hook(packer.pack),  # type: ignore[arg-type]

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from tiny import make_tokenizer, stock_model
 from transformers import (
     AutoModel,
+    AutoModelForCausalLM,
     AutoModelForImageTextToText,
     GenerationConfig,
     Mistral3Config,
@@ -23,6 +24,7 @@ from transformers import (
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.checkpoints import tensor_files
 from modeling_tidar.cli import main
+from modeling_tidar.packaged import source
 from modeling_tidar.runners.native.packed import PackedWeight
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using only the language model")
@@ -227,6 +229,28 @@ def test_on_windows_a_drafter_still_knows_its_backbone(tmp_path):
     TiDARForCausalLM.from_backbone(tmp_path / "stock", weights="int4", drafter=tmp_path / "drafter")
     with pytest.raises(ValueError, match="same sizes and other weights"):
         TiDARForCausalLM.from_backbone(tmp_path / "other", weights="int4", drafter=tmp_path / "drafter")
+
+
+@pytest.mark.usefixtures("on_windows")
+@pytest.mark.parametrize("release", ["gpt-oss", "Qwen3"])
+def test_only_the_layers_of_an_adapter_wait_for_it(release, tmp_path, monkeypatch):
+    peft = pytest.importorskip("peft")
+    quantized, _ = published(tmp_path, release)
+    lora = peft.LoraConfig(r=2, target_modules=["v_proj"], modules_to_save=["lm_head"], init_lora_weights=False)
+    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(quantized), lora).save_pretrained(tmp_path / "adapter")
+    pack, waiting = source.pack, set()
+
+    def noting(model, *rest):
+        weights = model.backbone.stock.model.layers.named_parameters()
+        matrices = [name for name, weight in weights if weight.ndim > 1 and not isinstance(weight, PackedWeight)]
+        waiting.update(name.split(".")[-2] for name in matrices if "bias" not in name)
+        return pack(model, *rest)
+
+    monkeypatch.setattr(source, "pack", noting)
+    found = TiDARForCausalLM.from_backbone(tmp_path / "adapter", weights="int8").to_backbone().state_dict()
+    expected = TiDARForCausalLM.from_backbone(tmp_path / "adapter").backbone.state_dict()
+    assert waiting - {"router"} == {"v_proj"}
+    assert max(gap(found[name], weight) for name, weight in expected.items() if weight.any()) < 0.01
 
 
 PEAK = """
