@@ -16,6 +16,7 @@ LAYERS = [
     ["__main__"],
     ["cli"],
     ["bench", "serve", "training", "vllm_plugin"],
+    ["chat"],
     ["data", "__init__"],
     ["packaged"],
     ["drafts", "quantized"],

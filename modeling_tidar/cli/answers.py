@@ -10,13 +10,11 @@ from typing import Any
 
 import torch
 
+from ..chat.format import check_response_template
 from ..checks import check_number
 from ..data.chats import Turn
-from ..data.rendering import Template
 from ..generation.options import option_values
 from ..serve.answer import Answer
-from ..serve.conversation import Conversations
-from ..serve.dialects import dialect_of
 from ..serve.service import Service
 from .models import (
     add_answer_arguments,
@@ -37,7 +35,8 @@ def start_service(args: argparse.Namespace, chats: bool = False, **sizes: Any) -
     """Loads a model, and returns its `Service` with these `sizes`. One that `chats` needs a chat template."""
     tokenizer = load_tokenizer(args)
     tokenizer.clean_up_tokenization_spaces = False  # It would change an answer's text, or warn that it does not.
-    dialect_of(tokenizer, sizes.get("response_template"))  # It refuses a faulty one before the model is loaded.
+    if response_template := sizes.get("response_template"):
+        check_response_template(response_template)  # Before the model is loaded.
     if chats and not tokenizer.chat_template:
         raise ValueError(f"{args.model} has no chat template. Use `tidar generate`.")
     if not torch.cuda.is_available():  # Transformers advises kernels for a GPU, when the probe runs a recurrent layer.
@@ -67,10 +66,10 @@ def check_terminal_arguments(args: argparse.Namespace) -> None:
 
 def prompter(service: Service, args: argparse.Namespace) -> Callable[[list[Turn]], list[int]]:
     """Returns a function from the messages of a chat to its prompt, with `--system` and `--no-think`."""
-    conversations = Conversations(template := Template(service.rules.tokenizer), service.rules.dialect)
-    template = template.having(**conversations.variables_for("none" if args.no_think else None))
+    conversations = service.rules.chat.conversations
+    template = service.rules.chat.template.having(**conversations.variables_for("none" if args.no_think else None))
     start: list[Turn] = [{"role": "system", "content": args.system}] if args.system else []
-    return lambda turns: template.prompt(*conversations.fitted([*start, *turns], None))
+    return lambda turns: template.prompt(*conversations.fitted(template, [*start, *turns], None))
 
 
 def _coloured(pieces: Iterable[str], sources: list[str]) -> str:

@@ -60,7 +60,7 @@ def _messages() -> Iterator[str]:
 def _answer(service: Service, prompt: list[int], max_tokens: int, args: argparse.Namespace) -> str:
     """Prints the answer to a prompt and its speed, and returns its content."""
     sampling = Sampling(max_tokens, args.temperature, seed=args.seed)
-    answer = Answer(service.rules, prompt, sampling, service.rules.chat_parser(prompt))
+    answer = Answer(service.rules, prompt, sampling, service.rules.chat.parser(prompt))
     speed, count = print_answer(service, answer, args.show_drafts), len(answer.tokens)
     length = f"{count} tokens" + " (the most that it had room for)" * (count == max_tokens)
     print(f"{length}, {speed}, {answer.cached} of the prompt's {len(prompt)} cached", file=sys.stderr)

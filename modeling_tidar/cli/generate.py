@@ -3,8 +3,8 @@
 import argparse
 import sys
 
+from ..chat.parsers import Parser
 from ..serve.answer import Answer
-from ..serve.parsers import Parser
 from ..serve.sampling import Sampling
 from .answers import add_terminal_arguments, check_terminal_arguments, print_answer, prompter, start_service
 from .models import AddCommand
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
     max_tokens = min(args.max_new_tokens, max(1, service.limits.positions.limit - len(prompt)))
     settings = {"top_k": _TOP_K} if service.model.generation_config.top_k is None else {}
     sampling = Sampling(max_tokens, args.temperature, settings, seed=args.seed)
-    answer = Answer(rules, prompt, sampling, rules.chat_parser(prompt) if is_chat else Parser(), continues=not is_chat)
+    answer = Answer(rules, prompt, sampling, rules.chat.parser(prompt) if is_chat else Parser(), continues=not is_chat)
     speed = print_answer(service, answer, args.show_drafts)
     if answer.is_cancelled:
         raise KeyboardInterrupt

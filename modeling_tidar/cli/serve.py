@@ -39,6 +39,7 @@ def add_to(add_command: AddCommand) -> None:
     add("--allow-host", **several, metavar="NAME", help="the host names that a proxy passes on to a loopback server")
     add("--name", help="what responses call the model; default: --model")
     add("--response-template", metavar="FILE", help="JSON that tells how the model writes its reasoning and its calls")
+    add("--no-think", action="store_true", help="switch reasoning off for the requests that do not ask for it")
     add("--max-length", type=int, metavar="N", help="tokens of a prompt and its answer; default: the model's limit")
     add("--max-rows", type=int, default=32, metavar="N", help="answers that are written at once; default: %(default)s")
     add("--max-queue", type=int, default=256, metavar="N", help="answers that may wait; default: %(default)s")
@@ -107,7 +108,10 @@ def make_server(args: argparse.Namespace, address: str) -> tuple["Server", str]:
     if (args.max_length or limit) > limit:
         raise ValueError(f"--max-length is {args.max_length}, and the model has {limit} positions.")
     temperature = (config.do_sample and config.temperature) or 1.0 if args.temperature is None else args.temperature
-    intake = Intake(service, args.name or args.model, args.max_length or limit, args.max_new_tokens, temperature)
+    defaults = args.max_new_tokens, temperature, "none" if args.no_think else None
+    intake = Intake(service, args.name or args.model, args.max_length or limit, *defaults)
+    if refusal := service.rules.chat.refusal:
+        print(f"Requests with tools will be refused: {refusal}.", file=sys.stderr)
     description = f"{intake.name} ({service.runner_name} runner, up to {intake.max_length:,} tokens)"
     access = Access(address, _api_keys(args), args.allow_origin, [args.host, *args.allow_host])
     return Server(service, App(service, intake, args.max_queue, access)), description

@@ -1,6 +1,5 @@
 """An answer: how it begins, how its tokens become text, and where it ends. It knows nothing of HTTP."""
 
-import functools
 import re
 import time
 from collections import deque
@@ -10,19 +9,16 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
-from transformers.utils.chat_parsing import ResponseParser
 
+from ..chat.format import ChatFormat
+from ..chat.parsers import Parser, Part
 from ..data.batches import stops_of
 from ..packaged.model import TiDARForCausalLM
-from .dialects import ANCHOR, Dialect, dialect_of
-from .parsers import Parser, Part, TemplateParser, held_back
 from .privacy import Privacy
 from .sampling import Sampling
-from .schemas import with_plain_types
 from .text import Detokenizer, TextFilter
 
 _MIN_LOGPROB = -9999.0  # JSON has no infinity, and this is what OpenAI sends in its place.
-_OPENING_TOKENS = 8  # What a chat template writes of an answer's reasoning lies within this many.
 
 
 class TextRules:
@@ -32,7 +28,7 @@ class TextRules:
         end_tokens: Those of the generation config, and the tokenizer's.
         stops: The stop strings of the generation config.
         special: The text of each special token. An answer does not show it.
-        dialect: How the model marks its reasoning and its tool calls. A `response_template` may be given for that.
+        chat: How its chats become prompts, and how its answers are read. A `response_template` may be given for that.
     """
 
     def __init__(
@@ -47,7 +43,7 @@ class TextRules:
         self.stops = list(filter(None, [stops] if isinstance(stops, str) else stops))
         self.special = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.special |= zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=True)
-        self.dialect = dialect_of(tokenizer, response_template)
+        self.chat = ChatFormat(tokenizer, self.end_tokens, response_template)
 
     def encode(self, text: str) -> list[int]:
         """Returns the tokens of a prompt that is not a chat. One that spells the start token gets no second one."""
@@ -55,32 +51,6 @@ class TextRules:
         start = [self.tokenizer.bos_token_id]
         is_doubled = tokens[:2] == start * 2 and self.tokenizer("a")["input_ids"][:1] == start
         return tokens[1:] if is_doubled else tokens
-
-    def opening(self, prompt: list[int]) -> str:
-        """Returns the mark with which a chat's prompt has opened the answer's reasoning or closed it, if either."""
-        ending = str(self.tokenizer.decode(prompt[-_OPENING_TOKENS:], clean_up_tokenization_spaces=False)).rstrip()
-        return next((mark for mark in self.dialect.reasoning or () if ending.endswith(mark.rstrip())), "")
-
-    def chat_parser(
-        self,
-        prompt: list[int],
-        tools: list[Any] | None = None,
-        begun: str = "",
-        dialect: Dialect | None = None,
-        is_json: bool = False,
-    ) -> Parser:
-        """Returns the parser for a chat's answer. The prompt may end with text that the answer has `begun` with."""
-        template = (dialect := dialect or self.dialect).template_for(has_tools=bool(tools))
-        if template["fields"] == {"content": {}}:
-            return Parser()
-        if template.get("start_anchor") == ANCHOR:
-            is_open = dialect.reasoning and not begun and self.opening(prompt) == dialect.reasoning[0]
-            prefix = ANCHOR + (self.opening(prompt) + "\n" if is_open else begun and dialect.before_content + begun)
-        else:
-            prefix = str(self.tokenizer.decode(prompt, clean_up_tokenization_spaces=False))
-        typed: list[Any] = [with_plain_types(tool) for tool in tools or ()]
-        new_parser = functools.partial(ResponseParser, template, prefix, tools=typed)
-        return TemplateParser(new_parser(), not begun, is_json, held_back(new_parser()) if begun else "")
 
 
 class Logprob(NamedTuple):

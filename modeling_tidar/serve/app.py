@@ -18,6 +18,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from ..chat.constraint import GrammarError
 from .access import Access
 from .answer import Answer, Delta
 from .blocks import BlockReply
@@ -47,11 +48,14 @@ class App:
         self._inboxes: dict[Answer, _Inbox] = {}  # For each answer that has not ended, that of its request.
         self._metrics = Metrics(service, lambda: len(self._inboxes))
         self._card = {"id": intake.name, "created": int(time.time()), "object": "model", "owned_by": "tidar"}
+        # The context length, under the names of vLLM, OpenRouter and Anthropic.
+        self._card |= dict.fromkeys(("max_model_len", "context_length", "max_input_tokens"), intake.max_length)
         ways: dict[str, _Prepare] = {
             "chat/completions": partial(self._prepare, ChatBody, intake.chat),
             "completions": partial(self._prepare, CompletionBody, intake.completion),
             "responses": partial(self._translate, Responses),
             "messages": partial(self._translate, Messages),
+            "messages/count_tokens": self._count_tokens,
         }
         routes = [
             *(Route(f"/v1/{path}", partial(self._respond, way), methods=["POST"]) for path, way in ways.items()),
@@ -105,7 +109,7 @@ class App:
 
     def _prepare(self, kind: type[Body], answers_for: Callable[..., list[Answer]], raw: bytes, key: str | None) -> Any:
         answers = answers_for(body := kind.parse(raw), key)
-        return Reply(body, answers, self._intake.name, self._intake.grammars.bytes_of), answers
+        return Reply(body, answers, self._intake.name, self._intake.vocabulary.bytes_of), answers
 
     def _translate(self, kind: type[BlockReply], raw: bytes, key: str | None) -> Any:
         reply = kind(raw, self._intake.name)
@@ -114,6 +118,9 @@ class App:
         except ApiError as error:
             return reply.refusal(error)
         return reply.answering(answers), answers
+
+    def _count_tokens(self, raw: bytes, key: str | None) -> Response:
+        return JSONResponse({"input_tokens": self._intake.count_tokens(Messages(raw, self._intake.name).body)})
 
     def _check_room(self, count: int) -> None:
         if count > self._capacity:
@@ -167,6 +174,8 @@ async def _deltas(inbox: _Inbox, answers: list[Answer]) -> AsyncIterator[tuple[A
             continue
         if isinstance(error := delta.error, ApiError):
             raise error
+        if isinstance(error, GrammarError):
+            raise ApiError(str(error))
         if error is not None:
             logger.error("A request has failed.", exc_info=error)
             raise ApiError(f"The answer has failed: {str(error) or type(error).__name__}", status=500)
@@ -179,4 +188,4 @@ async def _refuse(request: Request, error: Exception) -> Response:
         return JSONResponse(ApiError(error.detail).body(), error.status_code, error.headers)
     if not isinstance(error, ApiError):
         error = ApiError("The server has failed. Its log has the cause.", status=500)
-    return error_response(error) if request.url.path == "/v1/messages" else error.response()
+    return error_response(error) if request.url.path.startswith("/v1/messages") else error.response()

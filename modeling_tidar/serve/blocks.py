@@ -8,10 +8,10 @@ from typing import Any, Self
 import pydantic
 from starlette.responses import JSONResponse, Response
 
+from ..chat.parsers import Part
 from .answer import Answer, Delta
 from .errors import ApiError
 from .fields import ChatBody, json_of, note_ignored
-from .parsers import Part
 
 Json = dict[str, Any]
 

@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 _logged: set[str] = set()
 _MOST_LOGGED = 256
 MAX_CHOICES = 32
+MAX_TOOLS = 1024
 _Schema = dict[str, Any]
 _Count = Annotated[int, Field(ge=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -243,7 +244,7 @@ class ChatBody(Body):
     logprobs: bool = False
     top_logprobs: _TopCount = 0
     response_format: _ResponseFormat = _ResponseFormat(type="text")
-    tools: Annotated[list[Tool], Field(max_length=128, fail_fast=True)] = []
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
     tool_choice: Annotated[str | list[str], pydantic.BeforeValidator(_tool_choice)] = "auto"
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = True

@@ -3,22 +3,24 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
-from typing import Any
+import itertools
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
 
 import pydantic_core
 
+from ..chat.call_grammar import Tool
+from ..chat.constraint import Constraint, Rules
+from ..chat.grammars import Grammars, Trials
+from ..chat.scanner import Place
+from ..chat.syntax import Syntax
+from ..chat.vocabulary import Vocabulary
 from ..data.chats import Turn
 from ..data.rendering import Template, is_continued
 from .answer import Answer
-from .constraint import Constraint, Rules
-from .conversation import Conversations
-from .dialects import PLAIN, Dialect
 from .errors import ApiError
 from .fields import MAX_CHOICES, Body, ChatBody, CompletionBody, Message
-from .grammars import Grammars
 from .limits import check_json, too_deep
-from .parsers import Parser
 from .privacy import Privacy, message_edges
 from .sampling import Sampling
 from .service import Service
@@ -65,8 +67,36 @@ def _turns(body: ChatBody) -> list[Turn]:
     return turns[:-1] if has_nothing_to_continue else turns
 
 
-def _schema_of(parameters: dict[str, Any] | None) -> dict[str, Any]:
-    return {"type": "object"} | (parameters or {"additionalProperties": False})
+def _offered_tools(body: ChatBody) -> dict[str, Tool]:
+    """Returns the tools that the model is shown, by their names."""
+    functions = [] if body.tool_choice == "none" else [tool.function for tool in body.tools]
+    no_arguments = {"additionalProperties": False}
+    return {
+        function.name: Tool((function.parameters or no_arguments) | {"type": "object"}, function.strict)
+        for function in functions
+    }
+
+
+def _is_forced(body: ChatBody) -> bool:
+    """Whether the answer must be a call or JSON."""
+    return body.tool_choice not in ("auto", "none") or body.response_format.type != "text"
+
+
+class _Chat(NamedTuple):
+    """A request's chat as its `template` takes it."""
+
+    template: Template
+    turns: list[Turn]
+    tools: list[Any] | None
+
+    @property
+    def text(self) -> str:
+        """It is for measuring, and is not safe to tokenize."""
+        return self.template.render_unescaped(self.turns, self.tools, opens=True)
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.template.prompt(self.turns, self.tools)
 
 
 def _privacy(body: Body, key: str | None) -> Privacy:
@@ -82,16 +112,24 @@ class Intake:
         max_length: The most tokens of a prompt and its answer.
         max_tokens: For requests that give none. None is as many as there is room for.
         temperature: For requests that give none.
+        reasoning_effort: For requests that say nothing of reasoning. None leaves it to the chat template.
     """
 
     def __init__(
-        self, service: Service, name: str, max_length: int, max_tokens: int | None, temperature: float
+        self,
+        service: Service,
+        name: str,
+        max_length: int,
+        max_tokens: int | None,
+        temperature: float,
+        reasoning_effort: str | None = None,
     ) -> None:
         self.name, self.max_length, self.max_tokens, self.temperature = name, max_length, max_tokens, temperature
-        self.rules, self.tokenizer, self.vocabulary = service.rules, service.rules.tokenizer, service.limits.vocabulary
-        self.grammars = Grammars(self.tokenizer, self.vocabulary, self.rules.end_tokens)
-        self._template = Template(self.tokenizer)
-        self._conversations = Conversations(self._template, self.rules.dialect)
+        self.rules, self.tokenizer, self._format = service.rules, service.rules.tokenizer, service.rules.chat
+        self._reasoning_effort = reasoning_effort
+        self._vocabulary_size = service.limits.vocabulary
+        self.vocabulary = Vocabulary(self.tokenizer, self._vocabulary_size, self.rules.end_tokens)
+        self._trials = Trials()
 
     def completion(self, body: CompletionBody, key: str | None) -> list[Answer]:
         """Returns the `n` answers of each prompt in turn."""
@@ -114,75 +152,91 @@ class Intake:
 
     def chat(self, body: ChatBody, key: str | None) -> list[Answer]:
         """Returns the `n` answers to a chat."""
-        if not self.tokenizer.chat_template:
-            raise ApiError("This model has no chat template. Use /v1/completions.", "messages")
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        chat = self._fitted(body)
+        with _blaming("messages"):
+            self._check_text(chat.text, "messages")
+            prompt = chat.prompt
+        max_tokens = self._room(prompt, "messages", body.max_completion_tokens or body.max_tokens, self.max_tokens)
+        if not (privacy := _privacy(body, key)).has_secret:
+            edges = message_edges(*chat, list(map(self.vocabulary.bytes_of, prompt)))
+            privacy = dataclasses.replace(privacy, message_edges=edges)
+        begun = chat.turns[-1]["content"] if is_continued(chat.turns) else ""
+        if begun and _is_forced(body):
+            raise ApiError("A last message from the assistant cannot go with a schema or a forced call.", "messages")
+        tools = {name: tool.parameters for name, tool in _offered_tools(body).items()}
+        syntax = self._format.syntax_for(bool(tools), _is_forced(body))
+        new_parser = functools.partial(
+            self._format.parser, prompt, tools, syntax, begun, is_json=body.response_format.type != "text"
+        )
+        rules = self._rules(body, privacy.owner, syntax, prompt, new_parser().place)
+        shared: dict[str, Any] = {"stops": body.stop, "streams": body.stream, "privacy": privacy}
+        prediction = self._prediction(body.prediction.content) if body.prediction else []
+        shared |= {"max_calls": None if body.parallel_tool_calls else 1, "prediction": prediction}
+        samplings = self._samplings(body, max_tokens, body.top_logprobs if body.logprobs else None, rules)
+        return [
+            Answer(self.rules, prompt, sampling, new_parser(), continues=bool(begun), **shared)
+            for sampling in samplings
+        ]
+
+    def count_tokens(self, body: ChatBody) -> int:
+        """Returns the length of a chat's prompt. One that is far too long is counted in pieces, and so only nearly."""
+        chat = self._fitted(body)
+        with _blaming("messages"):
+            text = chat.text
+            if self._tokens_past_the_limit(text) is None:
+                return len(chat.prompt)
+        return sum(self._tokens_by_piece(text))
+
+    def _effort(self, body: ChatBody) -> str | None:
+        has_switch = body.chat_template_kwargs.keys() & {"enable_thinking", "reasoning_effort"}
+        return body.reasoning_effort or (None if has_switch else self._reasoning_effort)
+
+    def _fitted(self, body: ChatBody) -> _Chat:
+        if not self.tokenizer.chat_template:
+            raise ApiError("This model has no chat template. Use /v1/completions.", "messages")
         if not body.add_generation_prompt and body.messages[-1].role != "assistant":
             raise ApiError(
                 "add_generation_prompt=false needs a last message from the assistant.", "add_generation_prompt"
             )
         offered = [] if body.tool_choice == "none" else body.tools
+        if offered and self._format.refusal:
+            advice = "Start the server with --response-template, or send no tools."
+            raise ApiError(f"This model's tool calls cannot be read: {self._format.refusal}. {advice}", "tools")
         tools = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in offered] or None
+        conversations = self._format.conversations
         with _blaming("chat_template_kwargs"):
-            variables = self._conversations.variables_for(body.reasoning_effort) | body.chat_template_kwargs
-            template = self._template.having(**variables)
+            variables = conversations.variables_for(self._effort(body)) | body.chat_template_kwargs
+            template = self._format.template.having(**variables)
         with _blaming("messages"):
-            turns, shown = self._conversations.fitted(_turns(body), tools)
-            self._check_text(template.render_unescaped(turns, shown, opens=True), "messages")
-            prompt = template.prompt(turns, shown)
-        max_tokens = self._room(prompt, "messages", body.max_completion_tokens or body.max_tokens, self.max_tokens)
-        if not (privacy := _privacy(body, key)).has_secret:
-            edges = message_edges(template, turns, shown, list(map(self.grammars.bytes_of, prompt)))
-            privacy = dataclasses.replace(privacy, message_edges=edges)
-        begun, dialect = turns[-1]["content"] if is_continued(turns) else "", self._dialect_for(body)
-        new_parser = functools.partial(
-            self.rules.chat_parser, prompt, tools, begun, dialect, body.response_format.type != "text"
-        )
-        rules = self._rules(body, dialect, "" if begun else self.rules.opening(prompt), new_parser(), bool(begun))
-        shared: dict[str, Any] = {"stops": body.stop, "streams": body.stream, "privacy": privacy}
-        prediction = self._prediction(body.prediction.content) if body.prediction else []
-        shared |= {"max_calls": None if body.parallel_tool_calls else 1, "prediction": prediction}
-        samplings = self._samplings(body, max_tokens, body.top_logprobs if body.logprobs else None, rules)
-        return [Answer(self.rules, prompt, own, new_parser(), continues=bool(begun), **shared) for own in samplings]
+            return _Chat(template, *conversations.fitted(template, _turns(body), tools))
 
-    def _dialect_for(self, body: ChatBody) -> Dialect:
-        """Where the model's own way to call is not known, a grammar can still force the plain one."""
-        dialect, is_free = self.rules.dialect, body.response_format.type == "text" and body.tool_choice == "auto"
-        if dialect.calls is not None or not body.tools or body.tool_choice == "none":
-            return dialect
-        if is_free and "tool_calls" in dialect.template["fields"]:
-            return dialect
-        fields = dialect.template["fields"] | {"tool_calls": PLAIN.template["fields"]["tool_calls"]}
-        return dataclasses.replace(dialect, template=dialect.template | {"fields": fields}, calls=PLAIN.calls)
-
-    def _rules(self, body: ChatBody, dialect: Dialect, opening: str, parser: Parser, is_begun: bool) -> Rules | None:
-        """Returns what a chat's answers are held to. `opening` is as from `TextRules.opening`."""
-        wanted, choice, is_parallel = body.response_format, body.tool_choice, body.parallel_tool_calls
-        functions = [tool.function for tool in body.tools if choice in ("auto", "required", [tool.function.name])]
-        tools = {own.name: (_schema_of(own.parameters), own.strict) for own in functions}
-        if (must_call := choice not in ("auto", "none")) and not tools:
+    def _rules(self, body: ChatBody, owner: Hashable, syntax: Syntax, prompt: list[int], place: Place) -> Rules | None:
+        """Returns what a chat's answers are held to. They begin in this `place`."""
+        wanted, choice = body.response_format, body.tool_choice
+        tools = {name: tool for name, tool in _offered_tools(body).items() if choice in ("auto", "required", [name])}
+        must_call = choice not in ("auto", "none")
+        if must_call and not tools:
             raise ApiError("tool_choice asks for a tool that is not among the tools.", "tool_choice")
-        if must_call or wanted.type != "text":
-            if is_begun:
-                raise ApiError(
-                    "A last message from the assistant cannot go with a schema or a forced call.", "messages"
-                )
-            schema = None if must_call else wanted.json_schema.body if wanted.json_schema else {"type": "object"}
-            is_over = opening and dialect.reasoning and opening == dialect.reasoning[1]
-            is_over = is_over or (body.reasoning_effort == "none" and parser.is_in_content)
-            is_reasoning = None if is_over else not parser.is_in_content
+        grammars = Grammars(self.vocabulary, self._trials, owner, syntax)
+        if place is Place.CALLS or (place is Place.REASONING and not syntax.reasoning):
+            place = Place.CONTENT  # Only a response template can tell where that ends.
+        if _is_forced(body):
+            schema = wanted.json_schema.body if wanted.json_schema else {"type": "object"}
+            is_off = self._effort(body) == "none" or self._format.has_closed_reasoning(prompt)
+            may_reason = place is Place.REASONING or not is_off
+            is_parallel = body.parallel_tool_calls and not isinstance(choice, list)
             with _blaming("tools" if must_call else "response_format"):
-                is_parallel = is_parallel and not isinstance(choice, list)
-                return self.grammars.for_answer(dialect, schema, tools, is_parallel, is_reasoning)
+                return grammars.for_answer(None if must_call else schema, tools, is_parallel, place, may_reason)
         if not tools:
             return None
         try:
-            if dialect.calls is None:
+            if syntax.calls is None:
                 raise ValueError("a strict tool needs a response template whose calls are JSON between two marks.")
-            return self.grammars.for_free_calls(dialect, tools, is_parallel, not parser.is_in_content)
+            return grammars.for_free_calls(tools, body.parallel_tool_calls, place)
         except ValueError as error:
-            if any(own.strict for own in functions):
+            if any(tool.is_strict for tool in tools.values()):
                 raise ApiError(f"tools: {error}", "tools") from None
             return None
 
@@ -196,13 +250,19 @@ class Intake:
         error.overflow = count, self.max_length - 1
         return error
 
+    def _tokens_by_piece(self, text: str) -> Iterator[int]:
+        for start in range(0, len(text), _PIECE):
+            yield len(self.tokenizer(text[start : start + _PIECE], verbose=False)["input_ids"])
+
+    def _tokens_past_the_limit(self, text: str) -> int | None:
+        """If a text is sure to be too long, returns its tokens up to little more than `max_length`. It stops there."""
+        whole_pieces = text[: len(text) - len(text) % _PIECE]
+        counts = itertools.accumulate(count - _SLACK for count in self._tokens_by_piece(whole_pieces))
+        return next((count for count in counts if count > self.max_length), None)
+
     def _check_text(self, text: str, param: str) -> None:
-        """Refuses a text that is sure to be too long, having tokenized little more than `max_length` tokens of it."""
-        count = 0
-        for end in range(_PIECE, len(text), _PIECE):
-            count += len(self.tokenizer(text[end - _PIECE : end], verbose=False)["input_ids"]) - _SLACK
-            if count > self.max_length:
-                raise self._too_long(param, count, "more than that")
+        if (count := self._tokens_past_the_limit(text)) is not None:
+            raise self._too_long(param, count, "more than that")
 
     def _room(self, prompt: list[int], param: str, asked: int | None, default: int | None) -> int:
         """Checks a prompt, and returns the most tokens of its answer."""
@@ -214,8 +274,8 @@ class Intake:
         return min(room, asked or default or room)
 
     def _check_ids(self, tokens: list[int], param: str) -> None:
-        if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocabulary:
-            raise ApiError(f"{param} holds an id outside the vocabulary of {self.vocabulary} tokens.", param)
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocabulary_size:
+            raise ApiError(f"{param} holds an id outside the vocabulary of {self._vocabulary_size} tokens.", param)
 
     def _samplings(self, body: Body, max_tokens: int, logprobs: int | None, rules: Rules | None) -> list[Sampling]:
         """Returns the sampling parameters of each of a prompt's answers. Their seeds count up from the request's."""

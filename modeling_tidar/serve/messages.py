@@ -8,9 +8,9 @@ from typing import Any
 from anthropic import types
 from starlette.responses import JSONResponse, Response
 
+from ..chat.parsers import Part
 from .blocks import BlockReply, Json, dumped, listed
 from .errors import ApiError
-from .parsers import Part
 from .replies import new_call_id
 
 _ERRORS = {401: "authentication", 403: "permission", 404: "not_found", 429: "rate_limit", 500: "api"}
@@ -37,10 +37,16 @@ def _blocks(content: Any, param: str) -> list[Json]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else listed(content, param)
 
 
+def _text_of(block: Json) -> str:
+    if block["type"] == "tool_reference":  # A client's search for tools gives these. The model sees all tools anyway.
+        return f"The tool {block['tool_name']} can be called."
+    if block["type"] != "text":
+        raise ApiError(f"This server cannot honour a block of the type {block['type']!r:.80}.", "messages")
+    return block["text"]
+
+
 def _text(blocks: list[Json]) -> str:
-    for kind in sorted({block["type"] for block in blocks} - {"text"}):
-        raise ApiError(f"This server cannot honour a block of the type {kind!r:.80}.", "messages")
-    return "\n\n".join(block["text"] for block in blocks if not block["text"].startswith(_BILLING))
+    return "\n\n".join(text for text in map(_text_of, blocks) if not text.startswith(_BILLING))
 
 
 def _messages(role: str, blocks: list[Json]) -> Iterator[Json]:
@@ -96,7 +102,8 @@ class Messages(BlockReply):
 
     def _whole(self) -> Json:
         answer, is_over = self._answer, bool(self._finish)
-        cached, stop = answer.cached * is_over, answer.stop if self._finish == "stop" else None
+        cached = answer.cached if is_over else 0
+        stop = answer.stop if self._finish == "stop" and answer.stop else None
         counts = {"input_tokens": len(answer.prompt) - cached, "output_tokens": len(answer.tokens) * is_over}
         message: Json = {"id": self._id, "type": "message", "role": "assistant", "model": self._model}
         message |= {"stop_reason": "stop_sequence" if stop else _STOP_REASONS.get(self._finish), "stop_sequence": stop}

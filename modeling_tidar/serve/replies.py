@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 from starlette.responses import JSONResponse
 
+from ..chat.parsers import Part
 from .answer import Answer, Delta, Logprob
 from .errors import ApiError
 from .fields import Body, CompletionBody
-from .parsers import Part
 
 Json: TypeAlias = dict[str, Any]
 

@@ -10,9 +10,9 @@ from typing import Any
 from openai.types import responses as types
 from starlette.responses import Response
 
+from ..chat.parsers import Part
 from .blocks import BlockReply, Json, dumped, listed
 from .errors import ApiError
-from .parsers import Part
 from .replies import new_call_id
 
 _STORED = "previous_response_id", "conversation", "prompt", "background"

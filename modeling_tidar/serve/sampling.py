@@ -14,7 +14,7 @@ from ..engine.sampler import Sampler
 from ..generation.batch import sampler_for
 
 if TYPE_CHECKING:
-    from .constraint import Constraint
+    from ..chat.constraint import Constraint
 
 # Below this, dividing by a temperature may overflow, and the likeliest token is all but certain.
 _COLDEST = 1e-5

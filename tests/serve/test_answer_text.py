@@ -8,8 +8,8 @@ from chat_formats import chat_tokenizer
 from tokenizers import Tokenizer, decoders, models
 from transformers import ByT5Tokenizer, GenerationConfig, PreTrainedTokenizerFast
 
+from modeling_tidar.chat.parsers import Parser
 from modeling_tidar.serve.answer import Answer, TextRules
-from modeling_tidar.serve.parsers import Parser
 from modeling_tidar.serve.sampling import Sampling
 
 
@@ -55,7 +55,7 @@ def test_a_special_token_can_match_a_stop_string_and_is_never_shown(is_parsed, s
     tokenizer = chat_tokenizer(None)
     tokenizer.response_template = {"start_anchor": "<s>", "fields": {"content": {"close": "<eot>"}}}
     rules, tokens = rules_of(tokenizer), tokenizer("a pear<turn>4<eot>oak", add_special_tokens=False)["input_ids"]
-    delta = written(rules, tokens, stops, rules.chat_parser([0]) if is_parsed else None)
+    delta = written(rules, tokens, stops, rules.chat.parser([0]) if is_parsed else None)
     assert (delta.content, delta.finish) == (content, "stop" if stops else "length")
 
 
@@ -65,7 +65,7 @@ def test_reasoning_that_the_prompt_has_opened_meets_no_stop_string():
     tokenizer.response_template = {"start_anchor": "<body>", "fields": fields}
     rules = rules_of(tokenizer)
     tokens = rules.encode("<turn>a\npear</think>\n\nthe oak\n4")[1:]
-    delta = written(rules, tokens, ["\n", "<turn>"], rules.chat_parser(rules.encode("<body><think>")))
+    delta = written(rules, tokens, ["\n", "<turn>"], rules.chat.parser(rules.encode("<body><think>")))
     assert (delta.reasoning, delta.content) == ("a\npear", "the oak")
 
 

@@ -86,9 +86,9 @@ def test_a_request_neither_waits_for_nor_copies_a_running_one_that_it_may_not_re
 
 
 def edges_of(template, turns):
-    from modeling_tidar.serve.grammars import Grammars
+    from modeling_tidar.chat.vocabulary import Vocabulary
 
-    bytes_of = Grammars(template.tokenizer, 0, [template.tokenizer.eos_token_id]).bytes_of
+    bytes_of = Vocabulary(template.tokenizer, 0, [template.tokenizer.eos_token_id]).bytes_of
     return message_edges(template, turns, None, list(map(bytes_of, template.prompt(turns, None))))
 
 

@@ -213,7 +213,7 @@ def test_references_and_unions_give_values_of_their_types(family, tmp_path):
     schema = {"type": "object", "properties": UNIONS, "$defs": DEFINED, "required": list(UNIONS)}
     tools = [{"type": "function", "function": {"name": "sky", "description": "", "parameters": schema, "strict": True}}]
     with scripted(tmp_path, template_of(family)) as served:
-        calls = served.service.rules.dialect.calls
+        calls = served.service.rules.chat.syntax.calls
         for given in (["a", None, {"city": "b"}, "C"], [[1], "a", {}, None]):
             arguments = dict(zip(UNIONS, given, strict=True))
             text = calls.write([{"name": "sky", "arguments": arguments}])

@@ -1,0 +1,111 @@
+"""Any history that the APIs allow becomes a prompt with all of it, whatever the chat template demands."""
+
+import os
+import random
+import re
+from pathlib import Path
+
+import pytest
+from call_formats import TEMPLATES
+from scripted import byte_tokenizer
+
+from modeling_tidar.chat.format import ChatFormat
+
+TOOLS = [
+    {"type": "function", "function": {"name": "bare_tool"}},
+    {"type": "function", "function": {"name": "other_tool", "parameters": {"properties": {"key": {}}}}},
+]
+
+
+class History:
+    """Random messages. Each text in them is one of `words`."""
+
+    def __init__(self, draw):
+        self._draw, self.words, self.turns = draw, [], []
+        for _ in range(draw.randint(0, 5)):
+            self._add(draw.choice(["system", "developer", "user", "user", "assistant", "calls", "calls"]))
+        self._add(draw.choice(["user", "calls"]))
+
+    def _word(self):
+        self.words.append(f"Word{len(self.words)}w")
+        return self.words[-1]
+
+    def _add(self, kind):
+        draw = self._draw
+        turn = {"role": "assistant" if kind == "calls" else kind}
+        turn["content"] = "" if turn["role"] == "assistant" and draw.random() < 0.4 else self._word()
+        if turn["role"] == "assistant" and draw.random() < 0.5:
+            turn["reasoning_content"] = "Hm."
+        self.turns.append(turn)
+        if kind == "calls":
+            ids = [f"toolu_{len(self.turns)}-{index}" for index in range(draw.randint(1, 2))]
+            functions = [{"name": "other_tool", "arguments": {"key": self._word()}} for _ in ids]
+            turn["tool_calls"] = [
+                {"id": one, "type": "function", "function": function}
+                for one, function in zip(ids, functions, strict=True)
+            ]
+            self.turns += [{"role": "tool", "tool_call_id": one, "content": self._word()} for one in reversed(ids)]
+
+
+def format_of(source):
+    tokenizer = byte_tokenizer(source)
+    return ChatFormat(tokenizer, [tokenizer.eos_token_id])
+
+
+def prompt_of(chat, turns, tools=TOOLS):
+    return chat.template.render_unescaped(*chat.conversations.fitted(chat.template, turns, tools), opens=True)
+
+
+def check_histories(chat, count):
+    draw = random.Random(0)
+    for _ in range(count):
+        history = History(draw)
+        prompt = prompt_of(chat, history.turns)
+        assert not [word for word in [*history.words, "bare_tool"] if word not in prompt], history.turns
+
+
+@pytest.mark.parametrize("kind", TEMPLATES)
+def test_nothing_is_refused_or_dropped(kind):
+    check_histories(format_of(TEMPLATES[kind]), 60)
+
+
+def loop(content="", after=(), count=1):
+    calls = [
+        {"id": f"call_{index}", "type": "function", "function": {"name": "other_tool", "arguments": {"key": index}}}
+        for index in range(count)
+    ]
+    answer = {"role": "assistant", "content": content, "reasoning_content": "Hm.", "tool_calls": calls}
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": f"Of {call['id']}."} for call in calls[::-1]]
+    return [{"role": "user", "content": "Go."}, answer, *results, *after]
+
+
+def test_a_history_that_the_template_takes_is_left_as_it_is():
+    chat, turns = format_of(TEMPLATES["json"]), loop("I look.", [{"role": "user", "content": "More."}], count=2)
+    assert prompt_of(chat, turns) == chat.template.render_unescaped(turns, TOOLS, opens=True)
+
+
+def test_calls_stay_calls_with_their_own_results_where_a_template_takes_less():
+    prompt = prompt_of(format_of(TEMPLATES["channels"]), loop("I look.", count=2))
+    order = r'final<\|message\|>I look.*analysis<\|message\|>Hm.*"key": 0.*tool<\|message\|>Of call_0.*"key": 1.*call_1'
+    assert re.search(order, prompt, re.DOTALL)
+    prompt = prompt_of(format_of(TEMPLATES["json list"]), loop(after=[{"role": "user", "content": "Stop."}]))
+    assert re.search(r'"id": "\w{9}".*tool\nOf call_0.\n\nStop.', prompt, re.DOTALL)
+
+
+@pytest.mark.skipif("LLAMA_CPP_SOURCE" not in os.environ, reason="needs llama.cpp's source")
+def test_no_real_template_refuses_or_drops_anything():
+    failed, count = {}, 0
+    for path in sorted(Path(os.environ["LLAMA_CPP_SOURCE"], "models/templates").glob("*.jinja")):
+        chat = format_of(path.read_text(encoding="utf-8"))
+        try:
+            chat.template.render_unescaped([{"role": "user", "content": "a"}], None, opens=True)
+        except ValueError:
+            if not chat.syntax.calls or "tool_calls" not in chat.template.tokenizer.chat_template:
+                continue  # It is for speech, or needs a variable that no client sends.
+        try:
+            check_histories(chat, 25)
+            count += 1
+        except (AssertionError, ValueError) as error:
+            failed[path.stem] = str(error)[:700]
+    print(count, *failed.items(), sep="\n\n")
+    assert not failed and count >= 60
