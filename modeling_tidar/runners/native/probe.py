@@ -38,7 +38,11 @@ _ROUNDED = {None: 0.05, "int8": 0.15, "int4": 0.7}
 def _check_product(inputs: Tensor, weight: Tensor, output: Tensor) -> None:
     """Has PyTorch compute some outputs of a product, so that a wrong kernel is not compared with itself."""
     first = weight[:8].float()
-    output[:, :8] = linear(inputs, first.widened() if isinstance(first, PackedWeight) else first)
+    is_rounded = isinstance(first, PackedWeight)
+    expected = linear(inputs, first.widened() if is_rounded else first)  # type: ignore[attr-defined]
+    # Both sides round the inputs of a packed weight alike. Taking that back on one side would count as a fault.
+    if not (is_rounded and (output[:, :8] - expected).norm() <= _ROUNDED["int8"] * expected.norm()):
+        output[:, :8] = expected
 
 
 def _with_short_windows(model: ModelParts) -> ModelParts:

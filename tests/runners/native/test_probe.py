@@ -4,11 +4,13 @@ import itertools
 
 import pytest
 import torch
-from tiny import noise
+from tiny import noise, stock_model
 from variants import variant
 
+from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.runners.native import description, library
 from modeling_tidar.runners.native.matrices import Matrices
+from modeling_tidar.runners.native.packed import PackedWeight
 from modeling_tidar.runners.native.probe import Probe
 from modeling_tidar.runners.native.quantizer import Quantizer
 
@@ -121,6 +123,17 @@ def test_a_fault_in_the_quantized_weights_is_found(monkeypatch):
     monkeypatch.setattr(Quantizer, "copies", spoiled)
     with pytest.warns(UserWarning, match="layer 0"), pytest.raises(ValueError, match="layer 0 did not match"):
         variant("qwen3").optimize_for_generation("int4")
+
+
+@pytest.mark.parametrize("instructions", library.cpp.instruction_sets())
+def test_the_rounding_of_a_packed_models_inputs_is_no_fault_but_a_wrong_product_is(instructions, monkeypatch):
+    monkeypatch.setenv(library.VARIABLE, instructions)
+    for _ in range(4):  # Weights of this size magnify the rounding past the probe's tolerance.
+        model = TiDARForCausalLM.from_backbone(stock_model(initializer_range=0.15), weights="int8")
+        assert fault_of(model) is None
+    widened = PackedWeight.widened
+    monkeypatch.setattr(PackedWeight, "widened", lambda weight: -widened(weight))
+    assert fault_of(model) == "its layer 0"
 
 
 def test_the_probe_leaves_the_model_as_it_was():
