@@ -1,14 +1,17 @@
 """`from_pretrained` of a stock model does what `from_backbone` does, and a damaged checkpoint never passes for one."""
 
 import json
+import os
 import shutil
 import warnings
 
+import hub_server
 import pytest
 import torch
 from checkpoints.test_wrappers import multimodal
+from processes import run_python
 from safetensors.torch import load_file, save_file
-from tiny import convert, noise, stock_model
+from tiny import convert, make_tokenizer, noise, stock_model
 from transformers import AutoModelForCausalLM
 
 from modeling_tidar import TiDARForCausalLM
@@ -99,3 +102,37 @@ def test_a_damaged_checkpoint_is_no_stock_model(stock, tmp_path, shard_size):
                 load(folder)
     with pytest.raises(ValueError, match="damaged TiDAR checkpoint: it has TiDAR's code"):
         TiDARForCausalLM.from_pretrained(stock)
+
+
+ON_THE_HUB = """
+import os, threading, pytest
+from hub_server import Hub
+hub = Hub()
+threading.Thread(target=hub.serve_forever, daemon=True).start()
+os.environ["HF_ENDPOINT"] = hub.url
+from pathlib import Path
+from modeling_tidar import TiDARForCausalLM as Model
+from modeling_tidar.cli import main
+
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+stock = hub.repos["me/stock"] = files_in("stock")
+model = Model.from_pretrained("me/stock", weights="int4")
+assert model.config.backbone_source == {"name": "me/stock", "revision": hub.commit_of("me/stock")}
+model.save_pretrained("int4")
+hub.repos["me/int4"] = files_in("int4")
+assert main(["generate", "a", "--model", "me/int4", "--max-new-tokens", "1", "--drafting", "off"]) == 0
+
+hub.repos["me/replaced"] = files_in("int4") | {"config.json": stock["config.json"]}
+hub.repos["me/cut"] = stock | {"model.safetensors": stock["model.safetensors"][:-1]}
+for name, message in (("me/replaced", "damaged TiDAR checkpoint"), ("me/cut", "model.safetensors is cut short")):
+    with pytest.raises(ValueError, match=message):
+        Model.from_pretrained(name)
+"""
+
+
+def test_all_that_holds_for_a_repository_too(stock, tmp_path):
+    make_tokenizer().save_pretrained(stock)
+    settings = {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1", "PYTHONPATH": os.path.dirname(hub_server.__file__)}
+    run_python("-c", ON_THE_HUB, folder=tmp_path, **settings)
