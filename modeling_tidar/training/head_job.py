@@ -55,7 +55,7 @@ class HeadJob:
 
         def goes_on(tokens: int) -> bool:
             spare = end - time.monotonic() - tokens * token_seconds
-            if (new := tokens - bar.initial) > 0:
+            if (new := tokens - at_start) > 0:
                 more = max(0, spare) / ((time.monotonic() - began) / new + token_seconds)
                 bar.total = max(tokens, min(most, tokens + int(more)))
             bar.update(tokens - bar.n)
@@ -64,8 +64,8 @@ class HeadJob:
         def answer(prompts: list[list[int]]) -> list[list[int]]:
             return records.write(rows.model, prompts, rows.data.max_new_tokens, goes_on)
 
-        began = time.monotonic()
-        with tqdm(desc="Recording answers", unit="token", initial=records.tokens, smoothing=0, mininterval=2) as bar:
+        began, at_start = time.monotonic(), records.tokens
+        with tqdm(desc="Recording answers", unit="token", initial=at_start, smoothing=0, mininterval=2) as bar:
             while True:
                 if records.files and not token_seconds:
                     token_seconds = _PASSES * self._step_seconds(_BATCH) / (_BATCH * WINDOW)

@@ -104,7 +104,8 @@ def test_the_loss_is_that_of_each_line_of_guesses_taken_by_itself(recorded):
     assert HeadLoss(model, torch.float32)(**batch)["loss"].item() == pytest.approx((sums[0] / sums[1]).item(), rel=1e-4)
 
 
-def test_a_job_ends_in_time_with_a_head_that_guesses_on_any_runner(clock, tmp_path, capsys):
+def test_a_job_ends_in_time_with_a_head_that_guesses_on_any_runner(clock, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(head_job, "tqdm", functools.partial(head_job.tqdm, disable=True))  # As TQDM_DISABLE has it.
     assert main([*COMMAND, "out"]) == 0
     assert 0.8 * 180 < clock[0] < 1.1 * 180
     first = capsys.readouterr().err.splitlines()[0]
