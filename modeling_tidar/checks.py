@@ -41,6 +41,8 @@ def check_has_config(place: str | os.PathLike[str], subfolder: str | None = None
     if folder.is_dir() and not any((folder / name).is_file() for name in ("config.json", "adapter_config.json")):
         inside = sorted(path.parent.name for path in folder.glob("*/config.json"))
         hint = f" Folders in it that have one: {', '.join(inside[:5])}." if inside else ""
+        if files := sorted(path.name for path in folder.glob("*.gguf")):
+            hint += f" For a model in GGUF, name its file: {', '.join(files[:5])}."
         raise FileNotFoundError(f"The folder {str(folder)!r} has no config.json, so it holds no saved model.{hint}")
 
 

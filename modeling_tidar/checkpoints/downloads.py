@@ -51,7 +51,7 @@ def naming_refusals(place: object) -> Iterator[None]:
         raise refusal from error
 
 
-def _is_unknown(place: str | os.PathLike[str], path: str, hub: Mapping[str, Any]) -> bool:
+def is_unknown(place: str | os.PathLike[str], path: str, hub: Mapping[str, Any]) -> bool:
     """Whether the cache neither holds a repository's file nor knows that there is none."""
     return try_to_load_from_cache(str(place), path, hub.get("cache_dir"), hub.get("revision")) is None
 
@@ -69,7 +69,7 @@ def find_file(place: str | os.PathLike[str], *names: str, subfolder: str | None 
             with contextlib.suppress(EntryNotFoundError), naming_refusals(place):
                 return hf_hub_download(str(place), path, **hub)
         except ConnectionError as error:
-            outage = error if hub.get("force_download") or _is_unknown(place, path, hub) else outage
+            outage = error if hub.get("force_download") or is_unknown(place, path, hub) else outage
     if outage:
         raise outage
     return None
@@ -85,7 +85,7 @@ def loading(place: str | os.PathLike[str], optional: tuple[str, ...], options: M
     def ask_for(names: tuple[str, ...]) -> None:
         for path in (posixpath.join(options.get("subfolder") or "", name) for name in names):
             try:
-                if not (os.path.exists(place) or options.get("local_files_only")) and _is_unknown(place, path, options):
+                if not (os.path.exists(place) or options.get("local_files_only")) and is_unknown(place, path, options):
                     file_exists(str(place), path, revision=options.get("revision"), token=options.get("token"))
             except Exception as error:  # Without any network the cache decides, as it does in Transformers.
                 if refusal := _refusal(place, error):

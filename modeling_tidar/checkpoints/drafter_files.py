@@ -30,6 +30,8 @@ DRAFTER_SUBFOLDER = "drafter"  # Where a stock model keeps its drafter, for vLLM
 _SCALE = ".scale"
 _SHAPE = ("block_size", "drafter_rank", "previous_token_head", "head_width")  # They decide a drafter's weights.
 _SIZES = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads")
+# These have the modules of another type, and a GGUF file does not tell them from it.
+_SAME_IN_GGUF = {"mistral": "llama", "ministral": "llama", "gemma4_unified_text": "gemma4_text"}
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ def _misfit(source: str, backbone: PreTrainedConfig) -> str:
 def check_sizes(source: str, drafter: TiDARConfig, backbone: PreTrainedConfig) -> None:
     for name in _SIZES:
         made_for, found = getattr(drafter.text_config, name), getattr(backbone, name)
-        if made_for != found:
+        if _SAME_IN_GGUF.get(made_for, made_for) != _SAME_IN_GGUF.get(found, found):
             raise ValueError(f"{_misfit(source, backbone)}: one with {name}={made_for!r}, not {found!r}.")
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from ..checkpoints.conversion import check_saved_config, source_of
+from ..checkpoints.gguf.names import locate_gguf
 from ..configuration_tidar import TiDARConfig
 from ..drafter.parts import ModelParts
 from .base import DraftModel
@@ -28,6 +29,8 @@ def draft_model_in(drafter: str | os.PathLike[str], target: Any, **hub: Any) -> 
     """
     if drafter in ("self", "bundled"):
         return dict(SELF) if drafter == "self" else None
+    if locate_gguf(drafter, hub):
+        raise ValueError(f"The drafter {str(drafter)!r} is in GGUF, from which no drafter is read. Name its original.")
     settings = check_saved_config(drafter, **hub)
     if not is_published(settings):
         return None if settings.get("model_type") in (None, TiDARConfig.model_type) else source_of(drafter, hub)

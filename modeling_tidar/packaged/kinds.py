@@ -9,7 +9,7 @@ from ..checkpoints.conversion import settings_of
 from ..checkpoints.damage import check_no_tidar_code, check_no_tidar_weights
 from ..checkpoints.downloads import hub_options_in, place_in
 from ..checkpoints.drafter_files import is_drafter_alone
-from ..checkpoints.gguf.names import find_gguf
+from ..checkpoints.gguf.names import locate_gguf
 from ..configuration_tidar import TiDARConfig
 
 
@@ -20,7 +20,7 @@ def kind_of(source: Any, options: dict[str, Any]) -> Literal["checkpoint", "draf
     """
     if source is None:
         return "checkpoint"
-    if find_gguf(source, options):
+    if locate_gguf(source, options):
         return "stock"
     hub = hub_options_in(options) | place_in(options)
     with contextlib.suppress(HfHubHTTPError, ValueError):

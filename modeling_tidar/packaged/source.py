@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import extract_commit_hash
 
 from ..checkpoints.conversion import Report, Source, cast, config_of, load_backbone, settings_of, source_of
 from ..checkpoints.downloads import hub_options_in, place_in
@@ -25,6 +26,15 @@ from .runners import WEIGHTS
 _FOR_GGUF = "dtype", "attn_implementation"
 
 
+def _device_in(device_map: Any) -> Any:
+    """Returns the one device that a GGUF file's model is to go to. None stands for several."""
+    places = {*device_map.values()} if isinstance(device_map, dict) else {device_map}
+    if len(places) != 1:
+        return None
+    (place,) = places
+    return "cpu" if str(place) in ("None", "cpu", "auto") else place
+
+
 class BackboneSource:
     """Refuses what it can before any weights are read. `options` are for the backbone's `from_pretrained`."""
 
@@ -34,16 +44,17 @@ class BackboneSource:
             options.setdefault("dtype", options.pop("torch_dtype"))
         self._backbone, self._weights, self._options = backbone, weights, options
         self._file = file = GgufFile(path) if (path := find_gguf(backbone, options)) else None
-        has_blocks = bool(file and file.is_quantized)
-        self.is_quantized = bool(weights or (file and has_blocks and file.config.model_type in FAMILIES))
-        if weights and has_blocks:
+        self.is_quantized = bool(weights or (file and file.is_quantized and file.config.model_type in FAMILIES))
+        if weights and file and file.is_quantized:
             raise ValueError(f"weights={weights!r} {NEEDS_ORIGINALS}.")
         if weights:
             family = (self.sizes().get("text_config") or self.sizes()).get("model_type")
             is_known = family in FAMILIES or self.config().get_text_config().model_type in FAMILIES
             self._refuse(library.why_missing or (None if is_known else f"it does not know {family} models"))
         taken = {*_FOR_GGUF, "gguf_file", "revision", "subfolder", "trust_remote_code", *hub_options_in(options)}
-        taken |= {"device_map"} if str(options.get("device_map")) in ("None", "cpu", "auto") else set()
+        self._device = _device_in(options.get("device_map"))
+        if self._device == "cpu" or (self._device is not None and not self.is_quantized):
+            taken.add("device_map")
         for name in sorted(options.keys() - taken) if file else ():
             raise ValueError(f"{name}={options[name]!r} cannot go with a GGUF file.")
 
@@ -74,8 +85,10 @@ class BackboneSource:
         """Returns where to find the backbone again."""
         if not self._file:
             return self.place()
-        is_on_hub = not (self._options.get("gguf_file") or os.path.exists(str(self._backbone)))
-        return {"name": str(self._backbone) if is_on_hub else os.path.abspath(self._file.path)}
+        if self._options.get("gguf_file") or os.path.exists(str(self._backbone)):
+            return {"name": os.path.abspath(self._file.path)}
+        commit = extract_commit_hash(self._file.path, None)
+        return {"name": str(self._backbone)} | place_in(self._options) | place_in({"revision": commit})
 
     def load(self, report: Report | None) -> PreTrainedModel:
         """`report` is updated with what Transformers' `output_loading_info` gives."""
@@ -83,7 +96,8 @@ class BackboneSource:
         if file:
             from ..quantized.gguf_weights import load_gguf  # Only this needs the package `gguf`.
 
-            return load_gguf(file, **{name: options[name] for name in _FOR_GGUF if name in options})
+            stock = load_gguf(file, **{name: options[name] for name in _FOR_GGUF if name in options})
+            return stock.to(self._device)
         if not self._weights or not isinstance(self._backbone, str | os.PathLike):
             return load_backbone(self._backbone, options, report)
         # In its own dtype a weight stays in its file.

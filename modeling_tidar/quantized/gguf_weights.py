@@ -106,7 +106,10 @@ def _dtype_for(file: GgufFile, floats: dict[str, Tensor]) -> torch.dtype:
     others = (weight for name, weight in floats.items() if not name.endswith(in_float32))
     if "BF16" in kinds or all((weight.bfloat16() == weight).all() for weight in others):
         return torch.bfloat16
-    return torch.float16 if "F16" in kinds else torch.float32
+    if "F16" not in kinds:
+        return torch.float32
+    # Float16 may overflow, as it does in Gemma, and beside blocks its last bits are worth nothing.
+    return torch.bfloat16 if file.is_quantized or file.config.model_type.startswith("gemma") else torch.float16
 
 
 def why_widened(file: GgufFile) -> str | None:

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
+from ..backbone.heads import key_heads_of
 from ..runners.memory import free_memory
 from ..runners.native.families import FAMILIES
 from .answers import batch_size_on
@@ -66,12 +67,11 @@ def needs_of(config: PreTrainedConfig, kind: str | None, device: torch.device, f
 def _estimate(
     config: PreTrainedConfig, parameters: int, kind: str, device: torch.device, memory: int, disk: int
 ) -> Needs:
-    width, layers, heads = config.hidden_size, config.num_hidden_layers, getattr(config, "num_attention_heads", 1)
+    width, layers = config.hidden_size, config.num_hidden_layers
     size = fast_dtype(device).itemsize if kind == "masks" else getattr(config.dtype, "itemsize", 4)
     is_quantized = kind == "head" and device.type == "cpu" and config.model_type in FAMILIES
     weights = _PROCESS + parameters * (1.1 if is_quantized else size)
-    keys = (getattr(config, "num_key_value_heads", None) or heads) * (getattr(config, "head_dim", 0) or width // heads)
-    row = LONGEST_ROW * layers * 2 * keys * size
+    row = LONGEST_ROW * 2 * sum(count * head_dim for count, head_dim in key_heads_of(config)) * size
     room = min(_MOST_CACHE, memory - weights) if device.type == "cpu" else (memory - weights) / 2
     rows = max(_FEWEST_ROWS, min(batch_size_on(device), int(room // row)))
     # A drafter's weights are in float32. In memory each has a gradient, a momentum and copies. Three saves may exist.

@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
+from ..backbone.heads import key_heads_of
 from ..backbone.training_masks import MOST_DENSE_SLOTS
 from ..checkpoints.downloads import place_in
 from ..checkpoints.tokenizer_files import tokenizer_of
@@ -42,7 +43,7 @@ def build_model(settings: dict[str, Any], tokenizer: PreTrainedTokenizerBase) ->
 def use_flex(model: TiDARForCausalLM, length: int) -> bool:
     """Switches to flex attention if rows of `length` tokens are long, and the backbone is within its limits."""
     config = model.backbone.config
-    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    width = min(head_dim for _, head_dim in key_heads_of(config))
     has_dropout = any(getattr(config, name, 0) for name in ("attention_dropout", "attn_pdrop"))
     if 2 * length > MOST_DENSE_SLOTS and width >= 16 and not has_dropout:
         with contextlib.suppress(ValueError):  # Its family has none.

@@ -76,6 +76,15 @@ def tokenize(path, texts):
     return found, ends
 
 
+def apply_template(name, chat):
+    """Returns the prompt that one of llama.cpp's own templates makes, which is without the start token."""
+    llama = _llama()
+    messages = [llama.llama_chat_message(turn["role"].encode(), turn["content"].encode()) for turn in chat]
+    array, room = (llama.llama_chat_message * len(chat))(*messages), ctypes.create_string_buffer(4096)
+    length = llama.llama_chat_apply_template(name.encode(), array, len(chat), True, room, len(room))
+    return room.raw[:length].decode()
+
+
 if __name__ == "__main__":
     logging.basicConfig(level=logging.ERROR)
     for line in sys.stdin:

@@ -14,9 +14,11 @@ import torch
 from makers_tools import Tools
 from releases import REAL_WIDTHS, RELEASES, save_release
 from tiny_tokenizers import STYLES, VOCABULARY_SIZE
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.checkpoints.gguf.architectures import ARCHITECTURES, settings_in
+from modeling_tidar.checkpoints.gguf.builtin_templates import BUILTIN_TEMPLATES
 from modeling_tidar.checkpoints.gguf.file import GgufFile
 from modeling_tidar.checkpoints.gguf.header import read_header
 from modeling_tidar.checkpoints.gguf.placement import placements_in
@@ -105,6 +107,15 @@ def test_the_keys_of_real_models_are_all_read(tools):
         )
     }
     assert found["phi-3"] == "phi3" and found["gemma-4"] == "gemma4_text"
+
+
+@pytest.mark.parametrize("name", BUILTIN_TEMPLATES)
+def test_a_template_that_a_file_names_is_llama_cpps(name, tools):
+    turns = {"system": "Be brief.", "user": " Hi ", "assistant": " Hello\n"}
+    chat = [{"role": role, "content": turns[role]} for role in (*turns, "user")]
+    for turns in (chat, chat[1:2]):
+        found = render_jinja_template([turns], chat_template=BUILTIN_TEMPLATES[name], add_generation_prompt=True)[0]
+        assert found == [tools.apply_template(name, turns)]
 
 
 def test_a_converted_file_gives_the_stock_logits(converted):

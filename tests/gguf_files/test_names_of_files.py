@@ -7,6 +7,7 @@ import torch
 from hub_server import Hub
 from huggingface_hub import constants
 from scripted import END
+from tiny import stock_model
 from written import TOKENIZER, Type, first_logits, rounded, write, write_tensors
 
 from modeling_tidar import TiDARForCausalLM
@@ -50,7 +51,14 @@ def downloaded(tmp_path):
     return sorted(path.name for path in (tmp_path / "hub").glob("*/snapshots/**/*.gguf"))
 
 
-BESIDE = ["dflash-m-Q4_K_M.gguf", "imatrix.gguf", "mmproj-m-F16.gguf", "mtp-m-Q4_K_M.gguf", "README.md", "config.json"]
+BESIDE = [
+    "dflash-m-Q4_K_M.gguf",
+    "imatrix.gguf",
+    "mmproj-m-F16.gguf",
+    "mtp-m-Q4_K_M.gguf",
+    "training_args.bin",
+    "config.json",
+]
 
 
 @pytest.mark.parametrize(
@@ -78,6 +86,7 @@ def test_a_repository_with_other_weights_means_those(hub, file):
     assert find_gguf("me/m", {}) is None
     assert find_gguf("me/m:Q8_0", {}).endswith("m-Q8_0.gguf")
     assert find_gguf("me/m", {}) is None
+    assert find_gguf("me/m", {"local_files_only": True}) is None
     with pytest.raises(FileNotFoundError, match=r"no model in Q2_K. It has m-Q8_0.gguf"):
         find_gguf("me/m:Q2_K", {})
 
@@ -97,6 +106,30 @@ def test_a_model_in_parts_is_the_whole_one(hub, file, parts):
     named = {"gguf_file": f"Q8_0/{parts[0].name}"}
     for name, options in (("me/m", named), ("me/m:Q8_0", {}), ("me/m", {}), (parts[0], {}), (parts[2], {})):
         assert first_logits(TiDARForCausalLM.from_pretrained(name, **options)).equal(expected)
+
+
+def test_a_drafter_finds_the_very_file_that_it_was_made_over(hub, file, tmp_path):
+    write(other := tmp_path / "other.gguf", stored=rounded(Type.Q8_0))
+    hub.repos["me/m"] = {"a/m-Q8_0.gguf": other.read_bytes()}
+    hub.repos["me/m@second"] = hub.repos["me/m"] | {"b/m-Q8_0.gguf": file.read_bytes()}
+    model = TiDARForCausalLM.from_backbone("me/m", revision="second", subfolder="b")
+    model.save_drafter(tmp_path / "drafter")
+    assert first_logits(TiDARForCausalLM.from_pretrained(tmp_path / "drafter")).equal(first_logits(model))
+
+
+def test_a_drafter_for_mistral_fits_its_file_which_calls_it_llama(file, tmp_path):
+    original = stock_model("mistral", vocab_size=len(TOKENIZER))
+    made = TiDARForCausalLM.from_backbone(original, freeze_backbone=True)
+    made.save_drafter(tmp_path / "drafter")
+    model = TiDARForCausalLM.from_backbone(file, drafter=tmp_path / "drafter")
+    torch.testing.assert_close(model.drafter.state_dict(), made.drafter.state_dict())
+
+
+def test_a_file_as_a_drafter_or_its_folder_as_a_model_is_refused_as_such(file):
+    with pytest.raises(ValueError, match="is in GGUF, from which no drafter"):
+        TiDARForCausalLM.from_backbone(file, drafter=file)
+    with pytest.raises(FileNotFoundError, match=f"name its file: {file.name}"):
+        TiDARForCausalLM.from_backbone(file.parent)
 
 
 def test_a_missing_or_misplaced_part_is_named(parts, tmp_path):
@@ -133,7 +166,9 @@ def test_the_commands_take_a_file_or_a_repositorys(hub, file, tmp_path, capsys):
         assert main(["generate", "a", "--model", *flags]) == 1 and reason in capsys.readouterr().err
 
 
-def test_a_drafter_is_trained_for_a_repositorys_file_and_finds_it_again(hub, file, tmp_path, capsys):
+@pytest.mark.parametrize("family", ["llama", "gemma4_text"])  # The second has heads of two widths.
+def test_a_drafter_is_trained_for_a_repositorys_file_and_finds_it_again(family, hub, tmp_path, capsys):
+    write(file := tmp_path / "tiny-q8_0.gguf", family, rounded(Type.Q8_0))
     hub.repos["someone/tiny"] = {file.name: file.read_bytes()}
     assert len(GgufFile(file).tokenizer()) == len(TOKENIZER)
     flags = ["--kind", "head", "--minutes", "0.02", "--output", str(tmp_path / "one")]

@@ -32,6 +32,7 @@ def header_only(path, keys, architecture="llama", **tensors):
         ({"rope.scaling.factor": 4.0}, {"rope_type": "linear", "factor": 4.0}),
         ({"rope.scaling.type": "none", "rope.scaling.factor": 4.0}, {"rope_type": "default"}),
         ({"expert_count": 0, "attention.causal": True, "/someone.made_on": "Monday"}, {"rope_theta": 1e4}),
+        ({"vision.block_count": 27, "/tokenizer.ggml.add_padding_token": False}, {"rope_theta": 1e4}),
     ],
 )
 def test_keys_are_applied(keys, expected, tmp_path):
@@ -71,6 +72,13 @@ def test_a_key_that_cannot_be_honoured_is_refused_by_name(keys, tmp_path):
 def test_another_architecture_is_refused_by_name(architecture, tmp_path):
     with pytest.raises(ValueError, match=f"architecture '{architecture}'.*It reads .*llama"):
         TiDARForCausalLM.from_backbone(header_only(tmp_path / "a.gguf", {}, architecture))
+
+
+def test_early_files_get_llama_cpps_values_for_the_keys_that_they_lack(tmp_path):
+    gemma = GgufFile(header_only(tmp_path / "a.gguf", {}, "gemma2")).config
+    assert (gemma.sliding_window, gemma.layer_types) == (4096, ["sliding_attention", "full_attention"])
+    qwen = GgufFile(header_only(tmp_path / "b.gguf", {"expert_count": 6, "expert_used_count": 4}, "qwen2moe")).config
+    assert (qwen.moe_intermediate_size, qwen.shared_expert_intermediate_size) == (24, 96)
 
 
 def test_frequencies_that_no_stock_model_has_are_refused(tmp_path):

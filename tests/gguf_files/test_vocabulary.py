@@ -225,7 +225,7 @@ def test_a_message_cannot_forge_a_control_token(metadata):
 @each_kind
 @pytest.mark.parametrize("model_type", [None, "llama", "qwen3", "gemma3_text", "gpt2", "phi3", "mistral"])
 def test_a_saved_tokenizer_opens_unchanged(metadata, model_type, tmp_path):
-    templates = {"tokenizer.chat_template": "plain", "tokenizer.chat_template.tool_use": "tools"}
+    templates = {"tokenizer.chat_template": "{{ plain }}", "tokenizer.chat_template.tool_use": "tools"}
     tokenizer = tokenizer_of(metadata | templates | {"tokenizer.chat_templates": ["tool_use"], "general.name": "phi3"})
     tokenizer.save_pretrained(tmp_path)
     if model_type:
@@ -236,7 +236,7 @@ def test_a_saved_tokenizer_opens_unchanged(metadata, model_type, tmp_path):
     assert opened.decode(opened.encode(text)) == tokenizer.decode(tokenizer.encode(text))
     assert opened.added_tokens_decoder == tokenizer.added_tokens_decoder
     assert opened.special_tokens_map == tokenizer.special_tokens_map
-    assert opened.chat_template == {"default": "plain", "tool_use": "tools"}
+    assert opened.chat_template == {"default": "{{ plain }}", "tool_use": "tools"}
 
 
 @pytest.mark.parametrize(
@@ -286,3 +286,10 @@ def test_a_file_without_a_vocabulary_passes_the_check_and_has_no_tokenizer(metad
     assert end_token_ids(metadata | {"tokenizer.ggml.eos_token_id": 7}) == [7]
     with pytest.raises(ValueError, match="has no tokenizer"):
         tokenizer_of(metadata)
+
+
+def test_the_name_of_a_template_stands_for_its_text_or_is_refused():
+    tokenizer = tokenizer_of(byte_level() | {"tokenizer.chat_template": "mistral-v7-tekken"})
+    assert tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False) == "<s>[INST]Hi[/INST]"
+    with pytest.raises(ValueError, match=r"chat_template = 'vicuna'"):
+        check_vocabulary(byte_level() | {"tokenizer.chat_template": "vicuna"})

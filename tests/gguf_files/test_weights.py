@@ -141,8 +141,21 @@ def test_qwen35_is_the_same_in_both_layouts_and_has_no_matrix_in_float32(tmp_pat
 def test_a_family_without_a_native_runner_is_widened(tmp_path):
     stock = write(path := tmp_path / "a.gguf", "nemotron", rounded(Type.Q8_0))
     with pytest.warns(UserWarning, match="widened to floats.*does not know nemotron"):
-        model = TiDARForCausalLM.from_backbone(path)
+        model = TiDARForCausalLM.from_backbone(path, device_map={"": "cpu"})
     assert not model.config.freeze_backbone and gap(first_logits(model), first_logits(stock)) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "dtype"),
+    [
+        ("qwen2", Type.F16, torch.float16),
+        ("qwen2", Type.Q8_0, torch.bfloat16),
+        ("gemma3_text", Type.F16, torch.bfloat16),
+    ],
+)
+def test_float16_is_only_for_a_model_that_was_made_in_it(family, kind, dtype, tmp_path):
+    write(tmp_path / "a.gguf", family, lambda name, values: rounded(Type.F16 if "embd" in name else kind)(name, values))
+    assert TiDARForCausalLM.from_backbone(tmp_path / "a.gguf").dtype == dtype
 
 
 def test_gpt_oss_keeps_the_values_of_its_mxfp4_experts(tmp_path):

@@ -9,6 +9,7 @@ from .header import Header
 _REQUIRED: Any = object()
 # Outside an architecture's own keys, llama.cpp takes these for its model too. Others say where a file came from.
 _ALSO_ACTING = ("prism.", "adapter.", "xielu.")
+_NOT_FOR_TEXT = ("vision.", "audio.", "mm.")  # Some converters describe a model's towers here.
 
 
 class Keys:
@@ -19,7 +20,8 @@ class Keys:
         self.metadata = header.metadata
         self._prefix = f"{header.metadata.get('general.architecture')}."
         self._tensors = header.tensors.keys()
-        self._unread = {key for key in header.metadata if key.startswith((self._prefix, *_ALSO_ACTING))}
+        acting = (key for key in header.metadata if key.startswith((self._prefix, *_ALSO_ACTING)))
+        self._unread = {key for key in acting if not key.removeprefix(self._prefix).startswith(_NOT_FOR_TEXT)}
 
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in self.metadata

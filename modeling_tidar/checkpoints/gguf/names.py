@@ -5,14 +5,14 @@ import os
 import posixpath
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from huggingface_hub import get_session, hf_hub_url, model_info, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled
 from huggingface_hub.utils import build_hf_headers
 from transformers.utils.hub import httpx  # The one that the client of the Hub is built on.
 
-from ..downloads import find_file, hub_options_in, naming_refusals, place_in
+from ..downloads import WHOLE_MODEL, find_file, hub_options_in, is_unknown, naming_refusals
 from .architectures import architecture_of, settings_in
 from .header import parse_header
 from .parts import parts_of
@@ -21,39 +21,57 @@ _REPOSITORY = re.compile(r"([\w.-]+/[\w.-]+)(?::([\w.-]+))?")
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 # Files with these in their names lie beside a model: a vision tower, drafters, and what the quantizer was given.
 _NO_MODELS = ("mmproj", "mtp-", "dflash-", "dspark-", "eagle3-", "imatrix")
-_OTHER_WEIGHTS = (".safetensors", ".bin")
+_OTHER_WEIGHTS = re.compile(r"\.safetensors(\.index\.json)?$|(pytorch|adapter)_model.*\.bin$")
 _LISTING_SECONDS = 10
 _HEADER_CHUNK, _LARGEST_HEADER = 2**24, 2**27  # The header of Gemma 4, with 262,144 tokens, fits into one chunk.
 
 
-def find_gguf(name: object, options: dict[str, Any]) -> str | None:
-    """Returns the local GGUF file that a model's name means, if it means one, and downloads all its parts.
+class GgufName(NamedTuple):
+    """A `file` within a folder or a repository. Without such a `place`, it is a path."""
+
+    place: str | None
+    file: str
+
+
+def locate_gguf(name: object, options: dict[str, Any]) -> GgufName | None:
+    """Returns the GGUF file that a model's name means, if it means one. This downloads nothing.
 
     A name may be a file, `repository:tag`, or a repository whose only weights are in GGUF. `options` are those of
     `from_pretrained`, and may name a `gguf_file` within a folder or a repository.
     """
     if not isinstance(name, str | os.PathLike):
         return None
-    name, hub = os.fspath(name), hub_options_in(options) | place_in(options)
+    name, hub, subfolder = os.fspath(name), _hub_options(options), options.get("subfolder") or ""
     if file := options.get("gguf_file"):
-        if os.path.isfile(file):
-            return os.fspath(file)
-        return _fetch(name, posixpath.join(hub.pop("subfolder", ""), file), hub)
+        return (
+            GgufName(None, os.fspath(file)) if os.path.isfile(file) else GgufName(name, posixpath.join(subfolder, file))
+        )
     if os.path.exists(name):
-        return name if os.path.isfile(name) else None
+        return GgufName(None, name) if os.path.isfile(name) else None
     if name.lower().endswith(".gguf"):
         raise FileNotFoundError(f"No such file: {name}")
     if not (found := _REPOSITORY.fullmatch(name)):
         return None
     repository, tag = found.groups()
-    subfolder = hub.pop("subfolder", "")
     files = _files_with_tag(repository, hub) if tag else _files_without_tag(repository, hub)
     models = [file for file in files if _is_model(file) and Path(file).is_relative_to(subfolder)]
     if file := _choose(models, tag):
-        return _fetch(repository, file, hub)
+        return GgufName(repository, file)
     if tag:
-        raise FileNotFoundError(f"{repository!r} has no model in {tag}. It has {', '.join(models) or 'none'}.")
+        where = f"The cache of {repository!r}" if hub.get("local_files_only") else repr(repository)
+        raise FileNotFoundError(f"{where} has no model in {tag}. It has {', '.join(models) or 'none'}.")
     return None
+
+
+def find_gguf(name: object, options: dict[str, Any]) -> str | None:
+    """Returns the local path of what `locate_gguf` finds, and downloads all its parts."""
+    if (found := locate_gguf(name, options)) is None:
+        return None
+    return found.file if found.place is None else _fetch(found.place, found.file, _hub_options(options))
+
+
+def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    return hub_options_in(options) | {"revision": options.get("revision")}
 
 
 def _is_model(file: str) -> bool:
@@ -103,11 +121,19 @@ def _files_with_tag(repository: str, hub: dict[str, Any]) -> list[str]:
 
 def _files_without_tag(repository: str, hub: dict[str, Any]) -> list[str]:
     """Returns nothing for a repository with other weights. If the Hub does not tell, loading it says why."""
-    files = _cached_files(repository, hub)
-    if not any(file.endswith(_OTHER_WEIGHTS) for file in files):
+    cached = _cached_files(repository, hub)
+    if any(map(_OTHER_WEIGHTS.search, cached)):
+        return []
+    if not hub.get("local_files_only"):
         with contextlib.suppress(HfHubHTTPError, httpx.TransportError, OfflineModeIsEnabled, ValueError):
             files = _listed_files(repository, hub)
-    return [] if any(file.endswith(_OTHER_WEIGHTS) for file in files) else files
+            if any(map(_OTHER_WEIGHTS.search, files)):
+                return []
+            if any(map(_is_model, files)):
+                find_file(repository, *WHOLE_MODEL, **hub)  # The cache notes that there is none.
+            return files
+    # The cache may hold a GGUF file, by its tag, of a repository that has other weights too.
+    return [] if any(is_unknown(repository, name, hub) for name in WHOLE_MODEL) else cached
 
 
 def _fetch(place: str, file: str, hub: dict[str, Any]) -> str:

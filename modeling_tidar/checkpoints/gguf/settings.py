@@ -74,7 +74,7 @@ def _experts(keys: Keys, count_name: str = "num_local_experts") -> Settings:
     return {count_name: keys.size("expert_count"), "num_experts_per_tok": keys.size("expert_used_count")}
 
 
-def _windows(keys: Keys, period: int) -> Settings:
+def _windows(keys: Keys, period: int, usual_window: int | None = None) -> Settings:
     """Unless the file says otherwise, the last layer in each `period` sees the whole text."""
     name, layers = "attention.sliding_window_pattern", keys.size("block_count")
     if isinstance(keys.get(name, None), list):
@@ -82,7 +82,7 @@ def _windows(keys: Keys, period: int) -> Settings:
     else:
         period = keys.size(name, period)
         slides = [(index + 1) % period != 0 for index in range(layers)]
-    window = keys.size("attention.sliding_window", None)
+    window = keys.size("attention.sliding_window", usual_window)
     types = [_SLIDING if window and is_sliding else _FULL for is_sliding in slides]
     return {"layer_types": types} | ({"sliding_window": window} if window else {})
 
@@ -174,9 +174,12 @@ def qwen3(keys: Keys) -> Settings:
 
 
 def _qwen_experts(keys: Keys, has_shared: bool) -> Settings:
-    settings = _experts(keys, "num_experts") | {"moe_intermediate_size": keys.size("expert_feed_forward_length")}
+    settings = _experts(keys, "num_experts")
+    # Early files state neither width, and llama.cpp then derives them from that of a dense layer.
+    dense = keys.number("feed_forward_length", 0)
+    settings["moe_intermediate_size"] = keys.size("expert_feed_forward_length", dense // keys.size("expert_used_count"))
     if has_shared:
-        settings["shared_expert_intermediate_size"] = keys.size("expert_shared_feed_forward_length")
+        settings["shared_expert_intermediate_size"] = keys.size("expert_shared_feed_forward_length", dense)
     else:
         keys.expect("expert_shared_feed_forward_length", 0)
     return settings
@@ -217,12 +220,11 @@ def qwen35(keys: Keys) -> Settings:
 
 
 def qwen35moe(keys: Keys) -> Settings:
-    keys.ignore("feed_forward_length")  # No layer is dense.
     return _qwen35(keys, "qwen3_5_moe_text") | _qwen_experts(keys, has_shared=True)
 
 
-def _gemma(keys: Keys, model_type: str, layers_of_27b: int, period: int) -> Settings:
-    settings = _like_llama(keys, model_type) | _windows(keys, period)
+def _gemma(keys: Keys, model_type: str, layers_of_27b: int) -> Settings:
+    settings = _like_llama(keys, model_type)
     # No key has the scale of the queries. Only the 27B model has another, and llama.cpp too knows it by its depth.
     is_27b = settings["num_hidden_layers"] == layers_of_27b
     divided = settings["hidden_size"] // settings["num_attention_heads"]
@@ -230,10 +232,9 @@ def _gemma(keys: Keys, model_type: str, layers_of_27b: int, period: int) -> Sett
 
 
 def gemma2(keys: Keys) -> Settings:
-    settings = _gemma(keys, "gemma2", layers_of_27b=46, period=2)
+    settings = _gemma(keys, "gemma2", layers_of_27b=46) | _windows(keys, period=2, usual_window=4096)
     keys.expect("rope.freq_base_swa", settings["rope_parameters"]["rope_theta"])
     return settings | {
-        "sliding_window": keys.size("attention.sliding_window"),
         "attn_logit_softcapping": keys.number("attn_logit_softcapping", 50.0) or None,
         "final_logit_softcapping": keys.number("final_logit_softcapping", 30.0) or None,
     }
@@ -245,7 +246,7 @@ def _rope_by_layer_type(keys: Keys, full: Settings) -> Settings:
 
 
 def gemma3(keys: Keys) -> Settings:
-    settings = _gemma(keys, "gemma3_text", layers_of_27b=62, period=6)
+    settings = _gemma(keys, "gemma3_text", layers_of_27b=62) | _windows(keys, period=6)
     return settings | {
         "rope_parameters": _rope_by_layer_type(keys, settings["rope_parameters"]),
         "final_logit_softcapping": keys.number("final_logit_softcapping", 0) or None,

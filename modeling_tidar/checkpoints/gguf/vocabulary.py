@@ -7,6 +7,7 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from .builtin_templates import BUILTIN_TEMPLATES
 from .pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 from .special_tokens import ID_KEYS, Tokens
 
@@ -52,6 +53,8 @@ _HARMLESS_IF_OFF = {
     _GGML + "normalizer.lowercase",
     _GGML + "normalizer.strip_accents",
     _GGML + "dna_auto_tags",
+    _GGML + "add_padding_token",
+    _GGML + "add_unknown_token",
 }
 
 
@@ -102,6 +105,9 @@ def check_vocabulary(metadata: Metadata) -> None:
         if key in metadata and not _has_type(metadata[key], expected):
             raise ValueError(f"This GGUF file is damaged: {key} has the wrong type.")
     _rules_of(metadata)
+    template = metadata.get(_TEMPLATE)
+    if template and "{" not in template and template not in BUILTIN_TEMPLATES:
+        raise ValueError(f"This GGUF file has {_TEMPLATE} = {template!r:.80}, the name of a template that TiDAR lacks.")
 
     others = (key for key in metadata if key.startswith("tokenizer.") and key not in types)
     refused = [key for key in others if not _is_harmless(key, metadata)]
@@ -218,10 +224,11 @@ def _start_and_end(metadata: Metadata, tokens: Tokens, rules: PreTokenizer) -> p
 
 
 def _chat_template(metadata: Metadata) -> str | dict[str, str] | None:
-    templates = _named_templates(metadata)
-    if not templates:
-        return metadata.get(_TEMPLATE)
-    return {"default": metadata[_TEMPLATE]} | templates if _TEMPLATE in metadata else templates
+    default, others = metadata.get(_TEMPLATE), _named_templates(metadata)
+    if not default:
+        return others or None
+    default = BUILTIN_TEMPLATES.get(default, default)
+    return {"default": default} | others if others else default
 
 
 def tokenizer_of(metadata: Metadata) -> PreTrainedTokenizerFast:
