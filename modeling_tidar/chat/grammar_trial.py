@@ -1,4 +1,4 @@
-"""A script that compiles the grammar on its standard input, under caps, and prints why that fails, if it does.
+"""A script that compiles the grammars on its standard input, under caps, and prints why that fails, if it does.
 
 Within all stated limits, a schema of 2 KB can take llguidance gigabytes, and a longer one can overflow its stack. No
 exception reports either, so only another process can find out. This file imports none of the package, to start quickly.
@@ -11,6 +11,7 @@ import sys
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 MAX_SECONDS, MAX_MEGABYTES = 2, 512
+SEPARATOR = "\0"  # No grammar holds it.
 _STACK_BYTES = 2 * 1024**2  # No thread of the server has less.
 _MAX_LEXER_STATES = 50_000  # With the default, five times as many, one pattern holds up a step for two seconds.
 
@@ -26,7 +27,9 @@ def explained(error: str) -> str:
         return "oneOf cannot be honoured here. Use anyOf."
     if "NoExtensionBias" in error:
         return "no text fits the schema, as when a $ref points to itself."
-    reason = re.split(r"\n\s*\d+ \| |<non-verbose", error)[0]  # The grammar's lines follow.
+    if "symbols.len()" in error:
+        return "the schemas are too large for one grammar."
+    reason = re.split(r"\n\s*\d+ \| |<non-verbose|<backtrace", error)[0]  # The grammar's lines follow.
     return re.sub(r"^at \d+\(\d+\): ", "", " ".join(reason.split()))[:500]
 
 
@@ -42,6 +45,10 @@ def _cap_resources() -> None:
 if __name__ == "__main__":
     if sys.platform != "win32":
         _cap_resources()
-    matcher = new_matcher(LLTokenizer("byte"), sys.stdin.read())
-    matcher.compute_logit_bias()  # A schema that allows no text fails only here.
-    sys.stdout.buffer.write(matcher.get_error().encode())
+    vocabulary = LLTokenizer("byte")
+    for grammar in sys.stdin.buffer.read().decode().split(SEPARATOR):
+        matcher = new_matcher(vocabulary, grammar)
+        matcher.compute_logit_bias()  # A schema that allows no text fails only here.
+        if matcher.is_error():
+            sys.stdout.buffer.write(matcher.get_error().encode())
+            break

@@ -22,6 +22,7 @@ from .vocabulary import Vocabulary
 _TRIAL_TIMEOUT = 30  # Seconds by the clock, for a system that cannot cap a process's CPU time.
 # Without this, llguidance also fixes which tokens spell a text that a grammar forces.
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
+_MAX_GUIDED_CHARACTERS = 100_000  # About 100 tools. With more, a guide takes longer to compile than its guesses save.
 Tools = Mapping[str, Tool]
 
 
@@ -36,28 +37,34 @@ class Trials:
         self._lock = threading.Lock()
         self._trial = functools.lru_cache(maxsize=256)(self._start)
 
-    def _start(self, owner: Hashable, grammar: str) -> Future[str]:
-        return self._pool.submit(_run_trial, grammar)
+    def _start(self, owner: Hashable, grammars: tuple[str, ...]) -> Future[str]:
+        return self._pool.submit(_run_trial, grammars)
 
-    def check(self, owner: Hashable, grammar: str) -> None:
-        """Raises `ValueError` unless a grammar is safe to compile."""
+    def check(self, owner: Hashable, *grammars: str) -> None:
+        """Raises `ValueError` unless the grammars are safe to compile."""
         with self._lock:
-            trial = self._trial(owner, grammar)
+            trial = self._trial(owner, grammars)
         if trial.exception():  # No process could start, which may pass.
             self._trial.cache_clear()
         if error := trial.result():
             raise ValueError(grammar_trial.explained(error))
 
 
-def _run_trial(grammar: str) -> str:
-    """Returns why compiling a grammar has failed, or nothing."""
+def _run_trial(grammars: tuple[str, ...]) -> str:
+    """Returns why compiling the grammars has failed, or nothing."""
     command = [sys.executable, "-P", grammar_trial.__file__]
+    text = grammar_trial.SEPARATOR.join(grammars).encode()
     try:
-        trial = subprocess.run(command, input=grammar.encode(), capture_output=True, timeout=_TRIAL_TIMEOUT, check=True)
+        trial = subprocess.run(command, input=text, capture_output=True, timeout=_TRIAL_TIMEOUT, check=True)
     except subprocess.SubprocessError:
         caps = f"{grammar_trial.MAX_SECONDS} seconds and {grammar_trial.MAX_MEGABYTES} MB"
         return f"the schema is too deep or too complex to compile within {caps}."
     return trial.stdout.decode()
+
+
+def _json_grammar(schema: Schema) -> str:
+    lark = Lark()
+    return lark.grammar(lark.json(schema))
 
 
 def _with_types_alone(parameters: Schema) -> Schema:
@@ -132,14 +139,15 @@ class Grammars:
     def _calls_as_given(self, syntax: CallSyntax, tools: Tools, is_one: bool) -> Grammar:
         for tool in tools.values():
             check_schema(tool.parameters)
-        lark, exact = Lark(), Lark(is_exact=True)
-        calls = calls_rule(lark, syntax, tools, is_one)
-        grammar = lark.grammar(calls)
+        lark = Lark()
+        grammar = lark.grammar(calls_rule(lark, syntax, tools, is_one))
         # Our rules pass over a keyword that they do not know. llguidance's own refuse it.
-        strict = [lark.json(tool.parameters) for tool in tools.values() if tool.is_strict]
-        self._try(lark.grammar(" | ".join([calls, *(f'"{index}:" {rule}' for index, rule in enumerate(strict))])))
-        guide = exact.grammar(f"gap {calls_rule(exact, syntax, tools, is_one)}")
-        return Grammar(self._compiled(_NO_FORCING + grammar), self._compiled(guide))
+        self._try(grammar, *(_json_grammar(tool.parameters) for tool in tools.values() if tool.is_strict))
+        matcher = self._compiled(_NO_FORCING + grammar)
+        if len(grammar) > _MAX_GUIDED_CHARACTERS:
+            return Grammar(matcher)
+        exact = Lark(is_exact=True)
+        return Grammar(matcher, self._compiled(exact.grammar(f"gap {calls_rule(exact, syntax, tools, is_one)}")))
 
     def _compiled(self, grammar: str) -> LLMatcher:
         matcher = grammar_trial.new_matcher(self._vocabulary.for_grammars, grammar)

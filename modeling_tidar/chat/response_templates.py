@@ -23,9 +23,10 @@ def _plain_marks(rule: Mapping[str, Any]) -> tuple[str, str] | None:
 
 
 def reasoning_in(template: ResponseTemplate) -> tuple[str, str] | None:
-    """Returns what opens and closes reasoning, if those are plain texts."""
+    """Returns what opens and closes reasoning, if those are plain texts and more than white space."""
     fields = template["fields"]
-    return next((_plain_marks(fields[name]) for name in _REASONING_FIELDS if name in fields), None)
+    marks = next((_plain_marks(fields[name]) for name in _REASONING_FIELDS if name in fields), None)
+    return marks if marks and all(map(str.strip, marks)) else None
 
 
 def reads(template: ResponseTemplate, calls: CallSyntax) -> bool:

@@ -38,7 +38,8 @@ class Vocabulary:
             return
         self._tokens = [stock.decode_bytes([token]) for token in range(len(tokenizer))]
         for token, added in tokenizer.added_tokens_decoder.items():
-            self._tokens[token] = added.content.encode()
+            if stock.is_special_token(token):
+                self._tokens[token] = added.content.encode()
         self._tokens += [b""] * (stock.vocab_size - len(tokenizer))
         plain = TokenizerWrapper(_PlainTokens(stock, self._tokens))
         self._for_grammars = LLTokenizer(plain, eos_token=stock.eos_tokens)

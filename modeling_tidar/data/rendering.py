@@ -82,7 +82,7 @@ class Template:
                 options |= {"chat_template": tokenizer.get_chat_template(None, tools), **tokenizer.special_tokens_map}
                 return render_jinja_template([list(turns)], tools, **options)[0][0]
             return str(tokenizer.apply_chat_template(list(turns), tools, tokenize=False, **options))
-        except (jinja2.TemplateError, TypeError, LookupError, AttributeError) as error:
+        except (jinja2.TemplateError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
             raise ValueError(f"the chat template refuses it: {error}") from error
 
     def prompt(self, turns: list[Turn], tools: list[Any] | None) -> list[int]:

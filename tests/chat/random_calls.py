@@ -7,7 +7,7 @@ STRINGS = [
     *['"', "'", "it's \"so\"", "\\", "C:\\new\\u00e9", "}", '"}]', "), b(", ", x=1", "a:b,c", "&amp;", "]]>"],
     *["12", "1.50", "true", "None", "null", "[1]", '{"a": 1}'],
     *["</think>", "<think>", "</parameter>", "a</parameter>\n<b>", "\n</parameter>\n</parameters>", "</arg_value>"],
-    *["</tool_call>", "\n</tool_call>\n", "</function>", "</arg>", "</param>", "<|im_start|>"],
+    *["</tool_call>", "\n</tool_call>\n", "</function>", "</arg>", "</param>"],
 ]  # fmt: skip
 KEYS = ["a", "ab", "file_path", "name", "arguments", "type", "items", "é", "x-y", "b.c", "my key", "true", "1"]
 DEFINITIONS = {
