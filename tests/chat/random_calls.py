@@ -3,7 +3,7 @@
 import string
 
 STRINGS = [
-    *["", " ", "a", " a b ", "\n", "a\n", "\n\tb\r\n", "é海🙂", "\x7f\x01", "\u2028", "a/b", "{name}", "{{ a }}"],
+    *["", " ", "a", " a b ", "\n", "a\n", "\n\tb\r\n", "é海🙂", "\x7f\x01", "a/b", "{name}", "{{ a }}"],
     *['"', "'", "it's \"so\"", "\\", "C:\\new\\u00e9", "}", '"}]', "), b(", ", x=1", "a:b,c", "&amp;", "]]>"],
     *["12", "1.50", "true", "None", "null", "[1]", '{"a": 1}'],
     *["</think>", "<think>", "</parameter>", "a</parameter>\n<b>", "\n</parameter>\n</parameters>", "</arg_value>"],

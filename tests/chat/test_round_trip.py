@@ -130,7 +130,8 @@ def same(calls):
 
 def check_round_trips(model, rounds):
     draw, syntax = random.Random(0), model.syntax.calls
-    marks = [mark for mark in model.tokenizer.get_added_vocab() if model.keeps(mark)]
+    # Some templates change these themselves, as by indenting after a line separator.
+    marks = [mark for mark in [*sorted(model.tokenizer.get_added_vocab()), "\u2028"] if model.keeps(mark)]
     random_calls = RandomCalls(draw, [*marks, syntax.openings[0], syntax.closings[0]], model.is_spelled)
     for number in range(rounds):
         drawn = {name: random_calls.tool() for name in NAMES}
