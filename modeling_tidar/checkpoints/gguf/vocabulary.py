@@ -224,10 +224,10 @@ def _start_and_end(metadata: Metadata, tokens: Tokens, rules: PreTokenizer) -> p
 
 
 def _chat_template(metadata: Metadata) -> str | dict[str, str] | None:
-    default, others = metadata.get(_TEMPLATE), _named_templates(metadata)
+    default, others = metadata.get(_TEMPLATE, ""), _named_templates(metadata)
     if not default:
         return others or None
-    default = BUILTIN_TEMPLATES.get(default, default)
+    default = BUILTIN_TEMPLATES.get(default) or default
     return {"default": default} | others if others else default
 
 
