@@ -124,6 +124,9 @@ class _Values:
             return [f'"{{" {self._members(self._style.nested, schema)}' for schema in self._containers(choice)]
         if kind == "array":
             return list(map(self._array, self._containers(choice)))
+        if kind == "string" and "enum" in choice and (tag := self._style.quote_tag):
+            # Of two words that end in one place, the lexer sees only a lazy one, which any other string is.
+            return [self._lark.shortest(re.escape(tag + word + tag)) for word in choice["enum"]]
         if values := choice.get("enum", {"boolean": [False, True], "null": [None]}.get(kind)):
             return [literal(text) for value in values for text in self._texts_of(value)]
         limits = {keyword: choice[keyword] for keyword in KEYWORDS[kind] if keyword in choice}
@@ -148,8 +151,6 @@ class _Values:
             return texts
         if not isinstance(value, str):
             return [text for text, meaning in LITERALS.items() if meaning is value]
-        if self._style.quote_tag:
-            return [self._style.quote + value + self._style.quote]
         unescaped = [quote + value + quote for quote in ESCAPING_QUOTES if not {quote, "\\"} & {*value}]
         return [*texts, repr(value), *unescaped]
 
@@ -251,7 +252,13 @@ class _Values:
             ways.append(f"{before_string} {after_bare_string}")
         elif strings:
             words = [word for choice in strings for word in choice["enum"]]
-            ways.append(f"{before_string} {self._bare_words(style, words)} {after_value}")
+            spellings = []
+            if words_of(style.before_value) == words_of(style.before("string")):
+                # A word such as "null<" would otherwise shut out the value that it starts like.
+                others = [value for choice in choices for value in choice.get("enum", ())]
+                scalars = [value for value in others if kind_of(value) in ("number", "boolean", "null")]
+                spellings = [text for value in scalars for text in self._texts_of(value)]
+            ways.append(f"{before_string} {self._bare_words(style, words, spellings)} {after_value}")
         for kind in dict.fromkeys(kind_in(choice) for choice in choices if choice not in strings):
             is_read_as_string = any_strings and words_of(style.before(kind)) == words_of(style.before("string"))
             if not is_read_as_string:
@@ -260,9 +267,16 @@ class _Values:
                 ways.append(f"{lark.mark(style.before(kind))} {value} {after}")
         return ways
 
-    def _bare_words(self, style: Members, words: list[str]) -> str:
-        """Matches one of these strings and what follows it, with no white space that would become part of it."""
+    def _bare_words(self, style: Members, words: list[str], spellings: list[str]) -> str:
+        """Matches a string or another value's spelling, and what follows it, with no further white space."""
         before, after = style.padding
-        texts = "|".join(re.escape(text) for word in words for text in (word, word.join(style.wrapper)))
-        ending = f"({re.escape(after)})?{pattern_of(style.after_value)}"
-        return f"{self._lark.rule(literal(before), '')} {regex(f'({texts}){ending}')}"
+        ending, ways = pattern_of(style.after_value), []
+        texts = [word.join(style.wrapper) for word in words]
+        texts += [word for word in words if style.after_value not in word]
+        for text in texts + spellings:
+            if text[:1].strip():
+                padding = self._lark.rule(literal(before), "")
+                ways.append(f"{padding} {regex(f'{re.escape(text)}({re.escape(after)})?{ending}')}")
+            else:  # Without all its padding, it would be taken for the padding of another.
+                ways.append(regex(re.escape(before + text + after) + ending))
+        return self._lark.rule(*ways)

@@ -201,6 +201,29 @@ def test_whatever_the_grammar_allows_is_a_call_that_fits_its_schema(kind):
         assert not content
 
 
+@pytest.mark.parametrize("kind", ["xml", "tagged keys", "xml with cdata"])
+def test_each_value_of_an_enum_is_allowed_though_it_starts_like_another_or_like_a_mark(kind):
+    model, values = (
+        Model(TEMPLATES[kind]),
+        ["", "\n", " a", "a", "a</b>", "</param>", "<", "nul", "null<", "4\n<", 4, None],
+    )
+    tools = {"get": Tool({"type": "object", "properties": {"a": {"enum": values}}}, is_strict=True)}
+    rules = model.grammars.for_free_calls(tools, True, model.place)
+    for value in values:
+        text = model.written(calls := [("get", {"a": value})])
+        assert model.barred(rules, text) is None and model.parsed(text, tools, random.Random(0)) == (calls, "")
+
+
+@pytest.mark.parametrize("kind", TEMPLATES)
+def test_a_string_that_fits_two_objects_of_a_union_leaves_both_open(kind):
+    model = Model(TEMPLATES[kind])
+    texts = {"type": "object", "additionalProperties": {"type": "string"}}
+    mixed = {"type": "object", "properties": {"unit": {"enum": ["C"]}, "x": {"type": "integer"}}}
+    tools = {"get": Tool({"type": "object", "properties": {"a": {"anyOf": [texts, mixed]}}}, is_strict=True)}
+    text = model.written([("get", {"a": {"unit": "C", "x": 1}})])
+    assert model.barred(model.grammars.for_free_calls(tools, True, model.place), text) is None
+
+
 def test_a_template_whose_calls_do_not_come_back_is_refused():
     assert "does not come back whole" in Model(UNREADABLE).format.refusal
 
