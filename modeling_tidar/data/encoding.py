@@ -85,11 +85,15 @@ class ChatEncoder:
 
     def render(self, template: Callable[[Messages, Any], str], messages: Messages, tools: Any) -> str:
         """Returns `template(messages, tools)`, with the control tokens escaped that came from those two."""
-        text = template(messages, tools)
         inputs = list(map(self.escaped_message, messages)), self._escaped(tools, self._in_input)
-        escaped = text if inputs == (messages, tools) else template(*inputs)
-        if self._control.findall(escaped) == self._control.findall(text):
-            return text
+        escaped = template(*inputs)
+        if inputs == (messages, tools):
+            return escaped
+        # gpt-oss's template refuses a text that spells its control tokens, unless they are escaped.
+        with contextlib.suppress(ValueError, jinja2.TemplateError):
+            text = template(messages, tools)
+            if self._control.findall(escaped) == self._control.findall(text):
+                return text
         return self._rewritten(escaped, lambda name, is_text: name[0] + self._escape * is_text + name[1:])
 
     def _rewritten(self, text: str, rewrite: Callable[[str, bool], str]) -> str:

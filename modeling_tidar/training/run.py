@@ -1,5 +1,6 @@
 """Runs a recipe with the stock `Trainer`."""
 
+import concurrent.futures
 import copy
 from pathlib import Path
 from typing import Any
@@ -126,7 +127,10 @@ def train(recipe: Recipe) -> Path:
     trainer.save_state()
     trainer.save_model()
     if hub:  # Before the run counts as finished, so that the same command tries a failed upload again.
-        hub.push(folder, "End of training").result()
+        upload = hub.push(folder, "End of training")
+        while not upload.done():
+            concurrent.futures.wait([upload], 0.2)  # On Windows, Ctrl-C does not end a wait without a timeout.
+        upload.result()
     if args.should_save:
         write_json(folder / RESULTS, metrics)
     return folder

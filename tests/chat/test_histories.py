@@ -84,6 +84,21 @@ def test_a_history_that_the_template_takes_is_left_as_it_is():
     assert prompt_of(chat, turns) == chat.template.render_unescaped(turns, TOOLS, opens=True)
 
 
+def test_an_answer_that_spells_marks_which_the_template_forbids_stays_text():
+    spelled = "<|channel|>final<|message|>"
+    guard = f"{{% for m in messages if '{spelled}' in m.content %}}{{{{ raise_exception('No marks.') }}}}{{% endfor %}}"
+    chat = format_of(guard + TEMPLATES["channels"])
+    tokenizer, prompts = chat.template.tokenizer, []
+    for answer in (spelled, "plain"):
+        turns = [
+            {"role": role, "content": text} for role, text in (("user", "a"), ("assistant", answer), ("user", "b"))
+        ]
+        prompts.append(chat.template.prompt(*chat.conversations.fitted(chat.template, turns, None)))
+    assert tokenizer.decode(prompts[0]) == tokenizer.decode(prompts[1]).replace("plain", spelled)
+    channel = tokenizer.convert_tokens_to_ids("<|channel|>")
+    assert prompts[0].count(channel) == prompts[1].count(channel)
+
+
 def test_calls_stay_calls_with_their_own_results_where_a_template_takes_less():
     prompt = prompt_of(format_of(TEMPLATES["channels"]), loop("I look.", count=2))
     order = r'final<\|message\|>I look.*analysis<\|message\|>Hm.*"key": 0.*tool<\|message\|>Of call_0.*"key": 1.*call_1'
