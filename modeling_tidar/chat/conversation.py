@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
 import logging
 import re
@@ -11,10 +12,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..data.chats import Turn
-from ..data.rendering import MARK, Template
+from ..data.rendering import MARK, Template, is_continued
 from .known import GRANITE, HERMES
 from .probe import CONTENT, NAMES, QUESTION, THOUGHT, USER, Probe, answer_with, result_with, tool_named
-from .syntax import CallSyntax
+from .syntax import Syntax
 
 logger = logging.getLogger(__name__)
 Tools = list[Any] | None
@@ -22,6 +23,8 @@ _EXAMPLE = {"name": "the_name", "arguments": {"parameter": "value"}}
 _BEFORE_A_GREETING: Turn = {"role": "user", "content": "Hello."}
 # The efforts of reasoning, from the least. A template that takes one knows the middle three, and any that it names.
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+# How templates switch reasoning off, if not by `enable_thinking`.
+NO_REASONING = {"thinking": False, "thinking_budget": 0}
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class Abilities:
     any_id: bool = False
     results: bool = False
     user_after_result: bool = False
+    # Not an ability: Gemma 4 shows the text beside calls after their results, and then ends the model's turn.
+    text_ends_turn: bool = False
 
 
 def _abilities_of(probe: Probe) -> Abilities:
@@ -52,7 +57,10 @@ def _abilities_of(probe: Probe) -> Abilities:
     answer, call, result = answer_with(CONTENT), answer_with("", {}), result_with("a")
     renamed = call | {"tool_calls": [call["tool_calls"][0] | {"id": "call_1"}]}
     greeted = probe.prompt([answer_with(MARK), USER], tools)
+    with_text = probe.prompt([USER, answer_with(CONTENT, {}), result_with(MARK)], tools)
     return Abilities(
+        text_ends_turn=CONTENT in with_text.partition(MARK)[2]
+        and shows([USER, answer_with("", {}, reasoning=MARK), result], tools),
         system=shows([system, USER]),
         later_system=shows([USER, answer, USER, system]) and shows([first, system, USER]),
         developer="developer" in probe.source and shows([first, USER, answer, developer, USER]),
@@ -150,6 +158,29 @@ def _with_ids(turns: list[Turn], any_id: bool) -> list[Turn]:
     return result
 
 
+def _results_in_order(turns: list[Turn]) -> Iterator[Turn]:
+    """Puts results in the order of their calls. Most templates show no id by which the model could match them."""
+    places: dict[str, int] = {}
+    for are_results, run in itertools.groupby(turns, lambda turn: turn["role"] == "tool"):
+        if are_results:
+            yield from sorted(run, key=lambda turn: places.get(turn["tool_call_id"], len(places)))
+            continue
+        for turn in run:
+            places = {call["id"]: place for place, call in enumerate(turn.get("tool_calls", ()))}
+            yield turn
+
+
+def _last_texts_as_reasoning(turns: list[Turn]) -> list[Turn]:
+    """Makes the text beside each call since the user's last message a part of the reasoning before that call."""
+    start = max((index for index, turn in enumerate(turns) if turn["role"] == "user"), default=0)
+    result = turns[:start]
+    for turn in turns[start:]:
+        if "tool_calls" in turn and turn["content"]:
+            turn = _joined(turn | {"content": ""}, {"reasoning_content": turn["content"]})
+        result.append(turn)
+    return result
+
+
 def _one_call_at_a_time(turns: list[Turn]) -> Iterator[Turn]:
     """Gives each call a message of its own, with its result after it."""
     index = 0
@@ -212,21 +243,46 @@ def _shows_all(template: Template, turns: list[Turn], tools: Tools) -> bool:
 
 
 class Conversations:
-    """Fits chats to one model's template. `calls` is how the model writes them, if known. Any thread may call it."""
+    """Fits chats to one model's template. Any thread may call it."""
 
-    def __init__(self, probe: Probe, calls: CallSyntax | None) -> None:
-        self._probe, self._calls = probe, calls or HERMES
+    def __init__(self, probe: Probe, syntax: Syntax) -> None:
+        self._probe, self._calls, self._reasoning = probe, syntax.calls or HERMES, syntax.reasoning
 
     @functools.cached_property
     def _abilities(self) -> Abilities:
         return _abilities_of(self._probe)
+
+    @functools.cached_property
+    def _marks_that_cut(self) -> tuple[str, str] | None:
+        """The marks of reasoning, if the template cuts an answer's text at them."""
+        if not self._reasoning:
+            return None
+        opening, closing = (mark.strip() for mark in self._reasoning)
+        sample = answer_with(f"{CONTENT}{closing}{THOUGHT}{opening}{MARK}")
+        return None if self._probe.shows([USER, sample, USER], None, CONTENT, THOUGHT, MARK) else (opening, closing)
+
+    def _with_marks_kept(self, turns: list[Turn]) -> Iterator[Turn]:
+        """Keeps the template from taking a mark within an answer for the end of reasoning."""
+        for index, turn in enumerate(turns):
+            if not (self._marks_that_cut and turn["role"] == "assistant"):
+                yield turn
+                continue
+            opening, closing = self._marks_that_cut
+            reasoning, is_closed, answer = turn["content"].lstrip().partition(closing)
+            if is_closed and answer.strip() and reasoning.startswith(opening):
+                turn = turn | {"content": answer.lstrip()}
+                turn = _joined(turn, {"reasoning_content": reasoning.removeprefix(opening).strip()})
+            is_begun = index == len(turns) - 1 and is_continued(turns)  # The parser reads that text too.
+            if not (is_begun or turn["content"].lstrip().startswith(opening)):
+                turn = turn | {"content": self._probe.template.encoder.hiding(turn["content"], self._marks_that_cut)}
+            yield turn
 
     def fitted(self, template: Template, turns: list[Turn], tools: Tools) -> tuple[list[Turn], Tools]:
         """Returns the messages and the tools to give the `template`, which has the request's variables.
 
         No sample tells all that a template demands. So each form is tried, and a plainer one follows if it fails.
         """
-        known = self._abilities
+        known, turns = self._abilities, list(self._with_marks_kept(turns))
         plain = Abilities(system=known.system, tools=known.tools, tools_without_details=known.tools_without_details)
         ladder = [known, replace(known, tools=False), plain, replace(plain, tools=False), Abilities()]
         forms, refusals = [], []
@@ -251,6 +307,8 @@ class Conversations:
         turns = self._with_roles_fitted(self._with_calls_fitted(turns, able), able)
         if able.calls and able.results and not able.text_beside_calls:
             turns = list(_text_before_calls(turns))
+        if able.text_ends_turn:
+            turns = _last_texts_as_reasoning(turns)
         return list(map(self._probe.shaped, turns)), tools
 
     def _with_tools_told(self, turns: list[Turn], tools: list[Any], able: Abilities) -> tuple[list[Turn], Tools]:
@@ -263,7 +321,7 @@ class Conversations:
         return turns, tools if able.tools_without_details else list(map(_with_details, tools))
 
     def _with_calls_fitted(self, turns: list[Turn], able: Abilities) -> list[Turn]:
-        turns = _with_ids(turns, able.any_id or not able.calls)
+        turns = list(_results_in_order(_with_ids(turns, able.any_id or not able.calls)))
         if not (able.calls and able.results):
             return list(map(self._with_calls_written, turns))
         return turns if able.several_calls else list(_one_call_at_a_time(turns))
@@ -299,6 +357,8 @@ class Conversations:
         if effort is None:
             return {}
         variables: dict[str, Any] = {"enable_thinking": effort != "none"}
+        if effort == "none":
+            variables |= NO_REASONING
         source = self._probe.source.replace('"', "'")
         if "reasoning_effort" not in source:
             return variables

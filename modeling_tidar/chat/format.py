@@ -52,7 +52,7 @@ class ChatFormat:
         self._response_template = response_template or getattr(tokenizer, "response_template", None)
         if self._response_template:
             self._follow(self._response_template, may_stand_in=probe.shows_calls and not response_template)
-        self.conversations = Conversations(probe, self.syntax.calls)
+        self.conversations = Conversations(probe, self.syntax)
 
     def _follow(self, template: ResponseTemplate, may_stand_in: bool) -> None:
         """Goes by a response template. Where that reads the syntax which the chat template shows, ours may stand in.

@@ -77,6 +77,10 @@ class ChatEncoder:
             return [self._escaped(item, pattern) for item in value]
         return pattern.sub(rf"\g<0>{self._escape}", value) if isinstance(value, str) else value
 
+    def hiding(self, text: str, words: Collection[str]) -> str:
+        """Returns a text in which a template cannot find these words. `encode` still gives their tokens."""
+        return self._escaped(text, re.compile(f"(?={_any_of(words)}).", re.DOTALL))
+
     def escaped_message(self, message: dict[str, Any]) -> dict[str, Any]:
         """Returns a message with each of its texts escaped."""
         generated = _GENERATED if message.get("role") == "assistant" else ()

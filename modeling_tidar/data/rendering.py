@@ -85,6 +85,13 @@ class Template:
         except (jinja2.TemplateError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
             raise ValueError(f"the chat template refuses it: {error}") from error
 
+    def text_to_measure(self, turns: list[Turn], tools: list[Any] | None) -> str:
+        """Returns the text of a prompt, escaped only if the template takes it in no other way."""
+        try:
+            return self.render_unescaped(turns, tools, opens=True)
+        except ValueError:
+            return self.render(turns, tools, opens=True)
+
     def prompt(self, turns: list[Turn], tools: list[Any] | None) -> list[int]:
         """Returns the tokens that ask for the next answer."""
         return self.encoder.encode(self.render(turns, tools, opens=True))

@@ -11,6 +11,7 @@ import pydantic_core
 
 from ..chat.call_grammar import Tool
 from ..chat.constraint import Constraint, Rules
+from ..chat.conversation import NO_REASONING
 from ..chat.grammars import Grammars, Trials
 from ..chat.scanner import Place
 from ..chat.syntax import Syntax
@@ -42,13 +43,14 @@ def _blaming(param: str) -> Iterator[None]:
 
 
 def _arguments(text: str) -> Any:
-    """Returns the arguments of a tool call as chat templates take them: parsed, if they are JSON."""
+    """Returns the arguments of a tool call as chat templates take them: parsed, if they are a JSON object."""
     try:
-        return pydantic_core.from_json(text or "{}")
+        parsed = pydantic_core.from_json(text or "{}")
     except ValueError as error:
         if "recursion limit" in str(error):
             raise too_deep("messages") from None
         return text
+    return parsed if isinstance(parsed, dict) else text
 
 
 def _turn(message: Message) -> Turn:
@@ -92,7 +94,7 @@ class _Chat(NamedTuple):
     @property
     def text(self) -> str:
         """It is for measuring, and is not safe to tokenize."""
-        return self.template.render_unescaped(self.turns, self.tools, opens=True)
+        return self.template.text_to_measure(self.turns, self.tools)
 
     @property
     def prompt(self) -> list[int]:
@@ -190,7 +192,7 @@ class Intake:
         return sum(self._tokens_by_piece(text))
 
     def _effort(self, body: ChatBody) -> str | None:
-        has_switch = body.chat_template_kwargs.keys() & {"enable_thinking", "reasoning_effort"}
+        has_switch = body.chat_template_kwargs.keys() & {"enable_thinking", "reasoning_effort", *NO_REASONING}
         return body.reasoning_effort or (None if has_switch else self._reasoning_effort)
 
     def _fitted(self, body: ChatBody) -> _Chat:

@@ -81,7 +81,52 @@ def loop(content="", after=(), count=1):
 
 def test_a_history_that_the_template_takes_is_left_as_it_is():
     chat, turns = format_of(TEMPLATES["json"]), loop("I look.", [{"role": "user", "content": "More."}], count=2)
-    assert prompt_of(chat, turns) == chat.template.render_unescaped(turns, TOOLS, opens=True)
+    in_order = [*turns[:2], turns[3], turns[2], turns[4]]  # The results came in the other order than their calls.
+    for given in (in_order, turns):
+        assert prompt_of(chat, given) == chat.template.render_unescaped(in_order, TOOLS, opens=True)
+
+
+CUTTING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.reasoning_content and loop.last %}"
+    "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("answer", "after", "expected"),
+    [
+        ("Cut at </think> here.", ["Why?"], "assistant\nCut at </think> here.<|im_end|>"),
+        ("<think>Hm.</think>Cut at </think> here.", ["Why?"], "assistant\nCut at </think> here.<|im_end|>"),
+        ("<think>Hm.</think>So", [], "assistant\n<think>Hm.</think>So"),
+    ],
+)
+def test_an_answer_is_not_cut_at_a_mark_of_reasoning(answer, after, expected):
+    chat = format_of(CUTTING)
+    turns = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": answer}]
+    turns += [{"role": "user", "content": text} for text in after]
+    ids = chat.template.prompt(*chat.conversations.fitted(chat.template, turns, None))
+    assert expected in chat.template.tokenizer.decode(ids)
+
+
+def test_text_beside_a_call_does_not_end_the_turn_where_a_template_shows_it_last():
+    chat = format_of(
+        "{{ tools | tojson }}{% for m in messages if m.role != 'tool' %}<|turn>{{ m.role }}"
+        "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+        "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>"
+        "{% for r in messages if r.tool_call_id == call.id %}({{ r.content }}){% endfor %}{% endfor %}"
+        "{% if m.content %}{{ m.content }}<turn|>{% endif %}{% endfor %}"
+    )
+    prompt = prompt_of(chat, loop("I look."))
+    assert "<think>Hm.\n\nI look.</think><tool_call>" in prompt and prompt.endswith("(Of call_0.)")
+
+
+@pytest.mark.parametrize("switch", ["enable_thinking is false", "thinking is false", "thinking_budget == 0"])
+def test_reasoning_is_switched_off_by_any_usual_name(switch):
+    chat = format_of(CUTTING + f"{{% if {switch} %}}Off.{{% endif %}}")
+    for effort in ("none", "low", None):
+        template = chat.template.having(**chat.conversations.variables_for(effort))
+        assert template.text_to_measure([{"role": "user", "content": "a"}], None).endswith("Off.") == (effort == "none")
 
 
 def test_an_answer_that_spells_marks_which_the_template_forbids_stays_text():
@@ -93,7 +138,9 @@ def test_an_answer_that_spells_marks_which_the_template_forbids_stays_text():
         turns = [
             {"role": role, "content": text} for role, text in (("user", "a"), ("assistant", answer), ("user", "b"))
         ]
-        prompts.append(chat.template.prompt(*chat.conversations.fitted(chat.template, turns, None)))
+        fitted = chat.conversations.fitted(chat.template, turns, None)
+        assert chat.template.text_to_measure(*fitted)
+        prompts.append(chat.template.prompt(*fitted))
     assert tokenizer.decode(prompts[0]) == tokenizer.decode(prompts[1]).replace("plain", spelled)
     channel = tokenizer.convert_tokens_to_ids("<|channel|>")
     assert prompts[0].count(channel) == prompts[1].count(channel)
