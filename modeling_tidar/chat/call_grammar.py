@@ -18,9 +18,11 @@ from .syntax import ESCAPING_QUOTES, JSON, CallSyntax, Members
 
 _JSON_STRING = r'"([^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
 _INTEGER = "-?(0|[1-9][0-9]*)"
-_NUMBER = _INTEGER + r"(\.[0-9]+)?([eE][-+]?[0-9]{1,3})?"
+_EXPONENT = r"-[0-9]{1,3}|\+?([0-2]?[0-9]{1,2}|30[0-8])"  # No float has a higher one.
+_NUMBER = _INTEGER + rf"(\.[0-9]+)?([eE]({_EXPONENT}))?"
 _BITS = 64  # A rule's parameter has this many, one for each key that it keeps track of.
 _NEEDS_LLGUIDANCE = {"is_wider", "patternProperties", "minProperties", "maxProperties"}
+_ALL_VALUES: dict[str, list[Any]] = {"boolean": [False, True], "null": [None]}
 
 
 class Tool(NamedTuple):
@@ -55,6 +57,14 @@ def _schema_of(value: list[Any] | dict[str, Any]) -> Schema:
         return {"prefixItems": [{"const": item} for item in value], "items": False, "minItems": len(value)}
     properties = {key: {"const": item} for key, item in value.items()}
     return {"properties": properties, "required": list(value), "additionalProperties": False}
+
+
+def _listed_in(choice: Schema) -> list[Any]:
+    """Returns the values of a choice's enum. To a schema, 1 and 1.0 are one number, so it has both."""
+    values = choice.get("enum", [])
+    whole = [value for value in values if kind_of(value) == "number" and abs(value) < 2**53 and value == int(value)]
+    floats = map(float, whole) if choice["type"] == "number" else ()
+    return [*values, *map(int, whole), *floats]
 
 
 def _scientific(limits: Schema) -> list[str]:
@@ -127,7 +137,7 @@ class _Values:
         if kind == "string" and "enum" in choice and (tag := self._style.quote_tag):
             # Of two words that end in one place, the lexer sees only a lazy one, which any other string is.
             return [self._lark.shortest(re.escape(tag + word + tag)) for word in choice["enum"]]
-        if values := choice.get("enum", {"boolean": [False, True], "null": [None]}.get(kind)):
+        if values := _listed_in(choice) or _ALL_VALUES.get(kind):
             return [literal(text) for value in values for text in self._texts_of(value)]
         limits = {keyword: choice[keyword] for keyword in KEYWORDS[kind] if keyword in choice}
         if kind == "string" and not (limits and (self._is_strict or self._style is JSON)):
@@ -199,14 +209,25 @@ class _Values:
             seen, condition = (f"set_bit({index})", f"%if bit_clear({index})") if index < _BITS else ("_", "")
             for value in self._member_values(style, property_in(schema, key), after_value, after_bare_string):
                 members.append(f"{self._key(style, key)} {value}::{seen} {condition}")
-        for value in self._member_values(style, other, after_value, after_bare_string) if is_open else ():
-            members.append(f"{self._other_key(style, named)} {value}::_")
-        lark.define(f"{member}::_", members)
-
         is_whole = f"is_ones([0:{min(len(required), _BITS)}])" if required else "true"
         is_full = "not(true)" if is_open or len(keys) > _BITS else f"is_ones([0:{len(keys)}])"
         opening, end = lark.mark(style.separator + style.before_key), lark.mark(style.end)
+        start = f"{lark.mark(style.before_key)} {lark.gap}"
         one_more = f"{lark.gap} {member}::_"
+        if is_open and style.quote:
+            # Other keys repeat in a loop. With a rule within a rule for each, llguidance gives up at about 1,000.
+            unnamed = f"{self._other_key(style, named)} {self._quoted_value(style, other)}"
+            others = lark.rule(f"({opening} {lark.gap} {unnamed})*")
+            if not members:
+                return lark.rule(f"{start} {unnamed} {others} {end}", end)
+            lark.define(f"{member}::_", members)
+            lark.define(f"{after_value}::_", [f"{others} {end} %if {is_whole}", f"{others} {opening} {one_more}"])
+            firsts = f"{start} {member}::0x0", f"{start} {unnamed} {after_value}::0x0"
+            return lark.rule(*firsts) if required else lark.rule(*firsts, end)
+
+        for value in self._member_values(style, other, after_value, after_bare_string) if is_open else ():
+            members.append(f"{self._other_key(style, named)} {value}::_")
+        lark.define(f"{member}::_", members)
         lark.define(f"{after_value}::_", [f"{opening} {one_more} %if not({is_full})", f"{end} %if {is_whole}"])
         if not style.quote:
             # Only the mark after a bare string tells that it is over. If that is the wrong one, the right one follows.
@@ -218,7 +239,7 @@ class _Values:
                 f"{until_end} {opening} {one_more} %if not({is_whole})",
             ]
             lark.define(f"{after_bare_string}::_", ways)
-        some = f"{lark.mark(style.before_key)} {lark.gap} {member}::0x0"
+        some = f"{start} {member}::0x0"
         return lark.rule(some) if required else lark.rule(some, end)
 
     def _key(self, style: Members, key: str) -> str:
@@ -238,11 +259,15 @@ class _Values:
             taken = [f"{literal(key)} /\\s*/" for key in named]
         return self._lark.terminal(f"({any_key}) & ~({' | '.join(taken)})" if taken else any_key)
 
+    def _quoted_value(self, style: Members, schema: Any) -> str:
+        """Matches what follows a key, in a style that has quotes."""
+        return f"{self._lark.mark(style.before_value)} {self._value(schema)} {self._lark.mark(style.after_value)}"
+
     def _member_values(self, style: Members, schema: Any, after_value: str, after_bare_string: str) -> list[str]:
         """Returns the ways to go on after a key. Each ends with the name of one of the two rules that follow."""
         lark, after = self._lark, f"{self._lark.mark(style.after_value)} {after_value}"
         if style.quote:
-            return [f"{lark.mark(style.before_value)} {self._value(schema)} {after}"]
+            return [f"{self._quoted_value(style, schema)} {after_value}"]
         choices = self._choices(schema)
         strings = [choice for choice in choices if choice["type"] == "string"]
         ways, before_string = [], lark.mark(style.before("string").rstrip())
@@ -255,7 +280,7 @@ class _Values:
             spellings = []
             if words_of(style.before_value) == words_of(style.before("string")):
                 # A word such as "null<" would otherwise shut out the value that it starts like.
-                others = [value for choice in choices for value in choice.get("enum", ())]
+                others = [value for choice in choices for value in _listed_in(choice)]
                 scalars = [value for value in others if kind_of(value) in ("number", "boolean", "null")]
                 spellings = [text for value in scalars for text in self._texts_of(value)]
             ways.append(f"{before_string} {self._bare_words(style, words, spellings)} {after_value}")

@@ -11,7 +11,7 @@ from typing import Any
 import regex
 
 from .marks import ANY_SPACE, NAME, compiled, pattern_of, words_of
-from .schemas import KINDS, Schema, choices_for_argument, kind_in, kind_of
+from .schemas import KINDS, Schema, choices_for_arguments, kind_in, kind_of
 from .syntax import ESCAPING_QUOTES, JSON, CallSyntax, Members
 
 # A tool's name, and its arguments.
@@ -138,7 +138,7 @@ class _Cursor:
         if style.quote:
             return key, self.value(style)
         kinds = [kind for kind in KINDS if words_of(style.before(kind)) == words_of(before)]
-        choices = [choice for choice in choices_for_argument(parameters, key) if kind_in(choice) in kinds]
+        choices = [choice for choice in choices_for_arguments(parameters, [key])[key] if kind_in(choice) in kinds]
         if "string" not in ([kind_in(choice) for choice in choices] or kinds):
             return key, self.value(style)
         return key, _meaning(self._bare_string(style), choices, style)

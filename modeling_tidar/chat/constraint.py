@@ -46,6 +46,19 @@ class Rules:
     first: tuple[Grammar, ...] = ()
     after_reasoning: tuple[Grammar, ...] = ()
 
+    def allows(self, calls: list[str]) -> bool:
+        """Whether an answer may end with these texts, each of which reaches from a call's opening to its closing."""
+        return all(map(self._fits, ["".join(calls)] if self.ends_with_calls else calls))
+
+    def _fits(self, text: str) -> bool:
+        if self.calls is None:
+            return False
+        # Character by character, so that a text which spells an end token does not become one.
+        spellings = {character: self.vocabulary.tokens_of(character.encode()) for character in set(text)}
+        tokens = [token for character in text.strip() for token in spellings[character]]
+        matcher = self.calls.matcher.deep_copy()
+        return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+
 
 class _Match:
     """How far an answer has come within one grammar."""

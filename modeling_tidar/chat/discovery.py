@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..data.chats import Turn
-from .known import REASONING_MARKS, calls_hinted_at, with_variants
+from .known import REASONING_MARKS, calls_hinted_at, json_between, with_variants
 from .marks import (
     ID,
     NAME,
@@ -102,6 +102,8 @@ class Discovery:
         try:
             if self._passes_over_calls():
                 return replace(syntax, calls=calls_hinted_at(self._probe.source)), ""
+            if calls := self._read_json_with_name_last():
+                return replace(syntax, calls=calls), ""
             with_calls = with_variants(replace(syntax, calls=self._read_calls()))
             self._check(with_calls)
         except ValueError as error:
@@ -171,6 +173,22 @@ class Discovery:
         if self._reasoning:  # Both are channels, and whatever leaves the one leaves the other.
             closings = (self._reasoning[1], *closings)
         return replace(syntax, content_openings=(opening,), content_closings=closings)
+
+    def _read_json_with_name_last(self) -> CallSyntax | None:
+        """Reads a JSON object between two tags that has its arguments first.
+
+        The grammar then has the model write the name first, since that tells which schema the arguments must fit.
+        """
+        found = re.fullmatch(r"(?s)\s*([^{]*?)(\s*)(\{.*\})\s*(.*?)\s*", self._written(answer_with("", _PAIR)))
+        if found is None:
+            return None
+        opening, space, body, closing = found.groups()
+        with contextlib.suppress(ValueError):
+            members = [(key, value) for key, value in json.loads(body).items() if key in ("arguments", "name")]
+            is_between_tags = starts_with_tag(opening) and starts_with_tag(closing)
+            if is_between_tags and members == [("arguments", _PAIR), ("name", NAMES[0])]:
+                return json_between(opening, closing, space)
+        return None
 
     def _read_calls(self) -> CallSyntax:
         opening, rest = _around(self._written(answer_with("", _PAIR)), NAMES[0])

@@ -10,7 +10,7 @@ from ..data.rendering import Template
 from .conversation import Conversations
 from .discovery import Discovery
 from .known import HERMES
-from .parsers import Parser, SyntaxParser
+from .parsers import CallCheck, Parser, SyntaxParser
 from .probe import Probe
 from .response_templates import ResponseTemplate, TemplateParser, calls_in, reasoning_in
 from .scanner import Place, Scanner
@@ -47,7 +47,8 @@ class ChatFormat:
         self._tokenizer = tokenizer
         self.template = Template(tokenizer)
         probe = Probe(self.template)
-        end_marks = [self._decode([token]) for token in end_tokens if 0 <= token < len(tokenizer)]
+        ids = set(tokenizer.get_vocab().values())
+        end_marks = [self._decode([token]) for token in end_tokens if token in ids]
         self.syntax, self.refusal = Discovery(probe, end_marks).read()
         self._response_template = response_template or getattr(tokenizer, "response_template", None)
         if self._response_template:
@@ -90,6 +91,7 @@ class ChatFormat:
         syntax: Syntax | None = None,
         begun: str = "",
         is_json: bool = False,
+        allows: CallCheck | None = None,
     ) -> Parser:
         """Returns the parser for the answer to a prompt, which may end with text that the answer has `begun` with."""
         tools = tools or {}
@@ -102,4 +104,4 @@ class ChatFormat:
             return Parser()
         scanner = Scanner(syntax)
         place = Place.START if begun else scanner.place_after(self._decode(prompt[-_ENDING_TOKENS:]))
-        return SyntaxParser(scanner, tools, place, begun, is_json)
+        return SyntaxParser(scanner, tools, place, begun, is_json, allows)

@@ -15,7 +15,7 @@ from .call_grammar import Tool, calls_rule
 from .constraint import Grammar, Rules
 from .lark import Lark, regex
 from .scanner import Place, Scanner
-from .schemas import Schema, check_schema, choices_for_argument
+from .schemas import Schema, check_schema, choices_for_arguments
 from .syntax import CallSyntax, Syntax
 from .vocabulary import Vocabulary
 
@@ -68,9 +68,14 @@ def _json_grammar(schema: Schema) -> str:
 
 
 def _with_types_alone(parameters: Schema) -> Schema:
-    """Returns a schema that keeps only the type of each argument."""
+    """Returns a schema that keeps only the type of each argument, and not even that of one which is past a limit."""
+    try:
+        check_schema(parameters)
+    except ValueError:
+        return {"type": "object"}
     keys = parameters["properties"] if isinstance(parameters.get("properties"), dict) else {}
-    types = {key: sorted({choice["type"] for choice in choices_for_argument(parameters, key)}) for key in keys}
+    by_key = choices_for_arguments(parameters, keys)
+    types = {key: sorted({choice["type"] for choice in choices}) for key, choices in by_key.items()}
     return {"type": "object", "properties": {key: {"type": names} for key, names in types.items()}}
 
 

@@ -67,10 +67,12 @@ def _with_harmonys_variants(syntax: Syntax, calls: CallSyntax) -> Syntax:
     """gpt-oss mostly names the tool after the channel, where its template names it before. It may write a preamble."""
     openings = tuple(f"<|channel|>{channel} to=functions." for channel in ("commentary", "analysis"))
     formats = (" <|constrain|>json", " json", " code", "")
-    heads = tuple(f"{channel}{form}<|message|>" for channel in ("", "<|channel|>commentary") for form in formats)
+    channels = ("", "<|channel|>commentary", "<|channel|>analysis")
+    heads = tuple(f"{channel}{form}<|message|>" for channel in channels for form in formats)
+    finals = tuple(f"<|channel|>final{form}<|message|>" for form in formats if form)
     return replace(
         syntax,
-        content_openings=(*syntax.content_openings, "<|channel|>commentary<|message|>"),
+        content_openings=(*syntax.content_openings, *finals, "<|channel|>commentary<|message|>"),
         calls=replace(calls, openings=(*openings, *calls.openings), heads=(*heads, *calls.heads)),
     )
 

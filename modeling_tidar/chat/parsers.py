@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from .call_reader import Call, Unfinished, read_calls
@@ -11,6 +11,8 @@ from .schemas import Schema
 
 # Text that is held back is read again only once it has grown by this factor, so a long call takes linear time.
 _GROWTH = 1.05
+# Tells whether a request allows some calls, given as texts that each reach from an opening to its closing.
+CallCheck = Callable[[list[str]], bool]
 
 
 class Part(NamedTuple):
@@ -74,11 +76,19 @@ class SyntaxParser(Parser):
         place: Where the prompt has left the answer.
         begun: The start of the answer, if the prompt ends with that.
         is_json: Whether the content is JSON, whose strings may spell the syntax's marks.
+        allows: Checks the calls that end unclosed reasoning, since no grammar has held those.
     """
 
     def __init__(
-        self, scanner: Scanner, tools: Mapping[str, Schema], place: Place, begun: str = "", is_json: bool = False
+        self,
+        scanner: Scanner,
+        tools: Mapping[str, Schema],
+        place: Place,
+        begun: str = "",
+        is_json: bool = False,
+        allows: CallCheck | None = None,
     ) -> None:
+        self._allows, self._is_cut = allows, False
         self._scanner, self._tools, self._is_json = scanner, tools, is_json
         self.place = place
         self.trims = not begun
@@ -101,6 +111,7 @@ class SyntaxParser(Parser):
             self._held_at_last_reading = len(self._held)
 
     def end(self, is_cut: bool = False) -> Iterator[Part]:
+        self._is_cut = is_cut
         yield from self._parse(is_last=True)
 
     def _parse(self, is_last: bool) -> Iterator[Part]:
@@ -149,11 +160,15 @@ class SyntaxParser(Parser):
         return calls, start + length
 
     def _last_calls(self, is_last: bool) -> tuple[list[Call], int]:
-        """Reads calls within reasoning. They count only if the answer ends with them."""
-        calls, end = list[Call](), 0
+        """Reads calls within reasoning. They count only if they are valid, and the model ends its answer with them."""
+        calls, texts, end = list[Call](), list[str](), 0
         while self._held[end:].strip():
-            more, end = self._calls_at(end, is_last)
+            start = end
+            more, end = self._calls_at(start, is_last)
             calls += more
+            texts.append(self._held[start:end])
         if not is_last:
             raise Unfinished
+        if self._is_cut or (self._allows and not self._allows(texts)):
+            raise ValueError("These calls are only a thought.")
         return calls, end

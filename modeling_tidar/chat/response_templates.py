@@ -9,7 +9,7 @@ from transformers.utils.chat_parsing import ResponseParser
 from .known import json_between
 from .parsers import Parser, Part, call_part
 from .scanner import Place
-from .schemas import Schema, choices_for_argument
+from .schemas import Schema, choices_for_arguments
 from .syntax import CallSyntax
 
 ResponseTemplate = dict[str, Any]
@@ -52,7 +52,8 @@ def _with_plain_types(name: str, parameters: Schema) -> dict[str, Any]:
     """Returns a tool for Transformers' parser, which casts an argument by its `type` and follows no reference."""
     keys = parameters["properties"] if isinstance(parameters.get("properties"), dict) else {}
     properties = {
-        key: {"anyOf": [{"type": choice["type"]} for choice in choices_for_argument(parameters, key)]} for key in keys
+        key: {"anyOf": [{"type": choice["type"]} for choice in choices]}
+        for key, choices in choices_for_arguments(parameters, keys).items()
     }
     return {"type": "function", "function": {"name": name, "parameters": {"properties": properties}}}
 

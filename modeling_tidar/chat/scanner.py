@@ -1,6 +1,7 @@
 """Finds where an answer passes between reasoning, content and calls. The parser and the grammars both go by it."""
 
 import enum
+import re
 from typing import NamedTuple
 
 from .marks import (
@@ -38,11 +39,18 @@ def _trigger(opening: str, calls: CallSyntax, other_marks: list[str]) -> str:
     """Returns the start of a call that is enough to tell it from the syntax's other marks, and from plain text."""
     words = words_of(opening)
     shared = max((count_shared(words, words_of(mark)) for mark in other_marks), default=0)
-    if shared < len(words) and starts_with_tag(opening):
-        return split_after(opening, shared + 1)[0]
+    # A tag that is not closed, such as "<function", may be the start of any word.
+    telling = shared + (2 if shared < len(words) and re.fullmatch(r"<.*\w", words[shared]) else 1)
+    if telling <= len(words) and starts_with_tag(opening):
+        return split_after(opening, telling)[0]
     if shared < len(words) and opening in calls.only_at_start:
         return opening
     return opening + NAME + calls.heads[0] + ("{" if calls.arguments is JSON else "")
+
+
+def _pattern_of_whole(mark: str) -> str:
+    """A mark that ends with a word and white space is not the start of a longer word."""
+    return pattern_of(mark) + (r"(?=\s)" if re.search(r"\w\s+\Z", mark) else "")
 
 
 class Scanner:
@@ -67,7 +75,7 @@ class Scanner:
             Place.CONTENT: [*anywhere, *((mark, Place.START) for mark in syntax.content_closings)],
         }
         self._patterns = {
-            place: [(compiled(pattern_of(mark)), leads_to) for mark, leads_to in listed]
+            place: [(compiled(_pattern_of_whole(mark)), leads_to) for mark, leads_to in listed]
             for place, listed in marks.items()
         }
 

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -149,11 +149,17 @@ def choices_in(schema: Any, root: Schema) -> list[Schema]:
     return choices
 
 
-def choices_for_argument(parameters: Schema, key: str) -> list[Schema]:
-    """Returns `choices_in` the schema of one argument of a tool. Where that cannot be told, it may be anything."""
+def choices_for_arguments(parameters: Schema, keys: Iterable[str]) -> dict[str, list[Schema]]:
+    """Returns `choices_in` the schemas of some arguments of a tool. Where that cannot be told, one may be anything."""
     try:
         objects = [choice for choice in choices_in(parameters, parameters) if choice["type"] == "object"]
-        choices = [choice for whole in objects for choice in choices_in(property_in(whole, key), parameters)]
     except SCHEMA_ERRORS:
-        choices = []
-    return choices or choices_in(True, {})
+        objects = []
+    by_key = {}
+    for key in keys:
+        try:
+            choices = [choice for whole in objects for choice in choices_in(property_in(whole, key), parameters)]
+        except SCHEMA_ERRORS:
+            choices = []
+        by_key[key] = choices or choices_in(True, {})
+    return by_key

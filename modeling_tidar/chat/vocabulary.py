@@ -31,16 +31,17 @@ class Vocabulary:
         self._tokenizer, self.end_tokens = tokenizer, end_tokens
         self._tokens: list[bytes] = []
         self._for_grammars: LLTokenizer | str
+        count = max(tokenizer.get_vocab().values()) + 1  # The ids may have gaps.
         try:
-            stock = llguidance.hf.from_tokenizer(tokenizer, max(size, len(tokenizer)), sorted(end_tokens), slices=[])
+            stock = llguidance.hf.from_tokenizer(tokenizer, max(size, count), sorted(end_tokens), slices=[])
         except ValueError as error:
             self._for_grammars = f"llguidance cannot read this model's tokenizer: {error}"
             return
-        self._tokens = [stock.decode_bytes([token]) for token in range(len(tokenizer))]
+        self._tokens = [stock.decode_bytes([token]) for token in range(count)]
         for token, added in tokenizer.added_tokens_decoder.items():
             if stock.is_special_token(token):
                 self._tokens[token] = added.content.encode()
-        self._tokens += [b""] * (stock.vocab_size - len(tokenizer))
+        self._tokens += [b""] * (stock.vocab_size - count)
         plain = TokenizerWrapper(_PlainTokens(stock, self._tokens))
         self._for_grammars = LLTokenizer(plain, eos_token=stock.eos_tokens)
 

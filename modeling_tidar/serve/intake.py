@@ -177,8 +177,9 @@ class Intake:
         prediction = self._prediction(body.prediction.content) if body.prediction else []
         shared |= {"max_calls": None if body.parallel_tool_calls else 1, "prediction": prediction}
         samplings = self._samplings(body, max_tokens, body.top_logprobs if body.logprobs else None, rules)
+        allows = rules.allows if rules else None
         return [
-            Answer(self.rules, prompt, sampling, new_parser(), continues=bool(begun), **shared)
+            Answer(self.rules, prompt, sampling, new_parser(allows=allows), continues=bool(begun), **shared)
             for sampling in samplings
         ]
 

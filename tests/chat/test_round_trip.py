@@ -14,6 +14,8 @@ import torch
 from call_formats import TEMPLATES, UNREADABLE
 from random_calls import RandomCalls
 from scripted import END, byte_tokenizer
+from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerFast
 
 pytest.importorskip("llguidance")
 from modeling_tidar.chat.call_grammar import Tool
@@ -222,6 +224,55 @@ def test_a_string_that_fits_two_objects_of_a_union_leaves_both_open(kind):
     tools = {"get": Tool({"type": "object", "properties": {"a": {"anyOf": [texts, mixed]}}}, is_strict=True)}
     text = model.written([("get", {"a": {"unit": "C", "x": 1}})])
     assert model.barred(model.grammars.for_free_calls(tools, True, model.place), text) is None
+
+
+def check_call(model, properties, arguments, name="get"):
+    tools = {name: Tool({"type": "object", "properties": properties}, is_strict=True)}
+    rules, text = model.grammars.for_free_calls(tools, True, model.place), model.written([(name, arguments)])
+    assert model.barred(rules, text) is None
+    assert model.parsed(text, tools, random.Random(0)) == ([(name, arguments)], "")
+    return rules, text
+
+
+@pytest.mark.parametrize("properties", [{}, {"key700": {"type": "integer"}}])
+def test_an_object_may_have_very_many_keys(properties):
+    check_call(Model(TEMPLATES["json"]), properties, {f"key{index}": 1 for index in range(1200)})
+
+
+@pytest.mark.parametrize("kind", ["json", "xml"])
+def test_a_whole_number_has_two_spellings_and_no_number_is_infinite(kind):
+    model, properties = Model(TEMPLATES[kind]), {"a": {"enum": [1.0, 0.5]}, "b": {"enum": [2]}, "c": {"type": "number"}}
+    rules, text = check_call(model, properties, {"a": 1, "b": 2.0, "c": 1e308})
+    assert model.barred(rules, text.replace("e+308", "e+400"))
+
+
+def test_a_mark_is_not_the_start_of_a_longer_word():
+    named = "{% if m.content %}all\n{{ m.content }}{% endif %}{% for c in m.tool_calls or [] %}"
+    named += "{{ '>>>' if m.content or not loop.first }}{{ c.function.name }}\n{{ c.function.arguments | tojson }}"
+    source = "{% for m in messages %}{{ m.role }}:>>>" + named + "{% endfor %}{{ eos_token }}{% endfor %}"
+    check_call(Model(source + "{{ 'assistant:>>>' if add_generation_prompt }}"), {}, {"a": 1}, "allow")
+    model, text = Model(TEMPLATES["xml with cdata"]), "#include <functional>"
+    assert model.syntax.calls.openings[0].startswith("<function ")
+    rules, _ = check_call(model, {}, {"a": "b"})
+    assert model.barred(rules, model.written([], text)) is None
+
+
+def test_a_template_may_write_the_arguments_before_the_name():
+    call = "{% for c in m.tool_calls or [] %}<call>{{ c.function | tojson(sort_keys=true) }}</call>{% endfor %}"
+    turns = "{% for m in messages %}{{ m.role }}:{{ m.content }}" + call + "{{ eos_token }}{% endfor %}"
+    model, tools = Model(turns + "{{ 'assistant:' if add_generation_prompt }}"), {"get": Tool({})}
+    rules = model.grammars.for_free_calls(tools, True, model.place)
+    text = '<call>{"name": "get", "arguments": {"a": 1}}</call>'
+    assert model.barred(rules, text) is None
+    assert model.parsed(text, tools, random.Random(0)) == ([("get", {"a": 1})], "")
+
+
+def test_a_tokenizers_ids_may_have_a_gap():
+    saved = json.loads(byte_tokenizer(TEMPLATES["json"]).backend_tokenizer.to_str())
+    saved["model"]["vocab"] |= {token["content"]: token["id"] for token in saved["added_tokens"]} | {END: 999}
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(json.dumps(saved)), eos_token=END)
+    assert len(tokenizer) < tokenizer.eos_token_id == 999
+    assert Vocabulary(tokenizer, 1024, [999]).bytes_of(999) == END.encode()
 
 
 def test_a_template_whose_calls_do_not_come_back_is_refused():

@@ -84,6 +84,26 @@ def test_an_invalid_call_cannot_end_unclosed_reasoning(servers):
     assert (choice.finish_reason, choice.message.tool_calls) == ("length", None)
 
 
+def test_only_what_the_request_allows_counts_among_the_calls_that_end_unclosed_reasoning(servers):
+    served, act = servers("xml"), tool({"count": NUMBER}, strict=True, additionalProperties=False)
+    named = {"tool_choice": {"type": "function", "function": {"name": "act"}}}
+    for thought, fields in [
+        (xml(path="x"), {}),
+        (xml().replace("=act", "=remove"), named | {"parallel_tool_calls": False}),
+        (xml(count=2), named),
+    ]:
+        calls, message = answer(served, f"{thought}\n{xml(count=3)}", act, tool({}, "remove"), **fields)
+        assert (calls, message.reasoning_content) == ([{"count": 3}], thought)
+
+
+def test_a_call_in_reasoning_stays_a_thought_where_the_answer_is_cut_after_it(servers):
+    served, thought = servers("xml"), xml(count=3)
+    served.script = lambda _: thought
+    length = served.chat("a", tools=[tool({})], max_tokens=400).usage.completion_tokens
+    message = served.chat("a", tools=[tool({})], max_tokens=length - 1).choices[0].message
+    assert (message.tool_calls, message.reasoning_content) == (None, thought)
+
+
 @pytest.mark.parametrize(
     ("kind", "written"),
     [
@@ -95,6 +115,7 @@ def test_an_invalid_call_cannot_end_unclosed_reasoning(servers):
         ("bare json", '{"type": "function", "name": "act", "parameters": {"files": ["a"]}}'),
         ("bare json", '<|python_tag|>{"name": "act", "parameters": {"files": ["a"]}}'),
         ("channels", '<|channel|>commentary to=functions.act <|constrain|>json<|message|>{"files":["a"]}'),
+        ("channels", ' to=functions.act<|channel|>analysis json<|message|>{"files":["a"]}'),
         ("python", '<|tool_call_start|>[act(files=["a"])]<|tool_call_end|>'),
         ("quoted by a tag", f"<|tool_call>call:act{{files:[{QUOTE}a{QUOTE}]}}<tool_call|>"),
     ],
@@ -109,6 +130,11 @@ def test_a_preamble_comes_apart_from_reasoning_and_the_call(servers):
     written = "<|end|><|start|>assistant".join("<|channel|>" + part for part in parts)
     calls, message = answer(servers("channels"), written, tool({}))
     assert (calls, message.reasoning_content, message.content) == ([{}], "Hm.", "I look.")
+
+
+def test_a_final_channel_may_name_its_format(servers):
+    _, message = answer(servers("channels"), '<|channel|>final <|constrain|>json<|message|>{"a":1}', tool({}))
+    assert message.content == '{"a":1}'
 
 
 def test_json_keeps_the_added_tokens_in_its_strings(servers):
