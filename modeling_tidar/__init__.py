@@ -4,7 +4,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from .configuration_tidar import TiDARConfig
 from .internals import warn_of_lost_overrides
-from .packaged.model import TiDARForCausalLM
+from .modeling_tidar import TiDARForCausalLM
 
 __all__ = ["TiDARConfig", "TiDARForCausalLM"]
 

@@ -1,49 +1,57 @@
 """`TiDARForCausalLM`: a stock causal LM, and a drafter that guesses its next tokens in the same forward."""
 
 import copy
+import json
 import os
+import tempfile
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
+from huggingface_hub import CommitInfo
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, Cache, PreTrainedModel, initialization
+from transformers import AutoModelForCausalLM, Cache, PreTrainedModel, PreTrainedTokenizerBase, initialization
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
-from .backbone.adapter import Backbone
+from .backbone.adapter import Backbone, unfrozen
 from .backbone.attention_masks import check_attention
+from .backbone.fingerprint import fingerprint
+from .checkpoints.conversion import Report
+from .checkpoints.drafter_files import write_drafter
+from .checkpoints.publishing import hide_local_paths, upload
 from .checkpoints.saving import (
     MODEL_CLASS,
+    SOURCE_FILE,
     STAGING,
     check_replaceable,
     checkpoint_names,
-    code_in,
     replacing,
+    standalone_code,
     write_code,
 )
 from .checkpoints.widening import NUMBERS, widened, with_whole_weights
 from .checks import check_text_only
 from .configuration_tidar import TiDARConfig
-from .drafter.parts import ModelParts
-from .drafter.weights import Drafter, MaskLoRAs, PreviousTokenHead, first_not_finite, is_at_hand
-from .generation.mixin import TiDARGenerationMixin
+from .generation.batch import BatchGenerationMixin
 from .generation.options import OPTION_NAMES
 from .internals import CACHE, ModelOverrides, attention_of, keep_custom_options
-from .objective.loss import joint_loss
-from .objective.scoring import Scores, score
-from .objective.sft import LABELS_TAKEN, SFTOutput, meet_trainer, sft_output
+from .loading.routes import convert, load
+from .model.drafter import Drafter, MaskLoRAs, PreviousTokenHead, first_not_finite, is_at_hand
+from .model.loss import joint_loss
+from .model.parts import ModelParts
+from .model.scoring import Scores, score
+from .model.sft import LABELS_TAKEN, SFTOutput, meet_trainer, sft_output
+from .quantized.files import Reader, check_parts, saved_tensors, without_column_scales
+from .runners.native import library
+from .runners.native.copy_cache import CopyCache
+from .runners.native.packed import PackedWeight, first_packed, is_packed
+from .runners.probe import check_backbone
 
 _ADAPTED = "base_model.model."  # PEFT's prefix for the names of tensors.
-
-
-def unfrozen(stock: PreTrainedModel) -> PreTrainedModel:
-    for weight in stock.parameters():
-        weight.requires_grad_(weight.is_floating_point())
-    return stock
 
 
 def _rename_before_loading(model: "TiDARForCausalLM", tensors: dict[str, Tensor], *_: object) -> None:
@@ -60,7 +68,7 @@ class TiDAROutput(CausalLMOutputWithPast):
     diffusion_loss: Tensor | None = None
 
 
-class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
+class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
     """A causal LM that drafts by diffusion and checks its guesses autoregressively, in one forward."""
 
     config: TiDARConfig
@@ -74,6 +82,7 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         attention = attention_of(config)
         check_attention(attention)
         super().__init__(config)
+        is_new = _backbone is None
         if _backbone is None:
             # `from_pretrained` and `from_config` pass their dtype down as the default one.
             _backbone = AutoModelForCausalLM.from_config(
@@ -93,10 +102,24 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         self._freeze()
         self.add_model_tags("tidar")
         self.register_load_state_dict_pre_hook(_rename_before_loading)
+        # Loading builds the model without weights, from a checkpoint that has passed this check before.
+        if is_new and self.backbone.device.type != "meta":
+            check_backbone(self.parts)
 
     @property
-    def _parts(self) -> ModelParts:
-        return ModelParts(self, Backbone(self.backbone), self.drafter)
+    def parts(self) -> ModelParts:
+        taps = getattr(self.runtime.draft_model, "taps", ())
+        return ModelParts(self, Backbone(self.backbone), self.drafter, taps)
+
+    def _update_fingerprint(self) -> None:
+        """Samples a frozen backbone again, since a merged adapter may have changed it.
+
+        Offloaded or sharded weights give fewer values, and then the old sample stays.
+        """
+        if self.config.freeze_backbone:
+            self.config.backbone_fingerprint = max(
+                fingerprint(self.backbone), self.config.backbone_fingerprint or [], key=len
+            )
 
     def _move_added(self, to: torch.dtype | torch.device) -> None:
         """Casts or moves the weights that TiDAR adds to the backbone."""
@@ -110,12 +133,15 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         if is_half and masks is not None and masks.dtype == torch.float32 and not hasattr(self, "unshard"):
             self.drafter.float()
 
-    def _with_quantized(self, saved: Collection[str], files: Any, device_map: Any) -> dict[str, Tensor] | None:
+    def _with_quantized(self, saved: Mapping[str, Tensor], files: Any, device_map: Any) -> dict[str, Tensor] | None:
         """Returns the tensors in a checkpoint's files, if some of those that it has `saved` are quantized."""
+        check_parts(self, saved)
         names = [name.removesuffix(NUMBERS) for name in saved if name.endswith(NUMBERS)]
         return with_whole_weights(self, files, names, self._quantized_reader(device_map)) if names else None
 
     def _quantized_reader(self, device_map: Any) -> Any:
+        if library.cpp and all(str(place) == "cpu" for place in (device_map or {}).values()):
+            return Reader()
         warnings.warn("Without the native runner on a CPU, the quantized weights are widened.", stacklevel=1)
         return widened
 
@@ -151,6 +177,14 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        """Loads a checkpoint as any Transformers model does, or a drafter with the backbone that it was made for.
+
+        Given a stock model, it does what `from_backbone` does, and takes the same arguments.
+        """
+        return load(cls, cls._read_checkpoint, pretrained_model_name_or_path, args, kwargs)
+
+    @classmethod
+    def _read_checkpoint(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         """Loads a checkpoint as any Transformers model does. What was frozen stays frozen."""
         loaded: Any = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
         model = loaded[0] if isinstance(loaded, tuple) else loaded
@@ -162,6 +196,41 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         return loaded
 
     @classmethod
+    def from_backbone(
+        cls,
+        backbone: str | os.PathLike[str] | PreTrainedModel,
+        *,
+        drafter: str | os.PathLike[str] | None = None,
+        drafter_revision: str | None = None,
+        drafter_subfolder: str | None = None,
+        strict_drafter: bool = True,
+        weights: str | None = None,
+        _cache: CopyCache | None = None,
+        _report: Report | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """Converts a stock causal LM, and returns the result in eval mode.
+
+        Args:
+            backbone: A Hub id, a folder, a GGUF file, `"repository:Q4_K_M"`, or a model, which is copied. Of a
+                multimodal model it takes the language model, and a PEFT adapter is merged into its base model.
+            drafter: Where guesses come from. A folder or Hub id holds a drafter trained for this backbone, which may
+                be DFlash or DSpark, or a smaller causal LM with the same tokens. "bundled" is our drafter, "mtp" the
+                head in the backbone's own files, and "self" a 4-bit copy of the backbone. "auto" is the first of those
+                three that can serve, if any can.
+            drafter_revision: The branch, tag or commit of the drafter's repository.
+            drafter_subfolder: The drafter's folder within that.
+            strict_drafter: False also takes a drafter that was made for a backbone with other weights, such as the
+                model that this one was fine-tuned or quantized from.
+            weights: "int8" or "int4" quantizes the backbone as it loads, and keeps no original of its linear layers.
+            kwargs: Arguments of `TiDARConfig`, such as `block_size` and `freeze_backbone`. The others, such as
+                `dtype`, go to the backbone's `from_pretrained`. `token`, `cache_dir`, `local_files_only` and
+                `force_download` hold for the drafter too.
+        """
+        arguments = drafter, drafter_revision, drafter_subfolder, strict_drafter, weights, _cache, _report
+        return convert(cls, backbone, *arguments, kwargs)
+
+    @classmethod
     def is_remote_code(cls) -> bool:
         """Whether Transformers is to copy this class's file into checkpoints. Only a user's subclass needs that.
 
@@ -169,28 +238,34 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         """
         return cls.__module__ != __name__ and not cls.__module__.startswith("torch.")
 
-    @staticmethod
-    def _code() -> dict[str, str]:
-        """Returns the text of each file of code that a checkpoint gets. A checkpoint's class copies its own files."""
-        return code_in(Path(__file__).parent)
-
     def save_pretrained(
         self, save_directory: str | os.PathLike[str], is_main_process: bool = True, *args: Any, **kwargs: Any
     ) -> None:
         """Saves a checkpoint as any Transformers model does, with the code that `trust_remote_code` runs.
 
         Raises `FileExistsError` rather than replace a file that is not ours. If it fails, the folder stays as it was.
+        `push_to_hub=True` then uploads those files, and no others.
         """
-        if kwargs.get("push_to_hub"):
-            raise ValueError("save_pretrained(push_to_hub=True) needs the package. Call push_to_hub instead.")
-        self._save(Path(save_directory), is_main_process, *args, **kwargs)
+        folder, pushes = Path(save_directory), kwargs.pop("push_to_hub", False)
+        if pushes and kwargs.get("distributed_checkpoint"):
+            raise ValueError("A distributed_checkpoint cannot be pushed. Save the gathered weights for that.")
+        self._update_fingerprint()
+        if is_packed(self):
+            kwargs["state_dict"] = saved_tensors(kwargs.get("state_dict") or self.state_dict())
+            self.config.unscaled_weights = without_column_scales(kwargs["state_dict"])
+        if (written := self._save(folder, is_main_process, *args, **kwargs)) and pushes:
+            options = {key: kwargs[key] for key in kwargs.keys() & {"private", "token", "commit_message", "create_pr"}}
+            with tempfile.TemporaryDirectory() as links:
+                for path in written:
+                    Path(links, path.name).symlink_to(path.resolve())
+                upload(Path(links), kwargs.get("repo_id", folder.name), self.model_tags or (), **options)
 
     def _save(self, folder: Path, is_main_process: bool, *args: Any, **kwargs: Any) -> list[Path]:
         """Saves a checkpoint, and returns the files that this process wrote."""
         keep_custom_options(self.generation_config)
         # Trainer cannot resume from the older tensor names under which mixtures of experts are saved by default.
         kwargs.setdefault("save_original_format", False)
-        names, written = checkpoint_names(self._code(), kwargs.get("variant")), []
+        names, written = checkpoint_names(standalone_code(), kwargs.get("variant")), []
         if sharding := getattr(self.config, "distributed_config", None):
             check_replaceable(folder, names)  # In every process, or the others would wait for one that has refused.
         if self.should_save_on_this_rank(is_main_process):
@@ -205,26 +280,60 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
         return written
 
     def _complete(self, staging: Path) -> None:
-        """Adds our files to those that Transformers has written."""
-        write_code(self._code(), staging)
+        """Trainer uploads config.json as it is. So local folders go into a file that it leaves out."""
+        write_code(standalone_code(), staging)
+        if (staging / "config.json").exists() and (sources := hide_local_paths(staging / "config.json")):
+            (staging / SOURCE_FILE).write_text(json.dumps(sources), encoding="utf-8")
 
-    @staticmethod
-    def from_backbone(*args: Any, **kwargs: Any) -> Any:
-        """The package's subclass has these three methods."""
-        raise ImportError(
-            "from_backbone, save_drafter and push_drafter need the package, and this model runs the code in its "
-            "checkpoint. Install and import modeling_tidar, and load the model without trust_remote_code."
-        )
+    def push_to_hub(  # type: ignore[override]
+        self,
+        repo_id: str,
+        *,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        max_shard_size: int | str = "50GB",
+        tags: list[str] | str | None = None,
+        **options: Any,
+    ) -> CommitInfo:
+        """Uploads a checkpoint, a card and the `tokenizer` if given. The other arguments are those of any model."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_pretrained(folder, max_shard_size=max_shard_size)
+            if tokenizer is not None:
+                tokenizer.save_pretrained(folder)
+            tags = [*(self.model_tags or ()), *([tags] if isinstance(tags, str) else tags or ())]
+            return upload(Path(folder), repo_id, tags, **options)
 
-    save_drafter = push_drafter = from_backbone
+    def save_drafter(self, folder: str | os.PathLike[str], *, int8: bool = False) -> None:
+        """Saves the drafter of a frozen backbone alone, for `from_pretrained` or `from_backbone(..., drafter=folder)`.
+
+        `int8` stores its matrices in 8 bits, with a scale for each row.
+        """
+        self._update_fingerprint()
+        write_drafter(self.config, self.drafter, Path(folder), int8)
+
+    def push_drafter(
+        self, repo_id: str, *, int8: bool = False, private: bool | None = None, token: str | None = None
+    ) -> str:
+        """Uploads what `save_drafter` writes, with a card, to the Hub. Returns the address of the commit."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_drafter(folder, int8=int8)
+            return upload(Path(folder), repo_id, ["tidar"], private=private, token=token).commit_url
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        if (packed := first_packed(self)) is not None:
+            packed.to(*args, **kwargs)  # If it cannot move, nothing else may have.
+        return super().to(*args, **kwargs)
+
+    def cuda(self, *args: Any, **kwargs: Any) -> Any:
+        return self.to("cuda") if is_packed(self) else super().cuda(*args, **kwargs)
 
     def to_backbone(self) -> PreTrainedModel:
-        """Returns a copy of the AR side as the stock model, which any engine can load."""
+        """Returns a copy of the AR side as the stock model, which any engine can load, and so never quantized."""
         stock = unfrozen(copy.deepcopy(self.backbone))
         stock.generation_config = copy.deepcopy(self.generation_config)
         for name in OPTION_NAMES:
             vars(stock.generation_config).pop(name, None)
-        return stock
+        packed = [weight for weight in stock.parameters() if isinstance(weight, PackedWeight)]
+        return copy.deepcopy(stock, {id(own): torch.nn.Parameter(own.widened()) for own in packed}) if packed else stock
 
     def add_model_tags(self, tags: list[str] | str) -> None:
         super().add_model_tags(tags)
@@ -288,14 +397,14 @@ class TiDARForCausalLM(ModelOverrides, TiDARGenerationMixin):
                 raise ValueError("labels cannot go with a cache: the loss needs whole rows.")
             count, for_sft = kwargs.pop("num_items_in_batch", None), kwargs.pop("_for_sft", False)
             scores = score(
-                self._parts, self.config, embeds, attention_mask, position_ids, labels, for_sft, input_ids, **kwargs
+                self.parts, self.config, embeds, attention_mask, position_ids, labels, for_sft, input_ids, **kwargs
             )
             return sft_output(scores, self.config.alpha) if for_sft else self._summed(scores, count)
         if "num_items_in_batch" in kwargs and self.training:
             raise ValueError(LABELS_TAKEN)
         if position_ids is None:
-            self._parts.backbone.positions.check(embeds.shape[1], "row")
-        by_id = input_ids is not None and self._parts.backbone.reads_ids
+            self.parts.backbone.positions.check(embeds.shape[1], "row")
+        by_id = input_ids is not None and self.parts.backbone.reads_ids
         output = self.backbone(
             **({"input_ids": input_ids} if by_id else {"inputs_embeds": embeds}),
             attention_mask=attention_mask,

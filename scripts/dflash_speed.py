@@ -42,7 +42,7 @@ def build(folder: Path) -> TiDARForCausalLM:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = build(Path(folder))
-        runner: Any = model._runners.new(model._parts, "native")
+        runner: Any = model.runtime.runner("native")
         runner.run(Plan().add(row := runner.open(), Tree([Guess(1)], [-1], []), range(CONTEXT)))
         runner.keep([[0]])
 

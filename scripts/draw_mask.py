@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from modeling_tidar import TiDARConfig
 from modeling_tidar.layout import Layout, tree_layout
-from modeling_tidar.objective.blocks import hang_blocks
+from modeling_tidar.model.blocks import hang_blocks
 
 BLOCK_SIZE = 3
 

@@ -59,14 +59,14 @@ def build(shape: str, args: argparse.Namespace) -> Any:
 
 def compiled(model: Any) -> Any:
     """Compiles the model, or fails with the reason."""
-    model.eval().optimize_for_generation()._runners.new(model._parts, "compiled")
+    model.eval().optimize_for_generation().runtime.runner("compiled")
     return model
 
 
 @torch.no_grad()
 def prepare_steps(shape: str, args: argparse.Namespace) -> None:
     model = build(shape, args).to(args.dtype)
-    runner = compiled(model)._runners.new(model._parts, "compiled")
+    runner = compiled(model).runtime.runner("compiled")
     row = runner.open()
     runner.run(Plan().add(row, Tree([Guess(1)], [-1], []), [1] * (CACHED - 1)))
     runner.keep([[0]])
@@ -78,7 +78,7 @@ def prepare_steps(shape: str, args: argparse.Namespace) -> None:
         tokens = slots - slots // 2
         tree = Tree([Guess(1)] * tokens, [-1] + [0] * (tokens - 1), [0] * (slots // 2 // BLOCK_SIZE))
         jobs[slots] = partial(runner.run, Plan().add(row, tree, params=SamplingParams()))
-    late = model._runners.new(model._parts, "compiled")
+    late = model.runtime.runner("compiled")
     kv = [part[:, :1].expand(-1, LONG, -1) for part in runner.read_kv(row)]
     jobs["late"] = partial(late.run, Plan().add(late.open(kv), Tree([Guess(1)], [-1], []), params=SamplingParams()))
     time_steps(jobs, 3)

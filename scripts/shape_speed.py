@@ -65,7 +65,7 @@ def build(shape: str) -> TiDARForCausalLM:
 @torch.no_grad()
 def step_seconds(model: TiDARForCausalLM) -> list[float]:
     """Returns the median seconds of reading the weights, of a step of one token, and of a tree of four, in turn."""
-    runner = model._runners.new(model._parts, "native")
+    runner = model.runtime.runner("native")
     runner.run(Plan().add(row := runner.open(), Tree([Guess(1)], [-1], []), range(CONTEXT)))
     runner.keep([[0]])
 

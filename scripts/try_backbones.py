@@ -27,8 +27,8 @@ from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.backbone.obstacles import UNKNOWN_LAYERS, other_layer_types
 from modeling_tidar.drafting.plan import Plan
 from modeling_tidar.drafting.tree import Guess, Tree
-from modeling_tidar.objective.blocks import hang_blocks
-from modeling_tidar.objective.scoring import run_rows
+from modeling_tidar.model.blocks import hang_blocks
+from modeling_tidar.model.scoring import run_rows
 from modeling_tidar.runners.chain import plain_runner
 from modeling_tidar.runners.compiled.preparation import CompiledRunners
 from modeling_tidar.runners.probe import differ
@@ -114,14 +114,14 @@ def faults(model: Any, stock: Any, ids: torch.Tensor, expected: Any) -> list[str
         model.save_pretrained(folder)
         loaded = TiDARForCausalLM.from_pretrained(folder)
         pairs["reloaded loss"] = loaded(input_ids=ids, labels=ids).loss, output.loss
-        tree = "linear" if model._parts.backbone.is_recurrent else "tree"
+        tree = "linear" if model.parts.backbone.is_recurrent else "tree"
         for name, drafting, rows in (("tree", tree, 1), ("batch", "quadratic", 2), ("causal", "off", 1)):
             found = loaded.generate(ids.expand(rows, -1), drafting=drafting, **OPTIONS).logits
             pairs[name] = torch.stack(found)[:, :1], torch.stack(expected.logits)
         layout, _ = hang_blocks(model.config, ids, None, None, training=False)
-        block = model._parts.backbone.head()(run_rows(model._parts, model._embed(ids, None), layout, ids)[1][0, -1])
+        block = model.parts.backbone.head()(run_rows(model.parts, model._embed(ids, None), layout, ids)[1][0, -1])
         *before, root = ids[0, : int(layout.anchors[0, -1]) + 1].tolist()
-        runner = plain_runner(model._parts)
+        runner = plain_runner(model.parts)
         (step,) = runner.run(Plan().add(runner.open(), Tree([Guess(root)], [-1], [0]), before))
         assert step.mask_logits is not None
         pairs["block"] = step.mask_logits[0], block
@@ -146,10 +146,10 @@ def fault_in_bfloat16(stock: Any, ids: torch.Tensor, is_refused: bool) -> str | 
 def runners_of(model: Any) -> str:
     """The compiled runner is checked without the compiler, which would take hours."""
     with contextlib.suppress(RuntimeError), torch.compiler.set_stance("force_eager"):
-        CompiledRunners(model._parts)
-        return "compiled, plain" if model._runners.why_not_native(model._parts) else "native, compiled, plain"
-    plain = "plain, with chains" if model._parts.backbone.is_recurrent else "plain"
-    return plain if model._runners.why_not_native(model._parts) else f"native, {plain}"
+        CompiledRunners(model.parts)
+        return "compiled, plain" if model.runtime.why_not_native() else "native, compiled, plain"
+    plain = "plain, with chains" if model.parts.backbone.is_recurrent else "plain"
+    return plain if model.runtime.why_not_native() else f"native, {plain}"
 
 
 def reason_in(refusal: str) -> str:

@@ -114,3 +114,9 @@ class Backbone:
         logits = tuple(layer.view(rows, -1, layer.shape[-1])[:, :length].flatten(0, 1) for layer in router_logits)
         balance = getattr(sys.modules[type(self.stock).__module__], "load_balancing_loss_func", None)
         return balance and balance(logits, self.stock.num_experts, self.stock.num_experts_per_tok, attention_mask)
+
+
+def unfrozen(stock: PreTrainedModel) -> PreTrainedModel:
+    for weight in stock.parameters():
+        weight.requires_grad_(weight.is_floating_point())
+    return stock

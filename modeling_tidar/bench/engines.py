@@ -14,7 +14,7 @@ from transformers.generation.streamers import BaseStreamer
 
 from ..data.batches import answers_of, left_padded
 from ..internals import CACHE, compile_on_any_device, frozen_weights
-from ..packaged.model import TiDARForCausalLM
+from ..modeling_tidar import TiDARForCausalLM
 
 # For each name that `--with` takes: its description, and its arguments of `generate`.
 WAYS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -100,7 +100,7 @@ def make_engine(
     if way == "compiled":
         return _compiled_stock(model.backbone, sampling, length)
     if way == "assisted":
-        if (assistant := getattr(model._runners.draft_model, "stock", None)) is None:
+        if (assistant := getattr(model.runtime.draft_model, "stock", None)) is None:
             raise ValueError("--with assisted needs a smaller model as --drafter.")
         options = {"assistant_model": assistant}
     if way in STOCK_WAYS:

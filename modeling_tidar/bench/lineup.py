@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..data.batches import stops_of
-from ..packaged.model import TiDARForCausalLM
+from ..modeling_tidar import TiDARForCausalLM
 from .engines import STOCK_WAYS, WAYS, Engine, make_engine
 from .llama import Llama, LlamaProcess, fastest
 

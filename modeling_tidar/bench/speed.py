@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from ..packaged.model import TiDARForCausalLM
+from ..modeling_tidar import TiDARForCausalLM
 from .engines import WAYS, Answers, make_engine
 from .lineup import Lineup
 from .measure import Batch, Table, measure, speed, summarize, tokens_per_forward

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 
-from ..packaged.model import TiDARForCausalLM
+from ..modeling_tidar import TiDARForCausalLM
 from ..runners.native.packed import is_packed
 from .engines import make_engine
 
@@ -17,14 +17,14 @@ def verdict(model: TiDARForCausalLM, prompts: list[list[int]], max_new_tokens: i
         return "No prompt was left to try it on. `tidar bench` measures it."
     deadline, greedy = time.perf_counter() + patience, {"do_sample": False, "num_beams": 1}
     shape, layout = "trees of 16 slots", {"drafting": "tree", "draft_slots": 16}
-    if model._parts.backbone.is_recurrent:
+    if model.parts.backbone.is_recurrent:
         shape, layout = "chains", {"drafting": "quadratic"}
     ways = ["tidar", "off"] + ["stock"] * (not is_packed(model))  # It would widen each weight at each step.
     engines = {way: make_engine(way, model, greedy) for way in ways}
     engines["masks"] = make_engine("masks", model, greedy, layout)
     engines["tidar"](prompts[:1], 4)  # The first call prepares the runner.
     # For a large model, one whole answer by each way would take minutes.
-    step = model._runners.costs(model._parts, model._runners.prepare(model._parts))(1)
+    step = model.runtime.costs(model.runtime.prepare())(1)
     max_new_tokens = min(max_new_tokens, max(_STOCK_TOKENS, int(patience / step / len(engines))))
     tokens, forwards, seconds = Counter[str](), Counter[str](), dict.fromkeys(engines, 0.0)
     for count, prompt in enumerate(prompts, 1):  # noqa: B007

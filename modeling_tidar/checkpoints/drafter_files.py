@@ -19,7 +19,7 @@ from transformers.utils import cached_file
 from ..backbone.adapter import Backbone
 from ..backbone.fingerprint import has_other_weights
 from ..configuration_tidar import SETTING_NAMES, TiDARConfig
-from ..drafter.weights import Drafter, MaskLoRAs, first_not_finite, renamed
+from ..model.drafter import Drafter, MaskLoRAs, first_not_finite, renamed
 from .conversion import check_saved_config
 from .damage import naming_damage
 from .downloads import WHOLE_MODEL, find_file, naming_refusals, place_in

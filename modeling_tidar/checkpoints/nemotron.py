@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from ..backbone.adapter import Backbone
-from ..drafter.weights import Drafter
+from ..model.drafter import Drafter
 from .downloads import find_file
 from .tensor_files import TensorFiles
 

@@ -38,6 +38,11 @@ def _stamped(name: str, text: str) -> str:
     return f"{_STAMP}{zlib.crc32((name + text).encode()):08x}\n{text}"
 
 
+def standalone_code() -> dict[str, str]:
+    """Returns the text of each file of code that a checkpoint carries, by its name."""
+    return {path.name: path.read_text(encoding="utf-8") for path in Path(__file__).parents[1].glob("standalone/*.py")}
+
+
 def write_code(code: Mapping[str, str], folder: Path) -> None:
     for name, text in code.items():
         (folder / name).write_text(_stamped(name, text), encoding="utf-8")

@@ -97,7 +97,7 @@ def _batches(args: argparse.Namespace) -> list[Batch]:
 def _lineup(args: argparse.Namespace, prompts: list[list[int]], folder: Path, process: LlamaProcess) -> Lineup:
     """Loads the main model and llama.cpp's files. Those that it has to write go into `folder`."""
     (sampling, drafting), main = models.generation_options(args), models.load_model(args, keeps_originals=True)
-    main._parts.backbone.positions.check(max(map(len, prompts)) + args.max_new_tokens - 1, "prompt and answer")
+    main.parts.backbone.positions.check(max(map(len, prompts)) + args.max_new_tokens - 1, "prompt and answer")
     dtype = str(main.dtype).removeprefix("torch.")
     precisions, paths = list(dict.fromkeys([args.weights or dtype, *args.precisions])), args.gguf
     if is_own_file := "llama.cpp" in args.ways and not paths and Path(args.model).is_file():
@@ -110,7 +110,7 @@ def _lineup(args: argparse.Namespace, prompts: list[list[int]], folder: Path, pr
         weights = precision if precision in QUANTIZED else None
         loaded = main if precision == precisions[0] else models.load_model(args, dtype if weights else precision, True)
         if args.tune:
-            models.say_what_guesses(loaded, args, models.optimize(loaded, weights)._runners.prepare(loaded._parts))
+            models.say_what_guesses(loaded, args, models.optimize(loaded, weights).runtime.prepare())
         return loaded
 
     drafting |= {} if args.tune else {"runner": "plain"}
@@ -119,7 +119,7 @@ def _lineup(args: argparse.Namespace, prompts: list[list[int]], folder: Path, pr
 
 
 def _settings(args: argparse.Namespace, lineup: Lineup) -> dict[str, Any]:
-    runner = lineup.main._runners.prepare(lineup.main._parts) if args.tune else "plain"
+    runner = lineup.main.runtime.prepare() if args.tune else "plain"
     names = ("model", "drafter", "weights", "max_new_tokens", "temperature", "batch_size", "repeats")
     settings = {name: getattr(args, name) for name in names} | lineup.drafting
     settings |= {"prompts": len(lineup.prompts), "dtype": lineup.dtype, "tuned": runner != "plain", "runner": runner}

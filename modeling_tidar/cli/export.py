@@ -7,7 +7,7 @@ from pathlib import Path
 from ..checkpoints.drafter_files import DRAFTER_SUBFOLDER
 from ..checkpoints.saving import STAGING, replacing
 from ..configuration_tidar import TiDARConfig
-from ..packaged.model import TiDARForCausalLM
+from ..modeling_tidar import TiDARForCausalLM
 from .models import AddCommand, load_tokenizer, read_config
 
 

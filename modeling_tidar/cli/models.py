@@ -28,9 +28,9 @@ from ..checkpoints.tokenizer_files import tokenizer_of
 from ..checkpoints.wrappers import base_of_adapter
 from ..checks import check_number
 from ..configuration_tidar import TiDARConfig
+from ..draft_models.dflash_format import is_published, target_in
 from ..drafting.options import LAYOUTS, Options
-from ..drafts.dflash_format import is_published, target_in
-from ..packaged.model import TiDARForCausalLM
+from ..modeling_tidar import TiDARForCausalLM
 from ..runners.native.copy_cache import CopyCache
 from ..runners.native.packed import NEEDS_ORIGINALS, first_packed, is_packed
 from ..runners.native.pages import ReleasingWeights
@@ -185,7 +185,7 @@ def _device(model: TiDARForCausalLM, args: argparse.Namespace) -> str:
     if args.device or args.weights or is_packed(model) or not torch.cuda.is_available():
         return args.device or "cpu"  # Only the native runner has quantized weights.
     is_small = model.backbone.get_memory_footprint() <= _SMALL_MODEL_BYTES
-    if is_small and not getattr(args, "tune", False) and not model._runners.why_not_native(model._parts):
+    if is_small and not getattr(args, "tune", False) and not model.runtime.why_not_native():
         _say("Using the native runner on the CPU. For the GPU, pass --device cuda or --tune.")
         return "cpu"
     return "cuda"
@@ -219,9 +219,9 @@ def load_model(args: argparse.Namespace, dtype: str | None = None, keeps_origina
                 dtype=dtype,
                 **quantized,
             )
-    model._runners.keep_copies_in(cache)
+    model.runtime.keep_copies_in(cache)
     if args.drafting == "off":
-        model._runners.draft_model = None  # It would get no turn, so it needs no copy.
+        model.runtime.draft_model = None  # It would get no turn, so it needs no copy.
     model.backbone.generation_config = model.generation_config
     return model.to(_device(model, args))
 
@@ -230,9 +230,9 @@ def say_what_guesses(model: TiDARForCausalLM, args: argparse.Namespace, runner_n
     """Tells the user what `--drafter auto` has chosen."""
     if args.drafter or args.drafting == "off" or isinstance(read_config(args.model, **place_of(args)), TiDARConfig):
         return
-    if (draft := model._runners.draft_model) is None:
+    if (draft := model.runtime.draft_model) is None:
         _say("--drafter auto: the bundled drafter guesses.")
-    elif why := draft.why_idle(model._parts, runner_name, model._runners.weights):
+    elif why := draft.why_idle(model.parts, runner_name, model.runtime.weights):
         _say(f"--drafter auto: only lookup guesses, and no 4-bit copy, since {why}. See `tidar train-drafter`.")
     else:
         _say(f"--drafter auto: guesses come from {draft.title}.")
@@ -240,7 +240,7 @@ def say_what_guesses(model: TiDARForCausalLM, args: argparse.Namespace, runner_n
 
 def optimize(model: TiDARForCausalLM, weights: str | None) -> TiDARForCausalLM:
     """Calls `optimize_for_generation`, after a word of warning if that will compile."""
-    if weights is None and model._runners.why_not_native(model._parts):
+    if weights is None and model.runtime.why_not_native():
         _say("Compiling the step. The first time, this takes a minute or two.")
     return model.optimize_for_generation(weights=weights)
 
@@ -256,13 +256,13 @@ def prepare(model: TiDARForCausalLM, args: argparse.Namespace) -> None:
     if args.weights and not is_packed(model):
         optimize(model, args.weights)
     with warnings.catch_warnings(action="ignore"):  # Some of the reasons also come as a warning.
-        reason = model._runners.why_not_native(model._parts)
+        reason = model.runtime.why_not_native()
     if reason:
         advice = "" if args.tune else " The plain runner is slower: --tune compiles the step."
         _say(f"Not using the native runner: {reason}.{advice}")
-        model._runners.has_advised = True
+        model.runtime.has_advised = True
     if reason and args.tune:
         optimize(model, None)
     say_what_guesses(model, args, "plain" if reason else "native")
     if not reason or args.drafting in (None, "auto"):
-        model._runners.prepare(model._parts)
+        model.runtime.prepare()

@@ -14,7 +14,7 @@ from ..bench.verdict import verdict
 from ..checkpoints.downloads import place_in
 from ..checks import check_number
 from ..configuration_tidar import TiDARConfig
-from ..packaged.model import TiDARForCausalLM
+from ..modeling_tidar import TiDARForCausalLM
 from ..training.drafter_job import train_drafter
 from ..training.drafter_needs import KINDS
 from ..training.drafter_plan import Job

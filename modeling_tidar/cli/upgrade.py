@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from ..backbone.adapter import Backbone
 from ..configuration_tidar import TiDARConfig
-from ..drafter.weights import Drafter
+from ..model.drafter import Drafter
 from ..training.upgrade import upgrade_checkpoint
 from .models import AddCommand, read_config
 

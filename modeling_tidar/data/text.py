@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from ..objective.blocks import IGNORE
+from ..model.blocks import IGNORE
 
 Ids = NDArray[np.int32]
 # In characters. The margin is longer than any usual token, and small beside the window.

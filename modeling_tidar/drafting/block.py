@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..backbone.output_head import OutputHead
-from ..drafter.parts import ModelParts
+from ..model.parts import ModelParts
 from .constants import SHORTLIST
 
 

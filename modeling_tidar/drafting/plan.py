@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..backbone.positions import Positions
-from ..drafter.parts import ModelParts
+from ..model.parts import ModelParts
 from .options import LAYOUTS, MAX_SLOTS
 from .tree import Tree
 

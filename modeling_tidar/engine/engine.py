@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 
-from ..drafting.constants import BATCH_FAIRNESS
 from ..drafting.costs import Costs
 from ..drafting.options import NO_GUESSES
 from ..drafting.plan import Plan
@@ -13,7 +12,7 @@ from ..drafting.planner import Candidates, Prices, plan_trees, search_for
 from ..drafting.tree import Guess, Tree
 from ..runners.interface import Runner
 from .request import Request
-from .scheduler import PrefixCache, Scheduled, Scheduler
+from .scheduler import Policy, PrefixCache, Scheduled, Scheduler
 
 
 class _Planned(NamedTuple):
@@ -30,26 +29,16 @@ class Engine:
     Args:
         runner: Computes the model.
         costs: What its steps cost. Without them, requests with the layout "auto" are refused.
-        max_rows: The most requests that run at once. Others wait, as they do while the KV cache is full.
-        max_prefill: The most prompt tokens in one step. A longer prompt is prefilled in chunks, while others decode.
-        fairness: How much the planner favours rows that lag behind. See `Prices`.
+        policy: How it shares out its rows and its steps.
         prefix_cache: What keeps finished rows for later requests, if anything does.
 
     Attributes:
         forwards: The number of steps so far.
     """
 
-    def __init__(
-        self,
-        runner: Runner,
-        costs: Costs | None = None,
-        max_rows: int | None = None,
-        max_prefill: int | None = None,
-        fairness: float = BATCH_FAIRNESS,
-        prefix_cache: PrefixCache | None = None,
-    ) -> None:
-        self.runner, self.costs, self.fairness = runner, costs, fairness
-        self.scheduler = Scheduler(runner, max_rows, max_prefill, prefix_cache)
+    def __init__(self, runner: Runner, costs: Costs | None, policy: Policy, prefix_cache: PrefixCache | None) -> None:
+        self.runner, self.costs, self.fairness = runner, costs, policy.fairness
+        self.scheduler = Scheduler(runner, policy.max_rows, policy.max_prefill, prefix_cache)
         self.forwards = 0
 
     @property

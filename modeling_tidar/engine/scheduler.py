@@ -2,14 +2,31 @@
 
 from collections import deque
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from ..drafting.constants import BATCH_FAIRNESS
 from ..runners.interface import Runner
 from .request import Request
 from .row import Row
 
 # Prompts of up to this many slots in all share their forward with a first block. More are prefilled faster without one.
 SHORT_PROMPTS = 384
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How an engine shares out its rows and its steps.
+
+    Attributes:
+        max_rows: The most requests that run at once. Others wait, as they do while the KV cache is full.
+        max_prefill: The most prompt tokens in one step. A longer prompt is prefilled in chunks, while others decode.
+        fairness: How much the planner favours rows that lag behind. See `Prices`.
+    """
+
+    max_rows: int | None = None
+    max_prefill: int | None = None
+    fairness: float = BATCH_FAIRNESS
 
 
 class PrefixCache(Protocol):

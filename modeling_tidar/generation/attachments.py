@@ -17,8 +17,8 @@ import torch
 from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ..drafter.parts import ModelParts
 from ..internals import attention_of, has_global_hooks, hooks_of, offloading_hooks_of
+from ..model.parts import ModelParts
 
 _OURS = __name__.partition(".")[0]
 # These packages' layers and wrappers treat all positions alike, as adapters, quantized layers and offloading do.

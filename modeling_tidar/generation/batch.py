@@ -23,16 +23,17 @@ from transformers import (
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
 from ..checks import check_number
-from ..drafter.parts import ModelParts
 from ..drafting.options import Options
 from ..drafting.plan import Limits
 from ..engine.engine import Engine
 from ..engine.request import Request
 from ..engine.row import Prompt
 from ..engine.sampler import Sampler
+from ..engine.scheduler import Policy
 from ..engine.shared_starts import SharedStarts
 from ..engine.stats import DraftStats
 from ..internals import processors_for
+from ..model.parts import ModelParts
 from ..runners.eval_mode import in_eval_mode
 from .attachments import attachment_of
 from .mixin import RESCALED, TiDARGenerationMixin
@@ -153,7 +154,7 @@ def _record(result: TiDARBatchOutput, request: Request, step_start: float) -> No
 
 
 class BatchGenerationMixin(TiDARGenerationMixin):
-    """Adds `generate_batch` with drafting. A checkpoint's code goes without it."""
+    """Adds `generate_batch` with drafting."""
 
     @torch.no_grad()
     def generate_batch(
@@ -171,6 +172,7 @@ class BatchGenerationMixin(TiDARGenerationMixin):
 
         `kwargs` may hold `max_new_tokens` and TiDAR's options. There is no manager to keep or to warm up.
         """
+        self.runtime.suggest_drafter()
         if not len(inputs):
             return {}
         config = copy.deepcopy(generation_config or self.generation_config)
@@ -178,7 +180,7 @@ class BatchGenerationMixin(TiDARGenerationMixin):
         if kwargs.get("max_new_tokens") is not None:
             config.max_new_tokens = kwargs["max_new_tokens"]
         batching = continuous_batching_config or config.continuous_batching_config or ContinuousBatchingConfig()
-        model, (options, runner_name) = self._parts, self._read_options(config)
+        model, (options, runner_name) = self.parts, self._read_options(config)
         prompts = [prompt.tolist() if isinstance(prompt, Tensor) else prompt for prompt in inputs]
         _check_batch(prompts, config, Limits.of(model, pads=False))
         attachment, longest = attachment_of(model), longest_text(model, max(prompts, key=len), config)
@@ -189,9 +191,8 @@ class BatchGenerationMixin(TiDARGenerationMixin):
         max_rows = batching.max_requests_per_batch or _MAX_ROWS
         max_prefill = min(filter(None, [batching.max_batch_tokens or MAX_PREFILL, config.prefill_chunk_size]))
         with in_eval_mode(model.whole):  # Transformers' own call switches dropout off too.
-            runner = self._runners.new(model, runner_name, options.beta)
-            starts = SharedStarts(runner) if batching.allow_block_sharing else None
-            engine = Engine(runner, self._costs(runner, options), max_rows, max_prefill, prefix_cache=starts)
+            prefix_cache = SharedStarts if batching.allow_block_sharing else None
+            engine = self.runtime.engine(options, runner_name, Policy(max_rows, max_prefill), prefix_cache)
             results = _new_results(prompts, config.num_return_sequences or 1, record_timestamps)
             _finish(engine, _requests_for(model, results, config, options, batching), progress_bar)
         return {result.request_id: result for result in results}

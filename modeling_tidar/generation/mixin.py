@@ -19,23 +19,21 @@ from transformers.generation.streamers import BaseStreamer
 
 from ..backbone.stock_cache import extend_cache
 from ..checks import check_text_only, drop_token_types
-from ..drafter.parts import ModelParts
-from ..drafting.costs import Costs
 from ..drafting.options import Options
-from ..engine.engine import Engine
 from ..engine.sampler import Sampler
+from ..engine.scheduler import Policy
 from ..engine.stats import DraftStats
 from ..internals import CACHE, GenerationOverrides, is_users_cache, pad_token_of
-from ..runners.interface import Runner
+from ..model.parts import ModelParts
 from .attachments import attachment_of
 from .options import OPTION_NAMES, decline, option_values, read_options
-from .outputs import StockCall, output_of, sequences_of
+from .outputs import GenerateCall, output_of, sequences_of
 from .requests import make_requests, obstacle_in, paddings_of, prompts_of
-from .runners import Runners
+from .runtime import Runtime
 
 RESCALED = "a text that may outgrow the original length of its scaled rotary positions"
 # `generate` passes nothing on to the methods that it calls, and several threads may be in it at once.
-_CALL: ContextVar[StockCall] = ContextVar("call")
+_CALL: ContextVar[GenerateCall] = ContextVar("call")
 
 
 class TiDARGenerationMixin(GenerationOverrides):
@@ -44,44 +42,56 @@ class TiDARGenerationMixin(GenerationOverrides):
     backbone: PreTrainedModel
     generation_config: GenerationConfig
     _option_names = OPTION_NAMES
-    _runners_type = Runners
 
     @property
-    def _parts(self) -> ModelParts:
+    def parts(self) -> ModelParts:
         raise NotImplementedError
 
     def _embed(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
         raise NotImplementedError
 
     @property
-    def _runners(self) -> Runners:
-        return vars(self).setdefault("_runners_state", self._runners_type())
+    def runtime(self) -> Runtime:
+        """What this model has prepared for generation. A copy of the model gets one of its own."""
+        runtime = vars(self).setdefault("_runtime", Runtime()).bound_to(self)
+        vars(self)["_runtime"] = runtime
+        return runtime
 
     def optimize_for_generation(self, weights: str | None = None) -> Self:
-        self._runners.optimize(self._parts, weights)
-        return self
+        """Prepares the fastest runner that this model can have, and returns the model.
 
-    def _costs(self, runner: Runner, options: Options) -> Costs | None:
-        """Returns the runner's table of costs, if the layout needs one."""
-        return self._runners.costs(self._parts, runner.name) if options.layout == "auto" else None
+        The native runner takes seconds, which the first call to `generate` would otherwise spend. Any other model is
+        compiled, and the code is cached on disk. Where that is not possible, this warns and the plain runner stays.
+
+        Args:
+            weights: "int8" or "int4" has the native runner generate with quantized copies of the weights. That changes
+                the text, and never the parameters. None goes back to the original weights.
+        """
+        self.runtime.optimize(weights)
+        return self
 
     @functools.wraps(GenerationMixin.generate)
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        token = _CALL.set(call := StockCall())
+        call = GenerateCall(assistant=self.runtime.assistant_for(kwargs))
+        if kwargs.get("assistant_model") is None:
+            self.runtime.suggest_drafter()
+        if call.assistant is not None:
+            kwargs["assistant_model"] = None
+        token = _CALL.set(call)
         try:
             return call.with_stats(super().generate(*args, **kwargs))  # type: ignore[misc]
         finally:
             _CALL.reset(token)
 
     def prepare_inputs_for_generation(self, input_ids: Any, inputs_embeds: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
-        _CALL.get(StockCall()).forwards += 1  # Each mode of stock decoding calls this once for each forward.
+        _CALL.get(GenerateCall()).forwards += 1  # Each mode of stock decoding calls this once for each forward.
         return self.backbone.prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)  # type: ignore[operator]
 
     def _option_values(self, given: Mapping[str, Any], config: GenerationConfig | None) -> dict[str, Any]:
         return option_values(given, config, self.generation_config)
 
     def _read_options(self, config: GenerationConfig) -> tuple[Options, str]:
-        return read_options(config, self._parts.drafter.block_size)
+        return read_options(config, self.parts.drafter.block_size)
 
     def _check_inputs(self, inputs: dict[str, Any]) -> None:
         check_text_only(inputs)
@@ -94,12 +104,13 @@ class TiDARGenerationMixin(GenerationOverrides):
             raise ValueError(f"The prompt is empty: it has the shape {tuple(prompts.shape)}. Give it a token or more.")
         if mask is not None and mask.ndim == 2 and (empty := (~mask.any(1).bool()).nonzero().flatten().tolist()):
             raise ValueError(f"The prompt in row {empty[0]} is empty: its attention_mask is all zeros.")
-        _CALL.get(StockCall()).prompt_length = 0 if ids is None else ids.shape[1]
+        _CALL.get(GenerateCall()).prompt_length = 0 if ids is None else ids.shape[1]
 
     def _decline(self, options: Options, runner_name: str, obstacle: str, is_hidden: bool = False) -> None:
         """Raises if the call needs more than stock decoding, to which `obstacle` leaves it. See `decline`."""
+        self.runtime.check_weights(obstacle)
         decline(options, runner_name, obstacle, is_hidden or obstacle == "use_cache=False")
-        _CALL.get(StockCall()).reason = obstacle
+        _CALL.get(GenerateCall()).reason = obstacle
 
     def _check_mode(self, mode: str, config: GenerationConfig) -> None:
         options, runner_name = self._read_options(config)
@@ -119,7 +130,7 @@ class TiDARGenerationMixin(GenerationOverrides):
         """Takes the place of stock `generate`'s loop, for greedy decoding and sampling."""
         config = generation_config
         options, runner_name = self._read_options(config)
-        attachment = attachment_of(self._parts)
+        attachment = attachment_of(self.parts)
         if obstacle := self._obstacle(input_ids, config, inputs, synced_gpus) or attachment:
             self._decline(options, runner_name, obstacle, is_hidden=obstacle == attachment)
             arguments = logits_processor, stopping_criteria, config, synced_gpus, streamer
@@ -138,11 +149,15 @@ class TiDARGenerationMixin(GenerationOverrides):
         )
         is_given = is_users_cache(inputs[CACHE])
         prompts = prompts_of(input_ids, None if embeds is None else self._embed(None, embeds), inputs)
-        keeps_cache = bool(is_given or as_dict) and not self._parts.backbone.is_recurrent
+        keeps_cache = bool(is_given or as_dict) and not self.parts.backbone.is_recurrent
         requests = make_requests(whole, prompts, options, keeps_cache)
-        runner = self._runners.new(self._parts, runner_name, options.beta)
         max_prefill = config.prefill_chunk_size and config.prefill_chunk_size * len(prompts)
-        engine = Engine(runner, self._costs(runner, requests[0].options), max_prefill=max_prefill)
+        engine = self.runtime.engine(
+            requests[0].options,
+            runner_name,
+            Policy(max_prefill=max_prefill),
+            draft_model=_CALL.get(GenerateCall()).assistant,
+        )
         for request in requests:
             engine.add(request)
         while stepped := engine.step():
@@ -159,12 +174,12 @@ class TiDARGenerationMixin(GenerationOverrides):
         samplers = [request.sampler for request in requests]
         if not as_dict:
             return sequences_of(samplers)
-        reason = self._runners.why_plain if runner.name == "plain" != runner_name else None
+        reason = self.runtime.why_plain if engine.runner.name == "plain" != runner_name else None
         return output_of(samplers, cache, DraftStats.joined([part.stats for part in requests], engine.forwards, reason))
 
     def _obstacle(self, ids: Tensor, config: GenerationConfig, inputs: dict[str, Any], synced_gpus: bool) -> str | None:
         """Returns why a call must be left to stock decoding, if it must. Raises if a prompt is too long for either."""
-        positions, mask = self._parts.backbone.positions, inputs.get("attention_mask")
+        positions, mask = self.parts.backbone.positions, inputs.get("attention_mask")
         width = (ids if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]).shape[1]
         positions.check(width if mask is None else int(mask.sum(1).max()), "prompt")
         if getattr(self.prepare_inputs_for_generation, "__self__", None) is not self:
@@ -173,8 +188,8 @@ class TiDARGenerationMixin(GenerationOverrides):
         is_apart = positions.rope_type == "dynamic" and len(ids) == 1
         if positions.rescales_at(config.max_length + width - ids.shape[1]) and not is_apart:
             return RESCALED
-        if self._parts.backbone.is_recurrent and inputs.get(CACHE) is not None and is_users_cache(inputs[CACHE]):
+        if self.parts.backbone.is_recurrent and inputs.get(CACHE) is not None and is_users_cache(inputs[CACHE]):
             return "a given cache with recurrent layers"
-        if self._parts.backbone.reads_ids and inputs.get("inputs_embeds") is not None:
+        if self.parts.backbone.reads_ids and inputs.get("inputs_embeds") is not None:
             return "inputs_embeds for a model whose layers read the ids of tokens"
         return obstacle_in(config, inputs, width, synced_gpus)

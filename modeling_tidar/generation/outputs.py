@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from transformers import DynamicCache
 from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateDecoderOnlyOutput
 
+from ..draft_models.base import DraftModel
 from ..engine.sampler import Sampler
 from ..engine.stats import DraftStats
 from ..internals import CACHE
@@ -49,10 +50,11 @@ def output_of(samplers: list[Sampler], cache: DynamicCache | None, stats: DraftS
 
 
 @dataclass
-class StockCall:
-    """What is known of a call to `generate` while it runs, in case it is left to stock decoding."""
+class GenerateCall:
+    """What is known of a call to `generate` while it runs."""
 
-    reason: str | None = None  # Why it was, if it was.
+    assistant: DraftModel | None = None  # Its `assistant_model`, if that can guess in our engine.
+    reason: str | None = None  # Why it was left to stock decoding, if it was.
     prompt_length: int = 0  # The width of the prompts' ids, with which the output's sequences start.
     forwards: int = 0  # How many stock decoding has run.
 

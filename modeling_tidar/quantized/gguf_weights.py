@@ -13,7 +13,7 @@ from transformers.initialization import no_init_weights
 
 from ..checkpoints.gguf.file import GgufFile
 from ..checkpoints.gguf.placement import Piece, Placement, placements_in
-from ..drafter.parts import ModelParts
+from ..model.parts import ModelParts
 from ..runners.native import library
 from ..runners.native.families import FAMILIES
 from ..runners.native.packed import PackedWeight

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..drafter.parts import ModelParts
 from ..internals import untie
+from ..model.parts import ModelParts
 from ..runners.native import library
 from ..runners.native.copy_cache import CopyCache, SavedCopy
 from ..runners.native.description import description_of

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from ..backbone.chains import Chains, Point, State
-from ..drafter.parts import ModelParts
 from ..drafting.options import LAYOUTS
+from ..model.parts import ModelParts
 from .plain import Batch, PlainRunner
 
 

@@ -14,11 +14,11 @@ from ..backbone.attention_masks import attention_masks
 from ..backbone.chains import Chains
 from ..backbone.positions import reset_dynamic_rope
 from ..backbone.stock_cache import RecordingCache
-from ..drafter.masked_decoder import MaskedDecoder
-from ..drafter.parts import ModelParts
 from ..drafting.block import BlockLayers, TensorBlock
 from ..drafting.plan import Limits, Plan, RowOutput, RowPlan, likely_tokens
 from ..layout import tree_layout
+from ..model.masked_decoder import MaskedDecoder
+from ..model.parts import ModelParts
 from .cache import KVCache
 from .interface import Runner
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ..backbone.obstacles import local_window, obstacle_in, short_sliding_window
-from ..drafter.parts import ModelParts
 from ..drafting.plan import Plan
 from ..drafting.tree import Guess, Tree
+from ..model.parts import ModelParts
 from .chain import plain_runner
 from .eval_mode import in_eval_mode
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..drafter.parts import ModelParts
 from ..internals import edits_of
+from ..model.parts import ModelParts
 
 _SAMPLES = 16
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from ..chat.format import ChatFormat
 from ..chat.parsers import Parser, Part
 from ..data.batches import stops_of
-from ..packaged.model import TiDARForCausalLM
+from ..modeling_tidar import TiDARForCausalLM
 from .privacy import Privacy
 from .sampling import Sampling
 from .text import Detokenizer, TextFilter

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from ..drafter.parts import ModelParts
 from ..engine.sampler import Sampler
 from ..generation.batch import sampler_for
+from ..model.parts import ModelParts
 
 if TYPE_CHECKING:
     from ..chat.constraint import Constraint

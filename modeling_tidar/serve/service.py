@@ -7,12 +7,12 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from ..engine.engine import Engine
 from ..engine.request import Request
 from ..engine.row import Prompt
 from ..engine.sampler import Sampler
+from ..engine.scheduler import Policy
 from ..generation.batch import MAX_PREFILL
-from ..packaged.model import TiDARForCausalLM
+from ..modeling_tidar import TiDARForCausalLM
 from .answer import Answer, Delta, TextRules
 from .prefixes import Prefixes
 from .sampling import new_sampler
@@ -62,17 +62,12 @@ class Service:
         self.limits, self.runner_name = self._engine.runner.limits, self._engine.runner.name
 
     def _start_engine(self) -> None:
-        model = self.model
-        runner = model._runners.new(model._parts, self.runner_name, self._options.beta)
-        self.prefixes = Prefixes(runner, self._answers, self._cache_bytes, self._cache_rows)
-        self._engine = Engine(
-            runner,
-            model._costs(runner, self._options),
-            max_rows=self.max_rows,
-            max_prefill=_CPU_MAX_PREFILL if model.device.type == "cpu" and self.max_rows > 1 else MAX_PREFILL,
-            fairness=1,  # No client waits for another's answer, so a row that lags is favoured only in proportion.
-            prefix_cache=None if self._cache_bytes == 0 else self.prefixes,
-        )
+        is_shared_cpu = self.model.device.type == "cpu" and self.max_rows > 1
+        # No client waits for another's answer, so a row that lags is favoured only in proportion.
+        policy = Policy(self.max_rows, _CPU_MAX_PREFILL if is_shared_cpu else MAX_PREFILL, fairness=1)
+        self._engine = self.model.runtime.engine(self._options, self.runner_name, policy)
+        self.prefixes = Prefixes(self._engine.runner, self._answers, self._cache_bytes, self._cache_rows)
+        self._engine.scheduler.prefix_cache = None if self._cache_bytes == 0 else self.prefixes
 
     @property
     def running(self) -> int:
@@ -145,7 +140,7 @@ class Service:
         """Queues a request for the rest of an answer. One that has begun goes on with its `sampler`."""
         model, tokens = self.model, answer.prompt + answer.tokens
         try:
-            sampler = sampler or new_sampler(model._parts, model.generation_config, answer.prompt, answer.sampling)
+            sampler = sampler or new_sampler(model.parts, model.generation_config, answer.prompt, answer.sampling)
             self._engine.add(request := Request([Prompt(answer.prediction + tokens, tokens)], sampler, self._options))
             self._answers[request] = answer
         except Exception as error:

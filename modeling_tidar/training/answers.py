@@ -13,7 +13,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from ..checkpoints.permissions import make_private, open_privately
 from ..data.batches import stops_of
-from ..packaged.model import TiDARForCausalLM
+from ..modeling_tidar import TiDARForCausalLM
 from .recipe import DataSettings
 from .rows import Row, awaits_answer
 
@@ -76,7 +76,7 @@ def write_answers(
     answers = AnswerFile(path)
     wanted = dict.fromkeys(map(tuple, prompts))
     missing = sorted((prompt for prompt in wanted if prompt not in answers), key=len)
-    if len(missing) >= _WORTH_TUNING and model._runners.why_not_native(model._parts):
+    if len(missing) >= _WORTH_TUNING and model.runtime.why_not_native():
         model = copy.deepcopy(model).optimize_for_generation()
     with tqdm(desc="Writing answers", unit="prompt", total=len(wanted), initial=len(wanted) - len(missing)) as bar:
         for start in range(0, len(missing), batch_size):

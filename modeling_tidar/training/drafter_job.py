@@ -14,7 +14,7 @@ from ..checkpoints.drafter_files import find_drafter
 from ..checkpoints.permissions import create_private_folder, make_private
 from ..configuration_tidar import TiDARConfig
 from ..data.digest import identity_of
-from ..objective.blocks import longest_row
+from ..model.blocks import longest_row
 from ..runners.native.pages import ReleasingWeights
 from .drafter_needs import KINDS, LONGEST_ROW, Needs, needs_of
 from .drafter_plan import DrafterPlan, Job, kind_of, model_settings

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from ..data.batches import stops_of
 from ..data.prompts import encode_prompt
-from ..packaged.model import TiDARForCausalLM
+from ..modeling_tidar import TiDARForCausalLM
 from .answers import AnswerFile
 from .logs import say
 from .prompt_writer import PromptWriter

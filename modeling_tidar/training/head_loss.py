@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear, pad
 
-from ..objective.lines import SURVIVAL
-from ..packaged.model import TiDARForCausalLM
+from ..model.lines import SURVIVAL
+from ..modeling_tidar import TiDARForCausalLM
 from .records import Records
 
 WINDOW = 16  # The roots in one example. It is short, so that a batch mixes many answers.
@@ -36,7 +36,7 @@ class HeadLoss(nn.Module):
     def __init__(self, model: TiDARForCausalLM, dtype: torch.dtype) -> None:
         super().__init__()
         assert model.drafter.head is not None
-        self.head, self._backbone, self._dtype = model.drafter.head, model._parts.backbone, dtype
+        self.head, self._backbone, self._dtype = model.drafter.head, model.parts.backbone, dtype
         self._distillation = model.config.distillation
 
     def forward(self, tokens: Tensor, states: Tensor, likely: Tensor, goes_on: Tensor) -> dict[str, Tensor]:

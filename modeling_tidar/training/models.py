@@ -13,7 +13,7 @@ from ..checkpoints.wrappers import base_of_adapter
 from ..checks import check_has_config
 from ..configuration_tidar import TiDARConfig
 from ..internals import attention_of
-from ..packaged.model import TiDARForCausalLM
+from ..modeling_tidar import TiDARForCausalLM
 
 
 def load_tokenizer(settings: dict[str, Any]) -> PreTrainedTokenizerBase:

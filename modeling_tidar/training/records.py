@@ -15,12 +15,12 @@ from torch import Tensor
 from ..drafting.options import NO_GUESSES
 from ..drafting.source import Outcome, Source
 from ..drafting.tree import Guess
-from ..engine.engine import Engine
 from ..engine.request import Request
 from ..engine.row import Prompt
+from ..engine.scheduler import Policy
 from ..engine.shared_starts import SharedStarts
 from ..generation.batch import sampler_for
-from ..packaged.model import TiDARForCausalLM
+from ..modeling_tidar import TiDARForCausalLM
 from .answers import greedy_config
 from .logs import say
 
@@ -78,14 +78,15 @@ class Records:
 
         After each step, `goes_on` gets the tokens of all records. If it returns False, the answers end there.
         """
-        config, runner = greedy_config(model, max_new_tokens), model._runners.new(model._parts, "auto")
+        config = greedy_config(model, max_new_tokens)
         requests = [
-            Request([Prompt(prompt, prompt)], sampler_for(model._parts, prompt, config, None), NO_GUESSES)
+            Request([Prompt(prompt, prompt)], sampler_for(model.parts, prompt, config, None), NO_GUESSES)
             for prompt in prompts
         ]
         recorders = {request.rows[0]: _Recorder() for request in requests}
-        runner.new_source = lambda _, row, __: recorders[row]
-        engine, before = Engine(runner, max_prefill=_PREFILL, prefix_cache=SharedStarts(runner)), self.tokens
+        engine = model.runtime.engine(NO_GUESSES, "auto", Policy(max_prefill=_PREFILL), SharedStarts)
+        engine.runner.new_source = lambda _, row, __: recorders[row]
+        before = self.tokens
         for request in requests:
             engine.add(request)
         while stepped := engine.step():

@@ -15,7 +15,7 @@ from ..data.files import file_format
 from ..data.tables import Cells, Stored, Table, cell_of, in_row, open_table, text_of
 from ..data.templates import ChatTokens
 from ..data.text import text_rows
-from ..objective.blocks import IGNORE
+from ..model.blocks import IGNORE
 from .columns import find_formats, header_names
 from .recipe import DataSettings
 

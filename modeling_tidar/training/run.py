@@ -9,8 +9,8 @@ from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerBase, Traini
 
 from ..data.batches import stops_of
 from ..data.tables import Stored
-from ..objective.blocks import longest_row
-from ..packaged.model import TiDARForCausalLM
+from ..model.blocks import longest_row
+from ..modeling_tidar import TiDARForCausalLM
 from .answers import with_answers
 from .divergence import StopWhenNotFinite
 from .folder import RECORD, RESULTS, check_folder, checked_record, write_json

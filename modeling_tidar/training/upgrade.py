@@ -12,7 +12,7 @@ import torch
 from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save, torch_save_to_dcp
 
-from ..drafter.weights import Drafter
+from ..model.drafter import Drafter
 
 
 def _renamed(value: object, rename: Callable[[str], str]) -> object:

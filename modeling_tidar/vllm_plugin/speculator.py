@@ -17,7 +17,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
 from ..checkpoints.drafter_files import read_drafter
-from ..drafter.weights import PreviousTokenHead
+from ..model.drafter import PreviousTokenHead
 from .method import check_setup, logger, with_drafter
 from .slots import Slots
 from .view import check_loras_ran, view_with_loras

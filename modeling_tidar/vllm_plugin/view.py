@@ -8,7 +8,7 @@ from torch.nn.functional import linear
 from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, QKVParallelLinear, RowParallelLinear
 
 from ..backbone.view import twins_of
-from ..drafter.weights import layers_of
+from ..model.drafter import layers_of
 
 # Their checkpoints join query, key and value in the order that vLLM keeps. Others interleave them by head.
 _JOINED_ALIKE = ("gpt2", "phi3")

@@ -13,8 +13,8 @@ from modeling_tidar.cli import main
 from modeling_tidar.drafting.plan import Plan
 from modeling_tidar.drafting.tree import Guess, Tree
 from modeling_tidar.internals import CACHE
-from modeling_tidar.objective.blocks import hang_blocks
-from modeling_tidar.objective.scoring import run_rows
+from modeling_tidar.model.blocks import hang_blocks
+from modeling_tidar.model.scoring import run_rows
 from modeling_tidar.serve.answer import Answer
 from modeling_tidar.serve.sampling import Sampling
 from modeling_tidar.serve.service import Service
@@ -60,7 +60,7 @@ def model(request):
 @pytest.mark.parametrize("samples", [False, True])
 def test_a_row_gets_stock_tokens_with_guesses_that_are_sometimes_right(model, samples, runner):
     hits = misses = 0
-    for seed, drafting in enumerate(["quadratic", "linear", "auto" if model._parts.backbone.is_recurrent else "tree"]):
+    for seed, drafting in enumerate(["quadratic", "linear", "auto" if model.parts.backbone.is_recurrent else "tree"]):
         prompt, options = noise(1, 1 + 6 * seed), {"max_new_tokens": 24, "do_sample": samples}
         torch.manual_seed(seed)
         found = model.generate(prompt, drafting=drafting, runner=runner, return_dict_in_generate=True, **options)
@@ -101,8 +101,8 @@ def test_training_gives_stock_logits_and_the_drafts_of_generation_which_see_no_a
     for found, document in ((logits[0, :13], first), (logits[0, 13:], second), (logits[1, 13:], second)):
         torch.testing.assert_close(found, model.backbone(document[None]).logits[0], **CLOSE)
     layout, _ = hang_blocks(model.config, labels, mask, positions, training=False)
-    blocks = model._parts.backbone.head()(run_rows(model._parts, model._embed(ids, None), layout, ids)[1])
-    runner, checked = model._runners.new(model._parts, "plain"), 0
+    blocks = model.parts.backbone.head()(run_rows(model.parts, model._embed(ids, None), layout, ids)[1])
+    runner, checked = model.runtime.runner("plain"), 0
     for row, number in (layout.anchors >= 0).nonzero().tolist():
         anchor = int(layout.anchors[row, number])
         # Generation is given no token after the anchor.

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from modeling_tidar import TiDARConfig, TiDARForCausalLM
 from modeling_tidar.backbone.training_masks import training_masks
-from modeling_tidar.objective.blocks import hang_blocks
+from modeling_tidar.model.blocks import hang_blocks
 from modeling_tidar.training.models import use_flex
 
 
@@ -105,4 +105,4 @@ def test_the_compiled_kernel_takes_the_rule():
 def test_tidar_train_chooses_it_for_long_rows_within_its_limits(family, settings, length, expected):
     model = TiDARForCausalLM.from_backbone(stock_model(family, **settings))
     assert use_flex(model, length) == expected
-    assert model._parts.backbone.config._attn_implementation == ("flex_attention" if expected else "sdpa")
+    assert model.parts.backbone.config._attn_implementation == ("flex_attention" if expected else "sdpa")

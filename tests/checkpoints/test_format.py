@@ -16,7 +16,7 @@ from transformers import AutoModel
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.checkpoints.drafter_files import read_drafter
 from modeling_tidar.cli import main
-from modeling_tidar.drafter.weights import layers_of
+from modeling_tidar.model.drafter import layers_of
 
 # The diffusion loss that each model had under the release that saved it, and each run after its last step.
 LOSSES = {name: pytest.approx(loss, rel=1e-4) for name, loss in json.loads((HERE / "losses.json").read_text()).items()}

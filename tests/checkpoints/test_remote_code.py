@@ -11,7 +11,7 @@ import pytest
 import torch
 from processes import run_python
 
-from modeling_tidar.checkpoints.remote_code import flat_code
+from modeling_tidar.checkpoints.saving import standalone_code
 
 BESIDE_THE_PACKAGE = """
 import copy, importlib.util, pytest, torch, transformers, modeling_tidar
@@ -80,7 +80,7 @@ def globals_read(table):
 
 def test_each_name_in_a_file_of_the_copy_stands_for_one_thing():
     """The modules of a folder share a file. If two of them define one name, rename one."""
-    for file, text in flat_code().items():
+    for file, text in standalone_code().items():
         bound = Counter(name for node in ast.parse(text).body for name in names_bound_by(node))
         assert [name for name, count in bound.items() if count > 1] == [], file
         table = symtable.symtable(text, file, "exec")

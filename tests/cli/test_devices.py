@@ -22,7 +22,7 @@ from modeling_tidar.cli import models
 )
 def test_a_small_model_stays_with_the_native_runner(family, flags, small, expected, monkeypatch):
     model, args = convert(family), argparse.Namespace(**{"device": None, "weights": None, "tune": False} | flags)
-    model._runners.why_not_native(model._parts)
+    model.runtime.why_not_native()
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(models, "_SMALL_MODEL_BYTES", small)
     assert models._device(model, args) == expected

@@ -38,7 +38,7 @@ def run(monkeypatch, without_native):
     def generate(model, costs, prompt, **options):
         steps.clear()
         model = copy.deepcopy(model)
-        model._runners.costs = lambda *_: costs
+        model.runtime.costs = lambda *_: costs
         return model.generate(prompt, max_new_tokens=150, return_dict_in_generate=True, **options).draft_stats, [*steps]
 
     return generate
@@ -92,7 +92,7 @@ def test_measuring_leaves_the_random_state_alone():
     model = convert("gpt2").train()
     model.backbone.transformer.drop.p = 0.5
     state = torch.get_rng_state()
-    assert model._runners.costs(model._parts, "plain")(8) > 0
+    assert model.runtime.costs("plain")(8) > 0
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -161,7 +161,7 @@ def test_measuring_finds_what_slots_and_a_long_text_cost(monkeypatch):
 
     monkeypatch.setattr(PlainRunner, "run", run_by_the_clock)
     monkeypatch.setattr("modeling_tidar.runners.measure.time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
-    costs = model._runners.costs(model._parts, "plain")
+    costs = model.runtime.costs("plain")
     assert (costs(20), costs.masks, costs.per_cached, costs.per_pair) == pytest.approx((1.2, 0.3, 1e-3, 1e-4), rel=0.02)
 
 
@@ -181,4 +181,4 @@ def test_measuring_copes_with_a_recurrent_model_whose_second_size_is_already_dea
     assert torch.equal(
         model.generate(prompt, max_new_tokens=4, runner="plain"), stock.generate(prompt, max_new_tokens=4)
     )
-    assert model._runners.costs(model._parts, "plain").slots == [1, 4]
+    assert model.runtime.costs("plain").slots == [1, 4]

@@ -33,7 +33,7 @@ def test_auto_spends_no_slots_on_a_drafter_until_it_is_trained(guesser):
     model = TiDARForCausalLM.from_backbone(guesser.backbone, block_size=4)
 
     def blocks():
-        runner = model._runners.new(model._parts, "plain")
+        runner = model.runtime.runner("plain")
         state = RowState(Options.checked(4), depth=8, block_hits=1.3, block_guesses=4.0)
         prices = Prices.of([state], runner.limits, Costs([1, 64], [1.0, 1.1]))
         return len(plan_trees([Candidates(state, Guess(3), [])], prices)[0][0].anchors)

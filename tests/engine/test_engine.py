@@ -26,6 +26,7 @@ from modeling_tidar.engine.engine import Engine
 from modeling_tidar.engine.request import Request
 from modeling_tidar.engine.row import Prompt
 from modeling_tidar.engine.sampler import Sampler
+from modeling_tidar.engine.scheduler import Policy
 
 COSTS = Costs([1, 64], [1.0, 2.0], 0.1, 1e-4, 1e-5)
 # Arguments of stock `generate`, and the processors that they stand for.
@@ -46,7 +47,7 @@ def model(guessers, request):
 
 
 def new_engine(model, **settings):
-    return Engine(model._runners.new(model._parts, model.generation_config.runner), COSTS, **settings)
+    return Engine(model.runtime.runner(model.generation_config.runner), COSTS, Policy(**settings), None)
 
 
 def new_request(prompt, new_tokens, processors=(), end=None, seed=None, drafting="tree"):
@@ -157,7 +158,7 @@ SCALED = {
 def test_texts_on_both_sides_of_the_original_length_get_their_own_rotary_frequencies(family, runner):
     stock = stock_model(family, initializer_range=0.15, **SCALED[family])
     model = TiDARForCausalLM.from_backbone(stock, block_size=4)
-    engine = Engine(model._runners.new(model._parts, runner), COSTS, max_prefill=16)
+    engine = Engine(model.runtime.runner(runner), COSTS, Policy(max_prefill=16), None)
     prompts = [text(1, length) for length in (4, 25, 32, 33, 70, 45)]
     requests = [new_request(prompt, 14) for prompt in prompts]
     for request in requests:

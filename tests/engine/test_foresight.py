@@ -49,7 +49,7 @@ def test_scores_that_cannot_be_sampled_raise_as_they_do_in_stock(guesser):
 @pytest.mark.parametrize("samples", [False, True])
 def test_forced_tokens_cost_no_forward_and_the_grammar_gets_the_stock_calls(drafting, samples):
     model, prompt, found = convert(), text(1, 4), []
-    model._runners.costs = lambda *_: Costs([1, 16], [1.0, 2.0])
+    model.runtime.costs = lambda *_: Costs([1, 16], [1.0, 2.0])
     form = [21, 3, 17, None, 9, 2, None, 14, 6, 11, None, None, 5, 19, 8]
     for own, options in ((model, {"drafting": drafting}), (model.backbone, {})):
         calls = []

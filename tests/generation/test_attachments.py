@@ -170,7 +170,7 @@ def test_each_call_that_stock_decoding_serves_has_stats(guesser, settings, reaso
 
 
 def test_the_plain_runner_keeps_attention_from_cudnn_and_puts_the_switch_back(guesser):
-    seen, runner = [], PlainRunner(guesser._parts)
+    seen, runner = [], PlainRunner(guesser.parts)
     with layer(guesser).register_forward_pre_hook(lambda *_: seen.append(torch.backends.cuda.cudnn_sdp_enabled())):
         runner.run(Plan().add(runner.open(), Tree([Guess(3)], [-1], [])))
     assert seen == [False] and torch.backends.cuda.cudnn_sdp_enabled()

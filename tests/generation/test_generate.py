@@ -83,7 +83,7 @@ def test_guesses_are_sometimes_right_and_sometimes_wrong(guesser):
 @pytest.mark.parametrize("drafting", LAYOUTS)
 def test_stats_count_the_steps_of_the_runner(guesser, drafting, monkeypatch):
     generate(guesser, text(1, 5))  # `auto` measures on its first call.
-    calls, kind = [], type(guesser._runners.new(guesser._parts, "auto"))
+    calls, kind = [], type(guesser.runtime.runner("auto"))
     monkeypatch.setattr(kind, "run", lambda *args, run=kind.run: calls.append(1) or run(*args))
     stats = generate(guesser, text(1, 5), drafting=drafting).draft_stats
     assert stats.forwards == len(calls) == sum(stats.accepted_histogram)

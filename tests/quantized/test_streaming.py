@@ -24,7 +24,7 @@ from transformers import (
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.checkpoints import tensor_files
 from modeling_tidar.cli import main
-from modeling_tidar.packaged import source
+from modeling_tidar.loading import source
 from modeling_tidar.runners.native.packed import PackedWeight
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using only the language model")

@@ -28,7 +28,7 @@ def prepared(request):
     model.backbone.config.max_position_embeddings = 1024
     with recorded_graphs() if "graphs" in request.param else contextlib.nullcontext():
         if "compiled" in request.param:
-            model.optimize_for_generation()._runners.new(model._parts, "compiled")
+            model.optimize_for_generation().runtime.runner("compiled")
         yield model, request.param.split(",")[0]
 
 
@@ -41,7 +41,7 @@ def model(prepared):
 def runner(prepared):
     model, name = prepared
     with torch.no_grad():
-        yield model._runners.new(model._parts, name)
+        yield model.runtime.runner(name)
 
 
 def random_tree(rng):

@@ -14,10 +14,10 @@ from ...backbone.attention_masks import AttentionMasks, map_masks
 from ...backbone.obstacles import why_only_plain
 from ...backbone.output_head import OutputHead
 from ...backbone.view import RECORDING_FLAGS, is_plain_linear, shallow_tree, twins_of, view_of
-from ...drafter.parts import ModelParts
-from ...drafter.weights import LoRA
 from ...drafting.block import BlockLayers
 from ...internals import mark_dynamic, mark_unbacked, set_attention
+from ...model.drafter import LoRA
+from ...model.parts import ModelParts
 from .attention import ATTENTION, PassState, PassTensors
 from .native_products import NativeProjection
 from .projections import Projection

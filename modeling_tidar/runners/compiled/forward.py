@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ...backbone.attention_masks import additive, for_each_window
-from ...drafter.parts import ModelParts
 from ...drafting.plan import Limits, RowPlan
 from ...layout import Slots, walk_tree
+from ...model.parts import ModelParts
 from .attention import PassTensors
 from .cache import TRASH_PAGE, ZERO_PAGE
 from .decoder import Decode

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...backbone.view import weight_of
-from ...drafter.weights import LoRA
+from ...model.drafter import LoRA
 from ...namespace import NAMESPACE
 from ..native import library
 from ..native.matrices import Linear, Matrices

@@ -9,9 +9,9 @@ import weakref
 import torch
 from torch import Tensor
 
-from ...drafter.parts import ModelParts
 from ...drafting.plan import Plan
 from ...drafting.tree import Guess, Tree
+from ...model.parts import ModelParts
 from ..eval_mode import in_eval_mode
 from ..interface import Runner
 from ..measure import measure_costs

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ...backbone.view import weight_of
-from ...drafter.weights import LoRA
+from ...model.drafter import LoRA
 from ...namespace import NAMESPACE
 
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...drafter.parts import ModelParts
 from ...drafting.block import BlockLayers, TensorBlock
 from ...drafting.plan import Likely, Limits, Plan, RowOutput, RowPlan, likely_tokens
+from ...model.parts import ModelParts
 from ..interface import Runner
 from .cache import PagedCache
 from .decoder import Decode

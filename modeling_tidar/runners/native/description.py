@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from ...drafter.parts import ModelParts
 from ...drafting.plan import Limits
+from ...model.parts import ModelParts
 from .library import cpp
 from .matrices import Linear, Matrices
 from .rotary import RotaryTables

@@ -16,7 +16,7 @@ def seconds_inside() -> float:
 
 
 def _core_of(model: Any) -> Any:
-    runner: Any = model._runners.new(model._parts, "native")
+    runner: Any = model.runtime.runner("native")
     return runner.model.core
 
 

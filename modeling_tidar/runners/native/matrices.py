@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...drafter.weights import LoRA
+from ...model.drafter import LoRA
 from .library import cpp, threads
 from .packed import PackedWeight
 from .quantizer import Quantizer

@@ -4,8 +4,8 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ...drafter.parts import ModelParts
 from ...internals import has_global_hooks, is_hooked
+from ...model.parts import ModelParts
 from . import library
 from .families import FAMILIES
 from .packed import PackedWeight

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...drafter.parts import ModelParts
+from ...model.parts import ModelParts
 from ..watch import Watch, digest
 from . import library
 from .copy_cache import CopyCache, SavedCopy

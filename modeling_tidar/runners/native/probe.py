@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from ...drafter.parts import ModelParts
 from ...drafting.plan import Plan
 from ...drafting.tree import Guess, Tree
+from ...model.parts import ModelParts
 from ..chain import plain_runner
 from .description import describe
 from .families import FAMILIES

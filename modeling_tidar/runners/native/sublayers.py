@@ -11,8 +11,8 @@ from torch.nn.functional import gelu, relu, silu
 from ...backbone.attention_masks import window_of
 from ...backbone.positions import kinds_of
 from ...backbone.view import shape_of, weight_of
-from ...drafter.parts import ModelParts
 from ...internals import attention_of
+from ...model.parts import ModelParts
 from .families import FAMILIES, Sublayer
 from .library import cpp
 from .matrices import Linear, Matrices

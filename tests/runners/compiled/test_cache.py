@@ -100,7 +100,7 @@ def test_a_request_without_room_fails_alone(small):
 
 
 def test_parked_rows_count_against_the_budget(small):
-    runner = small._runners.new(small._parts, "compiled")
+    runner = small.runtime.runner("compiled")
     row = runner.open([torch.zeros(1, 100, 32)] * 4)
     assert runner.has_room([100, 50])
     runner.park(row)

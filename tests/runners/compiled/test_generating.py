@@ -33,7 +33,7 @@ def device(request):
 
 def optimized(model, device):
     model = copy.deepcopy(model).to(device).optimize_for_generation()
-    assert model._runners.new(model._parts, "compiled").limits.picks_on
+    assert model.runtime.runner("compiled").limits.picks_on
     return model
 
 

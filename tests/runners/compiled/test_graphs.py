@@ -10,16 +10,15 @@ from tiny import convert, text
 from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers import GenerationConfig
 
-from modeling_tidar.drafter.masked_decoder import _Forward
-from modeling_tidar.drafter.weights import LoRA
 from modeling_tidar.drafting.costs import Costs
-from modeling_tidar.drafting.options import Options
+from modeling_tidar.drafting.options import NO_GUESSES, Options
 from modeling_tidar.drafting.plan import Plan
 from modeling_tidar.drafting.tree import Guess, Tree
-from modeling_tidar.engine.engine import Engine
 from modeling_tidar.engine.request import Request
 from modeling_tidar.engine.row import Prompt
 from modeling_tidar.generation.batch import sampler_for
+from modeling_tidar.model.drafter import LoRA
+from modeling_tidar.model.masked_decoder import _Forward
 from modeling_tidar.runners.compiled.decoder import CompiledDecoder
 from modeling_tidar.runners.compiled.forward import forward
 from modeling_tidar.runners.compiled.graphs import Graphs
@@ -58,9 +57,9 @@ def test_a_step_replays_a_graph_and_reads_as_often_for_four_rows_as_for_one(mode
 
     monkeypatch.setattr(CompiledRunner, "run", counted)
     for rows in (1, 4):
-        engine = Engine(model._runners.new(model._parts, "compiled"))
+        engine = model.runtime.engine(NO_GUESSES, "compiled")
         for prompt in text(rows, 9).tolist():
-            sampler = sampler_for(model._parts, prompt, config, torch.Generator())
+            sampler = sampler_for(model.parts, prompt, config, torch.Generator())
             engine.add(Request([Prompt(prompt, prompt)], sampler, Options.checked(4, "tree", draft_slots=16)))
         for _ in range(8):
             engine.step()
@@ -70,7 +69,7 @@ def test_a_step_replays_a_graph_and_reads_as_often_for_four_rows_as_for_one(mode
 
 def test_looking_for_changed_weights_calls_no_operator(model):
     with Calls() as calls:
-        assert model._runners.compiled._watch.has_same_weights(model._parts)
+        assert model.runtime.compiled._watch.has_same_weights(model.parts)
     assert not calls.found
 
 
@@ -95,14 +94,14 @@ def test_decoding_rows_are_padded_neither_to_a_prompt_nor_all_to_a_long_text():
 def test_the_costs_leave_capturing_out(guessers, gpu, monkeypatch):
     monkeypatch.setattr("modeling_tidar.runners.measure.time.perf_counter", lambda: 1000.0 * gpu.captures)
     model = copy.deepcopy(guessers("qwen3")).optimize_for_generation()
-    costs = model._runners.costs(model._parts, "compiled")
+    costs = model.runtime.costs("compiled")
     assert costs.slots == [1, 16, 64, 256, 1024] and not any(costs.seconds) and gpu.captures > 4
 
 
 def test_auto_fills_a_shape_and_takes_no_slot_of_the_next(model, monkeypatch):
     steps, run = [], CompiledRunner.run
     monkeypatch.setattr(CompiledRunner, "run", lambda runner, plan: steps.append(plan) or run(runner, plan))
-    monkeypatch.setattr(model._runners, "costs", lambda *_: Costs([1, 16, 64], [1.0, 1.05, 3.0]))
+    monkeypatch.setattr(model.runtime, "costs", lambda *_: Costs([1, 16, 64], [1.0, 1.05, 3.0]))
     model.generate(text(1, 1), max_new_tokens=60, do_sample=True, temperature=2.0)
     assert max(plan.rows[0].slots(4) for plan in steps) == 16
 
@@ -163,7 +162,7 @@ def test_a_float32_drafter_is_cast_in_no_step_and_its_changes_are_seen(guessers,
         model.drafter.updates()[0].up.data.mul_(scale)
         states = []
         for name in ("compiled", "plain"):
-            runner = model._runners.new(model._parts, name)
+            runner = model.runtime.runner(name)
             with torch.no_grad(), Calls() as calls:  # This shape is new at first, so the step's own code runs.
                 states.append(runner.run(Plan().add(runner.open(), Tree([Guess(3)], [-1], [0] * 5)))[0].mask_states)
             read = {args[0].data_ptr() for _, args, *_ in calls.found if args and isinstance(args[0], torch.Tensor)}
@@ -202,11 +201,11 @@ def test_a_pass_traces_on_fake_cuda_tensors(settings):
         for module in model.modules():
             for tensors, kind in ((module._parameters, torch.nn.Parameter), (module._buffers, torch.clone)):
                 tensors.update({name: kind(on_cuda(tensor)) for name, tensor in tensors.items() if tensor is not None})
-        decoder = CompiledDecoder(model._parts)
+        decoder = CompiledDecoder(model.parts)
         buffers = [torch.empty(1024, 2, 1, 32, dtype=torch.bfloat16, device="cuda") for _ in range(2)]
         packed = torch.empty(4, 6 * 16 + 512, dtype=torch.long, device="cuda")
         with FakeCuda(), Calls() as calls:
             decoder.load()
-            hidden = forward(model._parts, decoder.new_view(), buffers, parts, 16, packed)
+            hidden = forward(model.parts, decoder.new_view(), buffers, parts, 16, packed)
     assert hidden.shape == (4, 16, 64) and calls.names.count("paged_attention") == 2
     assert not UNCAPTURABLE & set(calls.names)

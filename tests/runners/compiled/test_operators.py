@@ -6,7 +6,7 @@ from tiny import DEVICES
 from torch import nn
 from torch.library import opcheck
 
-from modeling_tidar.drafter.weights import LoRA
+from modeling_tidar.model.drafter import LoRA
 from modeling_tidar.namespace import NAMESPACE
 from modeling_tidar.runners.compiled.attention import paged_attention
 from modeling_tidar.runners.compiled.native_products import NativeProjection, native_product

@@ -25,7 +25,7 @@ OPTIONS = {"max_new_tokens": 30, "return_dict_in_generate": True}
 @pytest.fixture(scope="module")
 def tuned(guessers):
     model = copy.deepcopy(guessers()).optimize_for_generation()
-    model._runners.new(model._parts, "compiled")
+    model.runtime.runner("compiled")
     return model
 
 
@@ -68,7 +68,7 @@ def test_threads_share_a_compiled_model(tuned, stance):
 
 def test_runners_that_live_at_once_share_no_state_and_later_ones_build_none(tuned):
     def states(count):
-        runners = [tuned._runners.new(tuned._parts, "compiled") for _ in range(count)]
+        runners = [tuned.runtime.runner("compiled") for _ in range(count)]
         return {runner.cache for runner in runners}
 
     first = states(8)
@@ -78,7 +78,7 @@ def test_runners_that_live_at_once_share_no_state_and_later_ones_build_none(tune
 
 
 def test_the_compiled_code_writes_a_growing_cache_in_place_and_makes_no_copy_of_it(tuned):
-    runner = tuned._runners.new(tuned._parts, "compiled")
+    runner = tuned.runtime.runner("compiled")
     runner.cache.free_pages(50_000)
     plan = Plan().add(row := runner.open(), Tree([Guess(3)], [-1], [0]), [1, 2])
     with torch.no_grad(), torch.compiler.set_stance("fail_on_recompile"), profile(profile_memory=True) as profiler:
@@ -148,7 +148,7 @@ def test_a_long_prompt_under_longrope_gets_the_frequencies_of_its_end(uncompiled
     rope |= {"short_factor": [1.0] * 16, "long_factor": [7.0] * 16}
     stock = stock_model(rope_parameters=rope, max_position_embeddings=1200, initializer_range=0.3)
     model, ids = TiDARForCausalLM.from_backbone(stock).optimize_for_generation(), text(1, 700)
-    runner, (*before, root) = model._runners.new(model._parts, "compiled"), ids[0].tolist()
+    runner, (*before, root) = model.runtime.runner("compiled"), ids[0].tolist()
     with torch.no_grad():
         (output,) = runner.run(Plan().add(runner.open(), Tree([Guess(root)], [-1], []), before))
         torch.testing.assert_close(output.logits, model.backbone(ids).logits[:, -1], atol=1e-3, rtol=1e-3)
@@ -164,7 +164,7 @@ def test_the_compiled_bfloat16_step_gives_the_plain_logits(guesser, device):
         model.drafter.updates()[0].up.data.mul_(change)
         logits = []
         for name in ("compiled", "plain"):
-            runner, plan = model._runners.new(model._parts, name), Plan()
+            runner, plan = model.runtime.runner(name), Plan()
             for tree in trees:
                 plan.add(runner.open(), tree, needs_mask_logits=True)
             with torch.no_grad():

@@ -144,10 +144,10 @@ def test_a_changed_model_is_never_stale(model, change, is_copied):
 
 
 def test_one_changed_value_counts_where_weights_are_read_in_place(model):
-    prepared = model._runners._native._prepared
+    prepared = model.runtime._native._prepared
     first_layer(model).mlp.down_proj.weight.data[5, 7] = 30
     assert runner_of(model) == "native"
-    assert model._runners._native._prepared is prepared
+    assert model.runtime._native._prepared is prepared
 
 
 def test_other_defaults_of_dtype_and_grad_mode_change_nothing(guesser):
@@ -219,7 +219,7 @@ def test_only_unchanged_pages_of_a_file_are_released(tmp_path):
 
 
 def test_sizes_are_checked_at_the_boundary(model):
-    cpp, runner = library.cpp, model._runners.new(model._parts, "native")
+    cpp, runner = library.cpp, model.runtime.runner("native")
     name, core, floats = library.instruction_set(), runner.model.core, torch.zeros(2, 64)
     matrix = cpp.Matrix(name, floats)
     calls = [
@@ -249,7 +249,7 @@ def test_on_an_accelerator_it_says_once_how_to_get_a_faster_runner(guesser, monk
     model = copy.deepcopy(guesser)
     monkeypatch.setattr(Backbone, "device", torch.device("meta"))
     with pytest.warns(UserWarning, match="plain runner.*optimize_for_generation.*device='cpu'") as said:
-        assert [model._runners.new(model._parts, "auto").name for _ in range(2)] == ["plain", "plain"]
+        assert [model.runtime.runner("auto").name for _ in range(2)] == ["plain", "plain"]
     assert len(said) == 1
 
 

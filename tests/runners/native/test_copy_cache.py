@@ -30,12 +30,12 @@ def start(tmp_path, monkeypatch):
         model, said = copy.deepcopy(model), []
         model.backbone.name_or_path = name
         if folder:
-            model._runners.keep_copies_in(CopyCache(folder, said.append, **limit))
+            model.runtime.keep_copies_in(CopyCache(folder, said.append, **limit))
         model.optimize_for_generation(weights=weights)
         output = model.generate(prompt, max_new_tokens=3, output_logits=True, return_dict_in_generate=True)
         return torch.cat(output.logits).tolist(), " ".join(line.split()[0] for line in said)
 
-    monkeypatch.setattr("modeling_tidar.generation.runners.measure_costs", lambda *_: Costs([1, 2], [1.0, 2.0]))
+    monkeypatch.setattr("modeling_tidar.generation.runtime.measure_costs", lambda *_: Costs([1, 2], [1.0, 2.0]))
     return run
 
 

@@ -42,7 +42,7 @@ def test_each_family_gives_the_stock_logits_and_the_plain_runners_masks(name):
     torch.testing.assert_close(found, logits_of(model.backbone, prompt), atol=2e-4, rtol=0)
     masks = []
     for kind, parents, anchors in (("native", [-1, 0, 0], [1, 2]), ("plain", [-1, 0], [1])):
-        runner, guesses = model._runners.new(model._parts, kind), [Guess(1), Guess(2), Guess(2)][: len(parents)]
+        runner, guesses = model.runtime.runner(kind), [Guess(1), Guess(2), Guess(2)][: len(parents)]
         plan = Plan().add(
             runner.open(), Tree(guesses, parents, anchors), prompt[0, :20].tolist(), needs_mask_logits=True
         )
@@ -59,7 +59,7 @@ def test_each_kind_of_sublayer_gives_the_same_bits_in_any_layout_with_each_instr
     model, prompt = variant(name), noise(1, 35)
     stock = model.to_backbone()
     model.to(torch.float32 if precision == "float32" else torch.bfloat16)
-    model._runners.weights = precision if "int" in precision else None
+    model.runtime.weights = precision if "int" in precision else None
     for instructions in library.cpp.instruction_sets():
         monkeypatch.setenv("TIDAR_INSTRUCTIONS", instructions)
         output = model.generate(prompt, runner="native", drafting="off", **WITH_LOGITS)
@@ -78,7 +78,7 @@ def test_each_kind_of_sublayer_gives_the_same_bits_in_any_layout_with_each_instr
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16", "int8", "int4"])
 def test_any_layout_gives_the_same_bits(guesser, instructions, precision):
     model = copy.deepcopy(guesser).to(getattr(torch, "bfloat16" if "int" in precision else precision))
-    model._runners.weights, prompt = precision if "int" in precision else None, text(1, 35)
+    model.runtime.weights, prompt = precision if "int" in precision else None, text(1, 35)
     expected = logits_of(model, prompt, runner="native", drafting="off")
     for options in ({"drafting": "tree"}, {"drafting": "quadratic"}, {"drafting": "linear", "prefill_chunk_size": 4}):
         assert torch.equal(logits_of(model, prompt, **options), expected)
@@ -92,7 +92,7 @@ def test_any_layout_gives_the_same_bits(guesser, instructions, precision):
         torch.set_num_threads(threads)
     error = (expected[0, 0] - guesser(prompt).logits[0, -1]).norm() / expected[0, 0].norm()
     assert error < {"float32": 1e-5, "int4": 0.15}.get(precision, 0.02)
-    assert model._runners._native._prepared.choices[0] == instructions
+    assert model.runtime._native._prepared.choices[0] == instructions
 
 
 def test_a_second_turn_from_the_returned_cache_gives_the_same_bits(guesser):

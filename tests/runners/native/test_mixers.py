@@ -26,13 +26,13 @@ def path_to(parents, index):
 
 def afresh(model, text):
     """Returns the logits after a text that is read in one piece."""
-    runner = model._runners.new(model._parts, "native")
+    runner = model.runtime.runner("native")
     return runner.run(Plan().add(runner.open(), Tree([Guess(text[-1])], [-1], []), text[:-1]))[0].logits[0]
 
 
 @torch.no_grad()
 def test_rows_follow_any_path_or_none_with_the_bits_of_a_plain_text(model):
-    rng, runner = random.Random(0), model._runners.new(model._parts, "native")
+    rng, runner = random.Random(0), model.runtime.runner("native")
     texts = {runner.open(): [] for _ in range(2)}
     for step in range(12):
         plan, parts = Plan(), []

@@ -17,7 +17,7 @@ from modeling_tidar.runners.native.quantizer import Quantizer
 
 @torch.no_grad()
 def fault_of(model):
-    return Probe(model._parts, library.instruction_set(), None).fault_in_description()
+    return Probe(model.parts, library.instruction_set(), None).fault_in_description()
 
 
 def spoil(monkeypatch, index, path, change):

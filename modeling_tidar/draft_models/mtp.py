@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 from ..checkpoints.downloads import place_in
 from ..checkpoints.tensor_files import TensorFiles
-from ..drafter.parts import ModelParts
 from ..drafting.constants import DRAFT_CANDIDATES, DRAFT_LEAST_CHANCE, MTP_REACH
 from ..drafting.costs import Costs
 from ..drafting.plan import Likely, Plan, RowOutput
 from ..drafting.source import Foresight
 from ..drafting.tree import Guess, Tree
 from ..engine.row import Row
+from ..model.parts import ModelParts
 from ..runners.interface import Runner
 from .base import DraftModel, bits_beside, follow, shortened, with_output_layer, without_masks
 from .following import MOST_WAITING, Context, FollowedRunner

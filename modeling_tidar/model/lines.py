@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..drafter.weights import PreviousTokenHead
 from .blocks import IGNORE, Targets
+from .drafter import PreviousTokenHead
 
 # A guess counts only if those before it were right. Each level of a line weighs this much beside the one before.
 SURVIVAL = 0.7

@@ -14,8 +14,9 @@ from ..backbone.chains import Chains
 from ..backbone.mixers import mix, mixers_of
 from ..backbone.view import RECORDING_FLAGS, Call, put, twins_of, view_of
 from ..internals import CACHE, attention_of, install_recording_hooks
+from .drafter import LoRA
 from .parts import ModelParts
-from .weights import LoRA
+from .training_attention import attend_by_products
 
 
 @dataclass
@@ -54,7 +55,7 @@ class MaskedDecoder:
         if attention_of(decoder.config) == "flex_attention":
             # Its kernel for few queries does not compile where they number over 128 for one KV head.
             self.options = {"kernel_options": {"FORCE_USE_FLEX_ATTENTION": True}} | options
-        self._block_size, self._tune_view = model.drafter.block_size, model.tune_view
+        self._block_size = model.drafter.block_size
         # The projections hold `_running` and not `self`, so that the view is freed without the garbage collector.
         self._running, self._heated = _Forward(), model.backbone.heated
 
@@ -66,8 +67,8 @@ class MaskedDecoder:
             for index, group in enumerate(self.loras.groups)
         ]
         view = view_of(twin, self.loras.groups, projections)
-        if self._tune_view and decoder.training and torch.is_grad_enabled():
-            self._tune_view(view, decoder)
+        if decoder.training and torch.is_grad_enabled():
+            attend_by_products(view, decoder)
         for name in self._heated:
             vars(twin(name))["attn_temperature_tuning"] = False
             put(twin, f"{name}.q_proj", Call(functools.partial(_scale, twin(name).get_submodule("q_proj"), running)))

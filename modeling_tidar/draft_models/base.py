@@ -14,12 +14,12 @@ from transformers import PreTrainedModel
 
 from ..backbone.adapter import Backbone
 from ..configuration_tidar import TiDARConfig
-from ..drafter.parts import ModelParts
-from ..drafter.weights import Drafter
 from ..drafting.block import Noise
 from ..drafting.constants import DRAFT_SHARE
 from ..drafting.costs import Costs
 from ..drafting.plan import Likely
+from ..model.drafter import Drafter
+from ..model.parts import ModelParts
 from ..runners.eval_mode import in_eval_mode
 from ..runners.interface import Runner
 from ..runners.measure import measure_costs

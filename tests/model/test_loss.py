@@ -12,9 +12,9 @@ from modeling_tidar import TiDARConfig, TiDARForCausalLM
 from modeling_tidar.drafting.plan import Plan
 from modeling_tidar.drafting.tree import Guess, Tree
 from modeling_tidar.internals import CACHE
-from modeling_tidar.objective.blocks import hang_blocks
-from modeling_tidar.objective.scoring import run_rows, score
-from modeling_tidar.packaged import attention
+from modeling_tidar.model import training_attention as attention
+from modeling_tidar.model.blocks import hang_blocks
+from modeling_tidar.model.scoring import run_rows, score
 from modeling_tidar.runners.plain import PlainRunner
 
 
@@ -68,7 +68,7 @@ def test_no_line_of_the_head_leaves_its_document():
     model, ids = convert(freeze_backbone=True, head_reach=3), noise(1, 20)
     positions, other = torch.cat([torch.arange(9), torch.arange(11)])[None], torch.cat([noise(1, 9), ids[:, 9:]], 1)
     scores = [
-        score(model._parts, model.config, model._embed(row, None), None, positions, row, False) for row in (ids, other)
+        score(model.parts, model.config, model._embed(row, None), None, positions, row, False) for row in (ids, other)
     ]
     torch.testing.assert_close(scores[0].by_label[:, 8:], scores[1].by_label[:, 8:])
     assert model.train()(ids, labels=torch.full_like(ids, -100)).loss == 0
@@ -103,10 +103,10 @@ def test_the_attention_of_training_gives_the_gradients_of_sdpa(family, monkeypat
 def test_training_and_generation_compute_the_same_block(family):
     model, ids = convert(family, freeze_backbone=True), noise(1, 160)
     layout, _ = hang_blocks(model.config, ids, None, None, training=False)
-    _, masks, _ = run_rows(model._parts, model._embed(ids, None), layout)
+    _, masks, _ = run_rows(model.parts, model._embed(ids, None), layout)
     for length in (4, 8, 128, 156):
         *before, root = ids[0, :length].tolist()
-        runner = PlainRunner(model._parts)
+        runner = PlainRunner(model.parts)
         (output,) = runner.run(Plan().add(runner.open(), Tree([Guess(root)], [-1], [0]), before))
         torch.testing.assert_close(output.mask_logits[0], model.get_output_embeddings()(masks[0, length // 4]))
 

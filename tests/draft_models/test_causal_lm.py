@@ -14,9 +14,9 @@ from transformers import GenerationConfig, PreTrainedTokenizerFast
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.checkpoints import drafter_files
 from modeling_tidar.cli import main
+from modeling_tidar.draft_models import causal_lm
+from modeling_tidar.draft_models.lm_source import DraftSource
 from modeling_tidar.drafting.costs import Costs
-from modeling_tidar.drafts import causal_lm
-from modeling_tidar.drafts.lm_source import DraftSource
 from modeling_tidar.internals import CACHE
 from modeling_tidar.runners.native.copy_cache import cache_folder
 
@@ -28,8 +28,10 @@ SLOW = Costs([1, 64], [1.0, 2.0])
 def costs(monkeypatch):
     """A step of the draft model costs `costs["draft"]` of the model's own."""
     costs = {"draft": 0.1}
-    monkeypatch.setattr("modeling_tidar.generation.runners.measure_costs", lambda *_: SLOW)
-    monkeypatch.setattr("modeling_tidar.drafts.base.measure_costs", lambda *_: Costs([1, 2], [costs["draft"]] * 2))
+    monkeypatch.setattr("modeling_tidar.generation.runtime.measure_costs", lambda *_: SLOW)
+    monkeypatch.setattr(
+        "modeling_tidar.draft_models.base.measure_costs", lambda *_: Costs([1, 2], [costs["draft"]] * 2)
+    )
     return costs
 
 

@@ -27,8 +27,8 @@ from transformers import CONFIG_MAPPING, AutoModel
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.cli import main
-from modeling_tidar.drafts import dflash
-from modeling_tidar.drafts.line_source import LineSource
+from modeling_tidar.draft_models import dflash
+from modeling_tidar.draft_models.line_source import LineSource
 from modeling_tidar.internals import CACHE
 from modeling_tidar.serve.answer import Answer
 from modeling_tidar.serve.sampling import Sampling
@@ -259,7 +259,7 @@ with pytest.raises(ValueError, match="has the tensor 'odd'"):
 assert not any(Path("hf").rglob("model.safetensors"))
 Model.from_backbone("target", drafter="me/good").save_pretrained("saved")
 hub.shutdown(), hub.server_close()
-assert Model.from_pretrained("saved")._runners.draft_model.taps
+assert Model.from_pretrained("saved").runtime.draft_model.taps
 """
 
 

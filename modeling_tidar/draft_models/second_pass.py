@@ -7,13 +7,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..drafter.parts import ModelParts
 from ..drafting.constants import DRAFT_CANDIDATES
 from ..drafting.costs import Costs
 from ..drafting.plan import Likely, Plan, likely_tokens
 from ..drafting.source import Foresight
 from ..drafting.tree import Guess, Tree
 from ..engine.row import Row
+from ..model.parts import ModelParts
 from ..runners.interface import Runner
 from .base import DraftModel
 from .line_source import LineSource

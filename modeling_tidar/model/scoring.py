@@ -10,12 +10,12 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from ..backbone.chains import Chains
 from ..backbone.training_masks import training_masks
 from ..configuration_tidar import TiDARConfig
-from ..drafter.masked_decoder import MaskedDecoder
-from ..drafter.parts import ModelParts
 from ..layout import Layout
 from .blocks import IGNORE, hang_blocks
 from .lines import correct_slots, follow_lines
 from .loss import label_losses
+from .masked_decoder import MaskedDecoder
+from .parts import ModelParts
 
 
 @dataclass(frozen=True)

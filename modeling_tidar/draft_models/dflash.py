@@ -16,7 +16,6 @@ from ..backbone.stock_cache import RecordingCache
 from ..checkpoints.conversion import check_saved_config
 from ..checkpoints.downloads import place_in
 from ..checkpoints.tensor_files import TensorFiles
-from ..drafter.parts import ModelParts
 from ..drafting.constants import DRAFT_CANDIDATES
 from ..drafting.costs import Costs
 from ..drafting.plan import Likely, Plan, likely_tokens
@@ -24,6 +23,7 @@ from ..drafting.source import Foresight
 from ..drafting.tree import Guess, Tree
 from ..engine.row import Row
 from ..internals import CACHE
+from ..model.parts import ModelParts
 from ..runners.interface import Runner
 from ..runners.native.products import NativeProducts
 from ..runners.native.runner import NativeRunner

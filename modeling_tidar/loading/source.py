@@ -12,6 +12,7 @@ from ..checkpoints.gguf.file import GgufFile
 from ..checkpoints.gguf.names import find_gguf
 from ..checkpoints.wrappers import base_of_adapter, tensors_of_adapter
 from ..checks import check_choice
+from ..generation.runtime import WEIGHTS
 from ..quantized import mxfp4
 from ..quantized.packing import pack
 from ..quantized.streaming import packing_copies
@@ -21,7 +22,6 @@ from ..runners.native.families import FAMILIES
 from ..runners.native.obstacles import known_obstacle
 from ..runners.native.packed import NEEDS_ORIGINALS, is_packed
 from ..runners.probe import check_backbone
-from .runners import WEIGHTS
 
 _FOR_GGUF = "dtype", "attn_implementation"
 
@@ -114,20 +114,20 @@ class BackboneSource:
     def finish(self, model: Any, cache: CopyCache | None) -> None:
         """Quantizes the converted model if that was asked for, and tries it out."""
         if not (self._weights or (self._file and is_packed(model))):
-            return check_backbone(model._parts)
-        self._refuse(known_obstacle(model._parts))
+            return check_backbone(model.parts)
+        self._refuse(known_obstacle(model.parts))
 
         def prepare(has_passed: bool) -> None:
             cast(model.backbone, self._options.get("dtype"))
             model.config.dtype = model.backbone.config.dtype
-            model._runners.prepare_native(model._parts, has_passed)
+            model.runtime.prepare_native(has_passed)
 
         try:
             if self._weights:
-                return pack(model._parts, self._weights, cache, prepare)
+                return pack(model.parts, self._weights, cache, prepare)
             from ..quantized.gguf_weights import pack_the_rest
 
-            pack_the_rest(model._parts)
+            pack_the_rest(model.parts)
             prepare(False)
         except NotImplementedError as reason:
             self._refuse(str(reason))

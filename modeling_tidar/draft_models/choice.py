@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 from ..checkpoints.conversion import check_saved_config, source_of
 from ..checkpoints.gguf.names import locate_gguf
 from ..configuration_tidar import TiDARConfig
-from ..drafter.parts import ModelParts
+from ..model.parts import ModelParts
 from .base import DraftModel
 from .causal_lm import AUTO, SELF, CausalDraft
 from .dflash import DFlash, check_dflash

@@ -11,10 +11,10 @@ from ..backbone.adapter import Backbone
 from ..checkpoints.conversion import load_backbone
 from ..checkpoints.downloads import find_file, place_in
 from ..checkpoints.tokenizer_files import tokenizer_of
-from ..drafter.parts import ModelParts
 from ..drafting.costs import Costs
 from ..drafting.source import Foresight, Source
 from ..engine.row import Row
+from ..model.parts import ModelParts
 from ..runners.interface import Runner
 from ..runners.memory import free_memory
 from ..runners.native.obstacles import known_obstacle

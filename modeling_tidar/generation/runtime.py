@@ -1,43 +1,55 @@
-"""Chooses among the native, the compiled and the plain runner."""
+"""`Runtime`: one model, ready to generate."""
 
 import functools
 import warnings
-from contextvars import ContextVar
+import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import torch
 from transformers import PreTrainedModel
 
 from ..checks import check_choice
 from ..configuration_tidar import TiDARConfig
-from ..drafter.parts import ModelParts
+from ..draft_models.base import DraftModel
+from ..draft_models.causal_lm import CausalDraft
 from ..drafting.costs import Costs
-from ..drafts.base import DraftModel
-from ..drafts.causal_lm import CausalDraft
-from ..generation.runners import Runners
+from ..drafting.options import Options
+from ..engine.engine import Engine
+from ..engine.scheduler import Policy, PrefixCache
+from ..model.parts import ModelParts
+from ..runners.chain import plain_runner
 from ..runners.eval_mode import in_eval_mode
 from ..runners.interface import Runner
+from ..runners.measure import measure_costs
 from ..runners.native.copy_cache import CopyCache
 from ..runners.native.families import FAMILIES
 from ..runners.native.packed import NEEDS_ORIGINALS, is_packed
 from ..runners.native.preparation import NativeRunners
+from .attachments import autocast_of
 
 if TYPE_CHECKING:
     from ..runners.compiled.preparation import CompiledRunners
 
 WEIGHTS = ("int8", "int4")
-# The `assistant_model` of the call to `generate` that this thread is in.
-ASSISTANT: ContextVar[DraftModel | None] = ContextVar("assistant", default=None)
 _NOT_OPTIMIZED = "optimize_for_generation() has not been called"
 
 
-class TunedRunners(Runners):
-    """The runners of one model, with what has been prepared for the tuned ones.
+class Runtime:
+    """Owns a model's prepared runners, their costs and its draft model, and makes engines from them.
 
-    A copy keeps its choice of `weights`, and its draft model.
+    A copy keeps the choice of `weights` and the draft model, and prepares the rest again.
+
+    Attributes:
+        weights: "int8" or "int4" if the native runner is to use quantized copies of the weights.
+        draft_model: Another network that guesses for the model, if it has one.
+        why_plain: Why "auto" last meant the plain runner.
     """
 
     def __init__(self, weights: str | None = None, draft_model: DraftModel | None = None) -> None:
-        super().__init__()
+        self._model: weakref.ref[Any] | None = None  # Weak, so that `del model` frees the weights at once.
+        self._costs: dict[tuple[object, ...], Costs] = {}
+        self.why_plain: str | None = None
         self.weights = weights
         self._native = NativeRunners()
         self.draft_model = draft_model
@@ -51,15 +63,48 @@ class TunedRunners(Runners):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.weights, self.draft_model)
 
+    def bound_to(self, model: Any) -> "Runtime":
+        """Returns the runtime of `model`: this one, unless it serves a model of which `model` is a shallow copy."""
+        if self._model is None:
+            self._model = weakref.ref(model)
+        return self if self._model() is model else Runtime(self.weights, self.draft_model).bound_to(model)
+
+    @property
+    def model(self) -> ModelParts:
+        if self._model is None or (model := self._model()) is None:
+            raise ReferenceError("The model of this runtime has been freed.")
+        return model.parts
+
+    def engine(
+        self,
+        options: Options,
+        runner_name: str = "auto",
+        policy: Policy | None = None,
+        prefix_cache: Callable[[Runner], PrefixCache] | None = None,
+        draft_model: DraftModel | None = None,
+    ) -> Engine:
+        """Returns an engine without requests. Raises `ValueError` if the runner that was asked for cannot run.
+
+        Args:
+            options: Those that its requests will have.
+            runner_name: As users pass it for `runner=`.
+            policy: How its scheduler shares out rows and steps.
+            prefix_cache: Makes its prefix cache, for its runner.
+            draft_model: Takes the place of the model's own.
+        """
+        runner = self.runner(runner_name, options.beta, draft_model)
+        costs = self.costs(runner.name) if options.layout == "auto" else None
+        return Engine(runner, costs, policy or Policy(), prefix_cache(runner) if prefix_cache else None)
+
     def keep_copies_in(self, cache: CopyCache) -> None:
         """Has quantized weights kept on disk from now on, also those of the draft model."""
         self._native.cache = cache
         if self.draft_model:
             self.draft_model.native.cache = cache
 
-    def suggest_drafter(self, model: ModelParts) -> None:
+    def suggest_drafter(self) -> None:
         """Warns once, if the model `suggests_drafter` and has not been trained meanwhile."""
-        if self.suggests_drafter and self.draft_model is None and model.drafter.is_untrained:
+        if self.suggests_drafter and self.draft_model is None and self.model.drafter.is_untrained:
             self.suggests_drafter = False
             warnings.warn(
                 "This stock model was loaded without a drafter, so its guesses come only from the text so far. "
@@ -67,13 +112,13 @@ class TunedRunners(Runners):
                 stacklevel=3,
             )
 
-    def assistant_for(self, model: ModelParts, arguments: dict[str, Any]) -> DraftModel | None:
+    def assistant_for(self, arguments: dict[str, Any]) -> DraftModel | None:
         """Returns the `assistant_model` among the arguments of `generate`, unless only stock decoding can use it."""
         stock = arguments.get("assistant_model")
         stock = getattr(stock, "backbone", None) if isinstance(getattr(stock, "config", None), TiDARConfig) else stock
         if not isinstance(stock, PreTrainedModel) or stock.training or arguments.get("assistant_tokenizer"):
             return None
-        if stock.config.get_text_config().vocab_size != model.backbone.config.vocab_size:
+        if stock.config.get_text_config().vocab_size != self.model.backbone.config.vocab_size:
             return None
         if (assistant := self._assistant) is None or assistant.stock is not stock:
             try:
@@ -82,56 +127,56 @@ class TunedRunners(Runners):
                 return None
         return assistant
 
-    def optimize(self, model: ModelParts, weights: str | None) -> None:
+    def optimize(self, weights: str | None) -> None:
         """Prepares the native runner or else the compiled one, and warns if there is neither."""
         check_choice("weights", weights, (*WEIGHTS, None))
-        if weights and is_packed(model.backbone.stock):
+        if weights and is_packed(self.model.backbone.stock):
             raise ValueError(f"weights={weights!r} {NEEDS_ORIGINALS}.")
         native, has_native = NativeRunners(self._native.cache), True
-        with in_eval_mode(model.whole):
+        with in_eval_mode(self.model.whole):
             try:
-                native.new(model, weights)
+                native.new(self.model, weights)
             except NotImplementedError as reason:
                 if weights:
                     raise ValueError(f"weights={weights!r} needs the native runner, but {reason}.") from None
                 has_native = False
             self._native, self.weights = native, weights
-            if self._new_compiled(model, reset=True) is None:
+            if self._new_compiled(reset=True) is None:
                 self._why_not_compiled = None
-                if not has_native and not self._compile(model):
+                if not has_native and not self._compile():
                     message = f"Cannot tune this model, so it keeps the plain runner: {self._why_not_compiled}"
                     warnings.warn(message, stacklevel=3)
-            self.prepare(model)
+            self.prepare()
 
-    def prepare(self, model: ModelParts) -> str:
+    def prepare(self) -> str:
         """Does the work that the first call would, and returns the name of the runner that "auto" means."""
-        runner = self.new(model, "auto")
-        self.costs(model, runner.name)
+        runner = self.runner("auto")
+        self.costs(runner.name)
         if self.draft_model and runner.new_source:
-            self.draft_model.prepare(model, runner, self.weights)
+            self.draft_model.prepare(self.model, runner, self.weights)
         return runner.name
 
-    def prepare_native(self, model: ModelParts, has_passed: bool) -> None:
+    def prepare_native(self, has_passed: bool) -> None:
         """Raises `NotImplementedError` where it cannot run. A model that `has_passed` the probe is not probed again."""
-        self._native.new(model, self.weights, has_passed=has_passed)
+        self._native.new(self.model, self.weights, has_passed=has_passed)
 
-    def why_not_native(self, model: ModelParts) -> str | None:
+    def why_not_native(self) -> str | None:
         try:
-            self._native.new(model, self.weights)
+            self._native.new(self.model, self.weights)
         except NotImplementedError as reason:
             return str(reason)
         return None
 
-    def new(self, model: ModelParts, name: str, beta: float = 1.0) -> Runner:
-        runner = self._new(model, name, beta)
-        if draft_model := ASSISTANT.get() or self.draft_model:
-            return draft_model.attach(model, runner, self.weights, functools.partial(self.costs, model, runner.name))
+    def runner(self, name: str = "auto", beta: float = 1.0, draft_model: DraftModel | None = None) -> Runner:
+        runner = self._new(name, beta)
+        if draft_model := draft_model or self.draft_model:
+            return draft_model.attach(self.model, runner, self.weights, functools.partial(self.costs, runner.name))
         return runner
 
-    def _new(self, model: ModelParts, name: str, beta: float) -> Runner:
+    def _new(self, name: str, beta: float) -> Runner:
         if name in ("auto", "native"):
             try:
-                return self._native.new(model, self.weights, beta < 1)
+                return self._native.new(self.model, self.weights, beta < 1)
             except NotImplementedError as reason:
                 if self.weights:
                     raise ValueError(f"weights={self.weights!r} needs the native runner, but {reason}.") from None
@@ -139,18 +184,18 @@ class TunedRunners(Runners):
                     raise ValueError(f"runner='native' cannot run: {reason}.") from None
                 self.why_plain = f"the native runner cannot run: {reason}"
                 if self.compiled is None:
-                    self._advise(model, str(reason))
+                    self._advise(str(reason))
         self.check_weights(f"runner={name!r}")
         if name == "compiled" and self.compiled is None and self._why_not_compiled is None:
-            self._compile(model)
+            self._compile()
         if name != "plain" and self.compiled is not None:
-            if runner := self._new_compiled(model):
+            if runner := self._new_compiled():
                 return runner
             if name == "auto":
                 warnings.warn(f"Using the plain runner: {self._why_not_compiled}.", stacklevel=2)
         if name == "compiled":
             raise ValueError(f"runner='compiled' cannot run: {self._why_not_compiled}.")
-        return super().new(model, "plain")
+        return plain_runner(self.model, autocast_of(self.model.whole))
 
     def check_weights(self, other_way: str) -> None:
         """Raises `ValueError` if quantized weights were asked for, which `other_way` of generating would not use."""
@@ -160,37 +205,47 @@ class TunedRunners(Runners):
                 "optimize_for_generation() goes back to the original weights."
             )
 
-    def costs(self, model: ModelParts, name: str) -> Costs:
-        return self.compiled.costs if self.compiled and name == "compiled" else super().costs(model, name)
+    def costs(self, name: str) -> Costs:
+        """Returns the costs of the runner with this name, which are measured when they are first needed."""
+        if self.compiled and name == "compiled":
+            return self.compiled.costs
+        device = self.model.backbone.device
+        key = name, device, self.model.backbone.stock.dtype, self.weights, torch.get_num_threads()
+        if key not in self._costs:
+            # In train mode, dropout would draw random numbers.
+            with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+                repeats, seconds = (4, 2.0) if name == "native" else (2, None)
+                self._costs[key] = measure_costs(functools.partial(self._new, name, 1.0), device, repeats, seconds)
+        return self._costs[key]
 
-    def _advise(self, model: ModelParts, why_not_native: str) -> None:
+    def _advise(self, why_not_native: str) -> None:
         """Warns of a call that gets the plain runner where its user would expect, or can easily have, a faster one."""
-        device = model.backbone.device
+        device = self.model.backbone.device
         if self._why_not_compiled is None:
             advice = "Where that is to stay, call optimize_for_generation again"
             warnings.warn(f"Using the plain runner, not the native one: {why_not_native}. {advice}.", stacklevel=3)
         elif device.type != "cpu" and self._why_not_compiled is _NOT_OPTIMIZED and not self.has_advised:
             self.has_advised = True
             advice = "Call optimize_for_generation() to compile the step"
-            if model.backbone.config.model_type in FAMILIES:
+            if self.model.backbone.config.model_type in FAMILIES:
                 advice += ", or keep the model on the CPU for the native runner. A pipeline needs device='cpu' for that"
             warnings.warn(f"On {device.type}, TiDAR uses its plain runner, the slowest. {advice}.", stacklevel=3)
 
-    def _new_compiled(self, model: ModelParts, reset: bool = False) -> Runner | None:
+    def _new_compiled(self, reset: bool = False) -> Runner | None:
         """Returns a compiled runner if there can be one. A compiled step that no longer fits the model is dropped."""
         try:
-            return self.compiled.new(model, reset) if self.compiled else None
+            return self.compiled.new(self.model, reset) if self.compiled else None
         except NotImplementedError as reason:
             self.compiled, self._why_not_compiled = None, f"{reason}. Call optimize_for_generation again"
             return None
 
-    def _compile(self, model: ModelParts) -> bool:
+    def _compile(self) -> bool:
         """Prepares the compiled runner, and returns whether that worked."""
         from ..runners.compiled.preparation import CompiledRunners  # It registers operators, which few programs need.
 
         try:
-            with in_eval_mode(model.whole):
-                self.compiled = CompiledRunners(model)
+            with in_eval_mode(self.model.whole):
+                self.compiled = CompiledRunners(self.model)
         except (OSError, RuntimeError) as error:
             self._why_not_compiled = str(error).strip().splitlines()[0]
         return self.compiled is not None

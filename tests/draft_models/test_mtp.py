@@ -10,8 +10,8 @@ from transformers import AutoModel, AutoModelForCausalLM, modeling_layers
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.cli import main
-from modeling_tidar.drafts import mtp
-from modeling_tidar.drafts.line_source import LineSource
+from modeling_tidar.draft_models import mtp
+from modeling_tidar.draft_models.line_source import LineSource
 from modeling_tidar.serve.answer import Answer
 from modeling_tidar.serve.sampling import Sampling
 from modeling_tidar.serve.service import Service

@@ -69,7 +69,7 @@ def test_both_kinds_of_block_give_the_logits_of_the_stock_layers(name, has_adapt
     (stock, merged), text = write(tmp_path, has_adapter), noise(1, 9)[0].tolist()
     model = TiDARForCausalLM.from_backbone(tmp_path, block_size=4).optimize_for_generation()
     with torch.no_grad():
-        runner = model._runners.new(model._parts, name)
+        runner = model.runtime.runner(name)
         tree = Tree([Guess(text[-2]), Guess(5)], [-1, 0], [0])
         (fused,) = runner.run(Plan().add(row := runner.open(), tree, text[:-2], needs_mask_logits=True))
         expected = block_logits(stock, merged, text[:-1], [MASK] * 4)

@@ -1,0 +1,1 @@
+"""From a name, `drafter=` and `weights=` to a model."""

@@ -1,0 +1,1 @@
+"""The paper's weights, its forward with masks, and its losses."""

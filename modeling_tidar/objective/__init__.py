@@ -1,1 +1,0 @@
-"""Training: where blocks hang, the forward over them, and the two losses."""

@@ -1,1 +1,0 @@
-"""What the installed package adds to the model class that checkpoints carry."""
