@@ -45,10 +45,10 @@ from .model.loss import joint_loss
 from .model.parts import ModelParts
 from .model.scoring import Scores, score
 from .model.sft import LABELS_TAKEN, SFTOutput, meet_trainer, sft_output
-from .quantized.files import Reader, check_parts, saved_tensors, without_column_scales
 from .runners.native import library
-from .runners.native.copy_cache import CopyCache
-from .runners.native.packed import PackedWeight, first_packed, is_packed
+from .runners.native.weights.copy_cache import CopyCache
+from .runners.native.weights.files import Reader, check_parts, saved_tensors, without_column_scales
+from .runners.native.weights.packed import PackedWeight, first_packed, is_packed
 from .runners.probe import check_backbone
 
 _ADAPTED = "base_model.model."  # PEFT's prefix for the names of tensors.

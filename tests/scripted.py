@@ -10,8 +10,8 @@ from tiny import stock_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from modeling_tidar.serve import sampling
-from modeling_tidar.serve.sampling import sampler_for
+from modeling_tidar.chat import sampling
+from modeling_tidar.chat.sampling import sampler_for
 
 END = "<|end_of_answer|>"
 CHATML = (

@@ -21,7 +21,7 @@ LAYERS = [
     ["modeling_tidar"],
     ["loading"],
     ["generation"],
-    ["draft_models", "quantized"],
+    ["draft_models"],
     ["runners/compiled"],
     ["runners/native"],
     ["checkpoints"],

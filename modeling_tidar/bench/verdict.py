@@ -4,7 +4,7 @@ import time
 from collections import Counter
 
 from ..modeling_tidar import TiDARForCausalLM
-from ..runners.native.packed import is_packed
+from ..runners.native.weights.packed import is_packed
 from .engines import make_engine
 
 # Stock `generate` is slow, and its speed depends little on the text.

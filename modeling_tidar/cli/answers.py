@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
+from ..chat.answer import Answer
 from ..chat.format import check_response_template
+from ..chat.service import Service
 from ..checks import check_number
 from ..data.chats import Turn
 from ..generation.options import option_values
-from ..serve.answer import Answer
-from ..serve.service import Service
 from .models import (
     add_answer_arguments,
     add_model_arguments,

@@ -21,7 +21,7 @@ from ..bench.report import as_text, draw
 from ..bench.speed import time_engines, time_requests
 from ..checks import check_number
 from ..data.prompts import encode_prompt
-from ..runners.native.packed import is_packed
+from ..runners.native.weights.packed import is_packed
 from . import models
 
 _MORE_WAYS = [way for way in WAYS if way not in ("stock", "tidar", "assisted")]

@@ -8,10 +8,10 @@ import re
 import sys
 from collections.abc import Iterator
 
+from ..chat.answer import Answer
+from ..chat.sampling import Sampling
+from ..chat.service import Service
 from ..data.chats import Turn
-from ..serve.answer import Answer
-from ..serve.sampling import Sampling
-from ..serve.service import Service
 from .answers import add_terminal_arguments, check_terminal_arguments, print_answer, prompter, start_service
 from .models import AddCommand
 

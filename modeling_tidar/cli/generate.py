@@ -3,9 +3,9 @@
 import argparse
 import sys
 
+from ..chat.answer import Answer
 from ..chat.parsers import Parser
-from ..serve.answer import Answer
-from ..serve.sampling import Sampling
+from ..chat.sampling import Sampling
 from .answers import add_terminal_arguments, check_terminal_arguments, print_answer, prompter, start_service
 from .models import AddCommand
 

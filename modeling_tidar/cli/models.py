@@ -31,9 +31,9 @@ from ..configuration_tidar import TiDARConfig
 from ..draft_models.dflash_format import is_published, target_in
 from ..drafting.options import LAYOUTS, Options
 from ..modeling_tidar import TiDARForCausalLM
-from ..runners.native.copy_cache import CopyCache
-from ..runners.native.packed import NEEDS_ORIGINALS, first_packed, is_packed
-from ..runners.native.pages import ReleasingWeights
+from ..runners.native.weights.copy_cache import CopyCache
+from ..runners.native.weights.packed import NEEDS_ORIGINALS, first_packed, is_packed
+from ..runners.native.weights.pages import ReleasingWeights
 
 BUNDLED_BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # On a GPU the plain runner's step is bound by Python, at some tens of milliseconds. A CPU reads this much in that time.

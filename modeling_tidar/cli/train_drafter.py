@@ -15,9 +15,9 @@ from ..checkpoints.downloads import place_in
 from ..checks import check_number
 from ..configuration_tidar import TiDARConfig
 from ..modeling_tidar import TiDARForCausalLM
-from ..training.drafter_job import train_drafter
-from ..training.drafter_needs import KINDS
-from ..training.drafter_plan import Job
+from ..training.drafter.job import train_drafter
+from ..training.drafter.needs import KINDS
+from ..training.drafter.plan import Job
 from .models import AddCommand, add_drafter_arguments, backbone_of, place_of, read_config
 
 

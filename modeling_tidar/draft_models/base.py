@@ -23,9 +23,9 @@ from ..model.parts import ModelParts
 from ..runners.eval_mode import in_eval_mode
 from ..runners.interface import Runner
 from ..runners.measure import measure_costs
-from ..runners.native.packed import is_packed
 from ..runners.native.preparation import NativeRunners
 from ..runners.native.runner import NativeRunner
+from ..runners.native.weights.packed import is_packed
 from ..runners.plain import PlainRunner
 
 # It is warned of when its first guess has been right less often than this, after that many tries.

@@ -18,8 +18,8 @@ from ..model.parts import ModelParts
 from ..runners.interface import Runner
 from ..runners.memory import free_memory
 from ..runners.native.obstacles import known_obstacle
-from ..runners.native.packed import is_packed
-from ..runners.native.pages import MappedFiles
+from ..runners.native.weights.packed import is_packed
+from ..runners.native.weights.pages import MappedFiles
 from ..runners.probe import check_backbone
 from .base import DraftModel, without_masks
 from .lm_source import DraftSource

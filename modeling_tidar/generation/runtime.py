@@ -22,10 +22,10 @@ from ..runners.chain import plain_runner
 from ..runners.eval_mode import in_eval_mode
 from ..runners.interface import Runner
 from ..runners.measure import measure_costs
-from ..runners.native.copy_cache import CopyCache
 from ..runners.native.families import FAMILIES
-from ..runners.native.packed import NEEDS_ORIGINALS, is_packed
 from ..runners.native.preparation import NativeRunners
+from ..runners.native.weights.copy_cache import CopyCache
+from ..runners.native.weights.packed import NEEDS_ORIGINALS, is_packed
 from .attachments import autocast_of
 
 if TYPE_CHECKING:

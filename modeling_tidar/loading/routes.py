@@ -23,11 +23,11 @@ from ..checkpoints.saving import SOURCE_FILE
 from ..checks import check_choice
 from ..configuration_tidar import SETTING_NAMES, SIZE_NAMES, TiDARConfig
 from ..draft_models.causal_lm import CausalDraft
-from ..draft_models.choice import KEYWORDS, SECOND_PASS, automatic, draft_model_in, load_draft_model, mtp_in
 from ..draft_models.dflash_format import is_published
 from ..internals import attention_of, mark_initialized
 from ..model.drafter import renamed
-from ..runners.native.copy_cache import CopyCache
+from ..runners.native.weights.copy_cache import CopyCache
+from .choice import KEYWORDS, SECOND_PASS, automatic, draft_model_in, load_draft_model, mtp_in
 from .kinds import kind_of
 from .source import BackboneSource
 

@@ -13,14 +13,14 @@ from ..checkpoints.gguf.names import find_gguf
 from ..checkpoints.wrappers import base_of_adapter, tensors_of_adapter
 from ..checks import check_choice
 from ..generation.runtime import WEIGHTS
-from ..quantized import mxfp4
-from ..quantized.packing import pack
-from ..quantized.streaming import packing_copies
 from ..runners.native import library
-from ..runners.native.copy_cache import CopyCache
 from ..runners.native.families import FAMILIES
 from ..runners.native.obstacles import known_obstacle
-from ..runners.native.packed import NEEDS_ORIGINALS, is_packed
+from ..runners.native.weights import mxfp4
+from ..runners.native.weights.copy_cache import CopyCache
+from ..runners.native.weights.packed import NEEDS_ORIGINALS, is_packed
+from ..runners.native.weights.packing import pack
+from ..runners.native.weights.streaming import packing_copies
 from ..runners.probe import check_backbone
 
 _FOR_GGUF = "dtype", "attn_implementation"
@@ -94,7 +94,7 @@ class BackboneSource:
         """`report` is updated with what Transformers' `output_loading_info` gives."""
         file, options = self._file, self._options
         if file:
-            from ..quantized.gguf_weights import load_gguf  # Only this needs the package `gguf`.
+            from ..runners.native.weights.gguf_weights import load_gguf  # Only this needs the package `gguf`.
 
             stock = load_gguf(file, **{name: options[name] for name in _FOR_GGUF if name in options})
             return stock.to(self._device)
@@ -125,7 +125,7 @@ class BackboneSource:
         try:
             if self._weights:
                 return pack(model.parts, self._weights, cache, prepare)
-            from ..quantized.gguf_weights import pack_the_rest
+            from ..runners.native.weights.gguf_weights import pack_the_rest
 
             pack_the_rest(model.parts)
             prepare(False)

@@ -18,18 +18,18 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from ..chat.answer import Answer, Delta
 from ..chat.constraint import GrammarError
+from ..chat.service import Service
 from .access import Access
-from .answer import Answer, Delta
-from .blocks import BlockReply
+from .apis.blocks import BlockReply
+from .apis.completions import Reply
+from .apis.fields import Body, ChatBody, CompletionBody
+from .apis.messages import Messages, error_response
+from .apis.responses import Responses
 from .errors import ApiError
-from .fields import Body, ChatBody, CompletionBody
 from .intake import Intake
-from .messages import Messages, error_response
 from .metrics import Metrics
-from .replies import Reply
-from .responses import Responses
-from .service import Service
 
 logger = logging.getLogger(__name__)
 MAX_BODY_BYTES, MAX_UPLOAD_SECONDS = 2 * 1024**2, 30

@@ -9,22 +9,22 @@ from typing import Any, NamedTuple
 
 import pydantic_core
 
+from ..chat.answer import Answer
 from ..chat.call_grammar import Tool
 from ..chat.constraint import Constraint, Rules
 from ..chat.conversation import NO_REASONING
 from ..chat.grammars import Grammars, Trials
+from ..chat.privacy import Privacy, message_edges
+from ..chat.sampling import Sampling
 from ..chat.scanner import Place
+from ..chat.service import Service
 from ..chat.syntax import Syntax
 from ..chat.vocabulary import Vocabulary
 from ..data.chats import Turn
 from ..data.rendering import Template, is_continued
-from .answer import Answer
+from .apis.fields import MAX_CHOICES, Body, ChatBody, CompletionBody, Message
 from .errors import ApiError
-from .fields import MAX_CHOICES, Body, ChatBody, CompletionBody, Message
 from .limits import check_json, too_deep
-from .privacy import Privacy, message_edges
-from .sampling import Sampling
-from .service import Service
 
 _CONFIG_FIELDS = {"top_p", "top_k", "min_p", "repetition_penalty"}
 _COMPLETION_TOKENS = 16  # OpenAI's default.

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily
 
-from .answer import Answer
-from .service import Service
+from ..chat.answer import Answer
+from ..chat.service import Service
 
 _TOKENS = {
     "prompt": "Tokens of prompts.",

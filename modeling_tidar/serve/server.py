@@ -7,8 +7,8 @@ import time
 
 import uvicorn
 
+from ..chat.service import Service
 from .app import App
-from .service import Service
 
 MAX_STALL_SECONDS = 30
 

@@ -9,15 +9,15 @@ from tiny import ROLLS_BACK, VOCAB, fit, left_padded, make_tokenizer, noise, sto
 from transformers import CONFIG_MAPPING, AutoModel, AutoModelForCausalLM, Cache, GenerationConfig
 
 from modeling_tidar import TiDARForCausalLM
+from modeling_tidar.chat.answer import Answer
+from modeling_tidar.chat.sampling import Sampling
+from modeling_tidar.chat.service import Service
 from modeling_tidar.cli import main
 from modeling_tidar.drafting.plan import Plan
 from modeling_tidar.drafting.tree import Guess, Tree
 from modeling_tidar.internals import CACHE
 from modeling_tidar.model.blocks import hang_blocks
 from modeling_tidar.model.scoring import run_rows
-from modeling_tidar.serve.answer import Answer
-from modeling_tidar.serve.sampling import Sampling
-from modeling_tidar.serve.service import Service
 
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 8, "mamba_n_groups": 1, "mamba_chunk_size": 8}
 HYBRIDS = {

@@ -15,8 +15,8 @@ from served import COUNT, serving
 from tiny import stock_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
+from modeling_tidar.chat.answer import Answer
 from modeling_tidar.cli import main
-from modeling_tidar.serve.answer import Answer
 
 
 def chat(folder, monkeypatch, capsys, typed, *flags):

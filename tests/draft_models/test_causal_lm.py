@@ -18,7 +18,7 @@ from modeling_tidar.draft_models import causal_lm
 from modeling_tidar.draft_models.lm_source import DraftSource
 from modeling_tidar.drafting.costs import Costs
 from modeling_tidar.internals import CACHE
-from modeling_tidar.runners.native.copy_cache import cache_folder
+from modeling_tidar.runners.native.weights.copy_cache import cache_folder
 
 OPTIONS = {"max_new_tokens": 30, "return_dict_in_generate": True}
 SLOW = Costs([1, 64], [1.0, 2.0])

@@ -26,13 +26,13 @@ from tiny import ROLLS_BACK, VOCAB, fit, left_padded, make_tokenizer, noise, sto
 from transformers import CONFIG_MAPPING, AutoModel
 
 from modeling_tidar import TiDARForCausalLM
+from modeling_tidar.chat.answer import Answer
+from modeling_tidar.chat.sampling import Sampling
+from modeling_tidar.chat.service import Service
 from modeling_tidar.cli import main
 from modeling_tidar.draft_models import dflash
 from modeling_tidar.draft_models.line_source import LineSource
 from modeling_tidar.internals import CACHE
-from modeling_tidar.serve.answer import Answer
-from modeling_tidar.serve.sampling import Sampling
-from modeling_tidar.serve.service import Service
 
 ALONE = {"drafting": "tree", "draft_lookup": False, "draft_slots": 24, "return_dict_in_generate": True}
 pytestmark = pytest.mark.filterwarnings("ignore:The first guess")

@@ -9,12 +9,12 @@ from tiny import ROLLS_BACK, make_tokenizer, noise
 from transformers import AutoModel, AutoModelForCausalLM, modeling_layers
 
 from modeling_tidar import TiDARForCausalLM
+from modeling_tidar.chat.answer import Answer
+from modeling_tidar.chat.sampling import Sampling
+from modeling_tidar.chat.service import Service
 from modeling_tidar.cli import main
 from modeling_tidar.draft_models import mtp
 from modeling_tidar.draft_models.line_source import LineSource
-from modeling_tidar.serve.answer import Answer
-from modeling_tidar.serve.sampling import Sampling
-from modeling_tidar.serve.service import Service
 
 pytestmark = [
     pytest.mark.skipif(not ROLLS_BACK, reason="needs a newer Transformers"),

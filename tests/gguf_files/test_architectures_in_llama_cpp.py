@@ -22,9 +22,9 @@ from modeling_tidar.checkpoints.gguf.builtin_templates import BUILTIN_TEMPLATES
 from modeling_tidar.checkpoints.gguf.file import GgufFile
 from modeling_tidar.checkpoints.gguf.header import read_header
 from modeling_tidar.checkpoints.gguf.placement import placements_in
-from modeling_tidar.quantized.gguf_weights import load_gguf
 from modeling_tidar.runners.native.families import FAMILIES
-from modeling_tidar.runners.native.packed import PackedWeight
+from modeling_tidar.runners.native.weights.gguf_weights import load_gguf
+from modeling_tidar.runners.native.weights.packed import PackedWeight
 
 IDS = torch.randint(VOCABULARY_SIZE, (1, 40), generator=torch.Generator().manual_seed(0))
 TEXTS = ["The License shall mean", "a\n\n1 20245  it's WE'LL", "  naïve 日本語 🙂\t\n", ""]

@@ -15,11 +15,11 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
+from modeling_tidar.chat.text import Detokenizer
 from modeling_tidar.checkpoints.gguf import special_tokens
 from modeling_tidar.checkpoints.gguf.header import read_header
 from modeling_tidar.checkpoints.gguf.pre_tokenizers import PRE_TOKENIZERS
 from modeling_tidar.checkpoints.gguf.vocabulary import end_token_ids, tokenizer_of
-from modeling_tidar.serve.text import Detokenizer
 
 if "LLAMA_CPP_SOURCE" not in os.environ:
     pytest.skip("needs llama.cpp's source in LLAMA_CPP_SOURCE", allow_module_level=True)

@@ -6,6 +6,7 @@ import pytest
 from tokenizers import pre_tokenizers
 from transformers import AutoConfig, AutoTokenizer
 
+from modeling_tidar.chat.text import Detokenizer
 from modeling_tidar.checkpoints.gguf.pre_tokenizers import PRE_TOKENIZERS
 from modeling_tidar.checkpoints.gguf.vocabulary import (
     check_vocabulary,
@@ -14,7 +15,6 @@ from modeling_tidar.checkpoints.gguf.vocabulary import (
     tokenizer_of,
 )
 from modeling_tidar.data.encoding import ChatEncoder
-from modeling_tidar.serve.text import Detokenizer
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 ALPHABET = dict.fromkeys(sorted(pre_tokenizers.ByteLevel.alphabet()), NORMAL)

@@ -11,7 +11,7 @@ from written import FAMILIES, PROMPT, TOKENIZER, Type, first_logits, gap, rounde
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.runners.native import library
-from modeling_tidar.runners.native.packed import PackedWeight
+from modeling_tidar.runners.native.weights.packed import PackedWeight
 
 needs_new_reader = pytest.mark.skipif(
     Version(transformers.__version__).release < (5, 27), reason="the reference is the reader of a newer Transformers"

@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from served import CITY, COUNT, SKY, send, serving, serving_in_a_process, user, wait_until
 
+from modeling_tidar.chat import sampling
 from modeling_tidar.runners.native.runner import NativeRunner
-from modeling_tidar.serve import sampling
 
 openai = pytest.importorskip("openai")
 pytest.importorskip("httpx")

@@ -6,11 +6,11 @@ import pytest
 from chat_formats import TEMPLATES, chat_tokenizer
 from served import serving, user
 
+from modeling_tidar.chat.answer import Answer
+from modeling_tidar.chat.privacy import Privacy, message_edges
+from modeling_tidar.chat.sampling import Sampling
+from modeling_tidar.chat.service import Service
 from modeling_tidar.data.rendering import MARK, Template
-from modeling_tidar.serve.answer import Answer
-from modeling_tidar.serve.privacy import Privacy, message_edges
-from modeling_tidar.serve.sampling import Sampling
-from modeling_tidar.serve.service import Service
 
 pytest.importorskip("openai")
 pytest.importorskip("llguidance")

@@ -27,7 +27,7 @@ def schema(body):
 
 
 def test_each_of_openais_fields_is_taken_or_known_to_change_nothing_or_refused():
-    from modeling_tidar.serve.fields import ChatBody, CompletionBody
+    from modeling_tidar.serve.apis.fields import ChatBody, CompletionBody
 
     for body, theirs in ((ChatBody, openai.types.chat), (CompletionBody, openai.types)):
         names = set(typing.get_type_hints(theirs.completion_create_params.CompletionCreateParamsStreaming))

@@ -9,7 +9,7 @@ from tiny import make_tokenizer, stock_model
 
 from modeling_tidar.cli import main
 from modeling_tidar.training.answers import AnswerFile
-from modeling_tidar.training.mask_job import MaskJob
+from modeling_tidar.training.drafter.mask_job import MaskJob
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs the modes of POSIX")
 

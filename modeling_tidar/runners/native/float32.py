@@ -13,8 +13,8 @@ from ...backbone.adapter import Backbone
 from ...backbone.view import shallow_tree
 from ...internals import set_experts
 from .library import cpp, threads
-from .packed import PackedWeight
-from .pages import MappedFiles
+from .weights.packed import PackedWeight
+from .weights.pages import MappedFiles
 
 
 def twin_of(backbone: Backbone) -> Backbone:

@@ -9,8 +9,8 @@ from torch.nn.functional import pad
 
 from ...model.drafter import LoRA
 from .library import cpp, threads
-from .packed import PackedWeight
-from .quantizer import Quantizer
+from .weights.packed import PackedWeight
+from .weights.quantizer import Quantizer
 
 
 class Linear(NamedTuple):

@@ -8,7 +8,7 @@ from ...internals import has_global_hooks, is_hooked
 from ...model.parts import ModelParts
 from . import library
 from .families import FAMILIES
-from .packed import PackedWeight
+from .weights.packed import PackedWeight
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _PLAIN_LAYERS = (nn.Linear, Conv1D, nn.Conv1d, nn.Embedding, nn.LayerNorm, nn.ModuleList, nn.Dropout, nn.SiLU, nn.ReLU)

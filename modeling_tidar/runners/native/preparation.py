@@ -11,14 +11,14 @@ from torch import Tensor
 from ...model.parts import ModelParts
 from ..watch import Watch, digest
 from . import library
-from .copy_cache import CopyCache, SavedCopy
 from .description import describe
 from .matrices import Matrices
 from .obstacles import obstacle_in_call, obstacle_in_layers
-from .pages import MappedFiles
 from .probe import Probe
-from .quantizer import Quantizer
 from .runner import NativeModel, NativeRunner
+from .weights.copy_cache import CopyCache, SavedCopy
+from .weights.pages import MappedFiles
+from .weights.quantizer import Quantizer
 
 
 @dataclass(frozen=True)

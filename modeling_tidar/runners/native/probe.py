@@ -23,9 +23,9 @@ from .families import FAMILIES
 from .float32 import InFloat32, twin_of
 from .library import cpp, threads
 from .matrices import Matrices
-from .packed import PackedWeight, is_packed
-from .pages import MappedFiles
 from .runner import NativeModel
+from .weights.packed import PackedWeight, is_packed
+from .weights.pages import MappedFiles
 
 # The twins' windows are cut to this length, so that a few more tokens get past them.
 _WINDOW, _TOKENS = 5, 8

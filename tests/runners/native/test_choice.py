@@ -17,8 +17,8 @@ from transformers.activations import ACT2FN
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.backbone.adapter import Backbone
 from modeling_tidar.runners.native import library
-from modeling_tidar.runners.native.pages import MappedFiles
 from modeling_tidar.runners.native.preparation import NativeRunners
+from modeling_tidar.runners.native.weights.pages import MappedFiles
 
 OPTIONS = {"max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True, "drafting": "tree"}
 

@@ -8,11 +8,11 @@ from tiny import VOCAB, make_tokenizer, noise
 from variants import variant
 
 from modeling_tidar import TiDARForCausalLM
+from modeling_tidar.chat.answer import Answer
+from modeling_tidar.chat.sampling import Sampling
+from modeling_tidar.chat.service import Service
 from modeling_tidar.drafting.plan import Plan
 from modeling_tidar.drafting.tree import Guess, Tree
-from modeling_tidar.serve.answer import Answer
-from modeling_tidar.serve.sampling import Sampling
-from modeling_tidar.serve.service import Service
 
 
 @pytest.fixture(params=["lfm2", "qwen3_5_text", "granitemoehybrid experts"])

@@ -10,9 +10,9 @@ from variants import variant
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.runners.native import description, library
 from modeling_tidar.runners.native.matrices import Matrices
-from modeling_tidar.runners.native.packed import PackedWeight
 from modeling_tidar.runners.native.probe import Probe
-from modeling_tidar.runners.native.quantizer import Quantizer
+from modeling_tidar.runners.native.weights.packed import PackedWeight
+from modeling_tidar.runners.native.weights.quantizer import Quantizer
 
 
 @torch.no_grad()

@@ -1,1 +1,0 @@
-"""Models that hold only quantized weights: made while loading, read from GGUF, and saved."""

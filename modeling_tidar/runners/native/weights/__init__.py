@@ -1,0 +1,1 @@
+"""Quantized weights: how they are made, held, cached, saved and read."""

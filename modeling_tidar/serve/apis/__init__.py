@@ -1,0 +1,1 @@
+"""The three APIs: chat and text completions, responses, and messages."""
