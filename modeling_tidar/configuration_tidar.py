@@ -5,7 +5,7 @@ import dataclasses
 import math
 import os
 import warnings
-from typing import Any
+from typing import Any, Self
 
 from transformers import AutoConfig, GPT2Config, PreTrainedConfig
 
@@ -168,7 +168,7 @@ class TiDARConfig(PreTrainedConfig):
         self.draft_model = draft_model
         self.untrained_sample = untrained_sample
         self.format_version = FORMAT_VERSION
-        self._check()
+        self.check_settings()
         if training_mask == "full_context":
             warnings.warn(
                 'Under training_mask="full_context" each mask can read its own answer, so the model does not learn '
@@ -189,7 +189,15 @@ class TiDARConfig(PreTrainedConfig):
         check_has_config(pretrained_model_name_or_path, kwargs.get("subfolder"))
         return super().get_config_dict(pretrained_model_name_or_path, **kwargs)
 
-    def _check(self) -> None:
+    @classmethod
+    def adopted(cls, config: PreTrainedConfig) -> Self:
+        """Returns a config as one of this class. Under `trust_remote_code` it has the class in a checkpoint's files."""
+        if isinstance(config, cls):
+            return config
+        settings = config.to_dict() | {"text_config": config.get_text_config(), "name_or_path": config.name_or_path}
+        return cls(**settings | {"attn_implementation": attention_of(config)})
+
+    def check_settings(self) -> None:
         """Raises `ValueError` for a bad setting. The model asks again, since `from_pretrained` overrides later."""
         check_layers(vars(self.text_config))
         check_number("block_size", self.block_size, 1, 256, whole=True)

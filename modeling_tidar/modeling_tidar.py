@@ -1,9 +1,7 @@
 """`TiDARForCausalLM`: a stock causal LM, and a drafter that guesses its next tokens in the same forward."""
 
 import copy
-import json
 import os
-import tempfile
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -20,25 +18,17 @@ from transformers.utils import can_return_tuple
 from .backbone.adapter import Backbone, unfrozen
 from .backbone.attention_masks import check_attention
 from .backbone.fingerprint import fingerprint
+from .checkpoints.carried_code import AUTO_MAP
 from .checkpoints.conversion import Report
 from .checkpoints.drafter_files import write_drafter
-from .checkpoints.publishing import hide_local_paths, upload
-from .checkpoints.saving import (
-    MODEL_CLASS,
-    SOURCE_FILE,
-    STAGING,
-    check_replaceable,
-    checkpoint_names,
-    replacing,
-    standalone_code,
-    write_code,
-)
+from .checkpoints.model_files import save_checkpoint
+from .checkpoints.publishing import push_checkpoint, push_drafter
 from .checkpoints.widening import NUMBERS, widened, with_whole_weights
 from .checks import check_text_only
 from .configuration_tidar import TiDARConfig
 from .generation.batch import BatchGenerationMixin
 from .generation.options import OPTION_NAMES
-from .internals import CACHE, ModelOverrides, attention_of, keep_custom_options
+from .internals import CACHE, ModelOverrides, attention_of
 from .loading.routes import convert, load
 from .model.drafter import Drafter, MaskLoRAs, PreviousTokenHead, first_not_finite, is_at_hand
 from .model.loss import joint_loss
@@ -78,7 +68,8 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
     accepts_loss_kwargs = True
 
     def __init__(self, config: TiDARConfig, _backbone: PreTrainedModel | None = None) -> None:
-        config._check()
+        config = TiDARConfig.adopted(config)
+        config.check_settings()
         attention = attention_of(config)
         check_attention(attention)
         super().__init__(config)
@@ -90,8 +81,7 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
             )
         self.backbone: PreTrainedModel = _backbone
         config.text_config = self.backbone.config
-        config.auto_map = dict.fromkeys(("AutoModel", "AutoModelForCausalLM"), MODEL_CLASS)
-        config.auto_map["AutoConfig"] = "configuration_tidar.TiDARConfig"
+        config.auto_map = dict(AUTO_MAP)
         self.drafter = Drafter(Backbone(self.backbone), config)
         width = self.drafter.mask_embeddings.embedding_dim
         self.input_projection = nn.Linear(config.d_input, width) if config.d_input else None
@@ -105,6 +95,9 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
         # Loading builds the model without weights, from a checkpoint that has passed this check before.
         if is_new and self.backbone.device.type != "meta":
             check_backbone(self.parts)
+        if not is_new:
+            self._update_fingerprint()
+            self._move_added(self.backbone.device)
 
     @property
     def parts(self) -> ModelParts:
@@ -246,44 +239,11 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
         Raises `FileExistsError` rather than replace a file that is not ours. If it fails, the folder stays as it was.
         `push_to_hub=True` then uploads those files, and no others.
         """
-        folder, pushes = Path(save_directory), kwargs.pop("push_to_hub", False)
-        if pushes and kwargs.get("distributed_checkpoint"):
-            raise ValueError("A distributed_checkpoint cannot be pushed. Save the gathered weights for that.")
         self._update_fingerprint()
         if is_packed(self):
             kwargs["state_dict"] = saved_tensors(kwargs.get("state_dict") or self.state_dict())
             self.config.unscaled_weights = without_column_scales(kwargs["state_dict"])
-        if (written := self._save(folder, is_main_process, *args, **kwargs)) and pushes:
-            options = {key: kwargs[key] for key in kwargs.keys() & {"private", "token", "commit_message", "create_pr"}}
-            with tempfile.TemporaryDirectory() as links:
-                for path in written:
-                    Path(links, path.name).symlink_to(path.resolve())
-                upload(Path(links), kwargs.get("repo_id", folder.name), self.model_tags or (), **options)
-
-    def _save(self, folder: Path, is_main_process: bool, *args: Any, **kwargs: Any) -> list[Path]:
-        """Saves a checkpoint, and returns the files that this process wrote."""
-        keep_custom_options(self.generation_config)
-        # Trainer cannot resume from the older tensor names under which mixtures of experts are saved by default.
-        kwargs.setdefault("save_original_format", False)
-        names, written = checkpoint_names(standalone_code(), kwargs.get("variant")), []
-        if sharding := getattr(self.config, "distributed_config", None):
-            check_replaceable(folder, names)  # In every process, or the others would wait for one that has refused.
-        if self.should_save_on_this_rank(is_main_process):
-            with replacing(folder, names) as staging:
-                super().save_pretrained(staging, is_main_process, *args, **kwargs)
-                self._complete(staging)
-                written = [folder / name for name in os.listdir(staging)]
-        else:
-            place = folder / STAGING if kwargs.get("distributed_checkpoint") else folder
-            super().save_pretrained(place, is_main_process, *args, **kwargs)
-        self.barrier_after_gathered_checkpoint_save(sharding)
-        return written
-
-    def _complete(self, staging: Path) -> None:
-        """Trainer uploads config.json as it is. So local folders go into a file that it leaves out."""
-        write_code(standalone_code(), staging)
-        if (staging / "config.json").exists() and (sources := hide_local_paths(staging / "config.json")):
-            (staging / SOURCE_FILE).write_text(json.dumps(sources), encoding="utf-8")
+        save_checkpoint(self, Path(save_directory), is_main_process, *args, **kwargs)
 
     def push_to_hub(  # type: ignore[override]
         self,
@@ -295,12 +255,7 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
         **options: Any,
     ) -> CommitInfo:
         """Uploads a checkpoint, a card and the `tokenizer` if given. The other arguments are those of any model."""
-        with tempfile.TemporaryDirectory() as folder:
-            self.save_pretrained(folder, max_shard_size=max_shard_size)
-            if tokenizer is not None:
-                tokenizer.save_pretrained(folder)
-            tags = [*(self.model_tags or ()), *([tags] if isinstance(tags, str) else tags or ())]
-            return upload(Path(folder), repo_id, tags, **options)
+        return push_checkpoint(self, repo_id, tokenizer, max_shard_size, tags, **options)
 
     def save_drafter(self, folder: str | os.PathLike[str], *, int8: bool = False) -> None:
         """Saves the drafter of a frozen backbone alone, for `from_pretrained` or `from_backbone(..., drafter=folder)`.
@@ -314,9 +269,7 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
         self, repo_id: str, *, int8: bool = False, private: bool | None = None, token: str | None = None
     ) -> str:
         """Uploads what `save_drafter` writes, with a card, to the Hub. Returns the address of the commit."""
-        with tempfile.TemporaryDirectory() as folder:
-            self.save_drafter(folder, int8=int8)
-            return upload(Path(folder), repo_id, ["tidar"], private=private, token=token).commit_url
+        return push_drafter(self, repo_id, int8, private=private, token=token).commit_url
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         if (packed := first_packed(self)) is not None:

@@ -11,6 +11,8 @@ import modeling_tidar
 
 ROOT = Path(modeling_tidar.__file__).parent
 MODULES = {path.relative_to(ROOT).with_suffix("").parts: ast.parse(path.read_text()) for path in ROOT.rglob("*.py")}
+# Checkpoints carry these, and the package imports none of them.
+MODULES = {module: tree for module, tree in MODULES.items() if module[0] != "standalone"}
 # From the top down. A part may import itself and those on later lines.
 LAYERS = [
     ["__main__"],

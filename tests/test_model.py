@@ -4,7 +4,6 @@ import json
 
 import pytest
 import torch
-from processes import run_python
 from safetensors.torch import load_file
 from tiny import FAMILIES, convert, make_tokenizer, noise, stock_model, text
 from transformers import (
@@ -12,8 +11,6 @@ from transformers import (
     AutoModelForCausalLM,
     Gemma3Config,
     LlamaConfig,
-    Trainer,
-    TrainingArguments,
     pipeline,
 )
 
@@ -233,29 +230,6 @@ def test_an_offloaded_model_drafts_as_before(guesser, tmp_path, wholly):
     found, expected = loaded.generate(**options), guesser.generate(**options)
     assert torch.equal(found.sequences, expected.sequences)
     assert found.draft_stats == expected.draft_stats
-
-
-REMOTE = """
-import sys, torch
-sys.modules["modeling_tidar"] = None
-from transformers import AutoModel, AutoModelForCausalLM
-for auto in (AutoModel, AutoModelForCausalLM):
-    model = auto.from_pretrained(sys.argv[1], trust_remote_code=True)
-    output = model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=20, drafting="tree", return_dict_in_generate=True)
-    print([output.sequences.tolist(), output.draft_stats.forwards])
-"""
-
-
-def test_a_trainer_checkpoint_drafts_where_the_package_is_missing(guesser, tmp_path):
-    guesser.save_pretrained(tmp_path / "start")
-    model, ids = AutoModel.from_pretrained(tmp_path / "start"), text(1, 9)[0].tolist()
-    args = TrainingArguments(tmp_path, max_steps=1, use_cpu=True)
-    Trainer(model, args, train_dataset=[{"input_ids": ids, "labels": ids}]).train()
-    printed = run_python("-c", REMOTE, tmp_path / "checkpoint-1", folder=tmp_path)
-    expected = model.to_backbone().eval().generate(torch.tensor([[1, 2, 3]]), max_new_tokens=20).tolist()
-    lines = [json.loads(line) for line in printed.splitlines()]
-    assert [sequences for sequences, _ in lines] == [expected, expected]
-    assert all(forwards < 20 for _, forwards in lines)
 
 
 @pytest.mark.parametrize("form", ["alone", "int8", "checkpoint", "shards"])

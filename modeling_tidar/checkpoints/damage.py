@@ -82,5 +82,5 @@ def check_no_tidar_weights(place: Place, settings: Mapping[str, Any], options: M
 
 def check_no_tidar_code(place: Place, options: Mapping[str, Any]) -> None:
     """The same for a model with a stock config, by the code that a checkpoint has."""
-    if _local_files(place, options, "modeling_tidar.py"):
+    if _local_files(place, options, "modeling_tidar*.py"):
         raise _not_stock(place, "code")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitInfo, HfApi, ModelCard, ModelCardData
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .downloads import WHOLE_MODEL, find_file
 
@@ -111,3 +112,36 @@ def upload(
     card.save(folder / "README.md")
     commit["commit_message"] = commit.get("commit_message") or f"Upload {'drafter' if is_drafter else 'model'}"
     return api.upload_folder(repo_id=repo_id, folder_path=folder, revision=revision, ignore_patterns=["_*"], **commit)
+
+
+def upload_files(paths: Iterable[Path], repo_id: str, tags: Iterable[str], **options: Any) -> CommitInfo:
+    """Uploads some files of a folder, and leaves them as they are. `options` are those of `upload`."""
+    with tempfile.TemporaryDirectory() as links:
+        for path in paths:
+            Path(links, path.name).symlink_to(path.resolve())
+        return upload(Path(links), repo_id, tags, **options)
+
+
+def push_checkpoint(
+    model: PreTrainedModel,
+    repo_id: str,
+    tokenizer: PreTrainedTokenizerBase | None,
+    max_shard_size: int | str,
+    tags: list[str] | str | None,
+    **options: Any,
+) -> CommitInfo:
+    """Does `push_to_hub`. `options` are those of `upload`."""
+    if isinstance(tags, str):
+        tags = [tags]
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder, max_shard_size=max_shard_size)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+        return upload(Path(folder), repo_id, [*(model.model_tags or ()), *(tags or ())], **options)
+
+
+def push_drafter(model: Any, repo_id: str, int8: bool, **options: Any) -> CommitInfo:
+    """Uploads what the model's `save_drafter` writes. `options` are those of `upload`."""
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_drafter(folder, int8=int8)
+        return upload(Path(folder), repo_id, ["tidar"], **options)

@@ -152,11 +152,9 @@ def convert(
     config.backbone_source = source.origin() if config.freeze_backbone else None
     mark_initialized(stock)
     model = cls(config, unfrozen(stock))
-    model._update_fingerprint()
     model.generation_config = copy.deepcopy(stock.generation_config)
     if model.generation_config.use_cache is False:
         model.generation_config.use_cache = True  # Fine-tuning often leaves it off, and drafting needs it.
-    model._move_added(stock.device)
     if saved is not None:
         model.drafter.load_state_dict(renamed(saved.weights, model.drafter.updates))
     elif own_masks is not None:

@@ -13,8 +13,8 @@ from typing import Any
 from huggingface_hub import HfApi
 from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ..checkpoints.carried_code import write_code
 from ..checkpoints.publishing import upload
-from ..checkpoints.saving import standalone_code, write_code
 
 _MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json")
 
@@ -41,7 +41,7 @@ class PushToHub(TrainerCallback):
         for path in (path for pattern in _MODEL_FILES for path in folder.glob(pattern)):
             shutil.copy(path, staging.name)
         self.tokenizer.save_pretrained(staging.name)
-        write_code(standalone_code(), Path(staging.name))
+        write_code(Path(staging.name))
         return self.api.run_as_future(self._upload, staging, message)
 
     def _upload(self, staging: TemporaryDirectory[str], message: str) -> None:

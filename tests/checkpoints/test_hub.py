@@ -5,6 +5,7 @@ import threading
 
 import pytest
 import torch
+from carried import as_standalone
 from hub_server import Hub
 from huggingface_hub import ModelCard
 from processes import code_of, run_python
@@ -96,11 +97,13 @@ def pushed(guessers, tmp_path_factory):
     return model, hub.repos, [json.loads(line) for line in "".join(lines).splitlines() if line.startswith("[")]
 
 
-def test_what_was_pushed_loads_by_id_and_drafts_as_before(pushed):
+def test_what_was_pushed_loads_by_id_and_drafts_as_before(pushed, tmp_path):
     model, _, outputs = pushed
     forwards = model.generate(torch.tensor(PROMPT), **OPTIONS).draft_stats.forwards
     assert forwards < 20
-    assert outputs == [[model.backbone.generate(torch.tensor(PROMPT), max_new_tokens=20).tolist(), forwards]] * 5
+    text = model.backbone.generate(torch.tensor(PROMPT), max_new_tokens=20).tolist()
+    alone = as_standalone(model, tmp_path).generate(torch.tensor(PROMPT), **OPTIONS).draft_stats.forwards
+    assert outputs == [[text, forwards]] * 3 + [[text, alone]] * 2 and alone < 20
 
 
 def test_weights_are_safetensors_and_a_drafter_goes_alone(pushed):

@@ -3,6 +3,7 @@
 import json
 import resource
 import shutil
+import zlib
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ from transformers import AutoModel
 from modeling_tidar.cli import main
 
 SAVES = ["save_pretrained", "save_drafter"]
-# As the last release wrote it, without checksums.
+# In the manner of formats 1 to 3, without checksums.
 OLD_CODE = {
     "modeling_tidar.py": "from .checks import check_choice\nfrom .engine_row import (\n Row)\nclass TiDARForCausalLM:",
     "checks.py": "def check_choice(): ...",
@@ -59,14 +60,14 @@ def test_no_file_of_the_users_is_replaced(model, tmp_path, over_a_save):
 @pytest.mark.parametrize("lines_cut", [0, 1])
 def test_code_that_was_edited_at_its_top_is_not_replaced(model, tmp_path, lines_cut):
     model.save_pretrained(tmp_path)
-    lines = (tmp_path / "modeling_tidar.py").read_text().splitlines(keepends=True)
-    (tmp_path / "modeling_tidar.py").write_text("".join(["# my work\n", *lines[lines_cut:]]))
-    assert_refused(model.save_pretrained, tmp_path, "modeling_tidar.py")
+    lines = (tmp_path / "modeling_tidar_standalone.py").read_text().splitlines(keepends=True)
+    (tmp_path / "modeling_tidar_standalone.py").write_text("".join(["# my work\n", *lines[lines_cut:]]))
+    assert_refused(model.save_pretrained, tmp_path, "modeling_tidar_standalone.py")
 
 
 def test_a_copy_of_our_code_under_another_name_stays(model, tmp_path):
     model.save_pretrained(tmp_path)
-    shutil.copy(tmp_path / "modeling_tidar.py", tmp_path / "backup.py")
+    shutil.copy(tmp_path / "modeling_tidar_standalone.py", tmp_path / "backup.py")
     before = contents(tmp_path)
     model.save_pretrained(tmp_path)
     assert contents(tmp_path) == before
@@ -155,17 +156,43 @@ def test_an_adapter_is_saved_again(model, tmp_path):
     assert contents(tmp_path)["adapter_model.safetensors"] != first
 
 
-def test_the_last_releases_code_goes_and_the_users_stays(model, tmp_path):
-    for folder in ("new", "old"):
-        model.save_pretrained(tmp_path / folder)
-    for path in (tmp_path / "old").glob("*.py"):
+def with_old_code(model, folder, code):
+    model.save_pretrained(folder)
+    for path in folder.glob("*.py"):
         path.unlink()
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace("modeling_tidar_standalone.", "modeling_tidar."))
+    for name, text in code.items():
+        (folder / name).write_text(text)
+    return folder
+
+
+def test_old_code_without_checksums_is_set_aside_and_the_users_stays(model, tmp_path):
     users = {"layout.py": "# my work, where ours was", "train.py": "from .checks import check_choice"}
-    for name, text in (OLD_CODE | users).items():
-        (tmp_path / "old" / name).write_text(text)
-    AutoModel.from_pretrained(tmp_path / "old").save_pretrained(tmp_path / "old")
-    assert contents(tmp_path / "old").keys() == contents(tmp_path / "new").keys() | users.keys()
-    assert_holds(tmp_path / "old", model)
+    old = with_old_code(model, tmp_path / "old", OLD_CODE | users)
+    with pytest.warns(UserWarning, match="is now in") as warned:
+        (loaded := AutoModel.from_pretrained(old)).save_pretrained(old)
+    loaded.save_pretrained(tmp_path / "new")
+    (aside,) = old.glob("_*")
+    assert str(aside) in str(warned[0].message)
+    assert {name: data.decode() for name, data in contents(aside).items()} == OLD_CODE
+    shutil.rmtree(aside)
+    assert contents(old) == contents(tmp_path / "new") | {name: text.encode() for name, text in users.items()}
+
+
+@pytest.mark.parametrize("edited", [None, *OLD_CODE])
+def test_the_code_of_format_4_goes_unless_it_was_edited(model, tmp_path, edited):
+    stamp = "# Written by modeling-tidar. A later save replaces this file, unless it has changed. Checksum: "
+    code = {name: f"{stamp}{zlib.crc32((name + text).encode()):08x}\n{text}" for name, text in OLD_CODE.items()}
+    if edited:
+        code[edited] += "\n# my work\n"
+    old = with_old_code(model, tmp_path / "old", code)
+    if edited:
+        assert_refused(model.save_pretrained, old, edited)
+    else:
+        for folder in (old, tmp_path / "new"):
+            model.save_pretrained(folder)
+        assert contents(old) == contents(tmp_path / "new")
 
 
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json", "model.safetensors"])
@@ -201,7 +228,7 @@ def test_a_save_on_a_full_disk_leaves_the_old_one(model, tmp_path, capsys, full_
 
 
 @pytest.mark.parametrize("just_after_a_move", [False, True])
-@pytest.mark.parametrize("moves", [0, 1, 2, 7, 25])
+@pytest.mark.parametrize("moves", [0, 1, 2, 7, 11])
 def test_a_save_that_is_interrupted_between_two_files_is_undone(model, tmp_path, monkeypatch, moves, just_after_a_move):
     model.save_pretrained(tmp_path, max_shard_size="100KB")
     before, replace, left = contents(tmp_path), Path.replace, iter([True] * moves + [False])
@@ -271,7 +298,7 @@ with pytest.raises(FileExistsError):
     model.save_pretrained("taken")
 for _ in range(2):
     model.save_pretrained("gathered")
-    assert os.path.exists("gathered/modeling_tidar.py") and not os.path.exists("gathered/_unfinished-save")
+    assert os.path.exists("gathered/modeling_tidar_standalone.py") and not os.path.exists("gathered/_unfinished-save")
     model.save_pretrained("pieces", distributed_checkpoint=True)
 choose_fsdp_on_a_cpu()
 run = trainer(AutoModel.from_pretrained("start"), "trained", rows(), fsdp=True, learning_rate=1e-4)

@@ -111,7 +111,7 @@ def test_two_processes_make_the_update_of_one(folder, case):
     assert not torch.equal(*(state["drafter.mask_embeddings.weight"] for state in (halfway, weights(folder / case))))
     config = json.loads((folder / case / "config.json").read_text())
     assert config["architectures"] == ["TiDARForCausalLM"]
-    assert (folder / case / "modeling_tidar.py").exists()
+    assert (folder / case / "modeling_tidar_standalone.py").exists()
     assert (folder / case / "checkpoint-2/pytorch_model_fsdp.bin").exists() == case.startswith("fsdp")
 
 

@@ -180,7 +180,7 @@ def test_a_push_holds_the_model_its_tokenizer_and_its_card_and_nothing_else(fold
         (folder / "hub" / name).write_bytes(content)
     torch.testing.assert_close(*(AutoModel.from_pretrained(name).state_dict() for name in ("run", "hub")))
     assert AutoTokenizer.from_pretrained("hub")("a")["input_ids"] == [4]
-    assert uploads[-1]["modeling_tidar.py"] == (folder / "run/modeling_tidar.py").read_bytes()
+    assert uploads[-1]["modeling_tidar_standalone.py"] == (folder / "run/modeling_tidar_standalone.py").read_bytes()
     assert "TiDAR" in uploads[-1]["README.md"].decode()
 
 

@@ -6,6 +6,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from carried import standalone
 from safetensors.torch import load_file, save_file
 from tiny import noise, stock_model
 from torch import nn
@@ -70,6 +71,7 @@ def test_each_type_keeps_its_values_and_about_its_size(kind):
         assert weight.matrices[0].memory().nbytes < 1.2 * blocks.nbytes
         assert (weight.widened() - expected).abs().max() <= tolerance
         assert widening.widened(weight.format, *weight.arrays(), 512, None).equal(weight.widened())
+        assert standalone.dequantize(weight.format, *weight.arrays()).equal(weight.widened())
         assert (product(weight, inputs) - inputs @ expected.T).norm() < 0.01 * (inputs @ expected.T).norm()
 
 

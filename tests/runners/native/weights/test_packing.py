@@ -79,18 +79,6 @@ def test_it_generates_as_with_the_copies_and_so_after_saving(family, weights, tm
     assert gap(found, widened(TEXT).logits[0, 8:-1]) < bound
 
 
-def test_a_checkpoints_own_code_widens_it(tmp_path):
-    model = TiDARForCausalLM.from_backbone(saved(tmp_path), weights="int4")
-    model.save_pretrained(tmp_path / "small")
-    code = f"""
-import torch, transformers
-model = transformers.AutoModel.from_pretrained({str(tmp_path / "small")!r}, trust_remote_code=True)
-torch.save(model.backbone.state_dict(), {str(tmp_path / "state")!r})
-"""
-    run_python("-c", code, folder=tmp_path)
-    torch.testing.assert_close(torch.load(tmp_path / "state"), model.to_backbone().state_dict())
-
-
 def test_another_dtype_holds_for_what_is_not_quantized(tmp_path):
     stock = saved(tmp_path, dtype=torch.bfloat16)
     model = TiDARForCausalLM.from_backbone(stock, weights="int8", dtype="float32")
