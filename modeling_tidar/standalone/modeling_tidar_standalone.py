@@ -19,6 +19,7 @@ This code opens no connection of its own, and writes only into the folder that y
 
 import contextlib
 import copy
+import enum
 import filecmp
 import functools
 import importlib.util
@@ -494,6 +495,12 @@ class DraftStats:
     def tokens_per_forward(self) -> float:
         return self.tokens / max(1, sum(self.accepted_histogram))
 
+    def count_step(self, accepted: int) -> None:
+        self.tokens += accepted + 1
+        self.accepted_histogram += [0] * (accepted + 1 - len(self.accepted_histogram))
+        self.accepted_histogram[accepted] += 1
+        self.sources[0] += ["mask"] * accepted + ["model"]
+
 
 @dataclass
 class TiDARGenerateOutput(GenerateDecoderOnlyOutput):
@@ -536,9 +543,24 @@ class Text:
         return int(token)
 
 
-def num_guesses(config: TiDARConfig) -> int:
-    """A block's first mask stands where the AR side has just picked a token. With no other, the head guesses alone."""
-    return config.block_size - 1 or config.head_reach
+class Guesser(enum.Enum):
+    """What makes the guesses for the next step."""
+
+    BLOCKS = enum.auto()  # As in the paper.
+    HEAD_ALONE = enum.auto()
+    NOTHING = enum.auto()
+
+
+def guesser_for(model: Any, config: Any) -> Guesser:
+    """Blocks take many slots, which cost little only on an accelerator. So a CPU prefers a head that needs none."""
+    block_size, weight = model.config.block_size, model.drafter.mask_embeddings.weight
+    if not weight.is_meta and weight[-1, :16].bfloat16().tolist() == model.config.untrained_sample:
+        return Guesser.NOTHING
+    has_blocks = block_size > 1 and block_size + block_size**2 <= (config.draft_slots or MAX_SLOTS)
+    prefers_blocks = config.drafting == "quadratic" or model.device.type != "cpu"
+    if model.config.head_reach and not (has_blocks and prefers_blocks):
+        return Guesser.HEAD_ALONE
+    return Guesser.BLOCKS if has_blocks else Guesser.NOTHING
 
 
 def likeliest_token(model: Any, state: Tensor) -> int:
@@ -552,33 +574,33 @@ def likeliest_token(model: Any, state: Tensor) -> int:
 def draft(model: Any, root: int, anchor_state: Tensor, masks: Tensor) -> list[int]:
     """Returns guesses for the tokens after `root`, the newest one, from the block on the token before it.
 
-    `anchor_state` is the hidden state of that token, and `masks` holds those of the block.
+    `anchor_state` is the hidden state of that token, and `masks` holds those of the block. The first mask stands where
+    the AR side has just picked the root, so the others guess.
     """
     head = model.drafter.head
     if head is None:
-        return [likeliest_token(model, state) for state in masks[1:]]
+        return [likeliest_token(model, mask) for mask in masks[1:]]
     state = anchor_state if model.config.head_reach else masks[0]
     tokens = [root]
-    for offset in range(1, 1 + num_guesses(model.config)):
-        mask = masks[offset] if offset < len(masks) else torch.zeros_like(state)
+    for mask in masks[1:]:
         state = head(mask, state, model.get_input_embeddings()(torch.tensor(tokens[-1], device=state.device)))
         tokens.append(likeliest_token(model, state))
     return tokens[1:]
 
 
-def step(model: Any, text: Text, cache: DynamicCache, guesses: list[int], drafts: bool) -> list[int]:
+def step(model: Any, text: Text, cache: DynamicCache, guesses: list[int], guesser: Guesser) -> list[int]:
     """The paper's step: one forward checks `guesses`, and drafts the next ones, which it returns.
 
     The forward holds a chain of the newest token and the guesses after it. Nobody knows yet how much of the chain is
-    right, so each of its tokens carries a block, if the step `drafts`. The cache holds the text before the chain.
+    right, so each of its tokens carries a block. The cache holds the text before the chain.
     Raises `FloatingPointError`, with the text and the cache as they were, if a guess or a mask has overflowed.
     """
     block_size, start = model.config.block_size, cache.get_seq_length()
     chain = [int(text.ids[0, -1]), *guesses]
     slots = [token_slot(start + index) for index in range(len(chain))]
-    has_blocks = drafts and block_size > 1
-    for index in range(len(chain) if has_blocks else 0):
-        slots += block_slots(start + index, block_size, block=index)
+    if guesser is Guesser.BLOCKS:
+        for index in range(len(chain)):
+            slots += block_slots(start + index, block_size, block=index)
     embeds = model.get_input_embeddings()(text.ids.new_tensor([chain]))
     last_position = num_draftable_positions(model.backbone.config) - 1
     (states,), (blocks,) = forward_with_blocks(model, embeds, [slots], last_position, cache)
@@ -599,41 +621,38 @@ def step(model: Any, text: Text, cache: DynamicCache, guesses: list[int], drafts
         cache.crop(-rejected_slots)
 
     # Draft: the block on the last accepted token has seen only true text.
-    if not drafts or text.is_finished:
+    if text.is_finished or guesser is Guesser.NOTHING:
         return []
-    return draft(model, token, states[accepted], blocks[accepted] if has_blocks else states[:0])
+    if guesser is Guesser.BLOCKS:
+        return draft(model, token, states[accepted], blocks[accepted])
+    no_masks = states.new_zeros(1 + model.config.head_reach, states.shape[-1])
+    return draft(model, token, states[accepted], no_masks)
 
 
 def decode(model: Any, text: Text) -> tuple[DynamicCache, DraftStats]:
     """Prefills the prompt, and takes steps until the text is finished."""
     cache = DynamicCache()  # The one that `generate` makes has sliding layers, which cannot take slots back.
-    prefilled = text.ids[:, :-1]
-    stats = DraftStats(tokens=0, forwards=0, accepted_histogram=[0] * (1 + num_guesses(model.config)), sources=[[]])
-    for chunk in prefilled.split(text.config.prefill_chunk_size or sys.maxsize // 2, 1) if prefilled.numel() else ():
+    stats = DraftStats(tokens=0, forwards=0, accepted_histogram=[], sources=[[]])
+    before_root = text.ids[:, :-1]
+    chunk_size = text.config.prefill_chunk_size or text.ids.shape[1]
+    for start in range(0, before_root.shape[1], chunk_size):
+        chunk = before_root[:, start : start + chunk_size]
         decoder_of(model.backbone)(input_ids=chunk, use_cache=True, **{CACHE: cache})
         stats.forwards += 1
 
     guesses: list[int] = []
-    drafts = True
+    guesser = guesser_for(model, text.config)
     while not text.is_finished:
         length = text.ids.shape[1]
         stats.forwards += 1
         try:
-            guesses = step(model, text, cache, guesses[: text.config.max_length - length - 1], drafts)
+            guesses = step(model, text, cache, guesses[: text.config.max_length - length - 1], guesser)
         except FloatingPointError as error:
             warnings.warn(f"{error}, so this text goes on without guesses.", stacklevel=1)
-            guesses, drafts = [], False
+            guesses, guesser = [], Guesser.NOTHING
             continue
-        accepted = text.ids.shape[1] - length - 1
-        stats.tokens += accepted + 1
-        stats.accepted_histogram[accepted] += 1
-        stats.sources[0] += ["mask"] * accepted + ["model"]
+        stats.count_step(accepted=text.ids.shape[1] - length - 1)
     return cache, stats
-
-
-def is_untrained(model: Any) -> bool:
-    weight = model.drafter.mask_embeddings.weight
-    return not weight.is_meta and weight[-1, :16].bfloat16().tolist() == model.config.untrained_sample
 
 
 def has_users_code(module: nn.Module) -> bool:
@@ -647,13 +666,11 @@ def has_users_code(module: nn.Module) -> bool:
 
 def why_not_drafting(model: Any, ids: Tensor, config: Any, inputs: dict[str, Any]) -> str | None:
     """Returns why a call is left to stock decoding, if it is. `inputs` are the other arguments for the model."""
-    block_size, cache = model.config.block_size, inputs.get(CACHE)
-    mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+    cache, mask, positions = (inputs.get(name) for name in (CACHE, "attention_mask", "position_ids"))
     understood = {CACHE, "attention_mask", "position_ids", "use_cache", "logits_to_keep", "tokenizer"}
     obstacles = {name: value is not None for name, value in inputs.items() if name not in understood} | {
         "drafting='off'": config.drafting == "off",
-        "a drafter that has no guesses": not num_guesses(model.config) or is_untrained(model),
-        "a step with too many slots": block_size > 1 and block_size + block_size**2 > (config.draft_slots or MAX_SLOTS),
+        "a drafter that is untrained or does not fit into a step": guesser_for(model, config) is Guesser.NOTHING,
         "a batch": len(ids) > 1,
         "padding": mask is not None and not mask.all(),
         "position_ids of your own": positions is not None and positions[0].tolist() != list(range(ids.shape[1])),

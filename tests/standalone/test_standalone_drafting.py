@@ -72,18 +72,32 @@ def test_text_and_guesses_equal_the_packages_and_logits_the_stock_models(tmp_pat
     assert ours.draft_stats.sources == found.draft_stats.sources
 
 
-@pytest.mark.parametrize("settings", [{"head_reach": 2}, {"block_size": 1, "head_reach": 3}], ids=str)
-def test_a_head_with_a_reach_guesses_as_in_the_reference(tmp_path, settings):
-    model, ids = convert(previous_token_head=True, draft_vocabulary=20, **settings), noise(1, 14)
-    _, drafts = drafts_of(as_standalone(model, tmp_path), ids[:, :5], max_new_tokens=9, **forcing(ids))
+@pytest.mark.parametrize(("block_size", "drafting"), [(4, "quadratic"), (4, "auto"), (1, "quadratic")])
+def test_a_head_with_a_reach_guesses_as_in_the_reference(tmp_path, block_size, drafting):
+    model = convert(previous_token_head=True, draft_vocabulary=20, head_reach=5, block_size=block_size)
+    ids = noise(1, 14)
+    _, drafts = drafts_of(as_standalone(model, tmp_path), ids[:, :5], max_length=14, drafting=drafting, **forcing(ids))
     prefix, (root, guesses) = ids[0, :5], drafts[0]
     state = model.base_model(prefix[None])[0][0, -1]
-    masks = [*reference.block_states(model, prefix)[1:], *torch.zeros(3, 64)]
+    has_blocks = (block_size, drafting) == (4, "quadratic")  # On a CPU the head otherwise guesses alone.
+    masks = reference.block_states(model, prefix)[1:] if has_blocks else torch.zeros(5, 64)
     expected = [root]
-    for mask in masks[:3]:
+    for mask in masks:
         state = model.drafter.head(mask, state, model.get_input_embeddings()(torch.tensor(expected[-1])))
         expected.append(int(model.get_output_embeddings()(state)[:20].argmax()))
     assert [root, *guesses] == expected
+
+
+def test_the_head_alone_guesses_as_in_the_package(tmp_path):
+    model, prompt = convert(previous_token_head=True, block_size=1, head_reach=3), noise(1, 5)
+    model.get_output_embeddings().weight.data *= 1e4  # Each guess is then certain, so the package's tree is a chain.
+    alone = as_standalone(model, tmp_path)
+    ids = half_guessed_text(alone, prompt, steps=4)
+    options = FULL | forcing(ids) | {"max_length": ids.shape[1]}
+    found = alone.generate(prompt, **options).draft_stats
+    assert found.accepted_histogram == [2, 1, 1, 1]
+    ours = model.generate(prompt, drafting="tree", draft_lookup=False, runner="plain", **options)
+    assert ours.draft_stats.sources == found.sources
 
 
 def test_masks_guess_as_one_block_after_the_true_text_does(tmp_path):
@@ -96,7 +110,7 @@ def test_masks_guess_as_one_block_after_the_true_text_does(tmp_path):
     assert [guesses for _, guesses in drafts] == expected and len(expected) == 8
 
 
-@pytest.mark.parametrize("settings", [{}, {"head_reach": 2}, {"block_size": 1, "head_reach": 3}], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"head_reach": 3}, {"block_size": 1, "head_reach": 3}], ids=str)
 @pytest.mark.parametrize("prompt_length", [1, 5])
 def test_right_guesses_save_forwards(tmp_path, settings, prompt_length):
     alone = as_standalone(counter(**settings), tmp_path)
@@ -147,7 +161,7 @@ def test_a_later_turn_goes_on_from_the_cache(tmp_path):
         ("output_hidden_states", {"output_hidden_states": True}),
         ("inputs_embeds", {"input_ids": None, "inputs_embeds": torch.eye(3, 64)[None]}),
         ("a text that may outgrow its positions", {"max_new_tokens": 200, "eos_token_id": 9}),
-        ("a step with too many slots", {"draft_slots": 19}),
+        ("a drafter that is untrained or does not fit into a step", {"draft_slots": 19}),
         (None, {"num_beams": 2}),
     ],
 )
@@ -169,7 +183,7 @@ def test_a_hook_sees_one_token_at_a_time(counts):
 
 def test_an_untrained_drafter_gets_no_slots(tmp_path):
     alone = as_standalone(TiDARForCausalLM.from_backbone(stock_model()), tmp_path)
-    assert "no guesses" in alone.generate(noise(1, 3), max_new_tokens=2, **FULL).draft_stats.reason
+    assert "untrained" in alone.generate(noise(1, 3), max_new_tokens=2, **FULL).draft_stats.reason
 
 
 def test_masks_stay_within_the_original_length_of_rescaled_positions(tmp_path):
