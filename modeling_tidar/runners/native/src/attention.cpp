@@ -8,15 +8,18 @@
 namespace tidar {
 
 void Step::run(const Attention& attention) {
-  const int width = attention.head_width, queries = kernels_.queries(model_.cache_format);
-  int entries = 0;
-  for (int part = 0; part < int(parts_.size()); ++part)
-    entries = std::max(entries, parts_[part].start + int(slots_.of_part(part).size()));
+  constexpr int kSlotsInRun = 32;
+  const int width = attention.head_width, queries = kernels_.queries(model_.cache_format).most;
+  size_t floats = 0;
+  for (int part = 0; part < int(parts_.size()); ++part) {
+    const int fresh = slots_.of_part(part).size();
+    floats = std::max(floats, kernels_.scratch_floats(model_.cache_format, width, parts_[part].start + fresh, fresh));
+  }
   // The 16 keep the lines of the scratch from falling on the same sets of the CPU's cache.
-  const size_t stride = round_up(round_up(entries, kCacheGrain) * 3 / 2 + 2 * round_up(width, kCacheGrain), 64) + 16;
+  const size_t stride = round_up(floats, 64) + 16;
   float* scratch = workspace_.scratch.reserve(pool_->size() * queries * stride);
-  const std::vector<Run> slot_runs = runs_of(attention.kv_heads, 1, kCacheGrain);
-  const std::vector<Run> query_runs = runs_of(attention.kv_heads, attention.heads / attention.kv_heads, queries);
+  const std::vector<Run> slot_runs = runs_of(attention.kv_heads, 1, kSlotsInRun);
+  const std::vector<Run> query_runs = query_runs_of(attention);
 
   project_in();
   if (attention.query_norm.width > width || attention.key_norm.width > width)
@@ -51,6 +54,18 @@ std::vector<Step::Run> Step::runs_of(int heads, int per_slot, int longest) const
         runs.push_back({part, head, first, std::min(size, items - first)});
   }
   return runs;
+}
+
+// A run reads its head's entries once. So runs are as long as they can be while all threads get about as much to do.
+std::vector<Step::Run> Step::query_runs_of(const Attention& attention) const {
+  constexpr size_t kRunsThatEvenOut = 8;  // For each thread.
+  const auto [tile, most] = kernels_.queries(model_.cache_format);
+  const size_t threads = pool_->size();
+  for (int longest = most;; longest -= tile) {
+    std::vector<Run> runs = runs_of(attention.kv_heads, attention.heads / attention.kv_heads, longest);
+    const bool is_even = parts_.size() == 1 && runs.size() % threads == 0;
+    if (longest <= tile || is_even || runs.size() >= kRunsThatEvenOut * threads) return runs;
+  }
 }
 
 // Gives a run's queries and keys their norms and positions, and puts its keys and values into the cache.

@@ -9,7 +9,7 @@
 namespace tidar {
 
 size_t Cache::strip_bytes(int layer, int capacity) const {
-  return size_t(capacity) * round_up(model_->kv_shapes[layer].width, kCacheGrain) * bytes_of(model_->cache_format);
+  return size_t(capacity) * round_up(model_->kv_shapes[layer].width, kHeadGrain) * bytes_of(model_->cache_format);
 }
 
 size_t Cache::bytes() const {

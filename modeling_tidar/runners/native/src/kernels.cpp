@@ -22,7 +22,7 @@ namespace {
 
 // Calls `use` with the tile for weights in `format`.
 template <class Use>
-auto with_tile(Format format, Use use) {
+auto with_tile(Format format, const Use& use) {
   switch (format) {
     case Format::f32: return use(FloatTile<Format::f32>{});
     case Format::f16: return use(FloatTile<Format::f16>{});
@@ -52,11 +52,13 @@ auto with_tile(Format format, Use use) {
 // Calls `use` with the attention for a cache in `format`.
 template <class Use>
 auto with_attention(Format format, Use use) {
-  if (format == Format::f32) return use(Lines<Format::f32>{});
+  if (format == Format::f32) return use(OnlineAttention<Lines<Format::f32>>{});
 #ifdef TIDAR_AMX
   return use(AmxPages{});
+#elif defined(TIDAR_BF16)
+  return use(OnlineAttention<PairedLines>{});
 #else
-  return use(Lines<Format::bf16>{});
+  return use(OnlineAttention<Lines<Format::bf16>>{});
 #endif
 }
 
@@ -98,8 +100,12 @@ size_t task_bytes(Format format, int columns) {
   });
 }
 
-int queries(Format format) {
-  return with_attention(format, [](auto attention) { return attention.kQueries; });
+QueryCounts queries(Format format) {
+  return with_attention(format, [](auto attention) { return QueryCounts{attention.kTileQueries, attention.kQueries}; });
+}
+
+size_t scratch_floats(Format format, int width, int entries, int fresh) {
+  return with_attention(format, [&](auto attention) { return attention.scratch_floats(width, entries, fresh); });
 }
 
 void put_entry(const Entries& entries, int index, const float* key, const float* value) {
@@ -144,6 +150,7 @@ extern const Kernels TIDAR_SET = {
     .likeliest = likeliest,
     .maxima = maxima,
     .queries = queries,
+    .scratch_floats = scratch_floats,
     .put_entry = put_entry,
     .get_entry = get_entry,
     .attend = attend,

@@ -12,9 +12,9 @@ namespace tidar {
 
 // A product is split into tasks of this many rows of its matrix.
 constexpr int kTaskRows = 32;
-// A cache's capacity, and the room that it gives the values of one head, are multiples of this.
-constexpr int kCacheGrain = 32;
-constexpr int kMostQueries = 16;
+// A cache's capacity is a multiple of the first, and the room that it gives the values of one head of the second.
+constexpr int kCacheGrain = 64, kHeadGrain = 32;
+constexpr int kMostQueries = 48;
 // The matrix of a recurrent head is kept in strips of this many columns, each of which fits into the first cache.
 constexpr int kStripColumns = 64;
 
@@ -110,6 +110,11 @@ struct Query {
   float sink = -__builtin_inff();
 };
 
+// How many queries attention computes at once, and the most that it takes for one read of the entries.
+struct QueryCounts {
+  int tile, most;
+};
+
 // Copies one grain of packed slots, in the order that `multiply` reads. `to` has room for all of `inputs`.
 using Arrange = void (*)(const Inputs& inputs, int grain, char* to);
 
@@ -144,9 +149,10 @@ struct Kernels {
   int (*likeliest)(const float* values, int count);
   void (*maxima)(const float* from, int count, int groups, float* to);
 
-  // Attention. `attend` takes up to `queries` at once. `scratch` holds that many lines of `stride` floats, with
-  // room for one and a half times the entries and for two heads, all rounded up to `kCacheGrain`.
-  int (*queries)(Format);
+  // Attention. `scratch` holds a line of `stride` floats for each of the most `queries`. A line needs `scratch_floats`,
+  // where the queries see up to so many `entries`, and share all but the last `fresh` ones.
+  QueryCounts (*queries)(Format);
+  size_t (*scratch_floats)(Format, int width, int entries, int fresh);
   void (*put_entry)(const Entries&, int index, const float* key, const float* value);
   void (*get_entry)(const Entries&, int index, float* key, float* value);
   void (*attend)(const Entries&, const Query*, int count, float scale, float cap, float* scratch, size_t stride);

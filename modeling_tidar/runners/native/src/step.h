@@ -76,6 +76,7 @@ class Step {
   // In attention.cpp.
   void run(const Attention& attention);
   std::vector<Run> runs_of(int heads, int per_slot, int longest) const;
+  std::vector<Run> query_runs_of(const Attention& attention) const;
   void store_entries(const Attention& attention, const Run& run);
   void attend(const Attention& attention, const Run& run, float* scratch, size_t stride);
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "block.h"
+#include "checks.h"
 #include "harness.h"
 #include "instructions.h"
 
@@ -10,19 +11,42 @@ namespace {
 
 constexpr int kWidth = 22, kHeadWidth = 72, kVocabulary = 37, kPositions = 128;
 
+// The cache of one head, with room for `capacity` entries. What has not been written is NaN.
+struct Head {
+  const Kernels& kernels;
+  int capacity;
+  std::shared_ptr<char> memory;
+  Entries entries;
+
+  Head(const Kernels& kernels, Format format, int width, int capacity) : kernels(kernels), capacity(capacity) {
+    const size_t bytes = round_up(capacity, kCacheGrain) * round_up(width, kHeadGrain) * bytes_of(format);
+    memory = allocate(2 * bytes);
+    std::fill_n(memory.get(), 2 * bytes, 0xff);
+    entries = {memory.get(), memory.get() + bytes, format, width};
+  }
+
+  void attend(const std::vector<Query>& queries, float scale, float cap) const {
+    int shared = capacity;
+    for (const Query& query : queries) shared = std::min(shared, query.sight.shared);
+    const size_t stride = kernels.scratch_floats(entries.format, entries.width, capacity, capacity - shared);
+    Numbers scratch(kernels.queries(entries.format).most * stride, NAN);
+    kernels.attend(entries, queries.data(), queries.size(), scale, cap, scratch.data(), stride);
+  }
+};
+
 TEST(attention_sees_what_it_should) {
-  constexpr int kEntries = 160, kStride = 512;
+  constexpr int kEntries = 160;
   const std::vector<int> extras = {141, 150, 159};
   const Sight sights[] = {{0, 140, 3, extras.data()}, {77, 139, 0, nullptr},       {141, 140, 3, extras.data()},
                           {0, 1, 0, nullptr},         {40, 126, 3, extras.data()}, {128, 126, 3, extras.data()}};
   for (Format format : {Format::f32, Format::bf16})
-    for (int count = 1; count <= kernels.queries(format); count += count < 4 ? 1 : 2) {
-      const auto memory = allocate(2 * kEntries * 96 * 4);
-      const Entries entries{memory.get(), memory.get() + kEntries * 96 * 4, format, kHeadWidth};
+    for (int count = 1; count <= kernels.queries(format).most; count += 1 + count / 4) {
+      const Head head(kernels, format, kHeadWidth, kEntries);
       const Numbers keys = random_numbers(kEntries * kHeadWidth), values = random_numbers(keys.size());
-      for (int i = 0; i < kEntries; ++i) kernels.put_entry(entries, i, &keys[i * kHeadWidth], &values[i * kHeadWidth]);
+      for (int i = 0; i < kEntries; ++i)
+        kernels.put_entry(head.entries, i, &keys[i * kHeadWidth], &values[i * kHeadWidth]);
       const Numbers inputs = random_numbers(count * kHeadWidth);
-      Numbers found(inputs.size()), expected(inputs.size()), scratch(kernels.queries(format) * kStride, NAN);
+      Numbers found(inputs.size()), expected(inputs.size());
       std::vector<Query> queries;
       for (int q = 0; q < count; ++q) {
         const Sight& sight = sights[q % 6];
@@ -38,9 +62,45 @@ TEST(attention_sees_what_it_should) {
         }
         for (int i = 0; i < kHeadWidth; ++i) expected[q * kHeadWidth + i] = sums[i] / total;
       }
-      kernels.attend(entries, queries.data(), count, 0.25, 3, scratch.data(), kStride);
-      const bool rounds_weights = format == Format::bf16 && std::string(kernels.name).ends_with("amx");
+      head.attend(queries, 0.25, 3);
+      const std::string name = kernels.name;
+      const bool rounds_weights = format == Format::bf16 && (name.ends_with("amx") || name.ends_with("bf16"));
       EXPECT(distance(found, expected) < (rounds_weights ? 3e-3 : 1e-5));
+    }
+}
+
+// Each query takes a random path among the fresh entries. Alone, it finds that path as one chain in another cache.
+TEST(attention_gives_the_same_bits_in_a_tree_as_in_a_chain) {
+  for (Format format : {Format::f32, Format::bf16})
+    for (int trial = 0; trial < 12; ++trial) {
+      const int width = 1 + rng() % 40, cached = rng() % 140, total = cached + 1 + rng() % (trial % 2 ? 9 : 150);
+      const int count = 1 + rng() % std::min(kernels.queries(format).most, 15),
+                window = trial % 3 ? total : 1 + rng() % 70;
+      const Numbers keys = random_numbers(total * width), values = random_numbers(total * width);
+      const Numbers inputs = random_numbers(count * width);
+      const Head tree(kernels, format, width, total);
+      for (int i = 0; i < total; ++i) kernels.put_entry(tree.entries, i, &keys[i * width], &values[i * width]);
+      Numbers found(inputs.size()), expected(inputs.size());
+      std::vector<std::vector<int>> extras(count);
+      std::vector<Query> queries;
+      for (int q = 0; q < count; ++q) {
+        const int shared = cached + 1 + rng() % (total - cached) / 2;
+        for (int entry = shared + 1; entry < total; ++entry)
+          if (rng() % 4) extras[q].push_back(entry);
+        const int length = shared + extras[q].size(), first = std::max(0, length - window);
+        const float sink = q % 2 ? 1 : -INFINITY;
+        queries.push_back(
+            {&inputs[q * width], &found[q * width], {first, shared, length - shared, extras[q].data()}, sink});
+        const Head chain(kernels, format, width, length);
+        for (int i = 0; i < length; ++i) {
+          const int at = width * (i < shared ? i : extras[q][i - shared]);
+          kernels.put_entry(chain.entries, i, &keys[at], &values[at]);
+        }
+        chain.attend({{&inputs[q * width], &expected[q * width], {first, length, 0, nullptr}, sink}}, 0.5, 0);
+      }
+      tree.attend(queries, 0.5, 0);
+      EXPECT(std::ranges::all_of(found, [](float value) { return std::isfinite(value); }));
+      EXPECT(have_same_bits(found, expected));
     }
 }
 

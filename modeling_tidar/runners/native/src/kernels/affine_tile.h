@@ -44,6 +44,7 @@ struct AffineTile {
   static constexpr int kGrain = 1, kQuads = kAffineGroup / 4, kWords = kShape.words();
   static constexpr int kGroupBytes = (kShape.numbers + 2 * kWords) * kVectorBytes;
   static constexpr int kMostSlots = kRegisters == 32 ? 6 : 4;
+  static constexpr int kRequests = (1 + kWords) * (kVectorBytes == 64 ? 2 : 1);
   // A group is summed in this many runs, each with a scale of its own.
   static constexpr int kRuns = kIsSplit ? 2 : 1;
 
@@ -126,11 +127,13 @@ struct AffineTile {
 
   // Computes one panel for `slots` slots.
   template <int slots>
-  [[gnu::noinline]] static Reader run(const char* panel, int rows, const Inputs& all, int slot, Outputs outputs,
-                                      Reader ahead) {
-    Floats totals[slots][2] = {};
-    const size_t groups = parts_of(all.columns, kAffineGroup);
-    const AffineInput* inputs = reinterpret_cast<const AffineInput*>(all.data) + slot * groups;
+  [[gnu::noinline]] static void run(const PanelPass& pass, Reader& reader) {
+    Floats totals[slots][2];
+    start_totals(pass, totals);
+    Reader ahead = reader;
+    const size_t groups = pass.groups;
+    const char* panel = pass.panel;
+    const AffineInput* inputs = reinterpret_cast<const AffineInput*>(pass.inputs);
     for (const AffineInput* end = inputs + groups; inputs < end; ++inputs, panel += kGroupBytes) {
       ahead.next();
       if constexpr (kVectorBytes == 64) ahead.next();
@@ -175,16 +178,13 @@ struct AffineTile {
         }
       }
     }
-    for (int s = 0; s < slots; ++s)
-      for (int row = 0; row < rows; row += kLanes)
-        store_some(outputs.data + s * outputs.stride + row, totals[s][row / kLanes], rows - row, outputs.adds);
-    return ahead;
+    reader = ahead;
+    store_totals(pass, totals);
   }
 
   static void multiply(const Weights& weights, int first_row, const Inputs& inputs, const Outputs& outputs,
                        const Ahead& next) {
-    const size_t requests = size_t(1 + kWords) * (kVectorBytes == 64 ? 2 : 1) * parts_of(weights.columns, kAffineGroup);
-    multiply_panels<AffineTile>(weights, first_row, inputs, outputs, next, requests);
+    multiply_panels<AffineTile>(weights, first_row, inputs, outputs, next);
   }
 };
 

@@ -25,9 +25,6 @@ TIDAR_INLINE void shape_tiles() {
   if (memcmp(found, &kShapes, sizeof found)) _tile_loadconfig(&kShapes);
 }
 
-// Returns the nearest bfloat16 numbers to those of `a` and then `b`, in their order.
-TIDAR_INLINE Words narrowed(Floats a, Floats b) { return Words(_mm512_cvtne2ps_pbh(b, a)); }
-
 // Turns 16 vectors into their columns.
 TIDAR_INLINE void transpose(Floats* lines) {
   TIDAR_UNROLLED

@@ -13,11 +13,36 @@
 namespace tidar {
 namespace {
 
+// Turns scores by entry into weights by index in the slot's list, which are 0 from `begin` up to what it sees.
+// Returns their sum, with the weight of the sink.
+inline float weigh(float* scores, int begin, const Query& query, float cap) {
+  const Sight& sight = query.sight;
+  gather_extras(scores, 0, sight);
+  const int count = length_of(sight), end = parts_of(count, kLanes) * kLanes;
+  if (cap) scale(scores + sight.first, count - sight.first, 1, cap);
+  for (int i = begin; i < sight.first; ++i) scores[i] = -__builtin_inff();
+  for (int i = count; i < end; ++i) scores[i] = -__builtin_inff();
+  Floats largest = splat(query.sink), sums{};
+  for (int i = begin; i < end; i += kLanes) largest = larger(largest, load<Floats>(scores + i));
+  const float top = largest_of(largest);
+  for (int i = begin; i < end; i += kLanes) {
+    const Floats weights = exponential(load<Floats>(scores + i) - top);
+    store(scores + i, weights);
+    sums += weights;
+  }
+  return sum_of(sums) + exponential(splat(query.sink - top))[0];
+}
+
 struct AmxPages {
-  static constexpr int kQueries = kTileLines, kPage = 32;
+  static constexpr int kTileQueries = kTileLines, kQueries = kTileLines, kPage = 32;
 
   static int room_of(const Entries& entries) { return parts_of(entries.width, 32) * 32; }
   static size_t page_bytes(const Entries& entries) { return size_t(kPage) * room_of(entries) * 2; }
+
+  // A line of the scratch holds a query, its output, its scores, and then its weights in bfloat16.
+  static size_t scratch_floats(int width, int entries, int) {
+    return 2 * parts_of(width, 32) * 32 + size_t(parts_of(entries, kPage)) * kPage * 3 / 2;
+  }
 
   // An entry's keys have a word in each line from here on. Each half of a page has its own lines.
   static char* keys_of(const Entries& entries, int index) {
@@ -26,15 +51,6 @@ struct AmxPages {
   // Its values have a line in each tile from here on, and there the half `index % 2` of each word.
   static char* values_of(const Entries& entries, int index) {
     return entries.values + index / kPage * page_bytes(entries) + index % kPage / 2 * 64;
-  }
-
-  TIDAR_INLINE static Floats load_values(const char* line, int index) {
-    return odd_of(load<Words>(line) << (index % 2 ? 0 : 16));
-  }
-  // It must not touch the other halves, which another thread may be writing.
-  TIDAR_INLINE static void store_values(char* line, int index, Floats values) {
-    const Words bits = Words(values) >> (index % 2 ? 0 : 16);
-    _mm512_mask_storeu_epi16(line, 0x55555555u << index % 2, __m512i(bits));
   }
 
   TIDAR_INLINE static Words pairs_at(const float* values, int first, int count, float factor = 1) {
@@ -49,7 +65,7 @@ struct AmxPages {
       for (int pair = 0; pair < kLanes; ++pair, keys += 64) store(keys, uint32_t(pairs[pair]));
     }
     for (int first = 0; first < entries.width; first += kLanes, values += kTileBytes)
-      store_values(values, index, nearest_bf16(load_some(value + first, entries.width - first)));
+      store_halves(values, index % 2, nearest_bf16(load_some(value + first, entries.width - first)));
   }
 
   static void get(const Entries& entries, int index, float* key, float* value) {
@@ -57,7 +73,7 @@ struct AmxPages {
     for (int i = 0; i < entries.width; ++i)
       store(key + i, uint32_t(load<uint16_t>(keys + i / 2 * 64 + i % 2 * 2)) << 16);
     for (int first = 0; first < entries.width; first += kLanes, values += kTileBytes)
-      store_some(value + first, load_values(values, index), entries.width - first);
+      store_some(value + first, load_halves(values, index % 2), entries.width - first);
   }
 
   // Writes the scores of the entries from `begin` to `end`. The lines of `queries` and `scores` are `stride` bytes
@@ -116,7 +132,7 @@ struct AmxPages {
 
   // Adds what one query takes from the entries of its list from `index` on. `weights` are floats, by index in the list.
   static void finish(const Entries& entries, const Sight& sight, int index, const float* weights, float* sums) {
-    const int count = sight.shared + sight.extra_count, room = room_of(entries);
+    const int count = length_of(sight), room = room_of(entries);
     for (; index + kPage <= count; index += kPage)
       for (int first = 0; first < room; first += 64) {
         const int dimensions = lesser(64, room - first);
@@ -125,7 +141,7 @@ struct AmxPages {
           const int entry = entry_at(sight, index + i);
           const char* from = values_of(entries, entry) + first * 64;
           for (int tile = 0; tile < dimensions / kLanes; ++tile)
-            store_values(page[tile] + i / 2 * 64, i, load_values(from + tile * kTileBytes, entry));
+            store_halves(page[tile] + i / 2 * 64, i % 2, load_halves(from + tile * kTileBytes, entry % 2));
         }
         const Words pairs = pairs_at(weights + index, 0, kPage);
         // With no stride, all lines of a tile are this query's.
@@ -136,8 +152,8 @@ struct AmxPages {
       for (int i = index; i < count; ++i) {
         const int entry = entry_at(sight, i);
         const char* line = values_of(entries, entry) + first * 64;
-        a = fused(load_values(line, entry), splat(weights[i]), a);
-        b = fused(load_values(line + kTileBytes, entry), splat(weights[i]), b);
+        a = fused(load_halves(line, entry % 2), splat(weights[i]), a);
+        b = fused(load_halves(line + kTileBytes, entry % 2), splat(weights[i]), b);
       }
       store(sums + first, a), store(sums + first + kLanes, b);
     }
@@ -145,13 +161,12 @@ struct AmxPages {
 
   static void attend(const Entries& entries, const Query* queries, int count, float factor, float cap, float* scratch,
                      size_t stride) {
-    // A line of the scratch holds a query, its output, its scores, and then its weights in bfloat16.
     const int width = entries.width, room = room_of(entries);
     int first = queries[0].sight.first, shared = 0, end = 0;
     for (int q = 0; q < count; ++q) {
       const Sight& sight = queries[q].sight;
       first = lesser(first, sight.first), shared = greater(shared, sight.shared);
-      end = greater(end, entry_at(sight, sight.shared + sight.extra_count - 1) + 1);
+      end = greater(end, entry_at(sight, length_of(sight) - 1) + 1);
       for (int i = 0; i < room; i += 32)
         store(scratch + q * stride + i / 2, pairs_at(queries[q].query, i, width, factor));
     }

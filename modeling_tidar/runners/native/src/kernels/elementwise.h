@@ -88,24 +88,36 @@ void add_products(const float* from, const float* factors, int count, float* to)
   for (int i = 0; i < count; ++i) to[i] += from[i] * factors[i];
 }
 
+// Writes `function(value, factor)` for each value. Without `factors`, each is 1.
+template <class Function>
+TIDAR_INLINE void apply(const float* from, const float* factors, int count, float* to, Function function) {
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes)
+    store(to + i, function(load<Floats>(from + i), factors ? load<Floats>(factors + i) : splat(1)));
+  if (const int left = count - i)
+    store_some(to + i, function(load_some(from + i, left), factors ? load_some(factors + i, left) : splat(1)), left);
+}
+
 // The activation, times `factors` if there are any.
 void activate(const float* from, const float* factors, int count, const Activation& activation, float* to) {
-  const Floats limit = splat(activation.limit);
-  for (int i = 0; i < count; i += kLanes) {
-    Floats x = load_some(from + i, count - i), factor = factors ? load_some(factors + i, count - i) : splat(1);
-    switch (activation.kind) {
-      case Activation::identity: break;
-      case Activation::silu: x *= sigmoid(x); break;
-      case Activation::gelu: x *= normal_share(x); break;
-      case Activation::gelu_tanh: x *= sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); break;
-      case Activation::relu: x = larger(x, Floats{}); break;
-      case Activation::relu_squared: x *= larger(x, Floats{}); break;
-      case Activation::sigmoid: x = sigmoid(x); break;
-      case Activation::clamped:
-        x = smaller(x, limit), x *= sigmoid(activation.alpha * x);
-        factor = larger(smaller(factor, limit), -limit) + 1.0f;
-    }
-    store_some(to + i, x * factor, count - i);
+  const auto times_factors = [&](auto function) {
+    apply(from, factors, count, to, [&](Floats x, Floats factor) { return function(x) * factor; });
+  };
+  switch (activation.kind) {
+    case Activation::identity: return times_factors([](Floats x) { return x; });
+    case Activation::silu: return times_factors([](Floats x) { return x * sigmoid(x); });
+    case Activation::gelu: return times_factors([](Floats x) { return x * normal_share(x); });
+    case Activation::gelu_tanh:
+      return times_factors([](Floats x) { return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); });
+    case Activation::relu: return times_factors([](Floats x) { return larger(x, Floats{}); });
+    case Activation::relu_squared: return times_factors([](Floats x) { return x * larger(x, Floats{}); });
+    case Activation::sigmoid: return times_factors([](Floats x) { return sigmoid(x); });
+    case Activation::clamped:
+      return apply(from, factors, count, to,
+                   [limit = splat(activation.limit), alpha = activation.alpha](Floats x, Floats factor) {
+                     x = smaller(x, limit);
+                     return x * sigmoid(alpha * x) * (larger(smaller(factor, limit), -limit) + 1.0f);
+                   });
   }
 }
 

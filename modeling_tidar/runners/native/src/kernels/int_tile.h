@@ -17,12 +17,15 @@ constexpr int kPanelRows = 2 * kLanes;
 // The stages of a Hadamard transform that mix whole vectors.
 template <int count>
 TIDAR_INLINE void mix_vectors(Floats* values) {
-  for (int distance = 1; distance < count; distance *= 2)
-    for (int first = 0; first < count; first += 2 * distance)
-      for (int i = first; i < first + distance; ++i) {
-        const Floats a = values[i], b = values[i + distance];
-        values[i] = a + b, values[i + distance] = a - b;
-      }
+  if constexpr (count > 1) {
+    mix_vectors<count / 2>(values);
+    mix_vectors<count / 2>(values + count / 2);
+    TIDAR_UNROLLED
+    for (int i = 0; i < count / 2; ++i) {
+      const Floats a = values[i], b = values[i + count / 2];
+      values[i] = a + b, values[i + count / 2] = a - b;
+    }
+  }
 }
 
 // Those that mix the lanes of one vector.
@@ -45,20 +48,67 @@ TIDAR_INLINE uint32_t sum_of_words(Words words) {
     return sum_of_words<Parts, distance / 2>(Words(Parts(words) + Parts(swapped<distance>(Floats(words)))));
 }
 
-// Computes the task that starts at `first_row`. One pass over a panel makes so many `requests` for what lies ahead.
+// One pass of some slots over a panel. The pointers are to its first row and slot.
+struct PanelPass {
+  const char *panel, *inputs;
+  size_t groups;
+  int rows;
+  Outputs outputs;
+};
+
+// Sets a pass's `totals` to zero, and asks for the lines that they will go to, which may have to come from memory.
+template <int slots>
+TIDAR_INLINE void start_totals(const PanelPass& pass, Floats (&totals)[slots][2]) {
+  TIDAR_UNROLLED
+  for (int s = 0; s < slots; ++s) {
+    totals[s][0] = totals[s][1] = Floats{};
+    for (int row = 0; row < kPanelRows; row += 16)
+      __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(pass.outputs.data + s * pass.outputs.stride) + 4 * row), 1);
+  }
+}
+
+// Out of line, so that the common case keeps its totals in registers.
+[[gnu::noinline]] inline void store_short_panel(float* to, Floats first, Floats second, int rows, bool adds) {
+  store_some(to, first, rows, adds);
+  if (rows > kLanes) store_some(to + kLanes, second, rows - kLanes, adds);
+}
+
+template <int slots>
+TIDAR_INLINE void store_totals(const PanelPass& pass, const Floats (&totals)[slots][2]) {
+  const auto [data, stride, adds] = pass.outputs;
+  if (pass.rows == kPanelRows) {
+    TIDAR_UNROLLED
+    for (int s = 0; s < slots; ++s) {
+      store_some(data + s * stride, totals[s][0], kLanes, adds);
+      store_some(data + s * stride + kLanes, totals[s][1], kLanes, adds);
+    }
+    return;
+  }
+  Floats copies[slots][2];
+  TIDAR_UNROLLED
+  for (int s = 0; s < slots; ++s) copies[s][0] = totals[s][0], copies[s][1] = totals[s][1];
+  for (int s = 0; s < slots; ++s) store_short_panel(data + s * stride, copies[s][0], copies[s][1], pass.rows, adds);
+}
+
+// Computes the task that starts at `first_row`. A pass makes `Tile::kRequests` for what lies ahead in each group.
 template <class Tile>
 void multiply_panels(const Weights& weights, int first_row, const Inputs& inputs, const Outputs& outputs,
-                     const Ahead& next, size_t requests) {
-  const size_t bytes = Tile::panel_bytes(weights.columns);
+                     const Ahead& next) {
+  const size_t bytes = Tile::panel_bytes(weights.columns), groups = bytes / Tile::kGroupBytes;
+  const size_t slot_bytes = Tile::input_bytes(1, inputs.columns);
   const char* panel = weights.data + first_row / kPanelRows * bytes;
   const int passes = parts_of(inputs.slots, Tile::kMostSlots), end = lesser(first_row + kTaskRows, weights.rows);
-  typename Tile::Reader ahead(next, requests * passes * (kTaskRows / kPanelRows));
+  const int fewest = inputs.slots / passes, longer_passes = inputs.slots % passes;
+  typename Tile::Reader ahead(next, Tile::kRequests * groups * passes * (kTaskRows / kPanelRows));
   for (int row = first_row; row < end; row += kPanelRows, panel += bytes) {
-    for (int pass = 0, slot = 0; pass < passes; ++pass) {
-      const int count = parts_of(inputs.slots - slot, passes - pass), rows = lesser(kPanelRows, end - row);
-      const Outputs part{outputs.data + slot * outputs.stride + row, outputs.stride, outputs.adds};
-      with_constant<Tile::kMostSlots>(
-          count, [&]<int size>() { ahead = Tile::template run<size>(panel, rows, inputs, slot, part, ahead); });
+    for (int index = 0, slot = 0; index < passes; ++index) {
+      const int count = fewest + (index < longer_passes);
+      const PanelPass pass{panel,
+                           inputs.data + slot * slot_bytes,
+                           groups,
+                           lesser(kPanelRows, end - row),
+                           {outputs.data + slot * outputs.stride + row, outputs.stride, outputs.adds}};
+      with_constant<Tile::kMostSlots>(count, [&]<int size>() { Tile::template run<size>(pass, ahead); });
       slot += count;
     }
   }
@@ -82,12 +132,13 @@ struct IntTile {
 #else
   using Reader = Turns<1>;
 #endif
-  static constexpr int kGrain = 1;
+  static constexpr int kGrain = 1, kVectors = kGroup / kLanes;
   static constexpr int kWordColumns = kNibbles ? 8 : 4, kWords = kGroup / kWordColumns;
   // The words of inputs that go with one word of weights.
   static constexpr int kParts = kNibbles ? 2 : 1;
   static constexpr int kGroupBytes = (1 + 2 * kWords) * kVectorBytes;
   static constexpr int kMostSlots = kRegisters == 32 ? 8 : 5;
+  static constexpr int kRequests = 1 + kWords * (kVectorBytes == 64 ? 2 : 1);
 
   // Returns the lowest bit, in its word, of one of the word's columns.
   static constexpr int shift_of(int column) { return column % 4 * 8 + column / 4 * 4; }
@@ -123,42 +174,68 @@ struct IntTile {
   static size_t panel_bytes(int columns) { return size_t(parts_of(columns, kGroup)) * kGroupBytes; }
   static size_t input_bytes(int slots, int columns) { return parts_of(columns, kGroup) * sizeof(Input) * slots; }
 
+  // Turns a group of `values`, of which `count` are there, and returns the largest size among the results.
+  TIDAR_INLINE static float turn(const float* values, const float* scales, int count, Floats* turned) {
+    Floats group[kVectors];
+    TIDAR_UNROLLED
+    for (int i = 0; i < kVectors; ++i) {
+      group[i] = load_some(values + i * kLanes, count - i * kLanes);
+      if (scales) group[i] *= load_some(scales + i * kLanes, count - i * kLanes);
+      group[i] = mix_lanes(group[i]);
+    }
+    mix_vectors<kVectors>(group);
+    Floats sizes = magnitude(group[0]);
+    TIDAR_UNROLLED
+    for (int i = 0; i < kVectors; ++i) {
+      sizes = larger(sizes, magnitude(group[i]));
+      turned[i] = group[i];
+    }
+    return largest_of(sizes);
+  }
+
+  TIDAR_INLINE static void round_group(const Floats* turned, float size, Input& to) {
+    const float factor = size > 1e-30f ? kLargestInput / size : 0;
+    Words sums{};
+    uint32_t integers[kGroup];
+    TIDAR_UNROLLED
+    for (int i = 0; i < kVectors; ++i) {
+      const Words levels = as_integers(turned[i] * factor);
+      sums += levels;
+      store(integers + i * kLanes, levels);
+    }
+    for (int i = 0; i < kGroup; ++i) to.bytes[i] = uint8_t(integers[i]);
+    to.start = start_of(sums * uint32_t(-kZero));
+    to.scale = size / (kLargestInput * kGroup);  // The two turns multiply a product by `kGroup`.
+  }
+
+  // Each step of a group waits for the one before it. In two loops over several groups, the CPU overlaps more of them.
   static void pack(const float* values, int slot, const Inputs& inputs) {
-    constexpr int kVectors = kGroup / kLanes;
-    Input* to = reinterpret_cast<Input*>(inputs.data + input_bytes(slot, inputs.columns));
-    for (int column = 0; column < inputs.columns; column += kGroup, ++to) {
-      Floats turned[kVectors];
-      TIDAR_UNROLLED
-      for (int i = 0; i < kVectors; ++i) {
-        const int at = column + i * kLanes, left = inputs.columns - at;
-        turned[i] = load_some(values + at, left);
-        if (inputs.scales) turned[i] *= load_some(inputs.scales + at, left);
-        turned[i] = mix_lanes(turned[i]);
+    constexpr int kBatch = 16;
+    const int columns = inputs.columns, groups = parts_of(columns, kGroup);
+    const float* all_scales = inputs.scales;
+    Input* to = reinterpret_cast<Input*>(inputs.data + input_bytes(slot, columns));
+    for (int first = 0; first < groups; first += kBatch) {
+      const int count = lesser(kBatch, groups - first);
+      Floats turned[kBatch][kVectors];
+      float sizes[kBatch];
+      for (int i = 0, column = first * kGroup; i < count; ++i, column += kGroup) {
+        const float* scales = all_scales ? all_scales + column : nullptr;
+        sizes[i] = column + kGroup <= columns ? turn(values + column, scales, kGroup, turned[i])
+                                              : turn(values + column, scales, columns - column, turned[i]);
       }
-      mix_vectors<kVectors>(turned);
-      Floats sizes = magnitude(turned[0]);
-      for (int i = 1; i < kVectors; ++i) sizes = larger(sizes, magnitude(turned[i]));
-      const float size = largest_of(sizes), factor = size > 1e-30f ? kLargestInput / size : 0;
-      Words sums{};
-      uint32_t integers[kGroup];
-      for (int i = 0; i < kVectors; ++i) {
-        const Words levels = as_integers(turned[i] * factor);
-        sums += levels;
-        store(integers + i * kLanes, levels);
-      }
-      for (int i = 0; i < kGroup; ++i) to->bytes[i] = uint8_t(integers[i]);
-      to->start = start_of(sums * uint32_t(-kZero));
-      to->scale = size / (kLargestInput * kGroup);  // The two turns multiply a product by `kGroup`.
+      for (int i = 0; i < count; ++i) round_group(turned[i], sizes[i], to[first + i]);
     }
   }
 
   // Computes one panel for `slots` slots.
   template <int slots>
-  [[gnu::noinline]] static Reader run(const char* panel, int rows, const Inputs& all, int slot, Outputs outputs,
-                                      Reader ahead) {
-    Floats totals[slots][2] = {};
-    const size_t groups = parts_of(all.columns, kGroup);
-    const Input* inputs = reinterpret_cast<const Input*>(all.data) + slot * groups;
+  [[gnu::noinline]] static void run(const PanelPass& pass, Reader& reader) {
+    Floats totals[slots][2];
+    start_totals(pass, totals);
+    Reader ahead = reader;
+    const size_t groups = pass.groups;
+    const char* panel = pass.panel;
+    const Input* inputs = reinterpret_cast<const Input*>(pass.inputs);
     for (const Input* end = inputs + groups; inputs < end; ++inputs, panel += kGroupBytes) {
       Words sums[slots][2];
       TIDAR_UNROLLED
@@ -191,16 +268,13 @@ struct IntTile {
         }
       }
     }
-    for (int s = 0; s < slots; ++s)
-      for (int row = 0; row < rows; row += kLanes)
-        store_some(outputs.data + s * outputs.stride + row, totals[s][row / kLanes], rows - row, outputs.adds);
-    return ahead;
+    reader = ahead;
+    store_totals(pass, totals);
   }
 
   static void multiply(const Weights& weights, int first_row, const Inputs& inputs, const Outputs& outputs,
                        const Ahead& next) {
-    const size_t requests = size_t(1 + kWords * (kVectorBytes == 64 ? 2 : 1)) * parts_of(weights.columns, kGroup);
-    multiply_panels<IntTile>(weights, first_row, inputs, outputs, next, requests);
+    multiply_panels<IntTile>(weights, first_row, inputs, outputs, next);
   }
 };
 

@@ -46,6 +46,13 @@ TIDAR_INLINE Words dot_bytes(Words sums, Words w, Words x) {
 TIDAR_INLINE Floats dot_bf16(Floats sums, Floats w, Floats x) {
   return _mm512_dpbf16_ps(sums, __m512bh(w), __m512bh(x));
 }
+// Returns the nearest bfloat16 numbers to those of `a` and then `b`, in their order.
+TIDAR_INLINE Words narrowed(Floats a, Floats b) { return Words(_mm512_cvtne2ps_pbh(b, a)); }
+// These two take the bfloat16 numbers in one `half` of each word. Another thread may be writing the other halves.
+TIDAR_INLINE Floats load_halves(const char* from, int half) { return odd_of(load<Words>(from) << (half ? 0 : 16)); }
+TIDAR_INLINE void store_halves(char* to, int half, Floats values) {
+  _mm512_mask_storeu_epi16(to, 0x55555555u << half, __m512i(Words(values) >> (half ? 0 : 16)));
+}
 #endif
 
 #elif defined(TIDAR_AVX2)

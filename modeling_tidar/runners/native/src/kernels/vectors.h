@@ -150,8 +150,10 @@ struct Prefetcher {
     return {uintptr_t(ahead.data ? ahead.data : reinterpret_cast<const char*>(&ahead)), step < 64 ? step : 64};
   }
 
+  // What is needed soon goes into the first cache, and otherwise into the second.
+  template <bool is_soon = false>
   TIDAR_INLINE void next() {
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, is_soon ? 3 : 2);
     address += step;
   }
 };
