@@ -5,7 +5,7 @@ import dataclasses
 import math
 import os
 import warnings
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from transformers import AutoConfig, GPT2Config, PreTrainedConfig
 
@@ -15,43 +15,88 @@ from .internals import attention_of
 FORMAT_VERSION = 5
 MAX_RANK = 4096
 
-# Each size of the small model: its default, its largest value, and its other names.
-_SIZES: dict[str, tuple[float | None, int, tuple[str, ...]]] = {
-    "vocab_size": (50257, 2**21, ("d_output",)),
-    "n_embd": (256, 2**15, ("hidden_size", "d_model")),
-    "n_layer": (2, MAX_LAYERS, ("num_hidden_layers", "n_layers")),
-    "n_head": (4, 2**15, ("num_attention_heads", "n_heads")),
-    "n_positions": (4096, 2**24, ("max_position_embeddings", "max_len")),
-    "n_inner": (None, 2**18, ("intermediate_size",)),
-    "dropout": (0.0, 1, ()),
+
+class _Size(NamedTuple):
+    """A size of the small model, which GPT-2's config names."""
+
+    default: float | None
+    largest: int
+    other_names: tuple[str, ...]
+
+
+_SIZES = {
+    "vocab_size": _Size(50257, 2**21, ("d_output",)),
+    "n_embd": _Size(256, 2**15, ("hidden_size", "d_model")),
+    "n_layer": _Size(2, MAX_LAYERS, ("num_hidden_layers", "n_layers")),
+    "n_head": _Size(4, 2**15, ("num_attention_heads", "n_heads")),
+    "n_positions": _Size(4096, 2**24, ("max_position_embeddings", "max_len")),
+    "n_inner": _Size(None, 2**18, ("intermediate_size",)),
+    "dropout": _Size(0.0, 1, ()),
 }
-SIZE_NAMES = {name: size for size, (_, _, names) in _SIZES.items() for name in (size, *names)}
+# GPT-2's name for each name that a size can be given under.
+SIZE_NAMES = {name: gpt2_name for gpt2_name, size in _SIZES.items() for name in (gpt2_name, *size.other_names)}
+# The largest value of each count that may also be None.
+_OPTIONAL_COUNTS = {
+    "d_input": 2**20,
+    "head_width": 2**16,
+    "draft_vocabulary": math.inf,
+    "num_anchors": math.inf,
+    "loss_chunk_size": math.inf,
+    "loss_vocabulary": math.inf,
+}
+# The defaults beside a frozen backbone, where the drafter has to learn alone.
+_FROZEN_RANK = 32
+_FROZEN_DISTILLATION = 0.6
 _BACKBONE_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings")
 _COMMON_SETTINGS = ("attn_implementation", "name_or_path", "output_attentions", "torch_dtype", "use_cache")
 
 
-def _small_backbone(settings: dict[str, Any], full_context: bool) -> PreTrainedConfig:
-    """Builds the GPT-2-style backbone from the flat sizes in `settings`, and takes those out of it."""
+def _take_sizes(settings: dict[str, Any]) -> dict[str, Any]:
+    """Takes the sizes of the small model out of `settings`. Returns all of its sizes, under GPT-2's names."""
     given: dict[str, Any] = {}
     for name in [name for name in settings if name in SIZE_NAMES]:
         value = settings.pop(name)
+        gpt2_name = SIZE_NAMES[name]
         is_count = name != "dropout"
-        check_number(name, value, int(is_count), _SIZES[SIZE_NAMES[name]][1], whole=is_count)
-        if given.setdefault(SIZE_NAMES[name], value) != value:
-            raise ValueError(f"{name}={value} contradicts {given[SIZE_NAMES[name]]}, given under its other name.")
+        check_number(name, value, 1 if is_count else 0, _SIZES[gpt2_name].largest, whole=is_count)
+        if given.setdefault(gpt2_name, value) != value:
+            raise ValueError(f"{name}={value} contradicts {given[gpt2_name]}, given under its other name.")
+    return {name: size.default for name, size in _SIZES.items()} | given
+
+
+def _small_backbone(settings: dict[str, Any], full_context: bool) -> PreTrainedConfig:
+    """Builds the GPT-2-style backbone from the flat sizes in `settings`, and takes those out of it."""
+    gpt2_settings = _take_sizes(settings)
     known = {field.name for field in dataclasses.fields(PreTrainedConfig)} | {*_BACKBONE_SETTINGS, *_COMMON_SETTINGS}
-    for name in settings.keys() - known:
+    if unknown := settings.keys() - known:
+        name = min(unknown)
         raise ValueError(
             f"The small model has no setting {name}={settings[name]!r}. Its sizes are {', '.join(SIZE_NAMES)}. "
             "For another architecture, pass text_config."
         )
-    sizes: dict[str, Any] = {size: default for size, (default, *_) in _SIZES.items()} | given
-    if sizes["n_embd"] % sizes["n_head"]:
-        raise ValueError(f"The hidden size, {sizes['n_embd']}, is not a multiple of the {sizes['n_head']} heads.")
-    sizes["n_positions"] *= 2 if full_context else 1
-    sizes |= dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), float(sizes.pop("dropout")))
-    sizes |= {"bos_token_id": None, "eos_token_id": None}
-    return GPT2Config(**sizes | {name: settings[name] for name in _BACKBONE_SETTINGS if name in settings})
+    width = gpt2_settings["n_embd"]
+    heads = gpt2_settings["n_head"]
+    if width % heads:
+        raise ValueError(f"The hidden size, {width}, is not a multiple of the {heads} heads.")
+    if full_context:
+        gpt2_settings["n_positions"] *= 2  # Its masks stand after the row.
+    dropout = float(gpt2_settings.pop("dropout"))
+    gpt2_settings.update(resid_pdrop=dropout, embd_pdrop=dropout, attn_pdrop=dropout)
+    gpt2_settings.update(bos_token_id=None, eos_token_id=None)
+    gpt2_settings.update({name: settings[name] for name in _BACKBONE_SETTINGS if name in settings})
+    return GPT2Config(**gpt2_settings)
+
+
+def _stock_config(text_config: PreTrainedConfig | dict[str, Any]) -> PreTrainedConfig:
+    """Returns `text_config` as a config. Raises `ValueError` unless it is that of a stock model of text alone."""
+    if isinstance(text_config, dict):
+        check_layers(text_config)
+        text_config = AutoConfig.for_model(**text_config)
+    if not isinstance(text_config, PreTrainedConfig) or text_config.model_type == TiDARConfig.model_type:
+        raise ValueError(f"text_config must be the config of a stock causal LM, got {type(text_config).__name__}.")
+    if "text_config" in text_config.sub_configs:
+        raise ValueError(f"{text_config.model_type} reads more than text. from_backbone takes its language model.")
+    return text_config
 
 
 def _of_backbone(name: str) -> Any:
@@ -137,15 +182,17 @@ class TiDARConfig(PreTrainedConfig):
             )
         if text_config is None:
             text_config = _small_backbone(kwargs, training_mask == "full_context")
-        for name in kwargs.keys() & {*SIZE_NAMES, "num_key_value_heads", "head_dim"}:
+        if misplaced := kwargs.keys() & {*SIZE_NAMES, "num_key_value_heads", "head_dim"}:
+            name = min(misplaced)
             raise ValueError(f"{name}={kwargs[name]!r} was given beside text_config. Set sizes in text_config.")
-        if isinstance(text_config, dict):
-            check_layers(text_config)
-            text_config = AutoConfig.for_model(**text_config)
-        if not isinstance(text_config, PreTrainedConfig) or text_config.model_type == self.model_type:
-            raise ValueError(f"text_config must be the config of a stock causal LM, got {type(text_config).__name__}.")
-        if "text_config" in text_config.sub_configs:
-            raise ValueError(f"{text_config.model_type} reads more than text. from_backbone takes its language model.")
+        text_config = _stock_config(text_config)
+        if drafter_rank is None:
+            drafter_rank = _FROZEN_RANK if freeze_backbone else 0
+        if previous_token_head is None:
+            previous_token_head = freeze_backbone
+        if distillation is None:
+            distillation = _FROZEN_DISTILLATION if freeze_backbone else 0.0
+
         # A copy, since setting the attention implementation would otherwise change the caller's live model.
         self.text_config = copy.deepcopy(text_config)
         self.block_size = block_size
@@ -153,12 +200,12 @@ class TiDARConfig(PreTrainedConfig):
         self.training_mask = training_mask
         self.d_input = d_input
         self.freeze_backbone = freeze_backbone
-        self.drafter_rank = (32 if freeze_backbone else 0) if drafter_rank is None else drafter_rank
-        self.previous_token_head = freeze_backbone if previous_token_head is None else previous_token_head
+        self.drafter_rank = drafter_rank
+        self.previous_token_head = previous_token_head
         self.head_reach = head_reach
         self.head_width = head_width
         self.draft_vocabulary = draft_vocabulary
-        self.distillation = (0.6 if freeze_backbone else 0.0) if distillation is None else distillation
+        self.distillation = distillation
         self.num_anchors = num_anchors
         self.slot_weights = slot_weights
         self.loss_chunk_size = loss_chunk_size
@@ -177,7 +224,8 @@ class TiDARConfig(PreTrainedConfig):
             )
         for name in _BACKBONE_SETTINGS:
             kwargs.setdefault(name, getattr(text_config, name, None))
-        self.text_config.tie_word_embeddings = kwargs["tie_word_embeddings"] = bool(kwargs["tie_word_embeddings"])
+        kwargs["tie_word_embeddings"] = bool(kwargs["tie_word_embeddings"])
+        self.text_config.tie_word_embeddings = kwargs["tie_word_embeddings"]
         kwargs.setdefault("attn_implementation", attention_of(text_config))
         super().__init__(**kwargs)
 
@@ -194,8 +242,11 @@ class TiDARConfig(PreTrainedConfig):
         """Returns a config as one of this class. Under `trust_remote_code` it has the class in a checkpoint's files."""
         if isinstance(config, cls):
             return config
-        settings = config.to_dict() | {"text_config": config.get_text_config(), "name_or_path": config.name_or_path}
-        return cls(**settings | {"attn_implementation": attention_of(config)})
+        if getattr(config, "model_type", None) != cls.model_type:
+            raise TypeError(f"The config must be a TiDARConfig, got {type(config).__name__}. Give it as text_config.")
+        settings = config.to_dict()
+        settings.update(text_config=config.get_text_config(), attn_implementation=attention_of(config))
+        return cls(**settings)
 
     def check_settings(self) -> None:
         """Raises `ValueError` for a bad setting. The model asks again, since `from_pretrained` overrides later."""
@@ -207,16 +258,16 @@ class TiDARConfig(PreTrainedConfig):
         check_number("distillation", self.distillation, 0, 1)
         for name in ("freeze_backbone", "previous_token_head"):
             check_choice(name, getattr(self, name), (True, False))
-        for name in ("d_input", "head_width", "draft_vocabulary", "num_anchors", "loss_chunk_size", "loss_vocabulary"):
+        for name, largest in _OPTIONAL_COUNTS.items():
             if getattr(self, name) is not None:
-                most = {"d_input": 2**20, "head_width": 2**16}.get(name, math.inf)
-                check_number(name, getattr(self, name), 1, most, whole=True)
+                check_number(name, getattr(self, name), 1, largest, whole=True)
         check_number("head_reach", self.head_reach, 0, 8, whole=True)
         if self.head_reach and not self.previous_token_head:
             raise ValueError(f"head_reach={self.head_reach} needs previous_token_head=True.")
         if self.num_anchors and self.training_mask == "full_context":
             raise ValueError(f'num_anchors={self.num_anchors} cannot go with training_mask="full_context".')
-        if (weights := self.slot_weights) is not None:
+        weights = self.slot_weights
+        if weights is not None:
             if not isinstance(weights, list | tuple) or len(weights) != self.block_size or not any(weights):
                 raise ValueError(f"slot_weights must be {self.block_size} numbers, not all zero, got {weights!r}.")
             for weight in weights:

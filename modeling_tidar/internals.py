@@ -37,13 +37,25 @@ _Wrapper = TypeVar("_Wrapper")
 
 
 class ModelOverrides(PreTrainedModel):
-    """Overrides private parts of `PreTrainedModel`, and hands each call on to a method of our model."""
+    """Turns private methods of `PreTrainedModel` into three of our own, which a subclass fills in."""
 
     _supports_sdpa = True
     _supports_flex_attn = True
     _auto_class: Any = "AutoModelForCausalLM"
 
-    def _init_weights(self: Any, module: nn.Module) -> None:
+    def _initialize(self, module: nn.Module) -> bool:
+        """Gives a module its first weights. Returns False to leave that to Transformers."""
+        raise NotImplementedError
+
+    def _before_loading(self, saved: Mapping[str, Tensor], files: Any, device_map: Any) -> dict[str, Tensor] | None:
+        """Sees the shapes and dtypes that are `saved` in `files`. Returns the tensors to load in their place, if any."""
+        raise NotImplementedError
+
+    def _renames(self, saved: Collection[str]) -> dict[str, str]:
+        """Returns the model's name for each of the `saved` tensors that has another."""
+        raise NotImplementedError
+
+    def _init_weights(self, module: nn.Module) -> None:
         if not self._initialize(module):
             super()._init_weights(module)
 
@@ -51,20 +63,24 @@ class ModelOverrides(PreTrainedModel):
     def _load_pretrained_model(
         model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        parts = [load_state_dict(file, map_location="meta") for file in checkpoint_files or ()]
-        saved = {name: tensor for part in (*parts, state_dict or {}) for name, tensor in part.items()}
-        model._keep_precision(saved)
-        state_dict = model._with_quantized(saved, checkpoint_files, load_config.device_map) or state_dict
-        renames = model._renames(saved)
-        ours = [WeightRenaming(f"^{re.escape(old)}$", new) for old, new in renames.items()]
-        load_config = dataclasses.replace(load_config, weight_mapping=ours + (load_config.weight_mapping or []))
+        shards = [load_state_dict(file, map_location="meta") for file in checkpoint_files or ()]
+        saved = {name: tensor for shard in (*shards, state_dict or {}) for name, tensor in shard.items()}
+        state_dict = model._before_loading(saved, checkpoint_files, load_config.device_map) or state_dict
+        renamings = [WeightRenaming(f"^{re.escape(old)}$", new) for old, new in model._renames(saved).items()]
+        load_config = dataclasses.replace(load_config, weight_mapping=renamings + (load_config.weight_mapping or []))
         loaded = PreTrainedModel._load_pretrained_model(
             model, state_dict, checkpoint_files, load_config, *args, **kwargs
         )
-        if ours:
+        if renamings:
             # `save_original_format=True` would undo the renaming.
-            model._weight_conversions = [step for step in model._weight_conversions if step not in ours]
+            model._weight_conversions = [step for step in model._weight_conversions if step not in renamings]
         return loaded
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], *args: Any, **kwargs: Any) -> None:
+        """Lets `load_state_dict` take older names. Trainer resumes without `strict`, and would pass over them."""
+        for old, new in self._renames(state_dict).items():
+            state_dict[new] = state_dict.pop(old)
+        super()._load_from_state_dict(state_dict, *args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if type(value).__module__.startswith("peft.") or (name == "peft_config" and "peft.peft_model" in sys.modules):
@@ -93,11 +109,16 @@ def _rename_in_adapters() -> None:
 
 
 class GenerationOverrides(GenerationMixin):
-    """Overrides private parts of `generate`, and hands each call on to a method of our mixin."""
+    """Turns private steps of `generate` into methods of our own, which a subclass fills in."""
 
     _option_names: Collection[str]
+    _check_inputs: Any  # Sees the arguments of `generate`, and may take some out.
+    _option_values: Any  # Returns the values of our options, from those given and from the generation config.
+    _check_prompts: Any  # Sees the prompts, the name of their argument, and the model's other inputs.
+    _check_mode: Any  # Sees the name of the mode of decoding, and the generation config.
+    _decode: Any  # Is the loop for greedy decoding and sampling, with the arguments of `_decode_as_stock`.
 
-    def _prepare_generation_config(self: Any, generation_config: Any, **kwargs: Any) -> Any:
+    def _prepare_generation_config(self, generation_config: Any, **kwargs: Any) -> Any:
         # Stock `generate` rejects our options as arguments, and prefers the saved ones to those of a given config.
         self._check_inputs(kwargs)
         given = {name: kwargs.pop(name) for name in self._option_names if name in kwargs}
@@ -105,27 +126,35 @@ class GenerationOverrides(GenerationMixin):
         vars(config).update(self._option_values(given, generation_config))
         return config, inputs
 
-    def _prepare_model_inputs(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def _prepare_model_inputs(self, *args: Any, **kwargs: Any) -> Any:
         prompts, name, inputs = super()._prepare_model_inputs(*args, **kwargs)  # type: ignore[misc]
         self._check_prompts(prompts, name, inputs)
         return prompts, name, inputs
 
-    def _validate_generation_mode(self: Any, generation_mode: Any, generation_config: Any, *args: Any) -> None:
+    def _validate_generation_mode(self, generation_mode: Any, generation_config: Any, *args: Any) -> None:
         self._check_mode(generation_mode.value, generation_config)
         super()._validate_generation_mode(generation_mode, generation_config, *args)  # type: ignore[misc]
 
-    def _sample(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def _sample(self, *args: Any, **kwargs: Any) -> Any:
         return self._decode(*args, **kwargs)
 
-    def _decode_as_stock(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def _decode_as_stock(self, *args: Any, **kwargs: Any) -> Any:
         return super()._sample(*args, **kwargs)  # type: ignore[misc]
 
 
 def warn_of_lost_overrides() -> None:
     """Warns if Transformers no longer has a method that the classes above override, and so would never call ours."""
-    pairs = ((ModelOverrides, PreTrainedModel), (GenerationOverrides, GenerationMixin))
-    methods = [(name, stock) for ours, stock in pairs for name in vars(ours) if inspect.isfunction(getattr(ours, name))]
-    if lost := ", ".join(name for name, stock in methods if name != "_decode_as_stock" and not hasattr(stock, name)):
+    overridden = {
+        PreTrainedModel: ("_init_weights", "_load_pretrained_model", "_load_from_state_dict"),
+        GenerationMixin: (
+            "_prepare_generation_config",
+            "_prepare_model_inputs",
+            "_validate_generation_mode",
+            "_sample",
+        ),
+    }
+    lost = ", ".join(name for stock, names in overridden.items() for name in names if not hasattr(stock, name))
+    if lost:
         message = f"This version of Transformers has no {lost}, so TiDAR may not draft. Upgrade modeling-tidar."
         warnings.warn(message, stacklevel=2)
 

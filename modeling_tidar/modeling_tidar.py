@@ -4,15 +4,14 @@ import copy
 import os
 import warnings
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from huggingface_hub import CommitInfo
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, Cache, PreTrainedModel, PreTrainedTokenizerBase, initialization
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from torch.utils.hooks import RemovableHandle
+from transformers import AutoModelForCausalLM, Cache, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import can_return_tuple
 
 from .backbone.adapter import Backbone, unfrozen
@@ -23,6 +22,7 @@ from .checkpoints.conversion import Report
 from .checkpoints.drafter_files import write_drafter
 from .checkpoints.model_files import save_checkpoint
 from .checkpoints.publishing import push_checkpoint, push_drafter
+from .checkpoints.renaming import present_names
 from .checkpoints.widening import NUMBERS, widened, with_whole_weights
 from .checks import check_text_only
 from .configuration_tidar import TiDARConfig
@@ -30,32 +30,16 @@ from .generation.batch import BatchGenerationMixin
 from .generation.options import OPTION_NAMES
 from .internals import CACHE, ModelOverrides, attention_of
 from .loading.routes import convert, load
-from .model.drafter import Drafter, MaskLoRAs, PreviousTokenHead, first_not_finite, is_at_hand
-from .model.loss import joint_loss
+from .model.drafter import Drafter, first_not_finite, initialize, is_at_hand
+from .model.outputs import TiDAROutput, loss_output
 from .model.parts import ModelParts
-from .model.scoring import Scores, score
-from .model.sft import LABELS_TAKEN, SFTOutput, meet_trainer, sft_output
+from .model.scoring import score
+from .model.sft import FOR_SFT, LABELS_TAKEN, SFTOutput, install_sft_hook, is_from_trl, sft_output
 from .runners.native import library
 from .runners.native.weights.copy_cache import CopyCache
 from .runners.native.weights.files import Reader, check_parts, saved_tensors, without_column_scales
 from .runners.native.weights.packed import PackedWeight, first_packed, is_packed
 from .runners.probe import check_backbone
-
-_ADAPTED = "base_model.model."  # PEFT's prefix for the names of tensors.
-
-
-def _rename_before_loading(model: "TiDARForCausalLM", tensors: dict[str, Tensor], *_: object) -> None:
-    """Lets `load_state_dict` take older names. Trainer resumes without `strict`, and would pass over them."""
-    for old, new in model._renames(tensors).items():
-        tensors[new] = tensors.pop(old)
-
-
-@dataclass
-class TiDAROutput(CausalLMOutputWithPast):
-    """The usual output, with the two parts of the loss. `logits` are the AR logits of the tokens given."""
-
-    ar_loss: Tensor | None = None
-    diffusion_loss: Tensor | None = None
 
 
 class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
@@ -66,8 +50,10 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
     base_model_prefix = "backbone"
     supports_gradient_checkpointing = True
     accepts_loss_kwargs = True
+    _sft_hook: RemovableHandle | None = None
 
     def __init__(self, config: TiDARConfig, _backbone: PreTrainedModel | None = None) -> None:
+        """Builds a model with new weights. A conversion passes the stock model that is to be its `_backbone`."""
         config = TiDARConfig.adopted(config)
         config.check_settings()
         attention = attention_of(config)
@@ -91,13 +77,11 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
         self.post_init()
         self._freeze()
         self.add_model_tags("tidar")
-        self.register_load_state_dict_pre_hook(_rename_before_loading)
-        # Loading builds the model without weights, from a checkpoint that has passed this check before.
-        if is_new and self.backbone.device.type != "meta":
-            check_backbone(self.parts)
         if not is_new:
             self._update_fingerprint()
             self._move_added(self.backbone.device)
+        elif self.backbone.device.type != "meta":  # A checkpoint, whose weights come later, has passed this check.
+            check_backbone(self.parts)
 
     @property
     def parts(self) -> ModelParts:
@@ -110,17 +94,20 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
         Offloaded or sharded weights give fewer values, and then the old sample stays.
         """
         if self.config.freeze_backbone:
-            self.config.backbone_fingerprint = max(
-                fingerprint(self.backbone), self.config.backbone_fingerprint or [], key=len
-            )
+            old = self.config.backbone_fingerprint or []
+            self.config.backbone_fingerprint = max(fingerprint(self.backbone), old, key=len)
 
     def _move_added(self, to: torch.dtype | torch.device) -> None:
         """Casts or moves the weights that TiDAR adds to the backbone."""
         for added in filter(None, (self.drafter, self.input_projection)):
             added.to(to)
 
+    def _before_loading(self, saved: Mapping[str, Tensor], files: Any, device_map: Any) -> dict[str, Tensor] | None:
+        self._keep_precision(saved)
+        return self._with_quantized(saved, files, device_map)
+
     def _keep_precision(self, saved: Mapping[str, Tensor]) -> None:
-        """Before loading: a float32 drafter that was saved beside a half-precision backbone stays in float32."""
+        """A float32 drafter that was saved beside a half-precision backbone stays in float32."""
         masks = saved.get("drafter.mask_embeddings.weight")
         is_half = any(tensor.dtype == self.dtype for tensor in saved.values()) and self.dtype.itemsize == 2
         if is_half and masks is not None and masks.dtype == torch.float32 and not hasattr(self, "unshard"):
@@ -139,12 +126,7 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
         return widened
 
     def _initialize(self, module: nn.Module) -> bool:
-        """Gives a module of the drafter its first weights. Returns False for any other module."""
-        if isinstance(module, MaskLoRAs | PreviousTokenHead):
-            module.reset_parameters()
-        elif isinstance(module, nn.Embedding):
-            initialization.normal_(module.weight, std=0.02)
-        return isinstance(module, MaskLoRAs | PreviousTokenHead | nn.Embedding)
+        return initialize(module)
 
     def initialize_weights(self) -> None:
         """As part of custom code, the backbone would skip buffers that a parent module fills, as in Falcon-H1."""
@@ -152,17 +134,7 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
         super().initialize_weights()
 
     def _renames(self, saved: Collection[str]) -> dict[str, str]:
-        """Returns this model's name for each of the `saved` tensors that has another.
-
-        Those are the drafter's in an older format, and all in an adapter of the stock model, multimodal or not.
-        """
-        stock = tuple(f"{_ADAPTED}{name}." for name, _ in self.backbone.named_children())
-        ours = tuple(name.replace(_ADAPTED, f"{_ADAPTED}backbone.") for name in stock)  # Mamba has a `backbone` too.
-        renames = self.drafter.updates.renames(saved)
-        for name in saved:
-            if (text_only := name.replace(".language_model.", ".", 1)).startswith(stock) and not name.startswith(ours):
-                renames[name] = text_only.replace(_ADAPTED, f"{_ADAPTED}backbone.", 1)
-        return renames
+        return present_names(saved, self.backbone, self.drafter)
 
     def _freeze(self) -> None:
         if self.config.freeze_backbone:
@@ -227,9 +199,15 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
     def is_remote_code(cls) -> bool:
         """Whether Transformers is to copy this class's file into checkpoints. Only a user's subclass needs that.
 
-        It cannot follow our imports into packages, so `save_pretrained` writes our code. FSDP makes a subclass too.
+        For this class `save_pretrained` writes the standalone files. FSDP makes a subclass too.
         """
         return cls.__module__ != __name__ and not cls.__module__.startswith("torch.")
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = "AutoModel") -> None:
+        """The Auto classes call this when a checkpoint's code hands over. That must not change later saves."""
+        if cls.is_remote_code():
+            super().register_for_auto_class(auto_class)
 
     def save_pretrained(
         self, save_directory: str | os.PathLike[str], is_main_process: bool = True, *args: Any, **kwargs: Any
@@ -286,11 +264,16 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
         for name in OPTION_NAMES:
             vars(stock.generation_config).pop(name, None)
         packed = [weight for weight in stock.parameters() if isinstance(weight, PackedWeight)]
-        return copy.deepcopy(stock, {id(own): torch.nn.Parameter(own.widened()) for own in packed}) if packed else stock
+        if not packed:
+            return stock
+        return copy.deepcopy(stock, {id(weight): nn.Parameter(weight.widened()) for weight in packed})
 
     def add_model_tags(self, tags: list[str] | str) -> None:
         super().add_model_tags(tags)
-        meet_trainer(self, tags)
+        if is_from_trl(tags):
+            if self._sft_hook is not None:
+                self._sft_hook.remove()
+            self._sft_hook = install_sft_hook(self, tags)
 
     @property
     def base_model(self) -> nn.Module:
@@ -310,6 +293,7 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
         self.backbone.set_output_embeddings(new_embeddings)
 
     def _embed(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
+        """Checks the input of a forward, and returns it as the backbone's embeddings."""
         given = input_ids if inputs_embeds is None else inputs_embeds
         if given is None or (input_ids is not None and inputs_embeds is not None):
             raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
@@ -348,43 +332,31 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
         if labels is not None:
             if cache is not None:
                 raise ValueError("labels cannot go with a cache: the loss needs whole rows.")
-            count, for_sft = kwargs.pop("num_items_in_batch", None), kwargs.pop("_for_sft", False)
+            num_labels = kwargs.pop("num_items_in_batch", None)
+            for_sft = kwargs.pop(FOR_SFT, False)
             scores = score(
                 self.parts, self.config, embeds, attention_mask, position_ids, labels, for_sft, input_ids, **kwargs
             )
-            return sft_output(scores, self.config.alpha) if for_sft else self._summed(scores, count)
+            if for_sft:
+                return sft_output(scores, self.config.alpha)
+            return loss_output(scores, num_labels, self.config.alpha, self.backbone)
+
         if "num_items_in_batch" in kwargs and self.training:
             raise ValueError(LABELS_TAKEN)
+        backbone = Backbone(self.backbone)
         if position_ids is None:
-            self.parts.backbone.positions.check(embeds.shape[1], "row")
-        by_id = input_ids is not None and self.parts.backbone.reads_ids
+            backbone.positions.check(embeds.shape[1], "row")
+        if input_ids is not None and backbone.reads_ids:
+            kwargs["input_ids"] = input_ids
+        else:
+            kwargs["inputs_embeds"] = embeds
+        kwargs[CACHE if isinstance(cache, Cache | None) else "cache"] = cache  # A paged cache has only this name.
         output = self.backbone(
-            **({"input_ids": input_ids} if by_id else {"inputs_embeds": embeds}),
             attention_mask=attention_mask,
             position_ids=position_ids,
             use_cache=use_cache,
             logits_to_keep=logits_to_keep,
             return_dict=True,
-            **{CACHE if isinstance(cache, Cache | None) else "cache": cache},  # A paged cache has only this name.
             **kwargs,
         )
         return TiDAROutput(**{name: output.get(name) for name in ("logits", CACHE, "hidden_states", "attentions")})
-
-    def _summed(self, scores: Scores, count: Tensor | int | None) -> TiDAROutput:
-        """Averages the losses over `count` labels: those of the whole accumulated or distributed batch."""
-        count = torch.as_tensor(scores.labelled.sum() if count is None else count)
-        ar_loss, diffusion_loss = scores.by_label.sum(1) / count.to(scores.by_label).clamp(min=1)
-        loss = joint_loss(ar_loss, diffusion_loss, self.config.alpha)
-        if scores.router_loss is not None:
-            stock: Any = self.backbone
-            loss = loss + stock.router_aux_loss_coef * scores.router_loss
-        width = scores.labelled.shape[1]
-        states, attentions = (scores.output.get(name) for name in ("hidden_states", "attentions"))
-        return TiDAROutput(
-            loss=loss,
-            logits=scores.logits,
-            hidden_states=states and tuple(layer[:, :width] for layer in states),
-            attentions=attentions and tuple(layer[..., :width, :width] for layer in attentions),
-            ar_loss=ar_loss,
-            diffusion_loss=diffusion_loss,
-        )

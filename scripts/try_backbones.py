@@ -119,7 +119,9 @@ def faults(model: Any, stock: Any, ids: torch.Tensor, expected: Any) -> list[str
             found = loaded.generate(ids.expand(rows, -1), drafting=drafting, **OPTIONS).logits
             pairs[name] = torch.stack(found)[:, :1], torch.stack(expected.logits)
         layout, _ = hang_blocks(model.config, ids, None, None, training=False)
-        block = model.parts.backbone.head()(run_rows(model.parts, model._embed(ids, None), layout, ids)[1][0, -1])
+        block = model.parts.backbone.head()(
+            run_rows(model.parts, model.parts.backbone.embed(ids), layout, ids)[1][0, -1]
+        )
         *before, root = ids[0, : int(layout.anchors[0, -1]) + 1].tolist()
         runner = plain_runner(model.parts)
         (step,) = runner.run(Plan().add(runner.open(), Tree([Guess(root)], [-1], [0]), before))

@@ -60,11 +60,11 @@ def test_full_context_masks_see_the_whole_row_and_earlier_blocks():
 def test_changing_a_token_changes_only_what_may_see_it(attention, frozen):
     model, ids = convert("llama", attention, freeze_backbone=frozen), noise(1, 12)
     layout, _ = hang_blocks(model.config, ids, None, None, training=False)
-    tokens, masks, _ = run_rows(model.parts, model._embed(ids, None), layout)
+    tokens, masks, _ = run_rows(model.parts, model.parts.backbone.embed(ids), layout)
     for i in range(12):
         changed = ids.clone()
         changed[0, i] = 0
-        new_tokens, new_masks, _ = run_rows(model.parts, model._embed(changed, None), layout)
+        new_tokens, new_masks, _ = run_rows(model.parts, model.parts.backbone.embed(changed), layout)
         assert (new_tokens != tokens).any(-1)[0].tolist() == [j >= i for j in range(12)]
         assert (new_masks != masks).any(-1)[0].tolist() == [[4 * block > i] * 4 for block in range(3)]
 

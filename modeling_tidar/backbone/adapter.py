@@ -64,14 +64,14 @@ class Backbone:
         return bool(layer_kinds(self.config) & RECURRENT)
 
     @property
-    def heated(self) -> list[str]:
+    def temperature_tuned_layers(self) -> list[str]:
         """The layers of attention that scale a query by the index of its slot, as some of Llama 4's do."""
         if not getattr(self.config, "attn_temperature_tuning", False):
             return []
         return [name for name, module in self.decoder.named_modules() if not getattr(module, "use_rope", True)]
 
     def query_scale(self, positions: Tensor) -> Tensor:
-        """Returns the factor by which the `heated` layers scale the queries at these positions."""
+        """Returns the factor by which the `temperature_tuned_layers` scale the queries at these positions."""
         return torch.log1p(torch.floor((positions + 1.0) / self.config.floor_scale)) * self.config.attn_scale + 1
 
     @property
@@ -112,11 +112,14 @@ class Backbone:
         """Returns the balancing loss of a mixture of experts, if it has one, over the `tokens` alone."""
         rows, length, _ = tokens.shape
         logits = tuple(layer.view(rows, -1, layer.shape[-1])[:, :length].flatten(0, 1) for layer in router_logits)
-        balance = getattr(sys.modules[type(self.stock).__module__], "load_balancing_loss_func", None)
-        return balance and balance(logits, self.stock.num_experts, self.stock.num_experts_per_tok, attention_mask)
+        balancing_loss = getattr(sys.modules[type(self.stock).__module__], "load_balancing_loss_func", None)
+        if balancing_loss is None:
+            return None
+        return balancing_loss(logits, self.stock.num_experts, self.stock.num_experts_per_tok, attention_mask)
 
 
 def unfrozen(stock: PreTrainedModel) -> PreTrainedModel:
+    """Makes every weight of a model trainable that can be, and returns the model."""
     for weight in stock.parameters():
         weight.requires_grad_(weight.is_floating_point())
     return stock

@@ -14,9 +14,17 @@ from ..layout import Chunk, Layout
 AttentionMasks = Tensor | dict[str, Tensor]
 _Mask = TypeVar("_Mask")
 # The kinds of layer that we can run, by their names in a config, with the attention that each has.
-ATTENTION_IN = {kind: kind for kind in ("full_attention", "sliding_attention", "chunked_attention")}
-ATTENTION_IN |= {"hybrid": "full_attention", "hybrid_sliding": "sliding_attention"}
-ATTENTION_IN |= dict.fromkeys(("linear_attention", "conv", "mlp", "moe"), "")
+ATTENTION_IN = {
+    "full_attention": "full_attention",
+    "sliding_attention": "sliding_attention",
+    "chunked_attention": "chunked_attention",
+    "hybrid": "full_attention",
+    "hybrid_sliding": "sliding_attention",
+    "linear_attention": "",
+    "conv": "",
+    "mlp": "",
+    "moe": "",
+}
 RECURRENT = {"hybrid", "hybrid_sliding", "linear_attention", "conv"}
 
 
@@ -70,10 +78,13 @@ def for_attention(config: PreTrainedConfig, masks: Any) -> Any:
     def as_block_mask(mask: Tensor | BlockMask) -> BlockMask:
         if isinstance(mask, BlockMask):
             return mask
-        seen, (rows, _, slots, keys) = mask[:, 0] == 0, mask.shape
+        rows, _, slots, keys = mask.shape
+        seen = mask[:, 0] == 0
         return create_block_mask(lambda row, _, slot, key: seen[row, slot, key], rows, None, slots, keys, mask.device)
 
-    masks = map_masks(as_block_mask, masks) if attention_of(config) == "flex_attention" else masks
-    if isinstance(masks, dict) and (kinds := layer_kinds(config)) & RECURRENT:
+    if attention_of(config) == "flex_attention":
+        masks = map_masks(as_block_mask, masks)
+    kinds = layer_kinds(config)
+    if isinstance(masks, dict) and kinds & RECURRENT:
         return masks | {kind: masks.get(ATTENTION_IN[kind]) for kind in {*kinds, "linear_attention"}}
     return masks

@@ -20,10 +20,24 @@ State: TypeAlias = dict[tuple[str, int], Tensor]
 
 
 class Point(NamedTuple):
-    """The place in a chain after so many of its tokens."""
+    """The point in a chain after so many of its tokens."""
 
     chain: int
     offset: int
+
+
+class Rectangle(NamedTuple):
+    """Runs of slots of several lengths, as the rows of one batch.
+
+    Attributes:
+        slots: (runs, length) Each run repeats its last slot as padding.
+        real: The indices in the flattened rectangle that are no padding.
+        real_slots: The slots at those.
+    """
+
+    slots: Tensor
+    real: Tensor
+    real_slots: Tensor
 
 
 @dataclass
@@ -55,28 +69,31 @@ class Chains:
             (members, self._padded([self.tokens[chain] for chain in members])) for members in groups.values()
         ]
         # A layer reads a lone token in place, which has no backward pass.
-        self.masks = self._padded([slots for slots, _ in self.blocks], least=2) if self.blocks else None
+        self.masks = self._padded([slots for slots, _ in self.blocks], min_length=2) if self.blocks else None
 
-    def _padded(self, lines: list[Sequence[int]], least: int = 1) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns the slots of `lines` as a rectangle, the places in it that are no padding, and their slots."""
-        width = max(least, *map(len, lines))
-        rectangle = [[*line, *[line[-1]] * (width - len(line))] for line in lines]
-        real = [row * width + place for row, line in enumerate(lines) for place in range(len(line))]
-        slots, places = (torch.tensor(values, device=self.device) for values in (rectangle, real))
-        return slots, places, slots.flatten()[places]
+    def _padded(self, runs: list[Sequence[int]], min_length: int = 1) -> Rectangle:
+        length = max(min_length, *map(len, runs))
+        padded = [[*run, *[run[-1]] * (length - len(run))] for run in runs]
+        unpadded = [row * length + column for row, run in enumerate(runs) for column in range(len(run))]
+        slots = torch.tensor(padded, device=self.device)
+        real = torch.tensor(unpadded, device=self.device)
+        return Rectangle(slots, real, slots.flatten()[real])
 
     @classmethod
     def of_documents(cls, layout: Layout) -> Self:
         """For training, where the tokens of a document all reach to its end."""
-        (_, blocks, size), length = layout.mask_positions.shape, layout.reach.shape[1]
+        _, num_blocks, block_size = layout.mask_positions.shape
+        num_tokens = layout.reach.shape[1]
         chains: list[Sequence[int]] = []
-        starts: list[tuple[range, Point]] = []
-        for row, (reach, anchors) in enumerate(zip(layout.reach.tolist(), layout.anchors.tolist(), strict=True)):
-            first, points = row * (length + blocks * size), {-1: Point(0, 0)}
-            for _, group in itertools.groupby(sorted(range(length), key=reach.__getitem__), reach.__getitem__):
-                tokens = list(group)
-                points |= {token: Point(len(chains), offset) for offset, token in enumerate(tokens, 1)}
-                chains.append([first + token for token in tokens])
-            for mask, anchor in zip(itertools.count(first + length, size), anchors):
-                starts.append((range(mask, mask + size), points[anchor]))
-        return cls(chains, starts, layout.reach.device)
+        blocks: list[tuple[range, Point]] = []
+        for row, (ends, anchors) in enumerate(zip(layout.reach.tolist(), layout.anchors.tolist(), strict=True)):
+            first_slot = row * (num_tokens + num_blocks * block_size)
+            point_after = {-1: Point(0, 0)}
+            for _, document in itertools.groupby(sorted(range(num_tokens), key=ends.__getitem__), ends.__getitem__):
+                tokens = list(document)
+                point_after |= {token: Point(len(chains), offset) for offset, token in enumerate(tokens, 1)}
+                chains.append([first_slot + token for token in tokens])
+            for block, anchor in enumerate(anchors):
+                first_mask = first_slot + num_tokens + block * block_size
+                blocks.append((range(first_mask, first_mask + block_size), point_after[anchor]))
+        return cls(chains, blocks, layout.reach.device)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from .chains import Chains, Point, State
+from .chains import Chains, Point, Rectangle, State
 
 _PIECE = 128  # The most tokens whose states are all held at once.
 
@@ -27,7 +27,8 @@ class _Memory:
     """
 
     def __init__(self, before: State, recorded: int = 0) -> None:
-        self.before, self._recorded = before, recorded
+        self.before = before
+        self._recorded = recorded
         self.after: dict[tuple[str, int], Any] = {}
 
     def is_recording_past(self, layer_idx: int) -> bool:
@@ -54,12 +55,14 @@ class _Memory:
 
     def state(self, row: int | slice, offset: int, length: int, kinds: Iterable[str] = ("conv", "recurrent")) -> State:
         """Returns the state of a row after `offset` of the call's `length` tokens."""
-        left = length - offset
-        return {
-            key: held[row, :, offset : held.shape[-1] - left] if key[0] == "conv" else held[-1 - left][row]
-            for key, held in self.after.items()
-            if key[0] in kinds
-        }
+        tokens_after = length - offset
+        state = {}
+        for (kind, index), held in self.after.items():
+            if kind == "conv" and kind in kinds:
+                state[kind, index] = held[row, :, offset : held.shape[-1] - tokens_after]
+            elif kind in kinds:
+                state[kind, index] = held[-1 - tokens_after][row]
+        return state
 
 
 def _stacked(states: list[State]) -> State:
@@ -75,14 +78,18 @@ def _recording(
     mixer: nn.Module, hidden: Tensor, state: State, points: list[tuple[int, int]]
 ) -> tuple[Tensor, list[State]]:
     """Returns the mixer's output, and its state at each (row, offset) of `points`. Offsets start at 1."""
-    first, total = min(offset for _, offset in points), hidden.shape[1]
-    outputs, found = [], dict[tuple[int, int], State]()
+    first = min(offset for _, offset in points)
+    total = hidden.shape[1]
+    outputs = []
+    found: dict[tuple[int, int], State] = {}
     for start, stop in itertools.pairwise([0, *range(first + _PIECE, total, _PIECE), total]):
         inside = [point for point in points if start < point[1] <= stop]
         recorded = stop - min((offset for _, offset in inside), default=stop)
         # Recorded tokens are read one by one, as stock `generate` reads all but the prompt's.
-        recorded += recorded == stop - start - 1 and bool(state)
-        outputs.append(mixer(hidden[:, start:stop], cache=(memory := _Memory(state, recorded))))
+        if state and recorded == stop - start - 1:
+            recorded += 1
+        memory = _Memory(state, recorded)
+        outputs.append(mixer(hidden[:, start:stop], cache=memory))
         found |= {(row, offset): memory.state(row, offset - start, stop - start) for row, offset in inside}
         state = memory.state(slice(None), stop - start, stop - start)
     return torch.cat(outputs, 1), [found[point] for point in points]
@@ -90,7 +97,8 @@ def _recording(
 
 def _training(mixer: nn.Module, hidden: Tensor, points: list[tuple[int, int]]) -> tuple[Tensor, list[State]]:
     """Returns the mixer's output from an empty state, and its states at `points`. Recurrent ones get no gradient."""
-    output = mixer(hidden, cache=(memory := _Memory({})))
+    memory = _Memory({})
+    output = mixer(hidden, cache=memory)
     states = [memory.state(*point, hidden.shape[1], ["conv"]) for point in points]
     if points and any(kind == "recurrent" for kind, _ in memory.after):
         with torch.no_grad():
@@ -101,25 +109,27 @@ def _training(mixer: nn.Module, hidden: Tensor, points: list[tuple[int, int]]) -
 
 def mix(name: str, mixer: nn.Module, for_masks: Callable[..., Tensor], chains: Chains, hidden: Tensor) -> Tensor:
     """Returns what `mixer` gives the tokens of (rows, slots, width) `hidden`, and `for_masks` the blocks."""
-    flat, parts, states = hidden.flatten(0, 1), [], dict[Point, State]()
+    flat = hidden.flatten(0, 1)
+    parts: list[tuple[Tensor, Rectangle]] = []
+    states: dict[Point, State] = {}
     wanted = {*chains.kept, *(point for _, point in chains.blocks if point.offset)}
-    for members, (slots, places, targets) in chains.groups:
+    for members, rectangle in chains.groups:
         rows = {chain: row for row, chain in enumerate(members)}
         here = [point for point in wanted if point.chain in rows]
         points = [(rows[point.chain], point.offset) for point in here]
         if chains.past is None:
-            output, found = _training(mixer, flat[slots], points)
+            output, found = _training(mixer, flat[rectangle.slots], points)
         else:
             past = _stacked([chains.past[chain].get(name, {}) for chain in members])
-            output, found = _recording(mixer, flat[slots], past, points)
+            output, found = _recording(mixer, flat[rectangle.slots], past, points)
         states.update(zip(here, found, strict=True))
-        parts.append((output, places, targets))
+        parts.append((output, rectangle))
     if chains.masks is not None:
-        slots, places, targets = chains.masks
         memory = _Memory(_stacked([states.get(point, {}) for _, point in chains.blocks]))
-        parts.append((for_masks(flat[slots], cache=memory), places, targets))
+        parts.append((for_masks(flat[chains.masks.slots], cache=memory), chains.masks))
     chains.states[name] = {point: states[point] for point in chains.kept}
-    result = parts[0][0].new_zeros(len(flat), parts[0][0].shape[-1])
-    for output, places, targets in parts:
-        result[targets] = output.flatten(0, 1)[places]
+    first_output, _ = parts[0]
+    result = first_output.new_zeros(len(flat), first_output.shape[-1])
+    for output, rectangle in parts:
+        result[rectangle.real_slots] = output.flatten(0, 1)[rectangle.real]
     return result.unflatten(0, hidden.shape[:2])

@@ -27,9 +27,10 @@ def obstacle_in(backbone: Backbone) -> str | None:
         return None
     if not hasattr(Cache, "get_recurrent_states_to_keep") or not hasattr(Cache, "get_conv_state"):
         return "its recurrent or convolutional layers need Transformers 5.27 or newer, which can roll them back"
-    if not (names := mixers_of(backbone.decoder)):
+    mixers = mixers_of(backbone.decoder)
+    if not mixers:
         return "its recurrent layers keep their state in a way of their own"
-    if any(hasattr(backbone.decoder.get_submodule(names[0]), name) for name in ("dt_proj", "dt_proj_weight")):
+    if any(hasattr(backbone.decoder.get_submodule(mixers[0]), name) for name in ("dt_proj", "dt_proj_weight")):
         return "Transformers' scan for the first Mamba cannot read several tokens from a given state"
     return None
 
@@ -40,7 +41,9 @@ def why_only_plain(backbone: Backbone) -> str | None:
         return "it has recurrent or convolutional layers"
     if backbone.reads_ids:
         return "its layers read the ids of tokens"
-    return "it scales queries by their positions" if backbone.heated else None
+    if backbone.temperature_tuned_layers:
+        return "it scales queries by their positions"
+    return None
 
 
 def local_window(config: PreTrainedConfig) -> int:

@@ -20,11 +20,11 @@ class OutputHead:
         self.product = product or callable_alone(layer)
         self.scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self.scale *= getattr(config, "lm_head_multiplier", 1)
-        self._narrows = getattr(config, "residual_in_fp32", False)
+        self._casts_inputs = getattr(config, "residual_in_fp32", False)
         self.cap = getattr(config, "final_logit_softcapping", None)
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        return self._finish(self.product(hidden.to(self.layer.weight.dtype) if self._narrows else hidden))
+        return self._finish(self.product(hidden.to(self.layer.weight.dtype) if self._casts_inputs else hidden))
 
     def restricted(self, ids: Tensor, dtype: torch.dtype | None = None) -> Callable[[Tensor], Tensor]:
         """Returns a head for the tokens `ids` alone, which reads only their rows of the weights, as `dtype`."""
@@ -35,5 +35,8 @@ class OutputHead:
         return lambda hidden: self._finish(nn.functional.linear(hidden.to(weight), weight, bias))
 
     def _finish(self, logits: Tensor) -> Tensor:
-        logits = logits if self.scale == 1 else logits * self.scale
-        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+        if self.scale != 1:
+            logits = logits * self.scale
+        if self.cap is not None:
+            logits = torch.tanh(logits / self.cap) * self.cap
+        return logits

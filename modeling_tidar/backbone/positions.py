@@ -38,7 +38,8 @@ class Positions:
         by_layer = (nested for nested in rope.values() if isinstance(nested, dict))
         rope = next((nested for nested in by_layer if nested.get("rope_type") in _RESCALING), rope)
         # Scaled rotary positions stretch what the config states.
-        original, kind = rope.get("original_max_position_embeddings", stated), rope.get("rope_type", "default")
+        original = rope.get("original_max_position_embeddings", stated)
+        kind = rope.get("rope_type", "default")
         limit = max(stated, int(original * (rope.get("factor") or 1)))
         # These two kinds change all slots of a forward once one of them is past the original length.
         drafting_limit = {"longrope": original, "dynamic": stated}.get(kind, limit)
@@ -70,4 +71,7 @@ def reset_dynamic_rope(decoder: nn.Module, device: torch.device) -> None:
     first = torch.zeros(1, 1, dtype=torch.long, device=device)
     for rotary in (module for module in decoder.modules() if hasattr(module, "original_max_seq_len")):
         for kind in kinds_of(rotary):
-            rotary(first.float(), first, *filter(None, [kind]))
+            if kind is None:
+                rotary(first.float(), first)
+            else:
+                rotary(first.float(), first, kind)

@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,10 +33,18 @@ def training_masks(config: PreTrainedConfig, layout: Layout, dtype: torch.dtype)
     return lambda start, stop: map_masks(lambda mask: mask[:, :, start:stop, :stop], dense)
 
 
-def _span(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the least and the most of each tile of (rows, slots) values."""
+class _Span(NamedTuple):
+    """The least and the most of some value in each tile."""
+
+    low: Tensor
+    high: Tensor
+
+
+def _span(values: Tensor, new_axis: int) -> _Span:
+    """Takes (rows, slots) values. The `new_axis` lets the tiles of queries and those of keys broadcast."""
     filled = torch.cat([values, values[:, -1:].expand(-1, -values.shape[1] % _TILE)], 1)
-    return filled.unflatten(1, (-1, _TILE)).aminmax(dim=2)
+    low, high = filled.unflatten(1, (-1, _TILE)).aminmax(dim=2)
+    return _Span(low.unsqueeze(new_axis), high.unsqueeze(new_axis))
 
 
 def _listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,21 +56,17 @@ def _listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
 def _block_mask(slots: Slots, start: int, stop: int, window: int | None) -> BlockMask:
     """Returns flex attention's mask. A tile is skipped or taken whole where its extreme slots settle who sees whom."""
     index = torch.arange(stop, device=slots.reach.device)[None]
-    (view_low, view_high), (group_low, group_high), (depth_low, depth_high) = (
-        (end[:, :, None] for end in _span(field[:, start:stop]))
-        for field in (slots.viewpoint, slots.block, slots.depth)
+    viewpoint, block, depth = (_span(field[:, start:stop], 2) for field in (slots.viewpoint, slots.block, slots.depth))
+    key, key_reach, key_block, key_depth = (
+        _span(field[:, :stop], 1) for field in (index, slots.reach, slots.block, slots.depth)
     )
-    (key_low, key_high), (reach_low, reach_high), (block_low, block_high), (key_depth_low, key_depth_high) = (
-        (end[:, None] for end in _span(field[:, :stop])) for field in (index, slots.reach, slots.block, slots.depth)
-    )
-    some = (key_low <= view_high) & (view_low < reach_high)
-    every = (key_high <= view_low) & (view_high < reach_low)
+    some = (key.low <= viewpoint.high) & (viewpoint.low < key_reach.high)
+    every = (key.high <= viewpoint.low) & (viewpoint.high < key_reach.low)
     if window is not None:
-        some &= key_depth_high >= first_seen(depth_low, window)
-        every &= key_depth_low >= first_seen(depth_high, window)
-    some |= (group_high >= block_low.clamp(min=0)) & (
-        block_high >= (0 if slots.full_context else group_low.clamp(min=0))
-    )
+        some &= key_depth.high >= first_seen(depth.low, window)
+        every &= key_depth.low >= first_seen(depth.high, window)
+    first_block_seen = 0 if slots.full_context else block.low.clamp(min=0)
+    some |= (block.high >= key_block.low.clamp(min=0)) & (key_block.high >= first_block_seen)
     # A tile that sticks out past the end is left to the kernel's own checks.
     every[:, (stop - start) // _TILE :] = False
     every[:, :, stop // _TILE :] = False

@@ -5,9 +5,8 @@ of its view, which keeps threads apart and survives the second pass of gradient 
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -44,12 +43,6 @@ class Call(nn.Module):
         return self.function(hidden_states)
 
 
-def put(twin: Callable[[str], nn.Module], name: str, module: nn.Module) -> None:
-    """Puts `module` at `name` in a view, whose modules `twin` returns."""
-    parent, _, last = name.rpartition(".")
-    children_of(twin(parent))[last] = module
-
-
 class _Shared:
     """Runs a group's projection once for the members that ask for it with the same input."""
 
@@ -67,31 +60,39 @@ class _Shared:
         return outputs[member]
 
 
-def twins_of(model: nn.Module) -> Callable[[str], nn.Module]:
-    """Returns a function from a submodule's name to its shallow copy, within one such copy of `model`, named ""."""
-    twins = {"": shallow_copy(model)}
+class View:
+    """A copy of a model that shares its weights, and all modules that nobody asks it for.
 
-    def twin(name: str) -> nn.Module:
-        for path in itertools.accumulate(name.split(".") if name else (), "{}.{}".format):
-            if path not in twins:
-                twins[path] = shallow_copy(model.get_submodule(path))
-                put(twins.__getitem__, path, twins[path])
-        return twins[name]
+    Attributes:
+        root: The copy of the model itself.
+    """
 
-    return twin
+    def __init__(self, model: nn.Module) -> None:
+        self.root = shallow_copy(model)
+        self._model = model
+        self._copies = {"": self.root}
 
+    def module(self, name: str) -> nn.Module:
+        """Returns the view's copy of a submodule, which can be changed. Those above it are copied too."""
+        if name not in self._copies:
+            self._copies[name] = shallow_copy(self._model.get_submodule(name))
+            self.put(name, self._copies[name])
+        return self._copies[name]
 
-def view_of(
-    twin: Callable[[str], nn.Module],
-    groups: list[tuple[str, ...]],
-    projections: Sequence[Callable[[Tensor], Sequence[Tensor]]],
-) -> nn.Module:
-    """Returns the decoder's copy that `twin` belongs to, with each of `projections` in place of one of `groups`."""
-    for group, projection in zip(groups, projections, strict=True):
-        shared = _Shared(projection)
-        for index, name in enumerate(group):
-            put(twin, name, Call(functools.partial(shared, member=index)))
-    return twin("")
+    def put(self, name: str, module: nn.Module) -> None:
+        """Puts `module` in the place of a submodule."""
+        parent, _, last = name.rpartition(".")
+        children_of(self.module(parent))[last] = module
+
+    def put_projections(
+        self, groups: list[tuple[str, ...]], projections: Sequence[Callable[[Tensor], Sequence[Tensor]]]
+    ) -> Self:
+        """Puts each of `projections` in the place of a group of linear layers, whose outputs it returns."""
+        for group, projection in zip(groups, projections, strict=True):
+            shared = _Shared(projection)
+            for index, name in enumerate(group):
+                self.put(name, Call(functools.partial(shared, member=index)))
+        return self
 
 
 def shallow_tree(module: nn.Module) -> nn.Module:

@@ -26,8 +26,9 @@ from transformers import AutoModelForCausalLM
 model = AutoModelForCausalLM.from_pretrained({repo_id!r}, trust_remote_code=True)
 ```
 
-`generate` drafts by default, and `to_backbone()` returns a stock model for other engines. After
-`import modeling_tidar` it loads without `trust_remote_code`, and has faster runners."""
+`generate` drafts by default, and `to_backbone()` returns a stock model for other engines. Where the package
+`modeling-tidar` is installed, the same call gives a much faster model. After `import modeling_tidar` it needs no
+`trust_remote_code`."""
 
 _DRAFTER_USE = """\
 ```python
@@ -54,9 +55,12 @@ def hide_local_paths(path: Path) -> dict[str, dict[str, str]]:
         backbone.pop("_name_or_path", None)
     if "base_model_name_or_path" in settings and not _is_hub_id(settings["base_model_name_or_path"]):
         settings["base_model_name_or_path"] = None
-    hidden = {"backbone_source": source} if is_local and source["name"] and settings.get("freeze_backbone") else {}
+    hidden = {}
+    if is_local and source["name"] and settings.get("freeze_backbone"):
+        hidden["backbone_source"] = source
     if os.path.isabs((settings.get("draft_model") or {}).get("name", "")):
-        hidden["draft_model"], settings["draft_model"] = settings["draft_model"], None
+        hidden["draft_model"] = settings["draft_model"]
+        settings["draft_model"] = None
     path.unlink()  # It may be a link.
     path.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n", encoding="utf-8")
     return hidden
@@ -81,6 +85,17 @@ def _describe(card: ModelCard, config: dict[str, Any], repo_id: str, is_drafter:
     card.text = f"\n# `{repo_id}`\n\n{introduction.strip()}\n\n{usage}\n"
 
 
+def _write_card(folder: Path, repo_id: str, tags: Iterable[str], is_drafter: bool, **hub_options: Any) -> None:
+    """Puts the repository's card into `folder`, with the `tags` added, and a description if it was blank."""
+    with tempfile.TemporaryDirectory() as cache:  # In an outage, the usual cache would give an older card.
+        found = find_file(repo_id, "README.md", cache_dir=cache, **hub_options)
+        card = ModelCard.load(Path(found)) if found else ModelCard("---\nlibrary_name: transformers\n---\n")
+    card.data["tags"] = list(dict.fromkeys([*(card.data.get("tags") or ()), *tags]))
+    if _is_blank(card) and (folder / "config.json").exists():
+        _describe(card, json.loads((folder / "config.json").read_bytes()), repo_id, is_drafter)
+    card.save(folder / "README.md")
+
+
 def upload(
     folder: Path,
     repo_id: str,
@@ -95,7 +110,8 @@ def upload(
 
     The repository's card gets the `tags`. It also gets a description, unless someone has written in it.
     """
-    api, is_drafter = HfApi(token=token), (folder / DRAFTER_WEIGHTS).exists()
+    api = HfApi(token=token)
+    is_drafter = (folder / DRAFTER_WEIGHTS).exists()
     repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
     if is_drafter and any(api.file_exists(repo_id, name) for name in WHOLE_MODEL):
         raise FileExistsError(f"{repo_id} holds a whole model, whose config.json the drafter's would replace.")
@@ -103,13 +119,7 @@ def upload(
         api.create_branch(repo_id, branch=revision, exist_ok=True)
     for path in filter(Path.exists, (folder / "config.json", folder / "adapter_config.json")):
         hide_local_paths(path)
-    with tempfile.TemporaryDirectory() as cache:  # In an outage, the usual cache would give an older card.
-        found = find_file(repo_id, "README.md", revision=revision, token=token, cache_dir=cache)
-        card = ModelCard.load(Path(found)) if found else ModelCard("---\nlibrary_name: transformers\n---\n")
-    card.data["tags"] = list(dict.fromkeys([*(card.data.get("tags") or ()), *tags]))
-    if _is_blank(card) and (folder / "config.json").exists():
-        _describe(card, json.loads((folder / "config.json").read_bytes()), repo_id, is_drafter)
-    card.save(folder / "README.md")
+    _write_card(folder, repo_id, tags, is_drafter, revision=revision, token=token)
     commit["commit_message"] = commit.get("commit_message") or f"Upload {'drafter' if is_drafter else 'model'}"
     return api.upload_folder(repo_id=repo_id, folder_path=folder, revision=revision, ignore_patterns=["_*"], **commit)
 

@@ -16,7 +16,8 @@ _TABLES = {
 
 def _unpacked(levels: Tensor, bits: int) -> Tensor:
     """Returns one byte for each column. `bits` words of four bytes hold eight times four columns."""
-    words, quads = levels.unflatten(-1, (-1, bits, 4)), []
+    words = levels.unflatten(-1, (-1, bits, 4))
+    quads = []
     for quad in range(8):
         word, shift = divmod(quad * bits, 8)
         found = words[..., word, :] >> shift
@@ -27,29 +28,35 @@ def _unpacked(levels: Tensor, bits: int) -> Tensor:
 
 
 def widened(format: str, levels: Tensor, numbers: Tensor, columns: int, column_scales: Tensor | None) -> Tensor:
+    """Returns the float32 weight, `columns` wide, that these parts stand for."""
     bits = int(format[-1])
     has_whole_bytes = format == "split6" and levels.shape[-1] == columns  # As in format 4.
     levels = _unpacked(levels, 8 if has_whole_bytes else bits)
-    size = {"int4": 64, "int8": 64, "split3": 16, "split6": 16}.get(format, 32)
-    groups, numbers = levels.unflatten(-1, (-1, size)), numbers.float()[..., None]
+    group_size = {"int4": 64, "int8": 64, "split3": 16, "split6": 16}.get(format, 32)
+    groups = levels.unflatten(-1, (-1, group_size))
+    numbers = numbers.float()[..., None]
     if format.startswith("affine"):
         groups = groups * numbers[..., ::2, :] + numbers[..., 1::2, :]
     elif format in _TABLES:
         groups = numbers.new_tensor(_TABLES[format])[groups.int()] * numbers
     else:
         groups = (groups.float() - 2 ** (bits - 1)) * numbers
-    if format.startswith("int"):
+    if format.startswith("int"):  # Those groups were rotated by a Hadamard matrix.
         groups = groups @ functools.reduce(torch.kron, [groups.new_tensor([[0.5, 0.5], [0.5, -0.5]])] * 6)
-    return groups.flatten(-2)[..., :columns] * (1 if column_scales is None else column_scales)
+    weight = groups.flatten(-2)[..., :columns]
+    return weight.contiguous() if column_scales is None else weight * column_scales
 
 
 def with_whole_weights(model: nn.Module, files: list[str], names: list[str], read: Callable) -> dict[str, Tensor]:
     """Returns the files' tensors. `read`, such as `widened`, joins the parts of the weights `names`."""
     tensors = {name: tensor for file in files for name, tensor in load_file(file).items()}
     for name in sorted(names, key=lambda name: -tensors[name + NUMBERS].numel()):
-        parts = {key[len(name) + 1 :]: tensors.pop(key) for key in list(tensors) if key.startswith(f"{name}.")}
-        numbers, scales, (kind, levels) = parts.pop("numbers"), parts.pop("column_scales", None), parts.popitem()
-        like, (format, is_transposed, _) = model.get_parameter(name), kind.partition("_transposed")
-        weight = read(format, levels, numbers, like.shape[-2 if is_transposed else -1], scales).to(like.dtype)
+        numbers = tensors.pop(name + NUMBERS)
+        column_scales = tensors.pop(f"{name}.column_scales", None)
+        (levels_name,) = (key for key in tensors if key.startswith(f"{name}."))
+        format, is_transposed, _ = levels_name.removeprefix(f"{name}.").partition("_transposed")
+        parameter = model.get_parameter(name)
+        columns = parameter.shape[-2 if is_transposed else -1]
+        weight = read(format, tensors.pop(levels_name), numbers, columns, column_scales).to(parameter.dtype)
         tensors[name] = weight.transpose(-1, -2).contiguous() if is_transposed else weight
     return tensors

@@ -32,15 +32,72 @@ class Targets:
 
 def longest_row(config: TiDARConfig) -> int:
     """Returns the most tokens in a training row. Under `full_context` its masks take half of the positions."""
-    return Positions.of(config.text_config).limit // (2 if config.training_mask == "full_context" else 1)
+    limit = Positions.of(config.text_config).limit
+    return limit // 2 if config.training_mask == "full_context" else limit
 
 
-def _block_starts(config: TiDARConfig, depth: Tensor, labelled: Tensor, training: bool) -> Tensor:
-    """Returns (rows, tokens), true at the first token of each block. `depth` counts from each document's start."""
-    if training and config.num_anchors:
-        draw = torch.rand(labelled.shape, device=depth.device).masked_fill(~labelled, -1)
-        chosen = draw.topk(min(config.num_anchors, draw.shape[1])).indices
-        return torch.zeros_like(labelled).scatter(1, chosen, True) & labelled
+@dataclass(frozen=True)
+class _Documents:
+    """The rows of a batch with their padding moved to the end. Each tensor is (rows, tokens).
+
+    Attributes:
+        given_index: Where each token is in its row as given.
+        positions: The position of each token.
+        is_first: Whether a token opens a document. Each token of padding is one.
+        first: The index of the first token of each token's document.
+        last: The index of its last token.
+        labels: The labels that count, and `IGNORE` elsewhere.
+    """
+
+    given_index: Tensor
+    positions: Tensor
+    is_first: Tensor
+    first: Tensor
+    last: Tensor
+    labels: Tensor
+
+    @property
+    def index(self) -> Tensor:
+        return _column_indices(self.labels)
+
+
+def _column_indices(batch: Tensor) -> Tensor:
+    return torch.arange(batch.shape[1], device=batch.device).expand_as(batch)
+
+
+def true_first(flags: Tensor) -> Tensor:
+    """Returns the columns at which each row of `flags` is true, in their order.
+
+    Other columns fill the rows up to one length, which is at least 1.
+    """
+    count = max(1, int(flags.sum(1).max()))
+    return flags.argsort(dim=1, descending=True, stable=True)[:, :count]
+
+
+def _find_documents(labels: Tensor, is_real: Tensor, positions: Tensor) -> _Documents:
+    """A document starts wherever the positions do not go up by one. Its first label does not count."""
+    given_index = is_real.argsort(dim=1, descending=True, stable=True)
+    positions = positions.gather(1, given_index)
+    is_first = pad(positions.diff() != 1, (1, 0), value=True) | ~is_real.gather(1, given_index)
+    is_last = is_first.roll(-1, 1)
+    index = _column_indices(labels)
+    first = index.masked_fill(~is_first, 0).cummax(1).values
+    last = index.masked_fill(~is_last, labels.shape[1]).flip(1).cummin(1).values.flip(1)
+    labels = labels.gather(1, given_index).masked_fill(is_first, IGNORE)
+    return _Documents(given_index, positions, is_first, first, last, labels)
+
+
+def _random_starts(documents: _Documents, count: int) -> Tensor:
+    """Returns (rows, tokens), true at up to `count` random labels of each row."""
+    is_labelled = documents.labels != IGNORE
+    draw = torch.rand(is_labelled.shape, device=is_labelled.device).masked_fill(~is_labelled, -1)
+    chosen = draw.topk(min(count, draw.shape[1])).indices
+    return torch.zeros_like(is_labelled).scatter(1, chosen, True) & is_labelled
+
+
+def _grid_starts(documents: _Documents, config: TiDARConfig, training: bool) -> Tensor:
+    """Returns (rows, tokens), true at the first token of each document and at every `block_size`-th."""
+    depth = documents.index - documents.first
     shift: Tensor | int = 0
     if training and config.training_mask == "prefix" and not Positions.of(config.text_config).are_rotary:
         # Learned positions would otherwise teach blocks to draft on the grid alone.
@@ -48,53 +105,64 @@ def _block_starts(config: TiDARConfig, depth: Tensor, labelled: Tensor, training
     return ((depth + shift) % config.block_size == 0) | (depth == 0)
 
 
+def _candidate_blocks(documents: _Documents, config: TiDARConfig, training: bool) -> tuple[Tensor, Tensor]:
+    """For a block that starts at each token: the index of the token that each mask predicts, and whether that counts.
+
+    Both are (rows, tokens, block_size). Nothing counts where no block starts.
+    """
+    wanted = documents.index[..., None] + torch.arange(config.block_size, device=documents.labels.device)
+    covered = torch.minimum(wanted, documents.last[..., None])
+
+    def at_covered(values: Tensor) -> Tensor:
+        return values.gather(1, covered.flatten(1)).view_as(covered)
+
+    counts = (wanted == covered) & (at_covered(documents.labels) != IGNORE)
+    if training and config.num_anchors:
+        return covered, counts & _random_starts(documents, config.num_anchors)[..., None]
+    starts = _grid_starts(documents, config, training)
+    block = starts.cumsum(1)
+    is_before_next_block = at_covered(block) == block[..., None]
+    return covered, counts & starts[..., None] & is_before_next_block
+
+
+def _mask_weights(counts: Tensor, slot_weights: list[float] | None, num_labels: Tensor) -> Tensor:
+    """Returns the weights of the (rows, blocks, block_size) masks. Those of a row sum to its `num_labels`."""
+    by_slot = torch.tensor(slot_weights or 1.0, device=counts.device).float()
+    weights = torch.where(counts, by_slot, 0.0)
+    return weights * (num_labels / weights.sum((1, 2)).clamp(min=1e-9))[:, None, None]
+
+
 def hang_blocks(
     config: TiDARConfig, labels: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, training: bool
 ) -> tuple[Layout, Targets]:
-    """Lays out a batch. A document starts wherever `position_ids` do not go up by one."""
-    rows, width = labels.shape
-    index = torch.arange(width, device=labels.device).expand(rows, -1)
+    """Lays out a batch: each block hangs on the token before the first one that it predicts."""
     is_real = torch.ones_like(labels, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
-    positions = is_real.cumsum(1) - 1 if position_ids is None else position_ids.expand(rows, -1)
+    positions = is_real.cumsum(1) - 1 if position_ids is None else position_ids.expand_as(labels)
     positions = positions.masked_fill(~is_real, 0)
-    full_context = config.training_mask == "full_context"
-    limit = Positions.of(config.text_config).limit
     length = int(positions.max()) + 1
-    if length > (room := longest_row(config)):
-        raise ValueError(f"A row of {length} tokens is longer than the model's {room} positions.")
+    if length > longest_row(config):
+        raise ValueError(f"A row of {length} tokens is longer than the model's {longest_row(config)} positions.")
 
-    # The work is done on rows whose real tokens are moved to the front. `order` leads back to the rows as given.
-    order = is_real.argsort(dim=1, descending=True, stable=True)
-    real, position = is_real.gather(1, order), positions.gather(1, order)
-    opens = pad(position.diff() != 1, (1, 0), value=True) | ~real
-    first = index.masked_fill(~opens, 0).cummax(1).values
-    last = index.masked_fill(~opens.roll(-1, 1), width).flip(1).cummin(1).values.flip(1)
-    label = labels.gather(1, order).masked_fill(opens, IGNORE)
-    starts = _block_starts(config, index - first, label != IGNORE, training)
+    documents = _find_documents(labels, is_real, positions)
+    covered, counts = _candidate_blocks(documents, config, training)
+    row = torch.arange(len(labels), device=labels.device)[:, None]
+    start = true_first(counts.any(2))  # One block stays even without labels, so that every weight gets a gradient.
+    weights = _mask_weights(counts[row, start], config.slot_weights, (documents.labels != IGNORE).sum(1))
 
-    slot = torch.arange(config.block_size, device=labels.device)
-    covered = torch.minimum(index[..., None] + slot, last[..., None])
-    counts = starts[..., None] & (index[..., None] + slot <= last[..., None])
-    counts &= label.gather(1, covered.flatten(1)).view_as(covered) != IGNORE
-    if not (training and config.num_anchors):
-        block = starts.cumsum(1)
-        counts &= block.gather(1, covered.flatten(1)).view_as(covered) == block[..., None]
-
-    # One block stays even in a batch without labels, so that every weight gets a gradient.
-    kept = counts.any(2)
-    start = kept.argsort(dim=1, descending=True, stable=True)[:, : max(1, int(kept.sum(1).max()))]
-    row = torch.arange(rows, device=labels.device)[:, None]
-    weights = counts[row, start] * torch.tensor(config.slot_weights or 1.0, device=labels.device).float()
-    weights = weights * ((label != IGNORE).sum(1) / weights.sum((1, 2)).clamp(min=1e-9))[:, None, None]
-
-    previous = order.roll(1, 1)
-    anchors = previous.masked_fill(opens, -1)[row, start]
-    mask_positions = position[row, start][..., None] + slot
+    # From here on, indices are those of the rows as given.
+    given_index = documents.given_index
+    previous = given_index.roll(1, 1)
+    last = given_index.gather(1, documents.last)
+    covered = given_index[row[..., None], covered[row, start]]
+    mask_positions = documents.positions[row, start][..., None] + torch.arange(config.block_size, device=row.device)
+    full_context = config.training_mask == "full_context"
     if full_context:
-        anchors = order.gather(1, last)[row, start]
-        mask_positions = mask_positions + position.gather(1, last)[row, start][..., None] + 1
-    back = order.argsort(1)
-    reach = (order.gather(1, last) + 1).gather(1, back)
-    layout = Layout(positions, reach, anchors, mask_positions.clamp(max=limit - 1), full_context)
-    covered = order[row[..., None], covered[row, start]]
-    return layout, Targets(label.gather(1, back), previous.gather(1, back), covered, weights)
+        anchors = last[row, start]
+        mask_positions = mask_positions + positions.gather(1, anchors)[..., None] + 1
+    else:
+        anchors = previous.masked_fill(documents.is_first, -1)[row, start]
+    mask_positions = mask_positions.clamp(max=Positions.of(config.text_config).limit - 1)
+
+    as_given = given_index.argsort(1)
+    layout = Layout(positions, (last + 1).gather(1, as_given), anchors, mask_positions, full_context)
+    return layout, Targets(documents.labels.gather(1, as_given), previous.gather(1, as_given), covered, weights)

@@ -42,7 +42,8 @@ def _names_of(group: Sequence[str]) -> tuple[str, str]:
 def layers_of(name: str) -> list[str]:
     """Returns the group of layers that one of `_names_of` stands for."""
     first, *siblings = name.rpartition("-")[0].replace("-", ".").split(",")
-    return [first, *(first.removesuffix(first.rpartition(".")[2]) + sibling for sibling in siblings)]
+    parent, dot, _ = first.rpartition(".")
+    return [first, *(parent + dot + sibling for sibling in siblings)]
 
 
 class MaskLoRAs(nn.Module):
@@ -57,11 +58,12 @@ class MaskLoRAs(nn.Module):
         self.groups = backbone.projection_groups() if rank else []
         self.outputs: dict[str, int] = {}
         for group in self.groups:
-            shapes = [shape_of(backbone.decoder.get_submodule(name)) for name in group]
-            self.outputs |= {name: shape[0] for name, shape in zip(group, shapes, strict=True)}
+            for name in group:
+                self.outputs[name], inputs = shape_of(backbone.decoder.get_submodule(name))
+            outputs = sum(self.outputs[name] for name in group)
             down, up = _names_of(group)
-            self.register_parameter(down, nn.Parameter(torch.empty(rank, shapes[0][1])))
-            self.register_parameter(up, nn.Parameter(torch.empty(sum(shape[0] for shape in shapes), rank)))
+            self.register_parameter(down, nn.Parameter(torch.empty(rank, inputs)))
+            self.register_parameter(up, nn.Parameter(torch.empty(outputs, rank)))
 
     def reset_parameters(self) -> None:
         for lora in self.forward():
@@ -83,21 +85,27 @@ class MaskLoRAs(nn.Module):
         "3.down". Later formats list a group's layers in the order of the rows of `up`. Where that is not the order of
         the backbone's modules, this module takes on the saved order.
         """
-        parts = [found.groups() for name in saved if (found := re.fullmatch(_LORA_NAME, name))]
-        saved = {name for _, name in parts}
-        weights = list(self.named_parameters())
-        groups = [
-            next((order for order in itertools.permutations(group) if _names_of(order)[1] in saved), group)
-            for group in self.groups
-        ]
+        matches = filter(None, (re.fullmatch(_LORA_NAME, name) for name in saved))
+        saved_loras = [(match[1], match[2]) for match in matches]
+        self._take_order_from({name for _, name in saved_loras})
+        by_position = {}
+        for position, group in enumerate(self.groups):
+            by_position[f"{position}.down"], by_position[f"{position}.up"] = _names_of(group)
+        return {prefix + name: prefix + by_position[name] for prefix, name in saved_loras if name in by_position}
+
+    def _take_order_from(self, saved: Collection[str]) -> None:
+        """Puts each group's layers into the order in which the `saved` names have them, and renames its tensors."""
+        groups = []
+        for group in self.groups:
+            saved_orders = (order for order in itertools.permutations(group) if _names_of(order)[1] in saved)
+            groups.append(next(saved_orders, group))
+        if groups == self.groups:
+            return
+        self.groups = groups
         names = [name for group in groups for name in _names_of(group)]
-        if groups != self.groups:
-            self.groups = groups
-            for name, (old, weight) in zip(names, weights, strict=True):
-                delattr(self, old)
-                self.register_parameter(name, weight)
-        by_position = {f"{index // 2}.{name.rpartition('-')[2]}": name for index, name in enumerate(names)}
-        return {prefix + old: prefix + by_position[old] for prefix, old in parts if old in by_position}
+        for name, (old_name, weight) in zip(names, list(self.named_parameters()), strict=True):
+            delattr(self, old_name)
+            self.register_parameter(name, weight)
 
 
 def renamed(weights: dict[str, Tensor], updates: MaskLoRAs) -> dict[str, Tensor]:
@@ -115,9 +123,10 @@ class PreviousTokenHead(nn.Module):
 
     def __init__(self, width: int, embedding_width: int, config: TiDARConfig) -> None:
         super().__init__()
-        self.reach, inner = config.head_reach, config.head_width or 2 * width
-        self.mix = nn.Parameter(torch.empty(inner, 2 * width + embedding_width))
-        self.out = nn.Parameter(torch.empty(width, inner))
+        self.reach = config.head_reach
+        head_width = config.head_width or 2 * width
+        self.mix = nn.Parameter(torch.empty(head_width, 2 * width + embedding_width))
+        self.out = nn.Parameter(torch.empty(width, head_width))
 
     def reset_parameters(self) -> None:
         initialization.normal_(self.mix, std=self.mix.shape[1] ** -0.5)
@@ -147,18 +156,22 @@ class Drafter(nn.Module):
 
     def __init__(self, backbone: Backbone, config: TiDARConfig) -> None:
         super().__init__()
-        width, embedding_width = backbone.output_layer.in_features, backbone.embeddings.embedding_dim
-        self.block_size, self.vocabulary = config.block_size, config.draft_vocabulary
+        width = backbone.output_layer.in_features
+        embedding_width = backbone.embeddings.embedding_dim
+        self.block_size = config.block_size
+        self.vocabulary = config.draft_vocabulary
         self.mask_embeddings = nn.Embedding(config.block_size, embedding_width)
         self.updates = MaskLoRAs(backbone, config.drafter_rank)  # Saved files have the LoRAs under this name.
         self.head = PreviousTokenHead(width, embedding_width, config) if config.previous_token_head else None
-        self.first_sample = config.untrained_sample  # By it, it knows whether its weights have changed.
+        # 16 values of the last mask embedding at creation. While they match, the drafter is untrained.
+        self.first_sample = config.untrained_sample
 
     @property
     def reach(self) -> int:
         return 0 if self.head is None else self.head.reach
 
     def sample(self) -> list[float] | None:
+        """Returns 16 values of the last mask embedding, rounded so that a cast to bfloat16 keeps them."""
         weight = self.mask_embeddings.weight
         return weight[-1, :16].bfloat16().tolist() if is_at_hand(weight) else None
 
@@ -173,6 +186,17 @@ class Drafter(nn.Module):
             return tokens
         masks = self.mask_embeddings(torch.arange(self.block_size, device=tokens.device))
         return torch.cat([tokens, masks.to(tokens).repeat(len(tokens), blocks, 1)], dim=1)
+
+
+def initialize(module: nn.Module) -> bool:
+    """Gives a module of a drafter its first weights. Returns False for a module of any other kind."""
+    if isinstance(module, MaskLoRAs | PreviousTokenHead):
+        module.reset_parameters()
+        return True
+    if isinstance(module, nn.Embedding):
+        initialization.normal_(module.weight, std=0.02)
+        return True
+    return False
 
 
 def is_at_hand(weight: Tensor) -> bool:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .blocks import IGNORE, Targets
+from .blocks import IGNORE, Targets, true_first
 from .drafter import PreviousTokenHead
 
 # A guess counts only if those before it were right. Each level of a line weighs this much beside the one before.
@@ -12,24 +12,42 @@ SURVIVAL = 0.7
 _WITHOUT_BLOCK = 0.25
 # The share of the loss for the masks by themselves, from which generation shortlists tokens.
 _UNCORRECTED = 0.1
+# One block in so many is scored without the head, for the same reason.
+_UNCORRECTED_EVERY = 4
 
 
 def correct_slots(head: PreviousTokenHead, masks: Tensor, embeds: Tensor, targets: Targets) -> Tensor:
     """Passes `masks`, (rows, blocks, block_size, width), through the head, which is told the true previous tokens.
 
-    Every fourth block stays as it is: generation shortlists guesses from the slots alone, so those have to learn too.
+    Every fourth block stays as it is: generation shortlists guesses from the masks alone, so those have to learn too.
     """
-    tokens = embeds[torch.arange(len(masks), device=masks.device)[:, None, None], targets.covered]
-    slots = [masks[:, :, 0]]
-    for slot in range(1, masks.shape[2]):
-        slots.append(head(masks[:, :, slot], slots[-1], tokens[:, :, slot - 1]))
-    stays = torch.arange(masks.shape[1], device=masks.device) % 4 == 3
-    return torch.where(stays[:, None, None], masks, torch.stack(slots, dim=2))
+    rows, blocks, block_size, _ = masks.shape
+    true_embeds = embeds[torch.arange(rows, device=masks.device)[:, None, None], targets.covered]
+    states = [masks[:, :, 0]]
+    for offset in range(1, block_size):
+        states.append(head(masks[:, :, offset], states[-1], true_embeds[:, :, offset - 1]))
+    skips_head = torch.arange(blocks, device=masks.device) % _UNCORRECTED_EVERY == _UNCORRECTED_EVERY - 1
+    return torch.where(skips_head[:, None, None], masks, torch.stack(states, dim=2))
 
 
-def _share(weights: Tensor, share: float) -> Tensor:
-    """Scales each row of `weights` to sum to `share`."""
-    return weights * (share / weights.sum(1, keepdim=True).clamp(min=1e-9))
+def _scaled_to(total: float, weights: Tensor) -> Tensor:
+    """Scales each row of `weights` to sum to `total`."""
+    return weights * (total / weights.sum(1, keepdim=True).clamp(min=1e-9))
+
+
+def _line_starts(targets: Targets) -> tuple[Tensor, Tensor]:
+    """Returns the index of the root of each line, and the line's weight. Both are (rows, lines).
+
+    Each mask of a block but the first starts a line, and so does each label without any mask. Lines with more masks
+    come first, so that those which go on at any level are the first ones.
+    """
+    is_labelled = targets.labels != IGNORE
+    without_block = true_first(is_labelled)
+    roots = torch.cat([targets.covered[:, :, :-1].mT.flatten(1), without_block], 1)
+    is_real_block = targets.weights.any(2).float()
+    shares = [_scaled_to(0.5**used, is_real_block) for used in range(1, targets.covered.shape[2])]
+    shares.append(_scaled_to(_WITHOUT_BLOCK, is_labelled.gather(1, without_block).float()))
+    return roots, torch.where(is_labelled.gather(1, roots), torch.cat(shares, 1), 0.0)
 
 
 def follow_lines(
@@ -38,39 +56,37 @@ def follow_lines(
     """Returns the (rows, guesses, 1, width) states of a head that has a `reach`, and what they are to predict.
 
     A line starts at a root, from the AR state of the token before it. It goes through the masks that are left of a
-    block, and then `reach` tokens further. Each mask of a block but the first starts one, and so does each label
-    without any mask. `tokens` and `masks` are hidden states.
+    block, and then `reach` tokens further. `tokens` and `masks` are hidden states.
     """
     rows, blocks, block_size, width = masks.shape
     row = torch.arange(rows, device=masks.device)[:, None]
-    labelled, following = targets.labels != IGNORE, targets.previous.argsort(1)
-    labels = labelled.argsort(dim=1, descending=True, stable=True)[:, : max(1, int(labelled.sum(1).max()))]
-    # Lines with more masks come first, so that those which go on at any level are the first ones.
-    at = torch.cat([targets.covered[:, :, :-1].mT.flatten(1), labels], 1)
-    is_real = targets.weights.any(2).float()
-    shares = [_share(is_real, 0.5**used) for used in range(1, block_size)]
-    weight = torch.cat([*shares, _share(labelled[row, labels].float(), _WITHOUT_BLOCK)], 1) * labelled[row, at]
-    state = tokens[row, targets.previous[row, at]].detach()
+    is_labelled = targets.labels != IGNORE
+    following = targets.previous.argsort(1)
+    newest, weight = _line_starts(targets)
+    state = tokens[row, targets.previous[row, newest]].detach()
     products = head.products(masks.dtype)
-    states, covered, weights = [], [], []
-    for level in range(block_size - 1 + head.reach):
-        count = at.shape[1] if level < head.reach else blocks * (block_size - 1 + head.reach - level)
-        left = masks[:, :, 1 + level :].transpose(1, 2).flatten(1, 2)
-        left = torch.cat([left, left.new_zeros(rows, count - left.shape[1], width)], 1)
-        state = head(left, state[:, :count], embeds[row, at[:, :count]].detach(), products)
-        at = following[row, at[:, :count]]
-        weight = weight[:, :count] * labelled[row, at]
+    states = []
+    covered = []
+    weights = []
+    levels = block_size - 1 + head.reach
+    for level in range(levels):
+        num_lines = newest.shape[1] if level < head.reach else blocks * (levels - level)
+        masks_left = masks[:, :, 1 + level :].transpose(1, 2).flatten(1, 2)
+        masks_left = torch.cat([masks_left, masks.new_zeros(rows, num_lines - masks_left.shape[1], width)], 1)
+        newest = newest[:, :num_lines]
+        state = head(masks_left, state[:, :num_lines], embeds[row, newest].detach(), products)
+        newest = following[row, newest]
+        weight = torch.where(is_labelled[row, newest], weight[:, :num_lines], 0.0)
         states.append(state)
-        covered.append(at)
+        covered.append(newest)
         weights.append(weight)
         weight = weight * SURVIVAL
-    stays = slice(0, None, 4)
-    states.append(masks[:, stays].flatten(1, 2))
-    covered.append(targets.covered[:, stays].flatten(1))
-    weights = [
-        _share(torch.cat(weights, 1), 1 - _UNCORRECTED),
-        _share(targets.weights[:, stays].flatten(1), _UNCORRECTED),
-    ]
-    weight = _share(torch.cat(weights, 1), 1) * labelled.sum(1, keepdim=True)
-    lines = Targets(targets.labels, targets.previous, torch.cat(covered, 1)[..., None], weight[..., None])
-    return torch.cat(states, 1)[:, :, None], lines
+
+    uncorrected = slice(0, None, _UNCORRECTED_EVERY)
+    states.append(masks[:, uncorrected].flatten(1, 2))
+    covered.append(targets.covered[:, uncorrected].flatten(1))
+    of_lines = _scaled_to(1 - _UNCORRECTED, torch.cat(weights, 1))
+    of_masks = _scaled_to(_UNCORRECTED, targets.weights[:, uncorrected].flatten(1))
+    weight = _scaled_to(1, torch.cat([of_lines, of_masks], 1)) * is_labelled.sum(1, keepdim=True)
+    line_targets = Targets(targets.labels, targets.previous, torch.cat(covered, 1)[..., None], weight[..., None])
+    return torch.cat(states, 1)[:, :, None], line_targets

@@ -12,7 +12,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from ..backbone.attention_masks import AttentionMasks, for_attention
 from ..backbone.chains import Chains
 from ..backbone.mixers import mix, mixers_of
-from ..backbone.view import RECORDING_FLAGS, Call, put, twins_of, view_of
+from ..backbone.view import RECORDING_FLAGS, Call, View
 from ..internals import CACHE, attention_of, install_recording_hooks
 from .drafter import LoRA
 from .parts import ModelParts
@@ -47,37 +47,50 @@ class MaskedDecoder:
     """
 
     def __init__(self, model: ModelParts, **options: Any) -> None:
-        self.backbone, self.loras, self.options = model.backbone, model.drafter.updates, options
-        decoder = self.decoder = model.backbone.decoder
-        if any(options.get(name) or getattr(decoder.config, name, False) for name in RECORDING_FLAGS):
+        self.backbone = model.backbone
+        self.decoder = model.backbone.decoder
+        self.loras = model.drafter.updates
+        self.options = options
+        if any(options.get(name) or getattr(self.decoder.config, name, False) for name in RECORDING_FLAGS):
             # Left to itself, each view would add the recording hooks again to the layers that all views share.
-            install_recording_hooks(decoder)
-        if attention_of(decoder.config) == "flex_attention":
+            install_recording_hooks(self.decoder)
+        if attention_of(self.decoder.config) == "flex_attention":
             # Its kernel for few queries does not compile where they number over 128 for one KV head.
             self.options = {"kernel_options": {"FORCE_USE_FLEX_ATTENTION": True}} | options
         self._block_size = model.drafter.block_size
+        self._temperature_tuned_layers = model.backbone.temperature_tuned_layers
         # The projections hold `_running` and not `self`, so that the view is freed without the garbage collector.
-        self._running, self._heated = _Forward(), model.backbone.heated
+        self._running = _Forward()
 
     @functools.cached_property
     def _view(self) -> nn.Module:
-        decoder, running, twin = self.decoder, self._running, twins_of(self.decoder)
+        """The decoder with LoRAs, and with what some kinds of layer need to run masks."""
         projections = [
-            functools.partial(_project, [decoder.get_submodule(name) for name in group], index, running)
+            functools.partial(_project, [self.decoder.get_submodule(name) for name in group], index, self._running)
             for index, group in enumerate(self.loras.groups)
         ]
-        view = view_of(twin, self.loras.groups, projections)
-        if decoder.training and torch.is_grad_enabled():
-            attend_by_products(view, decoder)
-        for name in self._heated:
-            vars(twin(name))["attn_temperature_tuning"] = False
-            put(twin, f"{name}.q_proj", Call(functools.partial(_scale, twin(name).get_submodule("q_proj"), running)))
-        for name in mixers_of(decoder) if self.backbone.is_recurrent else ():
-            if hasattr(twin(name), "chunk_size"):
-                # Mamba 2 pads each block to a chunk, at a cost that goes with its square. A GPU's kernels need 16.
-                vars(twin(name))["chunk_size"] = max(16, 1 << (self._block_size - 1).bit_length())
-            put(twin, name, Call(functools.partial(_mix, name, decoder.get_submodule(name), twin(name), running)))
-        return view
+        view = View(self.decoder).put_projections(self.loras.groups, projections)
+        if self.decoder.training and torch.is_grad_enabled():
+            attend_by_products(view.root, self.decoder)
+        for name in self._temperature_tuned_layers:
+            self._scale_queries_by_position(view, name)
+        if self.backbone.is_recurrent:
+            for name in mixers_of(self.decoder):
+                self._run_mixer_on_chains(view, name)
+        return view.root
+
+    def _scale_queries_by_position(self, view: View, name: str) -> None:
+        attention = view.module(name)
+        vars(attention)["attn_temperature_tuning"] = False
+        view.put(f"{name}.q_proj", Call(functools.partial(_scale, attention.get_submodule("q_proj"), self._running)))
+
+    def _run_mixer_on_chains(self, view: View, name: str) -> None:
+        with_loras = view.module(name)
+        if hasattr(with_loras, "chunk_size"):
+            # Mamba 2 pads each block to a chunk, at a cost that goes with its square. A GPU's kernels need 16.
+            vars(with_loras)["chunk_size"] = max(16, 1 << (self._block_size - 1).bit_length())
+        stock = self.decoder.get_submodule(name)
+        view.put(name, Call(functools.partial(_mix, name, stock, with_loras, self._running)))
 
     def __call__(
         self,
@@ -93,10 +106,15 @@ class MaskedDecoder:
 
         Some backbones need the (rows, tokens) `ids` too, and those with recurrent layers need `chains`.
         """
-        running, has_loras = self._running, tokens < embeds.shape[1] and bool(self.loras.groups)
-        running.tokens, running.slots, running.loras = tokens, embeds.shape[1], self.loras() if has_loras else []
-        running.chains, running.query_scale = chains, self.backbone.query_scale(positions) if self._heated else None
-        decoder = self._view if has_loras or chains or self._heated else self.decoder
+        has_loras = tokens < embeds.shape[1] and bool(self.loras.groups)
+        scales_queries = bool(self._temperature_tuned_layers)
+        running = self._running
+        running.tokens = tokens
+        running.slots = embeds.shape[1]
+        running.loras = self.loras() if has_loras else []
+        running.chains = chains
+        running.query_scale = self.backbone.query_scale(positions) if scales_queries else None
+        decoder = self._view if has_loras or chains or scales_queries else self.decoder
         return decoder(
             inputs_embeds=embeds,
             position_ids=positions,
@@ -120,11 +138,13 @@ def _mix(name: str, stock: nn.Module, with_loras: nn.Module, running: _Forward, 
     """Runs a recurrent or convolutional layer: the `stock` one on the tokens, and its view on the masks."""
 
     def for_masks(blocks: Tensor, **options: Any) -> Tensor:
-        sizes, running.tokens, running.slots = (running.tokens, running.slots), 0, blocks.shape[1]
+        whole_forward = running.tokens, running.slots
+        running.tokens = 0
+        running.slots = blocks.shape[1]
         try:
             return with_loras(blocks, **options)
         finally:
-            running.tokens, running.slots = sizes
+            running.tokens, running.slots = whole_forward
 
     assert running.chains is not None
     return mix(name, stock, for_masks, running.chains, hidden)

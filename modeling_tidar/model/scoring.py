@@ -57,42 +57,50 @@ def score(
         raise ValueError("shift_labels mean that a row is split over processes, and TiDAR's loss needs whole rows.")
     layout, targets = hang_blocks(config, labels.to(embeds.device), attention_mask, position_ids, training)
     tokens, masks, output = run_rows(model, embeds, layout, ids, **kwargs)
-    if (corrector := model.drafter.head) is not None and corrector.reach:
-        masks, targets = follow_lines(corrector, tokens, masks, embeds, targets)
-    elif corrector is not None:
-        masks = correct_slots(corrector, masks, embeds, targets)
+    previous_token_head = model.drafter.head
+    if previous_token_head is not None and previous_token_head.reach:
+        masks, targets = follow_lines(previous_token_head, tokens, masks, embeds, targets)
+    elif previous_token_head is not None:
+        masks = correct_slots(previous_token_head, masks, embeds, targets)
+
     head = model.backbone.head()
     logits = None if training and config.loss_chunk_size else head(tokens)
+    vocabulary = config.loss_vocabulary if training else None
     losses = label_losses(
-        head, tokens, masks, targets, logits, config, with_metrics, config.loss_vocabulary if training else None
+        head, tokens, masks, targets, logits, config, with_metrics=with_metrics, vocabulary=vocabulary
     )
-    routed = output.get("router_logits")
-    balance = model.backbone.router_loss(routed, tokens, attention_mask) if routed else None
-    return Scores(targets.labels != IGNORE, losses, logits, balance, output)
+    router_logits = output.get("router_logits")
+    router_loss = model.backbone.router_loss(router_logits, tokens, attention_mask) if router_logits else None
+    return Scores(targets.labels != IGNORE, losses, logits, router_loss, output)
 
 
 def run_rows(
     model: ModelParts, embeds: Tensor, layout: Layout, ids: Tensor | None = None, **kwargs: Any
 ) -> tuple[Tensor, Tensor, BaseModelOutputWithPast]:
     """Returns the hidden states of the tokens and of the masks, and the decoder's output that holds the tokens."""
-    backbone, length = model.backbone, embeds.shape[1]
+    backbone = model.backbone
+    num_tokens = embeds.shape[1]
     slots = model.drafter.append_masks(embeds, layout.anchors.shape[1])
-    seen = training_masks(backbone.config, layout, embeds.dtype)
-    decoder, chains = MaskedDecoder(model, **kwargs), Chains.of_documents(layout) if backbone.is_recurrent else None
+    attention_masks = training_masks(backbone.config, layout, embeds.dtype)
+    decoder = MaskedDecoder(model, **kwargs)
+    chains = Chains.of_documents(layout) if backbone.is_recurrent else None
 
     def run(part: Tensor, start: int, cache: DynamicCache | None) -> BaseModelOutputWithPast:
         stop = start + part.shape[1]
-        positions, part_ids = layout.slot_positions[:, start:stop], None if ids is None else ids[:, start:]
-        return decoder(part, length - start, positions, seen(start, stop), cache, part_ids, chains)
+        positions = layout.slot_positions[:, start:stop]
+        part_ids = None if ids is None else ids[:, start:]
+        return decoder(part, num_tokens - start, positions, attention_masks(start, stop), cache, part_ids, chains)
 
     tokens_learn = embeds.requires_grad or any(weight.requires_grad for weight in backbone.stock.parameters())
     # Gradient checkpointing drops the cache that the second of two passes would need.
     if tokens_learn or backbone.checkpoints_gradients or chains:
         output = run(slots, 0, None)
-        tokens, masks = output[0][:, :length], output[0][:, length:]
+        tokens = output[0][:, :num_tokens]
+        masks = output[0][:, num_tokens:]
     else:
         # Tokens never see masks, so over a frozen backbone they need no backward pass.
         cache = DynamicCache()
         output = run(embeds, 0, cache)
-        tokens, masks = output[0], run(slots[:, length:], length, cache)[0]
+        tokens = output[0]
+        masks = run(slots[:, num_tokens:], num_tokens, cache)[0]
     return tokens, masks.unflatten(1, (-1, model.drafter.block_size)), output

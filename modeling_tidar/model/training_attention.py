@@ -18,7 +18,8 @@ _MOST_PAIRS = 2**18
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    (rows, heads, slots, width), (_, kv_heads, keys, _) = query.shape, key.shape
+    rows, heads, slots, width = query.shape
+    _, kv_heads, keys, _ = key.shape
     is_special = kwargs.get("dropout") or any(kwargs.get(name) is not None for name in ("position_bias", "s_aux"))
     if is_special or slots * keys > _MOST_PAIRS or attention_mask.shape[1] > 1:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
@@ -33,7 +34,8 @@ def attend_by_products(view: nn.Module, decoder: PreTrainedModel) -> None:
     """On a CPU, gives a view of `decoder` this attention in place of SDPA. Modules that they share keep SDPA."""
     if decoder.device.type == "cpu" and attention_of(decoder.config) == "sdpa" and decoder.is_backend_compatible():
         AttentionInterface.register(_NAME, _attend)
-        config, shared = copy.copy(decoder.config), set(decoder.modules())
+        config = copy.copy(decoder.config)
+        shared = set(decoder.modules())
         set_attention(config, _NAME)
         for module in view.modules():
             if module not in shared and hasattr(module, "is_causal") and vars(module).get("config") is decoder.config:

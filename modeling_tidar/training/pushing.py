@@ -23,7 +23,9 @@ class PushToHub(TrainerCallback):
     """Creates the repository at once, and uploads the model of each checkpoint unless `hub_strategy` is "end"."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, args: TrainingArguments) -> None:
-        self.tokenizer, self.args, self.api = tokenizer, args, HfApi(token=args.hub_token)
+        self.tokenizer = tokenizer
+        self.args = args
+        self.api = HfApi(token=args.hub_token)
         name = args.hub_model_id or Path(str(args.output_dir)).absolute().name
         self.repo_id = self.api.create_repo(name, private=args.hub_private_repo, exist_ok=True).repo_id
         self.pending: Future[None] | None = None
@@ -38,13 +40,15 @@ class PushToHub(TrainerCallback):
     def push(self, folder: Path, message: str) -> Future[None]:
         """Copies the model in `folder`, and uploads the copy in the background, after any earlier one."""
         staging = TemporaryDirectory()
-        for path in (path for pattern in _MODEL_FILES for path in folder.glob(pattern)):
-            shutil.copy(path, staging.name)
+        for pattern in _MODEL_FILES:
+            for path in folder.glob(pattern):
+                shutil.copy(path, staging.name)
         self.tokenizer.save_pretrained(staging.name)
         write_code(Path(staging.name))
         return self.api.run_as_future(self._upload, staging, message)
 
     def _upload(self, staging: TemporaryDirectory[str], message: str) -> None:
-        token, revision = self.args.hub_token, self.args.hub_revision
+        token = self.args.hub_token
+        revision = self.args.hub_revision
         with staging as folder:
             upload(Path(folder), self.repo_id, ["tidar"], token=token, revision=revision, commit_message=message)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, QKVParallelLinear, RowParallelLinear
 
-from ..backbone.view import twins_of
+from ..backbone.view import View
 from ..model.drafter import layers_of
 
 # Their checkpoints join query, key and value in the order that vLLM keeps. Others interleave them by head.
@@ -65,15 +65,15 @@ def _find(group: list[str], model: Any, layers: dict[str, LinearBase]) -> tuple[
 
 def view_with_loras(model: nn.Module, weights: dict[str, Tensor], is_mask: Tensor) -> nn.Module:
     """Returns the view. `is_mask` is (a request's slots, 1), in the model's dtype and on its device."""
-    twin = twins_of(model)
+    view = View(model)
     layers = {name: module for name, module in model.named_modules() if isinstance(module, LinearBase)}
     for key in weights:
         if key.startswith("updates.") and key.endswith("-up"):
             name, places = _find(layers_of(key.removeprefix("updates.")), model, layers)
             lora = _share(layers[name], weights[key.removesuffix("up") + "down"], weights[key], places)
             product = _LoRAProduct(layers[name], *lora, is_mask)
-            vars(twin(name)).update(quant_method=product, requires_unquantized_input=True)
-    return twin("")
+            vars(view.module(name)).update(quant_method=product, requires_unquantized_input=True)
+    return view.root
 
 
 def check_loras_ran(view: nn.Module) -> None:

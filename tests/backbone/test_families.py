@@ -101,7 +101,7 @@ def test_training_gives_stock_logits_and_the_drafts_of_generation_which_see_no_a
     for found, document in ((logits[0, :13], first), (logits[0, 13:], second), (logits[1, 13:], second)):
         torch.testing.assert_close(found, model.backbone(document[None]).logits[0], **CLOSE)
     layout, _ = hang_blocks(model.config, labels, mask, positions, training=False)
-    blocks = model.parts.backbone.head()(run_rows(model.parts, model._embed(ids, None), layout, ids)[1])
+    blocks = model.parts.backbone.head()(run_rows(model.parts, model.parts.backbone.embed(ids), layout, ids)[1])
     runner, checked = model.runtime.runner("plain"), 0
     for row, number in (layout.anchors >= 0).nonzero().tolist():
         anchor = int(layout.anchors[row, number])

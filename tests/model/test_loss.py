@@ -68,7 +68,8 @@ def test_no_line_of_the_head_leaves_its_document():
     model, ids = convert(freeze_backbone=True, head_reach=3), noise(1, 20)
     positions, other = torch.cat([torch.arange(9), torch.arange(11)])[None], torch.cat([noise(1, 9), ids[:, 9:]], 1)
     scores = [
-        score(model.parts, model.config, model._embed(row, None), None, positions, row, False) for row in (ids, other)
+        score(model.parts, model.config, model.parts.backbone.embed(row), None, positions, row, False)
+        for row in (ids, other)
     ]
     torch.testing.assert_close(scores[0].by_label[:, 8:], scores[1].by_label[:, 8:])
     assert model.train()(ids, labels=torch.full_like(ids, -100)).loss == 0
@@ -103,7 +104,7 @@ def test_the_attention_of_training_gives_the_gradients_of_sdpa(family, monkeypat
 def test_training_and_generation_compute_the_same_block(family):
     model, ids = convert(family, freeze_backbone=True), noise(1, 160)
     layout, _ = hang_blocks(model.config, ids, None, None, training=False)
-    _, masks, _ = run_rows(model.parts, model._embed(ids, None), layout)
+    _, masks, _ = run_rows(model.parts, model.parts.backbone.embed(ids), layout)
     for length in (4, 8, 128, 156):
         *before, root = ids[0, :length].tolist()
         runner = PlainRunner(model.parts)

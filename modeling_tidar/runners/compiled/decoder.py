@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ...backbone.attention_masks import AttentionMasks, map_masks
 from ...backbone.obstacles import why_only_plain
 from ...backbone.output_head import OutputHead
-from ...backbone.view import RECORDING_FLAGS, is_plain_linear, shallow_tree, twins_of, view_of
+from ...backbone.view import RECORDING_FLAGS, View, is_plain_linear, shallow_tree
 from ...drafting.block import BlockLayers
 from ...internals import mark_dynamic, mark_unbacked, set_attention
 from ...model.drafter import LoRA
@@ -112,7 +112,7 @@ class CompiledDecoder:
         for module in tree.modules():
             vars(module)["tidar_state"] = state
         projections = [functools.partial(_project, projection, state) for projection in self.projections]
-        return functools.partial(decode, view_of(twins_of(tree), self._groups, projections), state)
+        return functools.partial(decode, View(tree).put_projections(self._groups, projections).root, state)
 
 
 def compiled_decode() -> Callable[..., Tensor]:
