@@ -192,11 +192,6 @@ def mark_initialized(model: nn.Module) -> None:
         vars(module)["_is_hf_initialized"] = True
 
 
-def is_loaded(weight: Tensor) -> bool:
-    """Whether `from_pretrained` has read a weight from a file. It also sets empty ones, for those that are missing."""
-    return getattr(weight, "_is_hf_initialized", False)
-
-
 def forget_adapter(model: PreTrainedModel) -> None:
     """Has a model, whose adapter was merged, save its weights again and not the adapter's."""
     vars(model)["_hf_peft_config_loaded"] = False
@@ -309,9 +304,16 @@ def edits_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def without_storage(kind: type[_Wrapper], shape: Collection[int], dtype: torch.dtype) -> _Wrapper:
+def without_storage(
+    kind: type[_Wrapper], shape: Collection[int], dtype: torch.dtype, strides: tuple[int, ...] | None = None
+) -> _Wrapper:
     """Returns a CPU tensor of a subclass, all of whose operations go to its `__torch_dispatch__`."""
-    return Tensor._make_wrapper_subclass(kind, tuple(shape), dtype=dtype, device=torch.device("cpu"))  # type: ignore[type-var]
+    return Tensor._make_wrapper_subclass(kind, tuple(shape), strides, dtype=dtype, device=torch.device("cpu"))  # type: ignore[type-var]
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    """Returns the tensors in nested tuples, lists and dictionaries."""
+    return [leaf for leaf in torch.utils._pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 def map_tensors(kind: type[Tensor], function: Callable[[Any], Tensor], values: Any) -> Any:

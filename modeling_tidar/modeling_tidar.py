@@ -18,7 +18,6 @@ from .backbone.adapter import Backbone, unfrozen
 from .backbone.attention_masks import check_attention
 from .backbone.fingerprint import fingerprint
 from .checkpoints.carried_code import AUTO_MAP
-from .checkpoints.conversion import Report
 from .checkpoints.drafter_files import write_drafter
 from .checkpoints.model_files import save_checkpoint
 from .checkpoints.publishing import push_checkpoint, push_drafter
@@ -29,14 +28,14 @@ from .configuration_tidar import TiDARConfig
 from .generation.batch import BatchGenerationMixin
 from .generation.options import OPTION_NAMES
 from .internals import CACHE, ModelOverrides, attention_of
-from .loading.routes import convert, load
+from .loading.build import build
+from .loading.plan import LoadPlan, plan_conversion, plan_pretrained
 from .model.drafter import Drafter, first_not_finite, initialize, is_at_hand
 from .model.outputs import TiDAROutput, loss_output
 from .model.parts import ModelParts
 from .model.scoring import score
 from .model.sft import FOR_SFT, LABELS_TAKEN, SFTOutput, install_sft_hook, is_from_trl, sft_output
 from .runners.native import library
-from .runners.native.weights.copy_cache import CopyCache
 from .runners.native.weights.files import Reader, check_parts, saved_tensors, without_column_scales
 from .runners.native.weights.packed import PackedWeight, first_packed, is_packed
 from .runners.probe import check_backbone
@@ -146,7 +145,15 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
 
         Given a stock model, it does what `from_backbone` does, and takes the same arguments.
         """
-        return load(cls, cls._read_checkpoint, pretrained_model_name_or_path, args, kwargs)
+        returns_info = kwargs.pop("output_loading_info", False)
+        plan = plan_pretrained(pretrained_model_name_or_path, args, kwargs)
+        model, loading_info = build(plan, cls, cls._read_checkpoint)
+        return (model, loading_info) if returns_info else model
+
+    @classmethod
+    def from_plan(cls, plan: LoadPlan) -> Self:
+        """For the commands, which read a plan's tokenizer before they load its model."""
+        return build(plan, cls, cls._read_checkpoint)[0]
 
     @classmethod
     def _read_checkpoint(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -170,8 +177,6 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
         drafter_subfolder: str | None = None,
         strict_drafter: bool = True,
         weights: str | None = None,
-        _cache: CopyCache | None = None,
-        _report: Report | None = None,
         **kwargs: Any,
     ) -> Self:
         """Converts a stock causal LM, and returns the result in eval mode.
@@ -192,8 +197,16 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
                 `dtype`, go to the backbone's `from_pretrained`. `token`, `cache_dir`, `local_files_only` and
                 `force_download` hold for the drafter too.
         """
-        arguments = drafter, drafter_revision, drafter_subfolder, strict_drafter, weights, _cache, _report
-        return convert(cls, backbone, *arguments, kwargs)
+        plan = plan_conversion(
+            backbone,
+            drafter=drafter,
+            drafter_revision=drafter_revision,
+            drafter_subfolder=drafter_subfolder,
+            strict_drafter=strict_drafter,
+            weights=weights,
+            **kwargs,
+        )
+        return cls.from_plan(plan)
 
     @classmethod
     def is_remote_code(cls) -> bool:

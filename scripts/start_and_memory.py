@@ -15,6 +15,7 @@ from modeling_tidar.bench.engines import generate_answers
 from modeling_tidar.bench.machine import describe_machine
 from modeling_tidar.cli import models
 from modeling_tidar.data.prompts import encode_prompt
+from modeling_tidar.runners.native.weights.packed import is_packed
 
 
 def peak_megabytes(device: str) -> float:
@@ -31,9 +32,9 @@ def answer(args: argparse.Namespace, prompt: list[int], is_stock: bool) -> tuple
     if is_stock:
         model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype, device_map=args.device)
     else:
-        model = models.load_model(args)
+        model = models.load_model(models.plan_of(args), args)
     loaded = time.perf_counter()
-    if args.weights and not is_stock:
+    if args.weights and not is_stock and not is_packed(model):
         model.optimize_for_generation(weights=args.weights)
     answers = generate_answers(model, sampling if is_stock else sampling | drafting, [prompt], args.max_new_tokens)
     return loaded - start, (answers.first_token_at or loaded) - loaded, peak_megabytes(args.device)
@@ -45,7 +46,7 @@ def main() -> None:
     models.add_answer_arguments(models.add_model_arguments(parser), max_new_tokens=160)
     parser.set_defaults(device="cpu")
     args = parser.parse_args()
-    prompt = encode_prompt(models.load_tokenizer(args), args.prompt)
+    prompt = encode_prompt(models.plan_of(args).backbone.load_tokenizer(), args.prompt)
     print(describe_machine(), "\n\n| | loading, s | then to the first token, s | peak memory, MB |")
     print("| --- " * 4 + "|")
     for name, is_stock in (("stock `generate`", True), (f"TiDAR, {args.weights or 'original'} weights", False)):

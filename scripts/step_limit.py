@@ -39,10 +39,9 @@ def main() -> None:
     args = parser.parse_args()
     sampling, drafting = models.generation_options(args)
     options = sampling | drafting | {"max_new_tokens": args.max_new_tokens, "runner": "native"}
-    model, tokenizer = (
-        models.optimize(models.load_model(args, keeps_originals=True), args.weights),
-        models.load_tokenizer(args),
-    )
+    plan = models.plan_of(args, keeps_originals=True)
+    model = models.optimize(models.load_model(plan, args), args.weights)
+    tokenizer = plan.backbone.load_tokenizer()
     rows = read_prompts(args.prompts, "prompt") if args.prompts else default_prompts()
     prompts = [encode_prompt(tokenizer, text) for _, text in rows[:: max(1, len(rows) // args.count)][: args.count]]
     decodes: dict[str, list[Decode]] = {"off": [], "tidar": []}

@@ -12,12 +12,13 @@ class Hub(ThreadingHTTPServer):
     """`repos` holds each repository's files by name, under "me/name" or "me/name@branch".
 
     `refused` holds the status that a repository or a file, "me/name/file", gets when it is read.
+    `reads` has the method and the path of each request that only reads.
     """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repos, self.refused = {}, {}
+        self.repos, self.refused, self.reads = {}, {}, []
 
     def commit_of(self, repo):
         return hashlib.sha1(repr(self.repos[repo]).encode()).hexdigest()
@@ -60,6 +61,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.reads.append((self.command, path))
         repo, rest = re.match(r"(?:/api/models)?/([^/]+/?[^/]*)/?(.*)", path).groups()
         if repo not in hub.repos:
             return self.reply(b"", 404, X_Error_Code="RepoNotFound")

@@ -57,12 +57,6 @@ def test_what_we_override_exists():
     assert ours[:-1] == stock[:-1]
 
 
-def test_a_weight_from_a_file_is_marked(tmp_path):
-    (stock := stock_model()).save_pretrained(tmp_path)
-    assert not internals.is_loaded(stock.lm_head.weight)
-    assert internals.is_loaded(AutoModelForCausalLM.from_pretrained(tmp_path).lm_head.weight)
-
-
 def test_a_lost_override_is_reported_on_import(tmp_path):
     code = "import pytest, transformers\ndel transformers.GenerationMixin._sample\n"
     code += "with pytest.warns(UserWarning) as seen:\n    import modeling_tidar\nprint(*(w.message for w in seen))"

@@ -8,7 +8,7 @@ from processes import code_of
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from modeling_tidar import TiDARForCausalLM
-from modeling_tidar.checkpoints.drafter_files import read_drafter
+from modeling_tidar.checkpoints.drafter_files import find_drafter
 
 pytestmark = pytest.mark.download
 
@@ -69,6 +69,6 @@ def test_each_bundled_drafter_is_found_by_its_backbones_config_and_is_whole():
     folders = sorted((Path(__file__).parents[1] / "modeling_tidar/bundled").iterdir())
     assert len(folders) == 3
     for folder in folders:
-        saved = read_drafter("bundled", AutoConfig.from_pretrained(f"HuggingFaceTB/{folder.name}").to_dict)
+        saved = find_drafter("bundled", AutoConfig.from_pretrained(f"HuggingFaceTB/{folder.name}").to_dict()).read()
         assert saved.config.backbone_source["name"].endswith(folder.name)
         assert saved.weights and all(weight.isfinite().all() for weight in saved.weights.values())

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 _ROUNDING = 0.004  # Rounding to bfloat16 moves a weight by less than this share.
 
 
-def _sample_values(matrix: Tensor) -> list[float]:
+def sample_values(matrix: Tensor) -> list[float]:
     """Returns 8 evenly spaced values, or none if they cannot be read."""
     # Reading a sharded weight would wait for the other processes, which need not be saving. A quantized one is packed.
     if matrix.is_meta or not matrix.is_floating_point() or type(matrix) not in (Tensor, nn.Parameter):
@@ -17,14 +17,9 @@ def _sample_values(matrix: Tensor) -> list[float]:
     return matrix.flatten()[:: max(1, matrix.numel() // 8) | 1][:8].tolist()
 
 
-def keep_sample(packed: Tensor, original: Tensor) -> None:
-    """Has a quantized weight give the fingerprint of its original."""
-    vars(packed)["sample_of_original"] = _sample_values(original)
-
-
 def _sample_matrices(matrices: Sequence[Tensor]) -> list[float]:
     """Returns the samples of 8 evenly spaced matrices."""
-    return [value for matrix in matrices[:: max(1, len(matrices) // 8)][:8] for value in _sample_values(matrix)]
+    return [value for matrix in matrices[:: max(1, len(matrices) // 8)][:8] for value in sample_values(matrix)]
 
 
 def fingerprint(backbone: PreTrainedModel) -> list[float]:

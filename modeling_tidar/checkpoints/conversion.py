@@ -1,169 +1,128 @@
-"""Gets the stock model that `from_backbone` converts."""
+"""Gets the stock model that `from_backbone` converts: it reads one from its files, or copies one that is loaded."""
 
 import copy
 import os
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.utils import GENERATION_CONFIG_NAME, extract_commit_hash
+from transformers.utils import GENERATION_CONFIG_NAME
 
-from ..checks import check_has_config, check_layers
 from ..internals import forget_renaming
 from . import nemotron, prequantized
 from .damage import check_no_tidar_weights, naming_damage
-from .downloads import find_file, hub_options_in, loading, naming_refusals, place_in
-from .gguf.file import GgufFile
-from .gguf.names import find_gguf
-from .wrappers import (
-    base_of_adapter,
-    is_peft_model,
-    language_model_of,
-    merged,
-    say_left_out,
-    tensors_of_adapter,
-    with_adapter,
-)
+from .downloads import Name, loading
+from .resolving import ModelFiles, resolve_repository
+from .wrappers import language_model_of, merged, say_left_out, tensors_of_adapter, with_adapter
 
-Source = str | os.PathLike[str] | nn.Module
-Report = dict[str, Any]
+LoadingInfo = dict[str, Any]  # What `output_loading_info` gives.
+# Takes an Auto class, the files, the options of `from_pretrained`, and the names of the modules with an adapter.
+Reader = Callable[[Any, ModelFiles, dict[str, Any], Collection[str]], tuple[PreTrainedModel, LoadingInfo]]
 
 
-def check_saved_config(name: str | os.PathLike[str], **hub: Any) -> dict[str, Any]:
-    """Returns a saved config, or that of an adapter's base model.
-
-    Refuses a folder without one, and too many layers, before anything is built.
-    """
-    if not str(name).endswith(".json") and (path := find_gguf(name, hub)):
-        return GgufFile(path).config.to_dict()
-    if base := base_of_adapter(name, **hub):
-        return check_saved_config(base[0], **hub_options_in(hub), **base[1])
-    check_has_config(name, hub.get("subfolder"))
-    with naming_refusals(name):
-        settings = PreTrainedConfig.get_config_dict(name, **hub)[0]
-    check_layers(settings)
-    return settings
+def read_whole(
+    auto_class: Any, files: ModelFiles, options: dict[str, Any], adapted: Collection[str]
+) -> tuple[PreTrainedModel, LoadingInfo]:
+    return auto_class.from_pretrained(files.name, **options | {"output_loading_info": True})
 
 
-def settings_of(backbone: Source, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Returns the config of the model that `load_backbone` would return."""
-    config, hub = getattr(backbone, "config", kwargs.get("config")), hub_options_in(kwargs) | place_in(kwargs)
-    if isinstance(config, PreTrainedConfig) or isinstance(backbone, nn.Module):
-        return config.to_dict() if isinstance(config, PreTrainedConfig) else {}
-    return check_saved_config(config or backbone, **hub)
+def read_backbone(
+    files: ModelFiles, options: dict[str, Any], reader: Reader = read_whole
+) -> tuple[PreTrainedModel, LoadingInfo]:
+    """Returns the causal LM in these files, with any adapter merged. `options` are for `from_pretrained`."""
+    model, loading_info = _with_adapters(files, options, reader, adapted=set())
+    stock = language_model_of(merged(model))
+    note_loaded_from(stock, files.name, files.hub.get("subfolder"))
+    return stock, loading_info
 
 
-def config_of(backbone: Source, kwargs: dict[str, Any]) -> PreTrainedConfig:
-    """The same as an object, with the defaults that a file leaves out. It runs no code from the backbone's files."""
-    if isinstance(config := getattr(backbone, "config", None), PreTrainedConfig):
-        return config
-    if nemotron.is_nemotron(settings := settings_of(backbone, kwargs)):
-        return nemotron.stock_config(settings)
-    return AutoConfig.for_model(**settings)
+def load_backbone(name: Name, options: dict[str, Any]) -> PreTrainedModel:
+    """Does `read_backbone` for a folder or a Hub id."""
+    return read_backbone(resolve_repository(name, options), options)[0]
 
 
-def source_of(backbone: Source, kwargs: dict[str, Any]) -> dict[str, str] | None:
-    """Returns where to find a backbone again: its folder, or its Hub id and the commit that was just loaded."""
-    is_loaded = isinstance(backbone, nn.Module)
-    if is_peft_model(backbone) or not (name := str(getattr(backbone, "name_or_path", "") if is_loaded else backbone)):
-        return None
-    source = {"name": os.path.abspath(name) if os.path.isdir(name) else name, "subfolder": kwargs.get("subfolder")}
-    if not (is_loaded or os.path.exists(name)):
-        hub: dict[str, Any] = hub_options_in(kwargs) | place_in(kwargs) | {"force_download": False}
-        path = find_file(name, "config.json", "adapter_config.json", **hub)
-        source["revision"] = extract_commit_hash(path, None) or kwargs.get("revision")
-    return {key: value for key, value in source.items() if value}
+def copy_backbone(model: nn.Module, attn_implementation: str | None) -> PreTrainedModel:
+    """Returns the causal LM in a loaded model, with any adapter merged, as a copy that nobody else holds."""
+    stock = language_model_of(merged(copy.deepcopy(model)))
+    if attn_implementation:
+        stock.set_attn_implementation(attn_implementation)
+    return stock
 
 
-def note_loaded_from(stock: nn.Module, name: str | os.PathLike[str], subfolder: str | None) -> None:
-    place = os.path.abspath(name) if os.path.isdir(name) else str(name)
-    vars(stock)["tidar_loaded_from"] = os.path.join(place, subfolder) if subfolder else place
+def _with_adapters(
+    files: ModelFiles, options: dict[str, Any], reader: Reader, adapted: set[str]
+) -> tuple[Any, LoadingInfo]:
+    """`adapted` has each part of the names of the tensors in the adapters that lie above these `files`."""
+    if files.base is None:
+        return _read_stock(files, options, reader, adapted)
+    adapted = adapted | {part for name in tensors_of_adapter(files.name, **files.hub) for part in name.split(".")}
+    base, loading_info = _with_adapters(files.base, options, reader, adapted)
+    return merged(with_adapter(base, files.name, **files.hub)), loading_info
+
+
+def _read_stock(
+    files: ModelFiles, options: dict[str, Any], reader: Reader, adapted: set[str]
+) -> tuple[PreTrainedModel, LoadingInfo]:
+    name, config_dict, hub = files.name, files.config_dict, files.hub
+    options = {key: value for key, value in options.items() if key not in ("revision", "subfolder")} | hub
+    if nemotron.is_nemotron(config_dict):
+        nemotron.check_tensors(name, config_dict, **hub)
+        options |= {"config": nemotron.stock_config(config_dict), "key_mapping": nemotron.KEY_MAPPING}
+    quantization = prequantized.quantization_in(config_dict)
+    widening = prequantized.widening_options(quantization, options)
+
+    check_no_tidar_weights(name, config_dict, hub)
+    with loading(name, (GENERATION_CONFIG_NAME,), hub), naming_damage(name, hub):
+        if widening and not options.get("variant"):
+            prequantized.check_tensors(name, quantization, **hub)
+        stock, loading_info = reader(_auto_class(config_dict, adapted), files, options | widening, adapted)
+        if widening:
+            prequantized.check_loaded(name, stock, loading_info)
+            vars(stock.config.get_text_config()).pop("quantization_config", None)
+    check_no_tidar_weights(name, config_dict, hub)  # Those of a repository are at hand only now.
+
+    if nemotron.is_nemotron(config_dict):
+        forget_renaming(stock)
+    if "text_config" in config_dict and "text_config" not in stock.config.sub_configs:
+        say_left_out(config_dict["model_type"], _other_models_in(config_dict))
+    return stock, loading_info
+
+
+def _auto_class(config_dict: dict[str, Any], adapted: set[str]) -> Any:
+    """Of some multimodal models Transformers loads the language model alone, but an adapter may name the whole."""
+    has_causal_lm = config_dict.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if "text_config" in config_dict and ("language_model" in adapted or not has_causal_lm):
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
+
+
+def _other_models_in(config_dict: dict[str, Any]) -> list[str]:
+    """Returns what a multimodal model has beside its language model, such as "vision model"."""
+    keys = config_dict.keys() - {"text_config", "quantization_config"}
+    return [f"{key.removesuffix('_config')} model" for key in keys if key.endswith("_config") and config_dict[key]]
+
+
+def cast(stock: PreTrainedModel, dtype: Any) -> None:
+    """Gives a loaded model the `dtype` that `from_pretrained` would have."""
+    if dtype in (None, "auto"):
+        return
+    if isinstance(dtype, str):
+        dtype = getattr(torch, dtype)
+    stock.config.dtype = dtype
+    # Rotary frequencies stay in float32. Tables of positions do not.
+    tables = [buffer for buffer in stock.buffers() if buffer.ndim > 1 and buffer.is_floating_point()]
+    for weight in (*stock.parameters(), *tables):
+        weight.data = weight.data.to(dtype)
+
+
+def note_loaded_from(stock: nn.Module, name: Name, subfolder: str | None) -> None:
+    repository = os.path.abspath(name) if os.path.isdir(name) else str(name)
+    vars(stock)["tidar_loaded_from"] = os.path.join(repository, subfolder) if subfolder else repository
 
 
 def loaded_from(stock: PreTrainedModel) -> str:
     """Returns where a model's weights came from. `name_or_path` names the base of an adapter or a checkpoint."""
     return vars(stock).get("tidar_loaded_from", str(stock.name_or_path))
-
-
-def _load(name: str | os.PathLike[str], kwargs: dict[str, Any], report: Report | None, whole: bool = False) -> Any:
-    """Loads a stock model. Unless it is to be `whole`, Transformers may leave out what does not read text."""
-    hub, has_config = hub_options_in(kwargs) | place_in(kwargs), "config" not in kwargs
-    if has_config and (base := base_of_adapter(name, **hub)):
-        # An adapter's tensors are named after the model that it was trained on.
-        whole = any(".language_model." in key for key in tensors_of_adapter(name, **hub))
-        rest = {key: value for key, value in kwargs.items() if key not in ("revision", "subfolder")}
-        return merged(with_adapter(_load(base[0], rest | base[1], report, whole), name, **hub))
-    saved = check_saved_config(name, **hub) if has_config else {}
-    if nemotron.is_nemotron(saved):
-        nemotron.check_tensors(str(name), saved, **hub)
-        kwargs = kwargs | {"config": nemotron.stock_config(saved), "key_mapping": nemotron.KEY_MAPPING}
-    is_causal = saved.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    needs_whole = "text_config" in saved and (whole or not is_causal)
-    auto_class = AutoModelForImageTextToText if needs_whole else AutoModelForCausalLM
-    check_no_tidar_weights(name, saved, hub)
-    with loading(name, (GENERATION_CONFIG_NAME,), hub), naming_damage(name, hub):
-        stock = _read(auto_class, name, saved or settings_of(name, kwargs), kwargs, report)
-    check_no_tidar_weights(name, saved, hub)  # Those of a repository are at hand only now.
-    if nemotron.is_nemotron(saved):
-        forget_renaming(stock)
-    if "text_config" in saved and "text_config" not in stock.config.sub_configs:
-        parts = [key for key in saved if key.endswith("_config") and key not in ("text_config", "quantization_config")]
-        say_left_out(saved["model_type"], [f"{key.removesuffix('_config')} model" for key in parts if saved[key]])
-    return stock
-
-
-def _read(
-    auto_class: Any, name: str | os.PathLike[str], saved: dict[str, Any], kwargs: dict[str, Any], report: Report | None
-) -> Any:
-    """Calls `from_pretrained`. For the CPU, that widens a model in MXFP4 or FP8, which must then be complete."""
-    quantization = prequantized.quantization_in(saved)
-    widening = prequantized.widening_options(quantization, kwargs)
-    if not widening and report is None:
-        return auto_class.from_pretrained(name, **kwargs)
-    if widening and not kwargs.get("variant"):
-        prequantized.check_tensors(name, quantization, **hub_options_in(kwargs), **place_in(kwargs))
-    stock, found = auto_class.from_pretrained(name, **kwargs | widening, output_loading_info=True)
-    if widening:
-        prequantized.check_loaded(name, stock, found)
-        vars(stock.config.get_text_config()).pop("quantization_config", None)
-    if report is not None:
-        report.update(found)
-    return stock
-
-
-def cast(stock: PreTrainedModel, dtype: Any) -> None:
-    if dtype not in (None, "auto"):
-        stock.config.dtype = dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
-        # As in `from_pretrained`, rotary frequencies stay in float32. Tables of positions do not.
-        tables = [buffer for buffer in stock.buffers() if buffer.ndim > 1 and buffer.is_floating_point()]
-        for weight in (*stock.parameters(), *tables):
-            weight.data = weight.data.to(dtype)
-
-
-def load_backbone(backbone: Source, kwargs: dict[str, Any], report: Report | None = None) -> PreTrainedModel:
-    """Loads or copies a stock model, so that nobody else holds it. `kwargs` are for `from_pretrained`.
-
-    `report` is updated with what `output_loading_info` gives.
-    """
-    if not isinstance(backbone, nn.Module):
-        stock = language_model_of(merged(_load(backbone, kwargs, report)))
-        note_loaded_from(stock, backbone, kwargs.get("subfolder"))
-        return stock
-    inner = backbone.get_base_model() if is_peft_model(backbone) else backbone  # type: ignore[operator]
-    if not isinstance(inner, PreTrainedModel) or inner.get_output_embeddings() is None:
-        raise ValueError(f"The backbone must be a causal LM with its output layer, got {type(inner).__name__}.")
-    for name in kwargs.keys() - {"dtype", "attn_implementation", *hub_options_in(dict.fromkeys(kwargs, True))}:
-        raise ValueError(f"{name}={kwargs[name]!r} is no setting of TiDARConfig, and the backbone is already loaded.")
-    stock = language_model_of(merged(copy.deepcopy(backbone)))
-    cast(stock, kwargs.get("dtype"))
-    if attention := kwargs.get("attn_implementation"):
-        stock.set_attn_implementation(attention)
-    return stock

@@ -2,10 +2,8 @@
 
 import copy
 import json
-import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +18,10 @@ from ..backbone.adapter import Backbone
 from ..backbone.fingerprint import has_other_weights
 from ..configuration_tidar import SETTING_NAMES, TiDARConfig
 from ..model.drafter import Drafter, MaskLoRAs, first_not_finite, renamed
-from .conversion import check_saved_config
 from .damage import naming_damage
-from .downloads import WHOLE_MODEL, find_file, naming_refusals, place_in
+from .downloads import WHOLE_MODEL, Name, find_file, has_file, naming_refusals, revision_and_subfolder
 from .publishing import DRAFTER_WEIGHTS
+from .resolving import ModelFiles, resolve
 from .saving import replacing
 
 DRAFTER_SUBFOLDER = "drafter"  # Where a stock model keeps its drafter, for vLLM.
@@ -35,20 +33,54 @@ _SAME_IN_GGUF = {"mistral": "llama", "ministral": "llama", "gemma4_unified_text"
 
 
 @dataclass(frozen=True)
-class SavedDrafter:
-    """A drafter as read from `source`. Its `weights` have the names that they were saved under."""
+class DrafterFiles:
+    """A drafter whose weights have not been read: what `write_drafter` wrote, or the one in a whole checkpoint.
 
-    source: str
-    config: TiDARConfig
-    weights: dict[str, Tensor]
+    Attributes:
+        name: As the user gave it, such as "bundled".
+        repository: Its folder or Hub id.
+        hub: The options for a download of one of its files.
+    """
+
+    name: str
+    repository: str
+    config: TiDARConfig = field(repr=False)
+    hub: dict[str, Any] = field(repr=False)
 
     def settings(self, given: dict[str, Any]) -> dict[str, Any]:
         """Returns the drafter's settings, overridden by those `given`."""
         saved = {name: getattr(self.config, name) for name in SETTING_NAMES if name not in ("d_input", "training_mask")}
         for name in _SHAPE:
             if given.get(name, saved[name]) != saved[name]:
-                raise ValueError(f"The drafter {self.source!r} has {name}={saved[name]}, got {given[name]!r}.")
+                raise ValueError(f"The drafter {self.name!r} has {name}={saved[name]}, got {given[name]!r}.")
         return saved | given
+
+    def read(self) -> "SavedDrafter":
+        repository, hub = self.repository, self.hub
+        names = [DRAFTER_WEIGHTS] if is_drafter_alone(repository, **hub) else WHOLE_MODEL
+        path = find_file(repository, *names, **hub)
+        if path is None:
+            raise FileNotFoundError(f"{self.name!r} has neither {DRAFTER_WEIGHTS} nor the weights of a whole model.")
+        with naming_refusals(self.name), naming_damage(repository, hub):
+            if path.endswith(DRAFTER_WEIGHTS):
+                weights = _dequantized(load_file(path))
+            else:
+                weights = _in_checkpoint(repository, path, hub)
+        if damaged := first_not_finite(weights):
+            raise ValueError(f"The drafter {self.name!r} is damaged: {damaged} holds values that are not finite.")
+        return SavedDrafter(self, weights)
+
+
+@dataclass(frozen=True)
+class SavedDrafter:
+    """A drafter that has been read. Its `weights` have the names that they were saved under."""
+
+    files: DrafterFiles
+    weights: dict[str, Tensor]
+
+    @property
+    def config(self) -> TiDARConfig:
+        return self.files.config
 
     def is_made_for(self, backbone: PreTrainedModel) -> bool:
         """Whether a backbone of the right sizes has the weights that it was trained over."""
@@ -56,11 +88,12 @@ class SavedDrafter:
 
     def check_made_for(self, backbone: PreTrainedModel, is_strict: bool) -> None:
         """Raises `ValueError` for a backbone of other sizes and, if `is_strict`, for one with other weights."""
-        check_sizes(self.source, self.config, backbone.config)
+        check_sizes(self.files.name, self.config, backbone.config)
         if is_strict and not self.is_made_for(backbone):
             raise ValueError(
-                f"{_misfit(self.source, backbone.config)}: one with the same sizes and other weights. For a fine-tuned "
-                "or quantized copy of that, pass strict_drafter=False, or --no-strict-drafter to the command."
+                f"{_misfit(self.files.name, backbone.config)}: one with the same sizes and other weights. For a "
+                "fine-tuned or quantized copy of that, pass strict_drafter=False, or --no-strict-drafter to the "
+                "command."
             )
 
     def named_weights(self) -> dict[str, Tensor]:
@@ -110,75 +143,61 @@ def _bundled() -> dict[Path, dict[str, Any]]:
 
 def bundled_for(backbone: dict[str, Any]) -> Path | None:
     """Returns the folder of the bundled drafter whose backbone has the sizes in this config, if there is one."""
-    fits = (folder for folder, made_for in _bundled().items() if all(made_for[n] == backbone.get(n) for n in _SIZES))
-    return next(fits, None)
+    for folder, made_for in _bundled().items():
+        if all(made_for[name] == backbone.get(name) for name in _SIZES):
+            return folder
+    return None
 
 
-def is_drafter_alone(place: str | os.PathLike[str], **hub: Any) -> bool:
+def is_drafter_alone(name: Name, **hub: Any) -> bool:
     """Whether a folder or a repository holds what `write_drafter` wrote, and no whole model."""
     try:
-        return bool(find_file(place, DRAFTER_WEIGHTS, **hub)) and not find_file(place, *WHOLE_MODEL, **hub)
+        return has_file(name, DRAFTER_WEIGHTS, **hub) and not has_file(name, *WHOLE_MODEL, **hub)
     except ConnectionError:
         cached: dict[str, Any] = hub | {"local_files_only": True}
-        if hub.get("force_download") or not find_file(place, DRAFTER_WEIGHTS, *WHOLE_MODEL, **cached):
+        if hub.get("force_download") or not has_file(name, DRAFTER_WEIGHTS, *WHOLE_MODEL, **cached):
             raise
-        return is_drafter_alone(place, **cached)
+        return is_drafter_alone(name, **cached)
 
 
-def find_drafter(
-    source: str | os.PathLike[str], backbone: Callable[[], dict[str, Any]], **hub: Any
-) -> tuple[str, TiDARConfig]:
-    """Returns the folder or Hub id of a drafter, and its config.
-
-    `backbone` returns the config by which "bundled" picks one. `hub` goes to each download.
-    """
-    if (found := bundled_for(backbone()) if source == "bundled" else source) is None:
+def find_drafter(name: Name, backbone: dict[str, Any] | None = None, **hub: Any) -> DrafterFiles:
+    """Takes a folder, a Hub id or "bundled", which picks one by the config of the `backbone`."""
+    repository = bundled_for(backbone or {}) if name == "bundled" else name
+    if repository is None:
         names = ", ".join(made_for["_name_or_path"] for made_for in _bundled().values())
         raise ValueError(
             f"Each bundled drafter was made for another backbone: {names}. `tidar train-drafter` makes one."
         )
-    place = str(found)
-    with naming_refusals(source):
-        settings, _ = TiDARConfig.get_config_dict(place, **hub)
-    if settings.get("model_type") != TiDARConfig.model_type:
-        raise ValueError(f"{str(source)!r} holds no drafter: it has no TiDAR config.json.")
-    config = TiDARConfig.from_dict(settings)
+    with naming_refusals(name):
+        config_dict, _ = TiDARConfig.get_config_dict(str(repository), **hub)
+    if config_dict.get("model_type") != TiDARConfig.model_type:
+        raise ValueError(f"{str(name)!r} holds no drafter: it has no TiDAR config.json.")
+    config = TiDARConfig.from_dict(config_dict)
     if not config.freeze_backbone:
-        raise ValueError(f"{str(source)!r} was trained together with its backbone. Load it with from_pretrained.")
-    return place, config
+        raise ValueError(f"{str(name)!r} was trained together with its backbone. Load it with from_pretrained.")
+    return DrafterFiles(str(name), str(repository), config, hub)
 
 
-def find_backbone(source: str | os.PathLike[str], config: TiDARConfig, **hub: Any) -> tuple[str, dict[str, str]]:
-    """Returns the name of a drafter's backbone, and its `revision` and `subfolder` if it has any."""
+def find_backbone(drafter: str, config: TiDARConfig, **hub: Any) -> ModelFiles:
+    """Returns the backbone that the `config` of a `drafter` names."""
     saved: Any = config.backbone_source or {"name": config.text_config.name_or_path}
-    advice = f"Name it: from_backbone(BACKBONE, drafter={str(source)!r}), or --model BACKBONE --drafter {source}."
+    advice = f"Name it: from_backbone(BACKBONE, drafter={drafter!r}), or --model BACKBONE --drafter {drafter}."
     if not (isinstance(saved, dict) and saved.get("name") and all(isinstance(value, str) for value in saved.values())):
-        raise ValueError(f"The drafter {str(source)!r} does not say where its backbone is. {advice}")
+        raise ValueError(f"The drafter {drafter!r} does not say where its backbone is. {advice}")
     # A mirror or a cache may lack the commit. The fingerprint tells whether the newest one has the same weights.
-    for place in (place_in(saved), place_in(saved | {"revision": None})):
+    for location in (saved, saved | {"revision": None}):
         try:
-            if check_saved_config(saved["name"], **hub, **place).get("model_type") not in (None, config.model_type):
-                return saved["name"], place
+            files = resolve(saved["name"], hub | revision_and_subfolder(location))
+            if files.config_dict.get("model_type") not in (None, config.model_type):
+                return files
             reason = "it is no stock model"
         except (PermissionError, ConnectionError):
             raise
         except (OSError, ValueError) as error:
             reason = str(error).strip().partition("\n")[0].rstrip(".")
     raise FileNotFoundError(
-        f"Cannot find {saved['name']!r}, the backbone of the drafter {str(source)!r}: {reason}. {advice}"
+        f"Cannot find {saved['name']!r}, the backbone of the drafter {drafter!r}: {reason}. {advice}"
     )
-
-
-def read_drafter(source: str | os.PathLike[str], backbone: Callable[[], dict[str, Any]], **hub: Any) -> SavedDrafter:
-    """Reads what `write_drafter` wrote, or the drafter inside a whole checkpoint. It takes what `find_drafter` does."""
-    place, config = find_drafter(source, backbone, **hub)
-    if not (path := find_file(place, *([DRAFTER_WEIGHTS] if is_drafter_alone(place, **hub) else WHOLE_MODEL), **hub)):
-        raise FileNotFoundError(f"{str(source)!r} has neither {DRAFTER_WEIGHTS} nor the weights of a whole model.")
-    with naming_refusals(source), naming_damage(place, hub):
-        weights = _dequantized(load_file(path)) if path.endswith(DRAFTER_WEIGHTS) else _in_checkpoint(place, path, hub)
-    if name := first_not_finite(weights):
-        raise ValueError(f"The drafter {str(source)!r} is damaged: {name} holds values that are not finite.")
-    return SavedDrafter(str(source), config, weights)
 
 
 def _dequantized(stored: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -191,13 +210,13 @@ def _dequantized(stored: dict[str, Tensor]) -> dict[str, Tensor]:
     return weights
 
 
-def _in_checkpoint(place: str, path: str, hub: dict[str, Any]) -> dict[str, Tensor]:
+def _in_checkpoint(repository: str, path: str, hub: dict[str, Any]) -> dict[str, Tensor]:
     """Reads the drafter's tensors from a checkpoint. `path` is its one file of weights, or the index of its shards."""
     shards: set[Any] = {path}
     if path.endswith(".json"):
         weight_map = json.loads(Path(path).read_bytes())["weight_map"]
         needed = {shard for name, shard in weight_map.items() if name.startswith("drafter.")}
-        shards = {cached_file(place, shard, **hub) for shard in needed}
+        shards = {cached_file(repository, shard, **hub) for shard in needed}
     files = [safe_open(shard, "pt") for shard in shards]
     names = [(file, name) for file in files for name in list(file.keys()) if name.startswith("drafter.")]
     return {name.removeprefix("drafter."): file.get_tensor(name) for file, name in names}

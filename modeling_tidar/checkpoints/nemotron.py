@@ -25,28 +25,28 @@ _ADAPTER = "linear_spec_lora"
 _ADAPTER_KEY = r"base_model\.model\.encoder\.(layers\.\d+\.self_attn\.o_proj)\.lora_([AB])\.weight"
 
 
-def is_nemotron(settings: dict[str, Any]) -> bool:
-    return settings.get("model_type") == "nemotron_labs_diffusion"
+def is_nemotron(config_dict: dict[str, Any]) -> bool:
+    return config_dict.get("model_type") == "nemotron_labs_diffusion"
 
 
-def stock_config(settings: dict[str, Any]) -> PreTrainedConfig:
+def stock_config(config_dict: dict[str, Any]) -> PreTrainedConfig:
     """Returns the config of the Ministral3 model that it is."""
-    if settings.get("dlm_paradigm", "bidirectional") != "bidirectional":
-        raise ValueError(f"TiDAR does not know the dlm_paradigm {settings['dlm_paradigm']!r}.")
+    if config_dict.get("dlm_paradigm", "bidirectional") != "bidirectional":
+        raise ValueError(f"TiDAR does not know the dlm_paradigm {config_dict['dlm_paradigm']!r}.")
     known = {*AutoConfig.for_model("ministral3").to_dict(), "rope_scaling", "rope_theta", "torch_dtype"}
-    own = {key: value for key, value in settings.items() if key not in _OTHER_KEYS and not key.startswith("_")}
-    for key in sorted(own.keys() - known):
-        raise ValueError(f"TiDAR does not know the key {key!r} in the config of Nemotron-Labs-Diffusion.")
-    config = AutoConfig.for_model("ministral3", **own | {"use_cache": True, "tie_word_embeddings": False})
-    if (mask := settings.get("mask_token_id")) not in range(config.vocab_size):
+    kept = {key: value for key, value in config_dict.items() if key not in _OTHER_KEYS and not key.startswith("_")}
+    if unknown := kept.keys() - known:
+        raise ValueError(f"TiDAR does not know the key {min(unknown)!r} in the config of Nemotron-Labs-Diffusion.")
+    config = AutoConfig.for_model("ministral3", **kept | {"use_cache": True, "tie_word_embeddings": False})
+    if (mask := config_dict.get("mask_token_id")) not in range(config.vocab_size):
         raise ValueError(f"This Nemotron-Labs-Diffusion has mask_token_id={mask!r}, which its vocabulary lacks.")
     return config
 
 
-def check_tensors(name: str, settings: dict[str, Any], **hub: Any) -> None:
+def check_tensors(name: str, config_dict: dict[str, Any], **hub: Any) -> None:
     """Refuses files that do not hold just the weights of that model. Only their headers are downloaded."""
     with torch.device("meta"):
-        weights = AutoModelForCausalLM.from_config(stock_config(settings)).state_dict()
+        weights = AutoModelForCausalLM.from_config(stock_config(config_dict)).state_dict()
     wanted = {
         theirs + key.removeprefix(stock): tuple(weight.shape)
         for theirs, stock in _STOCK_NAMES.items()
@@ -54,9 +54,10 @@ def check_tensors(name: str, settings: dict[str, Any], **hub: Any) -> None:
         if key.startswith(stock)
     }
     found = TensorFiles(name, **hub).shapes()
-    for key in sorted(found.keys() - wanted.keys()):
-        raise ValueError(f"{name!r} has the tensor {key!r}, which TiDAR does not know.")
-    for key, shape in sorted(wanted.items() - found.items()):
+    if unknown := found.keys() - wanted.keys():
+        raise ValueError(f"{name!r} has the tensor {min(unknown)!r}, which TiDAR does not know.")
+    if missing := wanted.items() - found.items():
+        key, shape = min(missing)
         raise ValueError(f"{name!r} lacks the tensor {key!r} of the shape {shape}.")
 
 
@@ -67,9 +68,10 @@ class Masks:
         rank: The adapter's, or 0.
     """
 
-    def __init__(self, name: str, settings: dict[str, Any], subfolder: str = "", **hub: Any) -> None:
-        stock_config(settings)  # It checks them, before the adapter is downloaded.
-        self._token, self.rank = settings["mask_token_id"], 0
+    def __init__(self, name: str, config_dict: dict[str, Any], subfolder: str = "", **hub: Any) -> None:
+        stock_config(config_dict)  # It checks them, before the adapter is downloaded.
+        self._token = config_dict["mask_token_id"]
+        self.rank = 0
         self._adapter: dict[tuple[str, ...], Tensor] = {}
         hub["subfolder"] = f"{subfolder}/{_ADAPTER}".lstrip("/")
         if not (path := find_file(name, "adapter_model.safetensors", **hub)):
@@ -77,8 +79,8 @@ class Masks:
         if not (described := find_file(name, "adapter_config.json", **hub)):
             raise FileNotFoundError(f"{name!r} lacks {_ADAPTER}/adapter_config.json, which has its adapter's scale.")
         config = json.loads(Path(described).read_bytes())
-        for key in filter(config.get, ("use_dora", "rank_pattern", "alpha_pattern")):
-            raise ValueError(f"The adapter of {name!r} has the setting {key!r}, which TiDAR does not know.")
+        if unknown := [key for key in ("use_dora", "rank_pattern", "alpha_pattern") if config.get(key)]:
+            raise ValueError(f"The adapter of {name!r} has the setting {unknown[0]!r}, which TiDAR does not know.")
         self.rank = config["r"]
         scale = config["lora_alpha"] / self.rank ** (0.5 if config.get("use_rslora") else 1)
         for key, tensor in load_file(path).items():

@@ -23,24 +23,24 @@ _FP8_TYPES = "F8_E4M3", "F8_E5M2"
 _FP8_SCALES = "weight_scale_inv", "scale", "qscale_weight"  # The names that Transformers takes for a layer's scales.
 
 
-def quantization_in(settings: Mapping[str, Any]) -> dict[str, Any]:
+def quantization_in(config_dict: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the `quantization_config` of a saved config, if that is of one of the two kinds."""
-    found = settings.get("quantization_config") or (settings.get("text_config") or {}).get("quantization_config")
+    found = config_dict.get("quantization_config") or (config_dict.get("text_config") or {}).get("quantization_config")
     return found if isinstance(found, dict) and found.get("quant_method") in _CONFIGS else {}
 
 
-def _goes_to_cpu(device_map: Any) -> bool:
+def goes_to_cpu(device_map: Any) -> bool:
     if device_map is None:
         return torch.get_default_device().type == "cpu"
     if device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
         return not torch.accelerator.is_available()
-    places = device_map.values() if isinstance(device_map, dict) else [device_map]
-    return all(str(place) in ("cpu", "disk") for place in places)
+    devices = device_map.values() if isinstance(device_map, dict) else [device_map]
+    return all(str(device) in ("cpu", "disk") for device in devices)
 
 
 def widening_options(quantization: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
     """Returns what to add to the `options` of `from_pretrained`. A model for a GPU is left to Transformers."""
-    if not quantization or options.get("quantization_config") or not _goes_to_cpu(options.get("device_map")):
+    if not quantization or options.get("quantization_config") or not goes_to_cpu(options.get("device_map")):
         return {}
     return {
         "quantization_config": _CONFIGS[quantization["quant_method"]](dequantize=True),
@@ -96,18 +96,18 @@ def _fault_in_fp8(files: TensorFiles, block: list[int] | None) -> str | None:
     return None
 
 
-def check_loaded(name: str | os.PathLike[str], stock: PreTrainedModel, report: Mapping[str, Any]) -> None:
-    """Raises `ValueError` unless all of a model's weights are right. `report` is from `output_loading_info`."""
-    check_none_missing(name, report["missing_keys"])
+def check_loaded(name: str | os.PathLike[str], stock: PreTrainedModel, loading_info: Mapping[str, Any]) -> None:
+    """Raises `ValueError` unless all of a model's weights are right."""
+    check_none_missing(name, loading_info["missing_keys"])
     # Transformers 5.17 compares no shapes in a quantized model.
     weights = stock.state_dict()
     with torch.device("meta"):
         shapes = {key: weight.shape for key, weight in type(stock)(stock.config).state_dict().items()}
     mismatched = [(key, weights[key].shape, shape) for key, shape in shapes.items() if weights[key].shape != shape]
-    mismatched += report["mismatched_keys"]
+    mismatched += loading_info["mismatched_keys"]
     if mismatched:
         weight, found, needed = min(mismatched)
         raise ValueError(f"{str(name)!r} is damaged: {weight} has the shape {tuple(found)}, not {tuple(needed)}.")
-    for scales in sorted(report["unexpected_keys"]):
+    for scales in sorted(loading_info["unexpected_keys"]):
         if scales.endswith("_scale_inv") and scales.removesuffix("_scale_inv") in weights:
             raise ValueError(f"{str(name)!r} has the tensor {scales}, which this version of Transformers cannot apply.")

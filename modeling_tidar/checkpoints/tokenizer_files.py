@@ -8,7 +8,7 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBas
 
 from . import nemotron
 from .damage import naming_damage
-from .downloads import find_file, hub_options_in, loading, place_in
+from .downloads import find_file, hub_options_in, loading, revision_and_subfolder
 from .gguf.file import GgufFile
 from .gguf.names import find_gguf
 from .saving import SOURCE_FILE
@@ -18,32 +18,34 @@ _CONFIG = "tokenizer_config.json"
 _VOCABULARIES = "tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt", "spiece.model"
 
 
-def tokenizer_of(name: str, place: dict[str, Any], **options: Any) -> PreTrainedTokenizerBase:
-    """Loads a model's tokenizer. An adapter or a checkpoint that has none gets that of the model it was made from.
-
-    `place` has the options of a download, and `options` go to `AutoTokenizer`.
-    """
-    if path := find_gguf(name, place):
+def tokenizer_of(name: str, hub: dict[str, Any], **options: Any) -> PreTrainedTokenizerBase:
+    """Loads the tokenizer of any name. `hub` has the options of a download, and `options` go to `AutoTokenizer`."""
+    if path := find_gguf(name, hub):
         return GgufFile(path).tokenizer()
-    base = base_of_adapter(name, **place)
-    if base and not find_file(name, _CONFIG, **place):
-        return tokenizer_of(base[0], hub_options_in(place) | base[1], **options)
-    with loading(name, (_CONFIG, "tokenizer.json", "chat_template.jinja"), place), naming_damage(name, place):
-        settings = PreTrainedConfig.get_config_dict(name, **place)[0]
-        if settings.get("model_type") == "tidar" and not find_file(name, _CONFIG, *_VOCABULARIES, **place):
-            return _tokenizer_of_backbone(name, settings, place)
+    return read_tokenizer(name, hub, **options)
+
+
+def read_tokenizer(name: str, hub: dict[str, Any], **options: Any) -> PreTrainedTokenizerBase:
+    """Takes a folder or a Hub id. An adapter or a checkpoint that has none gets that of the model it was made from."""
+    base = base_of_adapter(name, **hub)
+    if base and not find_file(name, _CONFIG, **hub):
+        return read_tokenizer(base[0], hub_options_in(hub) | base[1], **options)
+    with loading(name, (_CONFIG, "tokenizer.json", "chat_template.jinja"), hub), naming_damage(name, hub):
+        config_dict = PreTrainedConfig.get_config_dict(name, **hub)[0]
+        if config_dict.get("model_type") == "tidar" and not find_file(name, _CONFIG, *_VOCABULARIES, **hub):
+            return _tokenizer_of_backbone(name, config_dict, hub)
         # Transformers would offer to run the remote code of this config.
-        config = nemotron.stock_config(settings) if nemotron.is_nemotron(settings) else None
-        return _load(name, place, options | {"config": config})
+        config = nemotron.stock_config(config_dict) if nemotron.is_nemotron(config_dict) else None
+        return _load(name, hub, options | {"config": config})
 
 
-def _load(name: str, place: dict[str, Any], options: dict[str, Any]) -> PreTrainedTokenizerBase:
+def _load(name: str, hub: dict[str, Any], options: dict[str, Any]) -> PreTrainedTokenizerBase:
     """Without a vocabulary, Transformers asks for a package to be installed, or makes a tokenizer without tokens."""
     missing = FileNotFoundError(f"{name} holds no tokenizer: it lacks tokenizer.json. Save the model's own there.")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, **options, **place)
+        tokenizer = AutoTokenizer.from_pretrained(name, **options, **hub)
     except (ImportError, OSError, TypeError, ValueError) as error:
-        if isinstance(error, json.JSONDecodeError) or find_file(name, *_VOCABULARIES, **place):
+        if isinstance(error, json.JSONDecodeError) or find_file(name, *_VOCABULARIES, **hub):
             raise
         raise missing from error
     if tokenizer.get_vocab().keys() <= {*tokenizer.get_added_vocab(), "▁"}:
@@ -51,19 +53,19 @@ def _load(name: str, place: dict[str, Any], options: dict[str, Any]) -> PreTrain
     return tokenizer
 
 
-def _tokenizer_of_backbone(name: str, settings: dict[str, Any], place: dict[str, Any]) -> PreTrainedTokenizerBase:
-    local_sources = Path(name, place.get("subfolder") or "", SOURCE_FILE)
+def _tokenizer_of_backbone(name: str, config_dict: dict[str, Any], hub: dict[str, Any]) -> PreTrainedTokenizerBase:
+    local_sources = Path(name, hub.get("subfolder") or "", SOURCE_FILE)
     if local_sources.is_file():
-        settings = settings | json.loads(local_sources.read_bytes())
-    source = settings.get("backbone_source") or {"name": settings.get("text_config", {}).get("_name_or_path")}
+        config_dict = config_dict | json.loads(local_sources.read_bytes())
+    source = config_dict.get("backbone_source") or {"name": config_dict.get("text_config", {}).get("_name_or_path")}
     advice = f"Save one there, with tokenizer.save_pretrained({name!r})."
     if not source.get("name"):
         raise FileNotFoundError(f"{name} holds no tokenizer, and does not say where its backbone is. {advice}")
     # A mirror or a cache may lack the commit.
-    for backbone_place in (place_in(source), place_in(source | {"revision": None})):
+    for location in (revision_and_subfolder(source), revision_and_subfolder(source | {"revision": None})):
         try:
             # Nobody has agreed to run code from a place that a file names.
-            return tokenizer_of(source["name"], hub_options_in(place) | backbone_place, trust_remote_code=False)
+            return tokenizer_of(source["name"], hub_options_in(hub) | location, trust_remote_code=False)
         except (PermissionError, ConnectionError):
             raise
         except (OSError, ValueError) as error:

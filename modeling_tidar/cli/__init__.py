@@ -8,7 +8,6 @@ from tidar_launcher import new_parser
 from ..checks import check_number
 from ..runners.native.library import set_threads
 from . import bench, chat, export, generate, serve, train, train_drafter, upgrade
-from .models import find_target
 
 
 def _build_parser() -> argparse.ArgumentParser:
@@ -21,14 +20,14 @@ def _build_parser() -> argparse.ArgumentParser:
 def main(argv: list[str] | None = None) -> int:
     """Runs a command and returns its exit status. Bad input ends in one message, not a traceback."""
     args = _build_parser().parse_args(argv)
-    for stream in (sys.stdin, sys.stdout) if sys.platform == "win32" else ():
-        stream.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # A pipe would have the system's code page.
+    if sys.platform == "win32":  # A pipe would have the system's code page.
+        for stream in (sys.stdin, sys.stdout):
+            stream.reconfigure(encoding="utf-8")
     try:
-        if (threads := getattr(args, "threads", None)) is not None:
+        threads = getattr(args, "threads", None)
+        if threads is not None:
             check_number("--threads", threads, 1, whole=True)
         set_threads(threads)
-        if args.command in ("generate", "chat", "serve", "bench"):
-            find_target(args)
         args.run(args)
     except Exception as error:
         if args.traceback:

@@ -23,7 +23,7 @@ from .models import (
     drafting_options,
     generation_options,
     load_model,
-    load_tokenizer,
+    plan_of,
     prepare,
 )
 
@@ -31,20 +31,21 @@ _COLOURS = {"model": "\033[0m", "mask": "\033[32m", "draft": "\033[33m", "lookup
 _DIM = "\033[2m"
 
 
-def start_service(args: argparse.Namespace, chats: bool = False, **sizes: Any) -> Service:
-    """Loads a model, and returns its `Service` with these `sizes`. One that `chats` needs a chat template."""
-    tokenizer = load_tokenizer(args)
+def start_service(args: argparse.Namespace, chats: bool = False, **options: Any) -> Service:
+    """Loads a model, and returns its `Service` with these `options`. One that `chats` needs a chat template."""
+    plan = plan_of(args)
+    tokenizer = plan.backbone.load_tokenizer()
     tokenizer.clean_up_tokenization_spaces = False  # It would change an answer's text, or warn that it does not.
-    if response_template := sizes.get("response_template"):
+    if response_template := options.get("response_template"):
         check_response_template(response_template)  # Before the model is loaded.
     if chats and not tokenizer.chat_template:
         raise ValueError(f"{args.model} has no chat template. Use `tidar generate`.")
     if not torch.cuda.is_available():  # Transformers advises kernels for a GPU, when the probe runs a recurrent layer.
         logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
-    model = load_model(args)
-    prepare(model, args)
+    model = load_model(plan, args)
+    prepare(model, plan, args)
     vars(model.generation_config).update(option_values(drafting_options(args), model.generation_config))
-    return Service(model, tokenizer, **sizes)
+    return Service(model, tokenizer, **options)
 
 
 def add_terminal_arguments(parser: argparse.ArgumentParser, max_new_tokens: int, raw: bool = False) -> None:
@@ -79,13 +80,16 @@ def _coloured(pieces: Iterable[str], sources: list[str]) -> str:
 
 def print_answer(service: Service, answer: Answer, show_drafts: bool) -> str:
     """Writes an answer until it ends or Ctrl-C cancels it, and returns its speed. Reasoning goes to standard error."""
-    answer.streams, is_over, is_reasoning = not show_drafts, False, False
+    answer.streams = not show_drafts
+    is_over = False
+    is_reasoning = False
 
     def show(reasoning: str, content: str) -> None:
         nonlocal is_reasoning
         is_reasoning = is_reasoning or bool(reasoning)
-        reasoning = f"{_DIM}{reasoning}{_COLOURS['model']}" if reasoning and sys.stderr.isatty() else reasoning
-        print(reasoning, end="\n\n" * (is_reasoning and bool(content)), file=sys.stderr, flush=True)
+        if reasoning and sys.stderr.isatty():
+            reasoning = f"{_DIM}{reasoning}{_COLOURS['model']}"
+        print(reasoning, end="\n\n" if is_reasoning and content else "", file=sys.stderr, flush=True)
         print(content, end="", flush=True)
         is_reasoning = is_reasoning and not content
 
@@ -100,7 +104,8 @@ def print_answer(service: Service, answer: Answer, show_drafts: bool) -> str:
                 is_over = delta.is_last
                 if answer.streams:
                     show(delta.reasoning, delta.content)
-        seconds, count = time.monotonic() - answer.began, len(answer.tokens)
+        seconds = time.monotonic() - answer.began
+        count = len(answer.tokens)
         service.wake()
         service.step()  # Lets go of a cancelled answer.
     finally:

@@ -1,6 +1,7 @@
 """`tidar bench`."""
 
 import argparse
+import dataclasses
 import functools
 import importlib.util
 import json
@@ -21,6 +22,7 @@ from ..bench.report import as_text, draw
 from ..bench.speed import time_engines, time_requests
 from ..checks import check_number
 from ..data.prompts import encode_prompt
+from ..loading.plan import LoadPlan
 from ..runners.native.weights.packed import is_packed
 from . import models
 
@@ -83,9 +85,10 @@ def _check(args: argparse.Namespace, ways: list[str], measures: list[str]) -> No
         raise FileNotFoundError(f"No such file: {missing[0]}")
 
 
-def _batches(args: argparse.Namespace) -> list[Batch]:
+def _batches(args: argparse.Namespace, plan: LoadPlan) -> list[Batch]:
     groups = prompts_by_category(args.prompts, args.column)
-    tokenizer, batches = models.load_tokenizer(args), []
+    tokenizer = plan.backbone.load_tokenizer()
+    batches = []
     for category, texts in groups.items():
         prompts = [encode_prompt(tokenizer, text, not args.raw) for text in texts[: args.limit]]
         for start in range(0, len(prompts), args.batch_size):
@@ -94,28 +97,50 @@ def _batches(args: argparse.Namespace) -> list[Batch]:
     return batches
 
 
-def _lineup(args: argparse.Namespace, prompts: list[list[int]], folder: Path, process: LlamaProcess) -> Lineup:
+def _lineup(
+    args: argparse.Namespace, plan: LoadPlan, prompts: list[list[int]], folder: Path, process: LlamaProcess
+) -> Lineup:
     """Loads the main model and llama.cpp's files. Those that it has to write go into `folder`."""
-    (sampling, drafting), main = models.generation_options(args), models.load_model(args, keeps_originals=True)
+    sampling, drafting = models.generation_options(args)
+    main = models.load_model(plan, args)
     main.parts.backbone.positions.check(max(map(len, prompts)) + args.max_new_tokens - 1, "prompt and answer")
     dtype = str(main.dtype).removeprefix("torch.")
-    precisions, paths = list(dict.fromkeys([args.weights or dtype, *args.precisions])), args.gguf
-    if is_own_file := "llama.cpp" in args.ways and not paths and Path(args.model).is_file():
-        paths = [args.model]
+    precisions = list(dict.fromkeys([args.weights or dtype, *args.precisions]))
+    paths = args.gguf
+    is_own_file = False
+    if "llama.cpp" in args.ways and not paths and plan.gguf:
+        paths = [plan.gguf.path]
+        is_own_file = True
     elif "llama.cpp" in args.ways and not paths:
         paths = write_gguf_files(main.backbone, dict.fromkeys(file_types_for(name)[0] for name in precisions), folder)
 
     @functools.cache
     def model(precision: str) -> Any:
         weights = precision if precision in QUANTIZED else None
-        loaded = main if precision == precisions[0] else models.load_model(args, dtype if weights else precision, True)
+        loaded = main
+        if precision != precisions[0]:
+            options = plan.options | {"dtype": dtype if weights else precision}
+            loaded = models.load_model(dataclasses.replace(plan, options=options), args)
         if args.tune:
-            models.say_what_guesses(loaded, args, models.optimize(loaded, weights).runtime.prepare())
+            runner_name = models.optimize(loaded, weights).runtime.prepare()
+            models.say_what_guesses(loaded, plan, args, runner_name)
         return loaded
 
-    drafting |= {} if args.tune else {"runner": "plain"}
-    workload = prompts, args.max_new_tokens, args.repeats
-    return Lineup(model, dtype, precisions, sampling, drafting, *workload, process, process.load(paths), is_own_file)
+    if not args.tune:
+        drafting["runner"] = "plain"
+    return Lineup(
+        model=model,
+        dtype=dtype,
+        precisions=precisions,
+        sampling=sampling,
+        drafting=drafting,
+        prompts=prompts,
+        max_new_tokens=args.max_new_tokens,
+        repeats=args.repeats,
+        llama_process=process,
+        files=process.load(paths),
+        is_own_file=is_own_file,
+    )
 
 
 def _settings(args: argparse.Namespace, lineup: Lineup) -> dict[str, Any]:
@@ -129,21 +154,37 @@ def _settings(args: argparse.Namespace, lineup: Lineup) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None}
 
 
+def _ways(args: argparse.Namespace) -> list[str]:
+    """Returns the engines to time, in the order of the table."""
+    ways = ["tidar"] if args.stock == 0 else ["stock", "tidar"]
+    if "all" in args.ways:
+        ways += [way for way in _MORE_WAYS if args.batch_size == 1 or way not in _SINGLE_ROW]
+    ways += [way for way in args.ways if way != "all"]
+    if args.gguf:
+        ways.append("llama.cpp")
+    return list(dict.fromkeys(ways))
+
+
 def run(args: argparse.Namespace) -> None:
-    measures = list(_MEASURES) if "all" in args.measure else args.measure or ["speed"]
-    every = [way for way in _MORE_WAYS if "all" in args.ways and (args.batch_size == 1 or way not in _SINGLE_ROW)]
-    asked = ["stock"] * (args.stock != 0) + ["tidar", *every, *args.ways] + ["llama.cpp"] * bool(args.gguf)
-    ways = [way for way in dict.fromkeys(asked) if way != "all"]
+    measures = args.measure or ["speed"]
+    if "all" in measures:
+        measures = list(_MEASURES)
+    ways = _ways(args)
     _check(args, ways, measures)
-    batches = _batches(args)
+    plan = models.plan_of(args, keeps_originals=True)
+    batches = _batches(args, plan)
     with tempfile.TemporaryDirectory(prefix="tidar-gguf-") as folder, LlamaProcess() as process:
-        lineup = _lineup(args, [prompt for batch in batches for prompt in batch.prompts], Path(folder), process)
+        lineup = _lineup(args, plan, [prompt for batch in batches for prompt in batch.prompts], Path(folder), process)
         if is_packed(lineup.main) and not {*ways}.isdisjoint(STOCK_WAYS):
             print("Leaving out stock generate, which needs the original weights.", file=sys.stderr)
             ways = [way for way in ways if way not in STOCK_WAYS]
-        tables = {"engines": time_engines(lineup, ways, batches)} if "speed" in measures else {}
-        tables |= {"kl": divergences(lineup)} if "kl" in measures else {}
-        tables |= {"requests": time_requests(lineup)} if "requests" in measures else {}
+        tables: dict[str, Any] = {}
+        if "speed" in measures:
+            tables["engines"] = time_engines(lineup, ways, batches)
+        if "kl" in measures:
+            tables["kl"] = divergences(lineup)
+        if "requests" in measures:
+            tables["requests"] = time_requests(lineup)
         result = {"settings": _settings(args, lineup), **tables}
     print(json.dumps(result, indent=2) if args.json else as_text(result))
     if args.plot:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from ..checkpoints.drafter_files import DRAFTER_SUBFOLDER
 from ..checkpoints.saving import STAGING, replacing
-from ..configuration_tidar import TiDARConfig
+from ..loading.plan import plan_saved
 from ..modeling_tidar import TiDARForCausalLM
-from .models import AddCommand, load_tokenizer, read_config
+from .models import AddCommand, find_model
 
 
 def add_to(add_command: AddCommand) -> None:
@@ -32,9 +32,11 @@ def run(args: argparse.Namespace) -> None:
         raise FileExistsError(f"{folder} is not empty.")
     if args.int8 and not (args.drafter or args.vllm):
         raise ValueError("--int8 goes with --drafter or --vllm.")
-    if not isinstance(read_config(args.model), TiDARConfig):
+    files = find_model(args.model)
+    if not files.is_tidar:
         raise ValueError(f"{args.model} is not a TiDAR checkpoint.")
-    model = TiDARForCausalLM.from_pretrained(args.model)
+    plan = plan_saved(files, {})
+    model = TiDARForCausalLM.from_plan(plan)
     if args.vllm and model.config.d_input:
         raise ValueError("vLLM cannot run a model with d_input.")
     if args.drafter:
@@ -42,11 +44,12 @@ def run(args: argparse.Namespace) -> None:
         print(f"Saved the drafter in {folder}")
         return
     with replacing(folder, r"config\.json") as staging:
-        load_tokenizer(args).save_pretrained(staging)
+        plan.backbone.load_tokenizer().save_pretrained(staging)
         model.to_backbone().save_pretrained(staging)
         if args.vllm:
             # From here on it is the drafter of a fixed model: the one that was just written.
-            model.config.freeze_backbone, model.config.backbone_source = True, {"name": str(folder.resolve())}
+            model.config.freeze_backbone = True
+            model.config.backbone_source = {"name": str(folder.resolve())}
             model.save_drafter(staging / DRAFTER_SUBFOLDER, int8=args.int8)
     print(f"Saved the stock model and its tokenizer in {folder}")
     if args.vllm:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import sys
 import warnings
 from collections.abc import Callable
@@ -9,27 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import (
-    CONFIG_MAPPING,
-    AutoConfig,
-    PreTrainedConfig,
-    PreTrainedTokenizerBase,
-)
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from ..checkpoints import nemotron
-from ..checkpoints.conversion import check_saved_config
 from ..checkpoints.damage import check_no_tidar_weights
-from ..checkpoints.downloads import place_in
-from ..checkpoints.drafter_files import find_backbone, is_drafter_alone
-from ..checkpoints.gguf.file import GgufFile
-from ..checkpoints.gguf.names import find_gguf
-from ..checkpoints.tokenizer_files import tokenizer_of
-from ..checkpoints.wrappers import base_of_adapter
+from ..checkpoints.downloads import revision_and_subfolder
+from ..checkpoints.drafter_files import is_drafter_alone
+from ..checkpoints.resolving import ModelFiles, resolve, resolve_gguf, resolve_repository
 from ..checks import check_number
-from ..configuration_tidar import TiDARConfig
 from ..draft_models.dflash_format import is_published, target_in
 from ..drafting.options import LAYOUTS, Options
+from ..loading.plan import LoadPlan, plan_checkpoint, plan_conversion, plan_drafter_alone
 from ..modeling_tidar import TiDARForCausalLM
 from ..runners.native.weights.copy_cache import CopyCache
 from ..runners.native.weights.packed import NEEDS_ORIGINALS, first_packed, is_packed
@@ -112,78 +104,96 @@ def generation_options(args: argparse.Namespace) -> tuple[dict[str, Any], dict[s
     """Returns the checked arguments of `generate`: those that any model takes, and TiDAR's own."""
     check_number("--max-new-tokens", args.max_new_tokens, 1, whole=True)
     check_number("--temperature", args.temperature, 0)
-    sampling: dict[str, Any] = (
-        {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
-    )
+    sampling: dict[str, Any] = {"do_sample": bool(args.temperature)}
+    if args.temperature:
+        sampling["temperature"] = args.temperature
     sampling["num_beams"] = 1
     return sampling, drafting_options(args)
 
 
-def place_of(args: argparse.Namespace) -> dict[str, Any]:
-    """Returns the `revision` and `subfolder` of `--model`. Without `--drafter`, the drafter's are its own."""
-    return {} if args.drafter else place_in(vars(args), "drafter_")
-
-
-def read_config(name: str, **place: Any) -> PreTrainedConfig:
-    if file := find_gguf(name, place):
-        return GgufFile(file).config
+def find_model(name: str, **hub: Any) -> ModelFiles:
+    """Resolves a name from the command line, where one that means nothing was more likely meant as a folder."""
+    if files := resolve_gguf(name, hub):
+        return files
     path = Path(name)
     if not path.is_dir() and (name.startswith(("/", ".", "~")) or len(path.parts) > 2):
         raise FileNotFoundError(f"No such folder: {name}")
     try:
-        saved = check_saved_config(name, **place)
+        files = resolve_repository(name, hub)
     except OSError as error:
         is_refused = isinstance(error, PermissionError | ConnectionError)
         if is_refused or path.is_dir() or len(path.parts) == 1 or not path.parent.is_dir():
             raise
         raise FileNotFoundError(f"No such folder: {name}. The Hub has no such model at hand either.") from error
-    name, place = base_of_adapter(name, **place) or (name, place)
-    check_no_tidar_weights(name, saved, place)
-    return nemotron.stock_config(saved) if nemotron.is_nemotron(saved) else AutoConfig.from_pretrained(name, **place)
+    stock = files.base or files
+    check_no_tidar_weights(stock.name, stock.config_dict, stock.hub)
+    return files
 
 
-def find_target(args: argparse.Namespace) -> None:
-    """Where `--model` is a published drafter, makes that `--drafter`, and the target that it names `--model`.
+def find_model_argument(args: argparse.Namespace) -> ModelFiles:
+    """Resolves `--model`. Without `--drafter`, the drafter's revision and subfolder are its own."""
+    return find_model(args.model, **{} if args.drafter else revision_and_subfolder(vars(args), "drafter_"))
 
-    Where it is a GGUF file on the Hub, fetches that.
+
+def read_config(files: ModelFiles) -> PreTrainedConfig:
+    """Returns a model's config, or has Transformers say why it does not know the model."""
+    if files.config_dict.get("model_type") in CONFIG_MAPPING or nemotron.is_nemotron(files.config_dict):
+        return files.config
+    stock = files.base or files
+    return AutoConfig.from_pretrained(stock.name, **stock.hub)
+
+
+def _target_of(drafter: ModelFiles, args: argparse.Namespace) -> ModelFiles:
+    """Returns the model that a published drafter names."""
+    name = target_in(drafter.config_dict)
+    if args.drafter or not name:
+        raise ValueError(f"{args.model} is a drafter. Name its model: --model MODEL --drafter {args.model}")
+    target = resolve(name, {})
+    # Transformers would offer to run that code.
+    if target.config_dict.get("model_type") not in CONFIG_MAPPING or "auto_map" in get_tokenizer_config(name):
+        raise ValueError(f"{args.model} names {name}, which has code of its own. Give that as --model yourself.")
+    return target
+
+
+def plan_of(args: argparse.Namespace, keeps_originals: bool = False) -> LoadPlan:
+    """Unless the model `keeps_originals`, `--weights` applies as it loads. Otherwise `optimize` is to apply it.
+
+    Where `--model` is a published drafter, this makes that `--drafter`, and the target that it names `--model`.
     """
-    if path := find_gguf(args.model, {}):
-        args.name, args.model = getattr(args, "name", None) or args.model, path
-        return
-    try:
-        settings = check_saved_config(args.model, **place_of(args))
-    except (OSError, ValueError):
-        return  # Loading it says why.
-    if is_published(settings):
-        if args.drafter or not (target := target_in(settings)):
-            raise ValueError(f"{args.model} is a drafter. Name its model: --model MODEL --drafter {args.model}")
-        if _needs_its_code(target):
-            raise ValueError(f"{args.model} names {target}, which has code of its own. Give that as --model yourself.")
-        args.model, args.drafter = target, args.model
-
-
-def _needs_its_code(name: str) -> bool:
-    """Whether Transformers may offer to run code from a model's files."""
-    is_known = check_saved_config(name).get("model_type") in CONFIG_MAPPING
-    return not is_known or "auto_map" in get_tokenizer_config(name)
-
-
-def backbone_of(args: argparse.Namespace) -> tuple[str, dict[str, str]]:
-    """Returns where the tokenizer and the stock weights of `--model` are. For a drafter, that is its backbone."""
-    name, place = args.model, place_of(args)
-    if isinstance(config := read_config(name, **place), TiDARConfig):
-        return find_backbone(name, config) if is_drafter_alone(name, **place) else (name, place)
-    return name, {}
-
-
-def load_tokenizer(args: argparse.Namespace) -> PreTrainedTokenizerBase:
-    return tokenizer_of(*backbone_of(args))
+    if args.device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device cuda was given, and PyTorch finds no GPU.")
+    files = find_model_argument(args)
+    if is_published(files.config_dict):
+        files = _target_of(files, args)
+        args.drafter = args.model
+        args.model = files.name
+    read_config(files)
+    if args.drafter == "self" and args.weights == "int8":
+        keeps_originals = True  # The 4-bit copy is made from them.
+    options = {
+        "dtype": args.dtype,
+        "weights": None if keeps_originals else args.weights,
+        "strict_drafter": args.strict_drafter,
+    }
+    if not files.is_tidar:
+        drafter = {None: "auto", "none": None}.get(args.drafter or None, args.drafter)
+        options |= {"drafter_revision": args.drafter_revision, "drafter_subfolder": args.drafter_subfolder}
+        plan = plan_conversion(files, drafter=drafter, **options)
+    elif args.drafter:
+        raise ValueError(f"{args.model} has a drafter of its own. --drafter is for a stock model.")
+    elif is_drafter_alone(files.name, **files.hub):
+        plan = plan_drafter_alone(files, options)
+    else:
+        plan = plan_checkpoint(files, {"dtype": args.dtype})
+    return dataclasses.replace(plan, copy_cache=CopyCache.from_environment(_say))
 
 
 def _device(model: TiDARForCausalLM, args: argparse.Namespace) -> str:
     """Returns `--device`, or else the one with the fastest runner that the command may take for a model on the CPU."""
-    if args.device or args.weights or is_packed(model) or not torch.cuda.is_available():
-        return args.device or "cpu"  # Only the native runner has quantized weights.
+    if args.device:
+        return args.device
+    if args.weights or is_packed(model) or not torch.cuda.is_available():
+        return "cpu"  # Only the native runner has quantized weights.
     is_small = model.backbone.get_memory_footprint() <= _SMALL_MODEL_BYTES
     if is_small and not getattr(args, "tune", False) and not model.runtime.why_not_native():
         _say("Using the native runner on the CPU. For the GPU, pass --device cuda or --tune.")
@@ -191,46 +201,26 @@ def _device(model: TiDARForCausalLM, args: argparse.Namespace) -> str:
     return "cuda"
 
 
-def load_model(args: argparse.Namespace, dtype: str | None = None, keeps_originals: bool = False) -> TiDARForCausalLM:
-    """`dtype` takes the place of `--dtype`. Unless it `keeps_originals`, `--weights` applies where it can at once."""
-    if args.device == "cuda" and not torch.cuda.is_available():
-        raise ValueError("--device cuda was given, and PyTorch finds no GPU.")
-    dtype, cache = dtype or args.dtype, CopyCache.from_environment(_say)
-    keeps_originals |= (args.drafter, args.weights) == ("self", "int8")  # The 4-bit copy is made from them.
-    quantized: dict[str, Any] = (
-        {"weights": args.weights, "_cache": cache} if args.weights and not keeps_originals else {}
-    )
-    if isinstance(read_config(args.model, **(place := place_of(args))), TiDARConfig):
-        if args.drafter:
-            raise ValueError(f"{args.model} has a drafter of its own. --drafter is for a stock model.")
-        strict = {"strict_drafter": args.strict_drafter, **quantized} if is_drafter_alone(args.model, **place) else {}
-        model = TiDARForCausalLM.from_pretrained(args.model, dtype=dtype, **strict, **place)
-        if not strict and (packed := first_packed(model)) is not None and args.weights not in (None, packed.format):
-            raise ValueError(f"--weights {args.weights} {NEEDS_ORIGINALS}.")
-    else:
-        # Converting tries the backbone out, which would otherwise leave all of its original weights in memory.
-        with ReleasingWeights() if args.weights and keeps_originals else contextlib.nullcontext():
-            model = TiDARForCausalLM.from_backbone(
-                args.model,
-                drafter=None if args.drafter == "none" else args.drafter or "auto",
-                drafter_revision=args.drafter_revision,
-                drafter_subfolder=args.drafter_subfolder,
-                strict_drafter=args.strict_drafter,
-                dtype=dtype,
-                **quantized,
-            )
-    model.runtime.keep_copies_in(cache)
+def load_model(plan: LoadPlan, args: argparse.Namespace) -> TiDARForCausalLM:
+    # Converting tries the backbone out, which would otherwise leave all of its original weights in memory.
+    is_quantized_later = args.weights and not plan.weights and not plan.is_checkpoint
+    with ReleasingWeights() if is_quantized_later else contextlib.nullcontext():
+        model = TiDARForCausalLM.from_plan(plan)
+    packed = first_packed(model)
+    if plan.is_checkpoint and packed is not None and args.weights not in (None, packed.format):
+        raise ValueError(f"--weights {args.weights} {NEEDS_ORIGINALS}.")
     if args.drafting == "off":
         model.runtime.draft_model = None  # It would get no turn, so it needs no copy.
     model.backbone.generation_config = model.generation_config
     return model.to(_device(model, args))
 
 
-def say_what_guesses(model: TiDARForCausalLM, args: argparse.Namespace, runner_name: str) -> None:
+def say_what_guesses(model: TiDARForCausalLM, plan: LoadPlan, args: argparse.Namespace, runner_name: str) -> None:
     """Tells the user what `--drafter auto` has chosen."""
-    if args.drafter or args.drafting == "off" or isinstance(read_config(args.model, **place_of(args)), TiDARConfig):
+    if not plan.is_automatic or args.drafting == "off":
         return
-    if (draft := model.runtime.draft_model) is None:
+    draft = model.runtime.draft_model
+    if draft is None:
         _say("--drafter auto: the bundled drafter guesses.")
     elif why := draft.why_idle(model.parts, runner_name, model.runtime.weights):
         _say(f"--drafter auto: only lookup guesses, and no 4-bit copy, since {why}. See `tidar train-drafter`.")
@@ -251,7 +241,7 @@ def add_tune_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def prepare(model: TiDARForCausalLM, args: argparse.Namespace) -> None:
+def prepare(model: TiDARForCausalLM, plan: LoadPlan, args: argparse.Namespace) -> None:
     """Does what happens once in a process, to keep it out of the speed. Says why a runner is a slow one."""
     if args.weights and not is_packed(model):
         optimize(model, args.weights)
@@ -263,6 +253,6 @@ def prepare(model: TiDARForCausalLM, args: argparse.Namespace) -> None:
         model.runtime.has_advised = True
     if reason and args.tune:
         optimize(model, None)
-    say_what_guesses(model, args, "plain" if reason else "native")
+    say_what_guesses(model, plan, args, "plain" if reason else "native")
     if not reason or args.drafting in (None, "auto"):
         model.runtime.prepare()

@@ -11,14 +11,16 @@ from typing import Any
 import torch
 
 from ..bench.verdict import verdict
-from ..checkpoints.downloads import place_in
+from ..checkpoints.downloads import revision_and_subfolder
+from ..checkpoints.drafter_files import find_backbone, is_drafter_alone
+from ..checkpoints.resolving import ModelFiles
 from ..checks import check_number
 from ..configuration_tidar import TiDARConfig
 from ..modeling_tidar import TiDARForCausalLM
 from ..training.drafter.job import train_drafter
 from ..training.drafter.needs import KINDS
 from ..training.drafter.plan import Job
-from .models import AddCommand, add_drafter_arguments, backbone_of, place_of, read_config
+from .models import AddCommand, add_drafter_arguments, find_model_argument, read_config
 
 
 def add_to(add_command: AddCommand) -> None:
@@ -47,16 +49,21 @@ def add_to(add_command: AddCommand) -> None:
     parser.set_defaults(run=run)
 
 
-def _chosen(args: argparse.Namespace) -> dict[str, Any]:
-    """Returns the part of a recipe's `model` section that the user has named."""
-    backbone, place = backbone_of(args)
-    if backbone == args.model and isinstance(read_config(args.model, **place_of(args)), TiDARConfig):
+def _chosen(args: argparse.Namespace) -> tuple[ModelFiles, dict[str, Any]]:
+    """Returns the backbone, and the part of a recipe's `model` section that the user has named."""
+    files = find_model_argument(args)
+    config = read_config(files)
+    if not isinstance(config, TiDARConfig):
+        chosen = {"backbone": args.model, "drafter": args.drafter}
+    elif not is_drafter_alone(files.name, **files.hub):
         raise ValueError(f"{args.model} is a TiDAR checkpoint. `tidar export` writes its stock model, or its drafter.")
-    if backbone != args.model and args.drafter:
+    elif args.drafter:
         raise ValueError(f"{args.model} is a drafter. --drafter is for a stock model.")
-    chosen = {"backbone": backbone, "drafter": args.drafter if backbone == args.model else args.model} | place
+    else:
+        files = find_backbone(args.model, config)
+        chosen = {"backbone": files.name, "drafter": args.model} | revision_and_subfolder(files.hub)
     chosen |= {"drafter_revision": args.drafter_revision, "drafter_subfolder": args.drafter_subfolder}
-    return {key: value for key, value in chosen.items() if value} | {"strict_drafter": False}
+    return files, {key: value for key, value in chosen.items() if value} | {"strict_drafter": False}
 
 
 def run(args: argparse.Namespace) -> None:
@@ -66,10 +73,12 @@ def run(args: argparse.Namespace) -> None:
     asked = {"the model": args.model, "--minutes": args.minutes, "--drafter": args.drafter}
     torch.set_flush_denormal(True)  # A softmax is full of denormal numbers, which CPUs multiply slowly.
     for_verdict = min(90, 4 * args.minutes)
-    chosen, seconds = _chosen(args), 60 * args.minutes - for_verdict
-    config = read_config(chosen["backbone"], **place_in(chosen)).get_text_config()
+    seconds = 60 * args.minutes - for_verdict
+    backbone, chosen = _chosen(args)
+    config = read_config(backbone).get_text_config()
     job = Job(chosen, config, args.kind, args.prompts, folder, args.int8, asked, start, seconds)
-    if (held_out := train_drafter(job)) is None:
+    held_out = train_drafter(job)
+    if held_out is None:
         return
     print(f"Saved the drafter in {folder}", flush=True)
     gc.collect()  # The trainer's hooks keep its model alive.

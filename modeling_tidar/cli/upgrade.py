@@ -10,7 +10,7 @@ from ..backbone.adapter import Backbone
 from ..configuration_tidar import TiDARConfig
 from ..model.drafter import Drafter
 from ..training.upgrade import upgrade_checkpoint
-from .models import AddCommand, read_config
+from .models import AddCommand, find_model, read_config
 
 
 def add_to(add_command: AddCommand) -> None:
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
         raise FileNotFoundError(f"No such folder: {checkpoint}")
     if not (args.backbone or (checkpoint / "config.json").exists()):
         raise FileNotFoundError(f"{checkpoint} has no config.json. Name its backbone with --backbone.")
-    config = read_config(args.backbone or args.checkpoint)
+    config = read_config(find_model(args.backbone or args.checkpoint))
     with torch.device("meta"):
         stock = AutoModelForCausalLM.from_config(config.text_config if isinstance(config, TiDARConfig) else config)
         drafter = Drafter(Backbone(stock), TiDARConfig(stock.config, drafter_rank=1))

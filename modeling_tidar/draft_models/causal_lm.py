@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from ..backbone.adapter import Backbone
 from ..checkpoints.conversion import load_backbone
-from ..checkpoints.downloads import find_file, place_in
+from ..checkpoints.downloads import find_file, revision_and_subfolder
 from ..checkpoints.tokenizer_files import tokenizer_of
 from ..drafting.costs import Costs
 from ..drafting.source import Foresight, Source
@@ -52,7 +52,12 @@ class CausalDraft(DraftModel):
 
     @classmethod
     def load(cls, source: dict[str, str], model: ModelParts, **hub: Any) -> Self:
-        options = {"dtype": model.backbone.stock.dtype, "trust_remote_code": False, **place_in(source), **hub}
+        options = {
+            "dtype": model.backbone.stock.dtype,
+            "trust_remote_code": False,
+            **revision_and_subfolder(source),
+            **hub,
+        }
         return cls(None if source in (SELF, AUTO) else load_backbone(source["name"], options).eval(), source == AUTO)
 
     def check_fits(
@@ -114,8 +119,10 @@ def _shortage(model: ModelParts, weights: str | None) -> str | None:
 
 def _vocabulary_of(source: dict[str, str] | None, hub: dict[str, Any]) -> dict[str, int]:
     """Returns the ids of a model's ordinary tokens, or none if it has no tokenizer. Relatives differ in added ones."""
-    if source is None or not find_file(source["name"], "tokenizer_config.json", **place_in(source), **hub):
+    if source is None or not find_file(
+        source["name"], "tokenizer_config.json", **revision_and_subfolder(source), **hub
+    ):
         return {}
-    tokenizer = tokenizer_of(source["name"], place_in(source) | hub)
+    tokenizer = tokenizer_of(source["name"], revision_and_subfolder(source) | hub)
     added = tokenizer.added_tokens_decoder
     return {text: index for text, index in tokenizer.get_vocab().items() if index not in added}

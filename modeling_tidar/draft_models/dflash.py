@@ -13,8 +13,8 @@ from transformers import PreTrainedConfig
 from ..backbone.adapter import Backbone
 from ..backbone.attention_masks import additive
 from ..backbone.stock_cache import RecordingCache
-from ..checkpoints.conversion import check_saved_config
-from ..checkpoints.downloads import place_in
+from ..checkpoints.downloads import revision_and_subfolder
+from ..checkpoints.resolving import read_config_dict
 from ..checkpoints.tensor_files import TensorFiles
 from ..drafting.constants import DRAFT_CANDIDATES
 from ..drafting.costs import Costs
@@ -47,8 +47,8 @@ def check_dflash(source: dict[str, str], target: PreTrainedConfig, **hub: Any) -
 
     Raises `ValueError` for one that is not known, or does not fit a model with the config `target`.
     """
-    name, hub = source["name"], hub | place_in(source)
-    settings = check_saved_config(name, **hub)
+    name, hub = source["name"], hub | revision_and_subfolder(source)
+    settings = read_config_dict(name, **hub)
     with _about(name):
         (format := DFlashFormat.of(settings)).check_target(target)
     shapes = (files := TensorFiles(name, **hub)).shapes()

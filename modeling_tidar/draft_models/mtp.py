@@ -12,7 +12,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ..checkpoints.downloads import place_in
+from ..checkpoints.downloads import revision_and_subfolder
 from ..checkpoints.tensor_files import TensorFiles
 from ..drafting.constants import DRAFT_CANDIDATES, DRAFT_LEAST_CHANCE, MTP_REACH
 from ..drafting.costs import Costs
@@ -42,7 +42,7 @@ def may_have_mtp(settings: dict[str, Any]) -> bool:
 
 def find_mtp(source: dict[str, str], layers: int, **hub: Any) -> tuple[TensorFiles, dict[str, str]]:
     """Returns the files of a model with so many `layers`, and our name for each tensor of its head, if it has one."""
-    files, last = TensorFiles(source["name"], **hub | place_in(source)), f"model.layers.{layers}."
+    files, last = TensorFiles(source["name"], **hub | revision_and_subfolder(source)), f"model.layers.{layers}."
     starts = _QWEN | {last + start: own for start, own in _GLM.items()}
     names = {}
     for name in files.shapes(("mtp.", last)):

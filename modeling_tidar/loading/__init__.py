@@ -1,1 +1,1 @@
-"""From a name, `drafter=` and `weights=` to a model."""
+"""A name, `drafter=` and `weights=` become a `LoadPlan` in `plan.py`, and that becomes a model in `build.py`."""

@@ -7,37 +7,37 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
 from ..backbone.heads import key_heads_of
 from ..backbone.training_masks import MOST_DENSE_SLOTS
-from ..checkpoints.downloads import place_in
+from ..checkpoints.downloads import revision_and_subfolder
 from ..checkpoints.tokenizer_files import tokenizer_of
-from ..checkpoints.wrappers import base_of_adapter
-from ..checks import check_has_config
 from ..configuration_tidar import TiDARConfig
 from ..internals import attention_of
+from ..loading.plan import plan_conversion
 from ..modeling_tidar import TiDARForCausalLM
 
 
-def load_tokenizer(settings: dict[str, Any]) -> PreTrainedTokenizerBase:
-    if not (name := settings.get("tokenizer", settings.get("backbone"))):
-        raise ValueError("The recipe needs model.backbone or, to train from scratch, model.tokenizer.")
-    if "backbone" in settings and not base_of_adapter(settings["backbone"], **place_in(settings)):
-        check_has_config(settings["backbone"], settings.get("subfolder"))
-    tokenizer = tokenizer_of(name, place_in(settings))
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    return tokenizer
-
-
-def build_model(settings: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> TiDARForCausalLM:
-    settings = {name: value for name, value in settings.items() if name != "tokenizer"}
-    if backbone := settings.pop("backbone", None):
-        settings.setdefault("dtype", "float32")
-        model = TiDARForCausalLM.from_backbone(backbone, **settings)
+def model_and_tokenizer(settings: dict[str, Any]) -> tuple[TiDARForCausalLM, PreTrainedTokenizerBase]:
+    settings = dict(settings)
+    backbone = settings.pop("backbone", None)
+    tokenizer_name = settings.pop("tokenizer", None)
+    plan = plan_conversion(backbone, **{"dtype": "float32"} | settings) if backbone else None
+    if tokenizer_name:
+        tokenizer = tokenizer_of(tokenizer_name, revision_and_subfolder(settings))
+    elif plan:
+        tokenizer = plan.backbone.load_tokenizer()
     else:
-        defaults = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
-        defaults |= {} if "d_output" in settings else {"vocab_size": len(tokenizer)}
-        model = AutoModelForCausalLM.from_config(TiDARConfig(**defaults | settings))
+        raise ValueError("The recipe needs model.backbone or, to train from scratch, model.tokenizer.")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    model = TiDARForCausalLM.from_plan(plan) if plan else _from_scratch(settings, tokenizer)
     if len(tokenizer) > model.config.vocab_size:
         raise ValueError(f"The tokenizer has {len(tokenizer)} tokens, the model only {model.config.vocab_size}.")
-    return model
+    return model, tokenizer
+
+
+def _from_scratch(settings: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> TiDARForCausalLM:
+    defaults = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
+    if "d_output" not in settings:
+        defaults["vocab_size"] = len(tokenizer)
+    return AutoModelForCausalLM.from_config(TiDARConfig(**defaults | settings))
 
 
 def use_flex(model: TiDARForCausalLM, length: int) -> bool:

@@ -15,7 +15,7 @@ from .answers import with_answers
 from .divergence import StopWhenNotFinite
 from .folder import RECORD, RESULTS, check_folder, checked_record, write_json
 from .logs import BothLosses, say
-from .models import build_model, load_tokenizer, use_flex
+from .models import model_and_tokenizer, use_flex
 from .muon import Muon
 from .pushing import PushToHub
 from .recipe import Recipe
@@ -105,8 +105,7 @@ def train(recipe: Recipe) -> Path:
     rows = TrainingRows(data)
     record, args = checked_record(recipe, rows.digest()), training_arguments(recipe)
     set_seed(args.seed)
-    tokenizer = load_tokenizer(recipe.model)
-    model = build_model(recipe.model, tokenizer)
+    model, tokenizer = model_and_tokenizer(recipe.model)
     dataset = _tokenize(rows, model, tokenizer, args, can_answer="backbone" in recipe.model)
     trainer = new_trainer(recipe, args, model, tokenizer)  # Before the answers, since it refuses some settings.
     hub = PushToHub(tokenizer, args) if recipe.training.get("push_to_hub") and not args.process_index else None

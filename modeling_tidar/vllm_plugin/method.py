@@ -1,26 +1,22 @@
 """What vLLM's scheduler needs to know of the method "tidar", and what it cannot go with."""
 
 import logging
-from collections.abc import Callable
-from typing import TypeVar
 
 from vllm.config import SpeculativeConfig, VllmConfig
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
-from ..checkpoints.downloads import place_in
-from ..checkpoints.drafter_files import DRAFTER_SUBFOLDER, check_sizes, find_drafter
+from ..checkpoints.downloads import revision_and_subfolder
+from ..checkpoints.drafter_files import DRAFTER_SUBFOLDER, DrafterFiles, check_sizes, find_drafter
 
 logger = logging.getLogger(__name__)
-_Found = TypeVar("_Found")
 # Among the options, `configure` leaves this for the other processes, which then need not read the drafter's config.
 _SLOTS = "slots"
 _TESTED = ("gpt2", "llama", "mistral", "phi3", "qwen2", "qwen3")
 
 
-def with_drafter(read: Callable[..., _Found], spec: SpeculativeConfig) -> _Found:
-    """Calls `find_drafter` or `read_drafter` for the drafter that `spec` names."""
-    backbone = spec.target_model_config.hf_text_config.to_dict
-    return read(spec.model, backbone, **place_in({"revision": spec.revision, **(spec.speculator_options or {})}))
+def drafter_of(spec: SpeculativeConfig) -> DrafterFiles:
+    location = revision_and_subfolder({"revision": spec.revision, **(spec.speculator_options or {})})
+    return find_drafter(spec.model, spec.target_model_config.hf_text_config.to_dict(), **location)
 
 
 class TiDARMethod(SpeculatorConfig):
@@ -40,7 +36,8 @@ class TiDARMethod(SpeculatorConfig):
         if unknown := sorted({*(spec.speculator_options or ())} - {"subfolder", _SLOTS}):
             raise ValueError(f"The method 'tidar' has no option {unknown[0]!r}. Its only option is 'subfolder'.")
         spec.model = spec.model or cls.default_model(spec)
-        backbone, drafter = spec.target_model_config.hf_text_config, with_drafter(find_drafter, spec)[1]
+        backbone = spec.target_model_config.hf_text_config
+        drafter = drafter_of(spec).config
         check_sizes(spec.model, drafter, backbone)
         if backbone.model_type not in _TESTED:
             logger.warning("The method 'tidar' is untested for %r. Watch the acceptance rate.", backbone.model_type)

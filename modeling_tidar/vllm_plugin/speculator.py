@@ -16,9 +16,8 @@ from vllm.v1.worker.gpu.attn_utils import init_attn_backend
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
-from ..checkpoints.drafter_files import read_drafter
 from ..model.drafter import PreviousTokenHead
-from .method import check_setup, logger, with_drafter
+from .method import check_setup, drafter_of, logger
 from .slots import Slots
 from .view import check_loras_ran, view_with_loras
 
@@ -36,7 +35,7 @@ class TiDARSpeculator(DraftModelSpeculator):
         self._steps = torch.arange(self.num_speculative_steps, dtype=torch.int32, device=device)
 
     def load_draft_model(self, target_model: nn.Module, target_attn_layer_names: set[str]) -> nn.Module:
-        saved = with_drafter(read_drafter, self.speculative_config)
+        saved = drafter_of(self.speculative_config).read()
         weights = saved.named_weights()
         self._masks = weights["mask_embeddings.weight"].to(self.device, self.dtype)
         self._head: PreviousTokenHead | None = None

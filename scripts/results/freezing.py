@@ -15,7 +15,7 @@ from modeling_tidar.bench.measure import share_equal
 from modeling_tidar.data.prompts import encode_prompt, read_prompts
 from modeling_tidar.training.answers import write_answers
 from modeling_tidar.training.logs import BothLosses
-from modeling_tidar.training.models import build_model
+from modeling_tidar.training.models import model_and_tokenizer
 from modeling_tidar.training.recipe import read_recipe
 from modeling_tidar.training.rows import answered
 
@@ -67,9 +67,8 @@ def _train(study: Study, tokenizer: Any, frozen: bool, learning_rate: float) -> 
     """Trains with the drafter's recipe, by the clock. Returns the model and the figures of its training."""
     size, recipe = study.size, read_recipe("smollm2-drafter", [f"data.source={study.inputs['train-prompts']}"])
     set_seed(0)
-    model = build_model(
-        recipe.model | {"backbone": size.backbone, "dtype": "float32", "freeze_backbone": frozen}, tokenizer
-    )
+    model_settings = recipe.model | {"backbone": size.backbone, "dtype": "float32", "freeze_backbone": frozen}
+    model, _ = model_and_tokenizer(model_settings)
     model.to(size.device)
     prompts = _prompts(study, "train-prompts", tokenizer, size.training_prompts)
     answers = write_answers(model, prompts, study.folder / "answers.jsonl", size.answer_tokens, batch_size=64)

@@ -14,7 +14,7 @@ from tiny import convert, noise
 from transformers import AutoModel
 
 from modeling_tidar import TiDARForCausalLM
-from modeling_tidar.checkpoints.drafter_files import read_drafter
+from modeling_tidar.checkpoints.drafter_files import find_drafter
 from modeling_tidar.cli import main
 from modeling_tidar.model.drafter import layers_of
 
@@ -180,7 +180,7 @@ def test_a_drafter_that_is_not_finite_is_refused(tmp_path, form, value):
 
 
 def test_a_reader_without_a_backbone_gets_the_present_names():
-    saved, model = read_drafter(HERE / "drafter", dict), untrained()
+    saved, model = find_drafter(HERE / "drafter").read(), untrained()
     whole = AutoModel.from_pretrained(HERE / "llama")
     torch.testing.assert_close(saved.named_weights(), dict(whole.drafter.state_dict()))
     assert [layers_of(name) for name, _ in model.drafter.updates.named_parameters()][::2] == [

@@ -4,6 +4,7 @@ import contextlib
 import os
 import posixpath
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,7 +34,7 @@ class GgufName(NamedTuple):
     file: str
 
 
-def locate_gguf(name: object, options: dict[str, Any]) -> GgufName | None:
+def locate_gguf(name: object, options: Mapping[str, Any]) -> GgufName | None:
     """Returns the GGUF file that a model's name means, if it means one. This downloads nothing.
 
     A name may be a file, `repository:tag`, or a repository whose only weights are in GGUF. `options` are those of
@@ -41,11 +42,13 @@ def locate_gguf(name: object, options: dict[str, Any]) -> GgufName | None:
     """
     if not isinstance(name, str | os.PathLike):
         return None
-    name, hub, subfolder = os.fspath(name), _hub_options(options), options.get("subfolder") or ""
+    name = os.fspath(name)
+    hub = _hub_options(options)
+    subfolder = options.get("subfolder") or ""
     if file := options.get("gguf_file"):
-        return (
-            GgufName(None, os.fspath(file)) if os.path.isfile(file) else GgufName(name, posixpath.join(subfolder, file))
-        )
+        if os.path.isfile(file):
+            return GgufName(None, os.fspath(file))
+        return GgufName(name, posixpath.join(subfolder, file))
     if os.path.exists(name):
         return GgufName(None, name) if os.path.isfile(name) else None
     if name.lower().endswith(".gguf"):
@@ -63,14 +66,14 @@ def locate_gguf(name: object, options: dict[str, Any]) -> GgufName | None:
     return None
 
 
-def find_gguf(name: object, options: dict[str, Any]) -> str | None:
+def find_gguf(name: object, options: Mapping[str, Any]) -> str | None:
     """Returns the local path of what `locate_gguf` finds, and downloads all its parts."""
     if (found := locate_gguf(name, options)) is None:
         return None
     return found.file if found.place is None else _fetch(found.place, found.file, _hub_options(options))
 
 
-def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
+def _hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return hub_options_in(options) | {"revision": options.get("revision")}
 
 

@@ -1,6 +1,8 @@
 """Describes a model to the C++ code. `src/model.h` says what each value means."""
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,17 +16,24 @@ from .runner import NativeModel
 from .sublayers import Sublayers, first_of
 
 
+@contextlib.contextmanager
+def refusing_surprises() -> Iterator[None]:
+    """Raises `NotImplementedError` where describing a model meets a module or a size that its family does not have."""
+    try:
+        yield
+    except (AttributeError, IndexError, TypeError, ValueError) as error:
+        raise NotImplementedError(f"the model is not built as it expects: {str(error).rstrip('.')}") from error
+
+
 def describe(model: ModelParts, matrices: Matrices, quantized: str | None) -> NativeModel:
     """Raises `NotImplementedError` for a model that the C++ code cannot take.
 
     `quantized` may also be "exact", for a model that computes in float32 alone, copies no weight and cannot guess.
     """
     backbone = model.backbone
-    try:
+    with refusing_surprises():
         description, ends = description_of(model, matrices, quantized)
         core = cpp.Model(description)
-    except (AttributeError, IndexError, TypeError, ValueError) as error:
-        raise NotImplementedError(f"the model is not built as it expects: {str(error).rstrip('.')}") from error
     rotary = first_of(backbone.decoder, "rotary_emb")
     return NativeModel(
         core,

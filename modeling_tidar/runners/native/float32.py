@@ -13,6 +13,7 @@ from ...backbone.adapter import Backbone
 from ...backbone.view import shallow_tree
 from ...internals import set_experts
 from .library import cpp, threads
+from .weights.deferred import DeferredWeight
 from .weights.packed import PackedWeight
 from .weights.pages import MappedFiles
 
@@ -29,6 +30,12 @@ def twin_of(backbone: Backbone) -> Backbone:
     return Backbone(stock)
 
 
+def owners_of(values: Tensor, parameter: Tensor) -> dict[int, Tensor]:
+    """Returns the `parameter` under the address of each matrix in its `values`: one, or one for each expert."""
+    are_experts = values.ndim == 3 and values.shape[1] > 1
+    return {matrix.data_ptr(): parameter for matrix in (values.detach() if are_experts else [values])}
+
+
 class InFloat32(TorchFunctionMode):
     """Holds for this thread alone. The C++ code does the products, since it reads any weight where it lies.
 
@@ -41,12 +48,10 @@ class InFloat32(TorchFunctionMode):
         super().__init__()
         self._instructions, self._files, self._note, self._workspace = instructions, files, note, cpp.Workspace()
         # The parameter that each matrix is, or is one expert of, by where the matrix starts.
-        self.owners = {
-            matrix.data_ptr(): weight
-            for weight in backbone.stock.parameters()
-            if not isinstance(weight, PackedWeight)
-            for matrix in (weight.detach() if weight.ndim == 3 and weight.shape[1] > 1 else [weight])
-        }
+        self.owners: dict[int, Tensor] = {}
+        for weight in backbone.stock.parameters():
+            if not isinstance(weight, PackedWeight | DeferredWeight):
+                self.owners |= owners_of(weight, weight)
 
     def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is linear:

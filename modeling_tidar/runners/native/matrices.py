@@ -1,6 +1,6 @@
 """Hands weights to the C++ code: where they lie or, if that is faster or was asked for, as copies."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,6 @@ from torch.nn.functional import pad
 from ...model.drafter import LoRA
 from .library import cpp, threads
 from .weights.packed import PackedWeight
-from .weights.quantizer import Quantizer
 
 
 class Linear(NamedTuple):
@@ -21,12 +20,14 @@ class Linear(NamedTuple):
         weight: (outputs, inputs), with any strides.
         bias: (outputs,)
         lora: The LoRA of its group, and its index in that group.
+        expert: The index of `weight` in a `parameter` of all experts.
     """
 
     parameter: Tensor
     weight: Tensor
     bias: Tensor | None = None
     lora: tuple[LoRA, int] | None = None
+    expert: int = 0
 
 
 def _fits_bfloat16(weight: Tensor) -> bool:
@@ -40,7 +41,7 @@ def _fits_bfloat16(weight: Tensor) -> bool:
 class Matrices:
     """Makes the C++ code's matrices, for one instruction set.
 
-    A `quantizer`, if given, makes the quantized copies of the backbone's layers.
+    `quantized_copies` stand in for the backbone's weights with these ids.
 
     Attributes:
         exact_copies: The backbone's weights of which it has made a copy in floating point, by their ids.
@@ -48,8 +49,9 @@ class Matrices:
         rough_copies: The weights that it has quantized, by their ids.
     """
 
-    def __init__(self, instructions: str, quantizer: Quantizer | None = None) -> None:
-        self.instructions, self._quantizer = instructions, quantizer
+    def __init__(self, instructions: str, quantized_copies: Mapping[int, PackedWeight] | None = None) -> None:
+        self.instructions = instructions
+        self._quantized_copies = quantized_copies or {}
         self.exact_copies: dict[int, Tensor] = {}
         self.lora_copies: list[Tensor] = []
         self.rough_copies: dict[int, Tensor] = {}
@@ -77,12 +79,10 @@ class Matrices:
             matrices = [self.in_place(layer.weight, exact=True) for layer in layers]
         elif quantized:
             self.rough_copies |= {id(layer.parameter): layer.parameter for layer in layers}
-            matrices = [self.in_place(layer.weight) for layer in layers]
-            if self._quantizer and self._quantizer.takes(layers[0].parameter):
-                parts = [(layer.parameter, layer.weight) for layer in layers]
-                matrices, _ = self._quantizer.copies(parts, matrices, quantized, self._arena)
-            else:
-                matrices = self._rounded(matrices, quantized)
+            if id(layers[0].parameter) in self._quantized_copies:
+                matrices = [self._quantized_copies[id(layer.parameter)].matrices[layer.expert] for layer in layers]
+            else:  # These only guess.
+                matrices = self._rounded([self.in_place(layer.weight) for layer in layers], quantized)
         else:
             narrows = all(_fits_bfloat16(layer.weight) for layer in layers)
             matrices = [self._floats(layer, narrows) for layer in layers]

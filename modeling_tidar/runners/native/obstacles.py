@@ -8,6 +8,7 @@ from ...internals import has_global_hooks, is_hooked
 from ...model.parts import ModelParts
 from . import library
 from .families import FAMILIES
+from .weights.deferred import DeferredWeight
 from .weights.packed import PackedWeight
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -52,7 +53,7 @@ def obstacle_in_layers(model: ModelParts) -> str | None:
             if disturbance := _disturbance(name, module):
                 return disturbance
         for name, weight in part.named_parameters(prefix):
-            if type(weight) not in (nn.Parameter, PackedWeight) or not weight.is_cpu:
+            if type(weight) not in (nn.Parameter, PackedWeight, DeferredWeight) or not weight.is_cpu:
                 return f"{name} is quantized, sharded or on another device"
             if weight.dtype not in DTYPES:
                 return f"{name} is in {weight.dtype}"

@@ -1,6 +1,5 @@
 """Prepares a model for the native runner, and keeps that up to date."""
 
-import contextlib
 import threading
 import warnings
 from dataclasses import dataclass
@@ -16,9 +15,9 @@ from .matrices import Matrices
 from .obstacles import obstacle_in_call, obstacle_in_layers
 from .probe import Probe
 from .runner import NativeModel, NativeRunner
-from .weights.copy_cache import CopyCache, SavedCopy
+from .weights.copy_cache import CopyCache
 from .weights.pages import MappedFiles
-from .weights.quantizer import Quantizer
+from .weights.quantize import quantized_copies
 
 
 @dataclass(frozen=True)
@@ -89,12 +88,9 @@ class NativeRunners:
         try:
             probe = Probe(model, instructions, files) if probes else None
             _refuse(probe.fault_in_description() if probe else None, instructions)
-            with contextlib.ExitStack() as stack:
-                if weights and files:
-                    copy = self.cache and self.cache.open(backbone.stock, weights, instructions, files)
-                    saved = stack.enter_context(copy) if copy else SavedCopy()
-                    matrices = Matrices(instructions, Quantizer(backbone, instructions, files, saved))
-                outcome = describe(model, matrices, weights)
+            if weights and files:
+                matrices = Matrices(instructions, quantized_copies(model, weights, self.cache, files))
+            outcome = describe(model, matrices, weights)
             _refuse(probe.fault_in(outcome, weights) if probe else None, instructions)
         except NotImplementedError as error:
             outcome = str(error)

@@ -177,7 +177,7 @@ class Sublayers:
         def projection(name: str) -> Any:
             parameter, biases = getattr(experts, name), first_of(experts, f"{name}_bias")
             weight = parameter[index].T if experts.is_transposed else parameter[index]
-            layer = Linear(parameter, weight, None if biases is None else biases[index])
+            layer = Linear(parameter, weight, None if biases is None else biases[index], expert=index)
             return self.matrices.projection([layer], self.quantized)
 
         return cpp.Expert(in_=projection("gate_up_proj"), out=projection("down_proj"))

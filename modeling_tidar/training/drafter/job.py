@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from transformers import TrainingArguments, set_seed
 
-from ...checkpoints.conversion import settings_of
-from ...checkpoints.downloads import place_in
+from ...checkpoints.downloads import revision_and_subfolder
 from ...checkpoints.drafter_files import find_drafter
 from ...checkpoints.permissions import create_private_folder, make_private
 from ...configuration_tidar import TiDARConfig
@@ -17,7 +16,7 @@ from ...data.digest import identity_of
 from ...model.blocks import longest_row
 from ...runners.native.weights.pages import ReleasingWeights
 from ..logs import say
-from ..models import build_model, load_tokenizer
+from ..models import model_and_tokenizer
 from ..recipe import DataSettings, Recipe
 from ..rows import TrainingRows
 from .head_job import HeadJob
@@ -28,17 +27,19 @@ from .rows import DrafterRows, given_prompts
 from .step_time import agreed
 
 
-def _earlier(chosen: dict[str, Any]) -> TiDARConfig | None:
+def _earlier(job: Job) -> TiDARConfig | None:
     """Returns the config of the drafter that a job goes on from."""
-    if "drafter" not in chosen:
+    if "drafter" not in job.chosen:
         return None
-    place = place_in(chosen, "drafter_")
-    return find_drafter(chosen["drafter"], lambda: settings_of(chosen["backbone"], chosen), **place)[1]
+    location = revision_and_subfolder(job.chosen, "drafter_")
+    return find_drafter(job.chosen["drafter"], job.config.to_dict(), **location).config
 
 
 def _planned(job: Job, asked: dict[str, Any], args: TrainingArguments) -> tuple[DrafterPlan, Needs]:
     """Returns the plan of a job that is new or resumes, and tells the user what it takes."""
-    plan, earlier, kind = DrafterPlan.of(job.folder, asked), _earlier(job.chosen), job.kind
+    plan = DrafterPlan.of(job.folder, asked)
+    earlier = _earlier(job)
+    kind = job.kind
     if plan or earlier:
         kind = kind_of(earlier.block_size if earlier else plan.model["block_size"])  # type: ignore[union-attr]
         if job.kind not in (None, kind):
@@ -56,14 +57,17 @@ def train_drafter(job: Job) -> tuple[list[list[int]], int] | None:
     folder, data = job.folder, DataSettings(job.prompts or "prompts that the model writes", answers="own")
     table = TrainingRows(data, takes_text_as_prompts=True) if job.prompts else None
     asked = job.asked | {"the prompts": job.prompts and identity_of(job.prompts)}
-    place: dict[str, Any] = {"output_dir": str(folder / "run"), "use_cpu": not torch.accelerator.is_available()}
-    args = TrainingArguments(**place)
+    output_and_device: dict[str, Any] = {
+        "output_dir": str(folder / "run"),
+        "use_cpu": not torch.accelerator.is_available(),
+    }
+    args = TrainingArguments(**output_and_device)
     plan, needs = _planned(job, asked | {"prompts whose hash is": table and table.digest()}, args)
     settings, kind = plan.model | job.chosen, HeadJob if needs.kind == "head" else MaskJob
     set_seed(args.seed)
-    tokenizer = load_tokenizer(settings)
     with ReleasingWeights() if kind is HeadJob else contextlib.nullcontext():
-        model = build_model(settings, tokenizer).to(args.device)
+        model, tokenizer = model_and_tokenizer(settings)
+    model.to(args.device)
     length = min(LONGEST_ROW, longest_row(model.config))
     data = dataclasses.replace(data, max_length=length, max_new_tokens=min(kind.longest_answer, length // 2))
     given = []
@@ -83,7 +87,7 @@ def train_drafter(job: Job) -> tuple[list[list[int]], int] | None:
         if args.should_save:
             plan.save(job)
     held_out = rows.unseen_prompts(), data.max_new_tokens
-    work.train(Recipe(settings, data, plan.training | place))
+    work.train(Recipe(settings, data, plan.training | output_and_device))
     if not args.should_save:
         return None
     model.save_drafter(folder, int8=job.int8)

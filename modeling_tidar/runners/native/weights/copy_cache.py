@@ -22,6 +22,7 @@ from ....checkpoints.permissions import belongs_to_user, create_private_folder, 
 from ...watch import digest
 from ..library import cpp
 from .copy_files import PASSED, copy_name, evict, lock_of, make_all_private
+from .deferred import values_of
 from .packed import PackedWeight, is_packed
 from .pages import MappedFiles
 
@@ -44,13 +45,18 @@ class SavedCopy:
     """
 
     def __init__(self, archive: zipfile.ZipFile | None = None) -> None:
-        self._archive, self.arrays, self.is_new = archive, dict[str, np.ndarray](), False
+        self._archive = archive
+        self.arrays: dict[str, np.ndarray] = {}
+        self.is_new = False
 
     def read(self, name: str, into: np.ndarray) -> bool:
         """Fills an array. Returns False if it is missing or damaged."""
         memory = into.data.cast("B")
         try:
-            if self._archive is None or (entry := self._archive.getinfo(name)).file_size != len(memory):
+            if self._archive is None:
+                return False
+            entry = self._archive.getinfo(name)
+            if entry.file_size != len(memory):
                 return False
             # Reading through `zipfile` copies each byte once more, and its checksum is slow.
             file: Any = self._archive.fp
@@ -75,7 +81,8 @@ class SavedCopy:
         self.add(PASSED, np.ones(1, np.uint8))
 
     def add(self, name: str, array: np.ndarray) -> None:
-        self.arrays[name], self.is_new = array, True
+        self.arrays[name] = array
+        self.is_new = True
 
 
 @dataclass(frozen=True)
@@ -119,10 +126,12 @@ class CopyCache:
                 create_private_folder(self.folder)
                 stack.enter_context(lock_of(path))
             make_all_private(self.folder)
-            key, saved = _key_of(stock, files), SavedCopy()
+            key = _key_of(stock, files)
+            saved = SavedCopy()
             with contextlib.ExitStack() as reading:  # Windows cannot replace a file that is open.
                 with contextlib.suppress(Exception):
-                    if (archive := reading.enter_context(zipfile.ZipFile(path))).comment == key:
+                    archive = reading.enter_context(zipfile.ZipFile(path))
+                    if archive.comment == key:
                         saved = SavedCopy(archive)
                 yield saved
             if saved.is_new:
@@ -134,7 +143,8 @@ class CopyCache:
         size = sum(array.nbytes for array in saved.arrays.values())
         if size > self.most_bytes:
             limit = f"{SIZE_VARIABLE} allows {self.most_bytes / 1e9:g}"
-            return self.say(f"Not saving the {weights} copy of the weights: it takes {size / 1e9:.2f} GB, and {limit}.")
+            self.say(f"Not saving the {weights} copy of the weights: it takes {size / 1e9:.2f} GB, and {limit}.")
+            return
         try:
             self._make_room(size, path)
             _write(saved, key, path)
@@ -178,7 +188,7 @@ def _key_of(stock: PreTrainedModel, files: MappedFiles) -> bytes:
         if isinstance(weight, PackedWeight):
             parts += name, [digest(torch.from_numpy(matrix.memory())) for matrix in weight.matrices]
         else:
-            parts += name, weight.dtype, weight.stride(), files.identity(weight) or digest(weight)
+            parts += name, weight.dtype, weight.stride(), files.identity(weight) or digest(values_of(weight))
             files.release(weight)
     return _hash(repr(parts).encode()).encode()
 

@@ -16,8 +16,9 @@ from ....checkpoints.gguf.placement import Piece, Placement, placements_in
 from ....model.parts import ModelParts
 from .. import library
 from ..families import FAMILIES
+from .groups import groups_of
 from .packed import PackedWeight
-from .packing import groups_of, replace
+from .quantize import replace_weights
 
 _GROUP = 32  # The columns that share a scale in a packed weight.
 _ROWS_AT_ONCE = 4096  # Of a matrix that passes through float32.
@@ -78,7 +79,8 @@ def _keeps_levels(placement: Placement) -> bool:
 
 def _packed(placement: Placement, arena: Any, dtype: torch.dtype) -> PackedWeight:
     """Packs one matrix, or one expert after another. What cannot keep its levels is rounded to Q8_0."""
-    keeps_levels, columns = _keeps_levels(placement), placement.column_order
+    keeps_levels = _keeps_levels(placement)
+    columns = placement.column_order
     kinds = [piece.tensor.kind for piece in placement.pieces]
     is_stacked = len(placement.shape) == 3
     stacks = [_rows_of(piece, -2) if is_stacked else _rows_of(piece, -2)[None] for piece in placement.pieces]
@@ -114,8 +116,10 @@ def _dtype_for(file: GgufFile, floats: dict[str, Tensor]) -> torch.dtype:
 
 def why_widened(file: GgufFile) -> str | None:
     """Returns why a file's blocks cannot become packed weights, if they cannot."""
+    if library.why_missing:
+        return library.why_missing
     model_type = file.config.model_type
-    return library.why_missing or (None if model_type in FAMILIES else f"it does not know {model_type} models")
+    return None if model_type in FAMILIES else f"it does not know {model_type} models"
 
 
 def _warn_of_growth(file: GgufFile, quantized: Iterable[Placement]) -> None:
@@ -142,7 +146,9 @@ def load_gguf(file: GgufFile, dtype: Any = None, attn_implementation: str | None
     floats = {name: _plain(placements[name]) for name in parameters if name not in quantized}
     if dtype in (None, "auto"):
         dtype = _dtype_for(file, floats)
-    stock.config.dtype = dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    elif isinstance(dtype, str):
+        dtype = getattr(torch, dtype)
+    stock.config.dtype = dtype
     state |= {name: floats.pop(name).to(dtype) for name in list(floats)}
     arena = None if why_widened(file) else library.cpp.Arena()
     for name, placement in quantized.items():
@@ -150,16 +156,21 @@ def load_gguf(file: GgufFile, dtype: Any = None, attn_implementation: str | None
         state[name] = _packed(placement, arena, dtype) if is_packed else _plain(placement, dtype).to(dtype)
     stock.load_state_dict(state, strict=False, assign=True)
     stock.tie_weights()
-    stock.generation_config, stock.name_or_path = file.generation_config(), file.path
+    stock.generation_config = file.generation_config()
+    stock.name_or_path = file.path
     return stock.eval()
 
 
 def pack_the_rest(model: ModelParts) -> None:
     """Rounds to 8 bits each layer that a file has as floats, and that shares its input with a packed one."""
-    arena, packed = library.cpp.Arena(), dict[int, Tensor]()
+    arena = library.cpp.Arena()
+    packed: dict[int, Tensor] = {}
     for group in groups_of(model):
-        if any(isinstance(weight, PackedWeight) for weight, _ in group):
-            for weight in (weight for weight, _ in group if type(weight) is nn.Parameter):
+        weights = [weight.parameter for weight in group]
+        if not any(isinstance(weight, PackedWeight) for weight in weights):
+            continue
+        for weight in weights:
+            if type(weight) is nn.Parameter:
                 matrix = _from_blocks(arena, "Q8_0", _in_eight_bits(_as_floats(weight.detach(), "F32")))
                 packed[id(weight)] = PackedWeight.of([matrix], weight.dtype)
-    replace(model.backbone.stock, packed)
+    replace_weights(model.backbone.stock, packed, in_embeddings=False)

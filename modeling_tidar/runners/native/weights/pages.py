@@ -6,9 +6,9 @@ import mmap
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -17,25 +17,37 @@ from torch.overrides import TorchFunctionMode
 _MAPPING = r"(?ms)^(\w+)-(\w+) \S+ (\w+) \S+ ([1-9]\d*) +([^\n]*).*?^Anonymous: +(\d+).*?^Swap: +(\d+)"
 
 
+class _Mapping(NamedTuple):
+    """A part of a file in this process's memory. It starts at `offset` in the file."""
+
+    addresses: range
+    offset: int
+    inode: int
+    path: str
+
+
 class MappedFiles:
     """Transformers maps a checkpoint into memory. While no page of it is changed, Linux can read any of them again."""
 
     @functools.cached_property
-    def _unchanged(self) -> list[tuple[range, int, int, str]]:
-        """The addresses of each mapping, where it starts in its file, and that file's inode and path."""
+    def _unchanged(self) -> list[_Mapping]:
         listing = Path("/proc/self/smaps")
         found = re.findall(_MAPPING, listing.read_text(errors="replace")) if listing.exists() else []
         return [
-            (range(int(start, 16), int(end, 16)), int(offset, 16), int(inode), path)
+            _Mapping(range(int(start, 16), int(end, 16)), int(offset, 16), int(inode), path)
             for start, end, offset, inode, path, *changed in found
             if changed == ["0", "0"]
         ]
 
-    def _mapping_of(self, weight: Tensor) -> tuple[range, int, int, str] | None:
+    def _mapping_of(self, weight: Tensor) -> _Mapping | None:
         if sys.platform != "linux" or type(weight) is not nn.Parameter or not weight.is_cpu:
             return None
-        first, last = weight.data_ptr(), weight.data_ptr() + weight.nbytes - 1
-        return next((own for own in self._unchanged if first in own[0] and last in own[0]), None)
+        first = weight.data_ptr()
+        last = first + weight.nbytes - 1
+        for mapping in self._unchanged:
+            if first in mapping.addresses and last in mapping.addresses:
+                return mapping
+        return None
 
     def holds(self, weight: Tensor) -> bool:
         """Whether a weight lies in such a file.
@@ -46,12 +58,14 @@ class MappedFiles:
 
     def identity(self, weight: Tensor) -> tuple[int, ...] | None:
         """Returns which bytes of which state of its file a weight is. Each write moves that file's `st_ctime_ns`."""
-        if (mapping := self._mapping_of(weight)) is None:
+        mapping = self._mapping_of(weight)
+        if mapping is None or not os.path.exists(mapping.path):
             return None
-        span, offset, inode, path = mapping
-        if not os.path.exists(path) or (file := os.stat(path)).st_ino != inode:
+        file = os.stat(mapping.path)
+        if file.st_ino != mapping.inode:
             return None
-        return inode, file.st_size, file.st_mtime_ns, file.st_ctime_ns, offset + weight.data_ptr() - span.start
+        offset = mapping.offset + weight.data_ptr() - mapping.addresses.start
+        return file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns, offset
 
     def release(self, weight: Tensor) -> None:
         """Gives up the pages of a weight that it `holds`. Its values stay as they are."""
@@ -59,26 +73,9 @@ class MappedFiles:
             start = weight.data_ptr()
             _drop_pages(range(start - start % mmap.PAGESIZE, start + weight.nbytes))
 
-    def release_files_of(self, weights: Iterable[Tensor]) -> None:
-        """Gives up all pages of the files that hold these weights."""
-        for addresses in {mapping[0] for mapping in map(self._mapping_of, weights) if mapping}:
-            _drop_pages(addresses)
-
 
 def _drop_pages(addresses: range) -> None:
     ctypes.CDLL(None).madvise(ctypes.c_void_p(addresses.start), ctypes.c_size_t(len(addresses)), mmap.MADV_DONTNEED)
-
-
-def is_mapped(weight: Tensor) -> bool:
-    """Whether a weight that Transformers has just loaded lies in its file, and so takes no memory of its own."""
-    # On Windows it reads each tensor, since a mapping there would count as memory. Torch can resize what it allocates.
-    if sys.platform == "win32" or weight.untyped_storage().resizable():
-        return False
-    listing = Path("/proc/self/maps")
-    if not listing.exists():
-        return True
-    spans = re.findall(r"(?m)^(\w+)-(\w+) \S+ \w+ \S+ [1-9]", listing.read_text(errors="replace"))
-    return any(int(start, 16) <= weight.data_ptr() < int(end, 16) for start, end in spans)
 
 
 def release_freed_memory() -> None:

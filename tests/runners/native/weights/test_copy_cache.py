@@ -15,7 +15,7 @@ from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.cli import main
 from modeling_tidar.drafting.costs import Costs
 from modeling_tidar.runners.native import library
-from modeling_tidar.runners.native.weights import copy_cache, quantizer
+from modeling_tidar.runners.native.weights import copy_cache, quantize
 from modeling_tidar.runners.native.weights.copy_cache import CopyCache, cache_folder
 from modeling_tidar.runners.native.weights.copy_files import lock_of
 
@@ -44,7 +44,7 @@ def start(tmp_path, monkeypatch):
 def test_a_second_start_reads_the_copy_and_quantizes_nothing(guesser, start, monkeypatch, weights):
     expected, _ = start(guesser, weights, folder=None)
     assert start(guesser, weights) == (expected, "Saved")
-    monkeypatch.setattr(quantizer, "Balance", Mock(side_effect=AssertionError))
+    monkeypatch.setattr(quantize, "Balance", Mock(side_effect=AssertionError))
     assert start(guesser, weights) == (expected, "Read")
 
 

@@ -15,7 +15,7 @@ from transformers import AutoModel
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.cli import main
 from modeling_tidar.runners.native import library, preparation
-from modeling_tidar.runners.native.weights import quantizer
+from modeling_tidar.runners.native.weights import quantize
 
 # Logits are compared along this text, whatever a model would write. Its first 9 tokens are the prompt.
 TEXT = torch.arange(33)[None] * 7 % VOCAB
@@ -54,10 +54,7 @@ def test_it_generates_as_with_the_copies_and_so_after_saving(family, weights, tm
     found = logits_of(model, drafting="tree", runner="native")
     expected = logits_of(TiDARForCausalLM.from_backbone(stock).optimize_for_generation(weights))
     bound = rounding(weights)
-    if family == "mixtral":  # Transformers joins its experts in memory, so they are quantized without balancing.
-        assert gap(found, expected) < {"int8": bound, "int4": 0.3}[weights]
-    else:
-        assert found.equal(expected)
+    assert found.equal(expected)
 
     model.save_pretrained(tmp_path / "small", max_shard_size=20_000)
     tensors = [own for path in (tmp_path / "small").glob("*.safetensors") for own in load_file(path).items()]
@@ -146,7 +143,7 @@ def test_the_commands_keep_the_copy_until_the_file_changes(tmp_path, monkeypatch
 
     first, is_made = run()
     with monkeypatch.context() as patch:
-        patch.setattr(quantizer, "Balance", Mock(side_effect=AssertionError))
+        patch.setattr(quantize, "Balance", Mock(side_effect=AssertionError))
         patch.setattr(preparation, "Probe", Mock(side_effect=AssertionError))
         assert is_made and run() == (first, False)
     with (stock / "model.safetensors").open("r+b") as file:

@@ -4,11 +4,13 @@ import json
 import sys
 import warnings
 import weakref
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 import torch
 from processes import run_python
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tiny import make_tokenizer, stock_model
 from transformers import (
@@ -17,14 +19,12 @@ from transformers import (
     AutoModelForImageTextToText,
     GenerationConfig,
     Mistral3Config,
-    core_model_loading,
-    modeling_utils,
 )
 
 from modeling_tidar import TiDARForCausalLM
-from modeling_tidar.checkpoints import tensor_files
 from modeling_tidar.cli import main
-from modeling_tidar.loading import source
+from modeling_tidar.loading import build
+from modeling_tidar.runners.native.weights import reading
 from modeling_tidar.runners.native.weights.packed import PackedWeight
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using only the language model")
@@ -145,12 +145,19 @@ def test_a_published_model_loads_on_the_cpu_and_so_after_saving(release, tmp_pat
         assert first_logits(AutoModel.from_pretrained(tmp_path / "saved")).equal(first_logits(model))
 
 
+@pytest.mark.parametrize("release", ["Ministral 3", "Qwen3", "Qwen3 MoE"])
+def test_fp8_is_quantized_as_its_widened_values_are(release, tmp_path):
+    quantized, widened = published(tmp_path, release)
+    expected = TiDARForCausalLM.from_backbone(widened).optimize_for_generation("int4")
+    assert first_logits(TiDARForCausalLM.from_backbone(quantized, weights="int4")).equal(first_logits(expected))
+
+
 @pytest.mark.parametrize("platform", ["linux", "win32"])
 def test_experts_in_mxfp4_keep_their_values_and_are_never_widened(platform, tmp_path, monkeypatch):
     quantized, widened = published(tmp_path, "gpt-oss")
     GenerationConfig(eos_token_id=[3, 5]).save_pretrained(quantized)
     with monkeypatch.context() as patch:
-        patch.setattr(tensor_files, "sys", Mock(platform=platform))
+        patch.setattr(reading, "sys", Mock(platform=platform))
         patch.setattr("transformers.integrations.mxfp4.convert_moe_packed_tensors", Mock(side_effect=AssertionError))
         options = {"weights": "int4", "subfolder": "quantized", "sliding_window": 5, "attn_implementation": "eager"}
         model = TiDARForCausalLM.from_backbone(tmp_path, **options)
@@ -193,23 +200,28 @@ def test_blocks_that_transformers_would_widen_wrongly_are_refused(tmp_path):
 
 @pytest.fixture
 def on_windows(monkeypatch):
-    monkeypatch.setattr(modeling_utils, "sys", Mock(wraps=sys, platform="win32", modules=sys.modules))
+    monkeypatch.setattr(reading, "sys", Mock(platform="win32"))
 
 
 @pytest.mark.usefixtures("on_windows")
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "gemma3_text"])
 def test_on_windows_each_original_goes_before_the_next_is_read(family, tmp_path, monkeypatch):
     (stock := stock_model(family, initializer_range=0.1)).save_pretrained(tmp_path)
-    read, storages, counts = core_model_loading._materialize_copy, [], []
+    storages, counts = [], []
 
-    def counting(*args, **kwargs):
-        tensor = read(*args, **kwargs)
+    def counted(tensor):
         if tensor.numel() > 64 * 24:  # Larger than a norm, a router or the embeddings of tokens.
             storages.append(weakref.ref(tensor.untyped_storage()))
         counts.append(sum(storage() is not None for storage in storages))
         return tensor
 
-    monkeypatch.setattr(core_model_loading, "_materialize_copy", counting)
+    def counting_open(*args, **kwargs):
+        file = safe_open(*args, **kwargs)
+        return SimpleNamespace(
+            keys=file.keys, get_slice=file.get_slice, get_tensor=lambda name: counted(file.get_tensor(name))
+        )
+
+    monkeypatch.setattr(reading, "safe_open", counting_open)
     model = TiDARForCausalLM.from_backbone(tmp_path, weights="int8")
     # GPT-2 keeps its table of positions. The gates and the inputs of four experts become one weight.
     assert len(storages) >= 8 and max(counts) <= {"gpt2": 3, "mixtral": 9}.get(family, 2)
@@ -233,20 +245,20 @@ def test_on_windows_a_drafter_still_knows_its_backbone(tmp_path):
 
 @pytest.mark.usefixtures("on_windows")
 @pytest.mark.parametrize("release", ["gpt-oss", "Qwen3"])
-def test_only_the_layers_of_an_adapter_wait_for_it(release, tmp_path, monkeypatch):
+def test_only_the_layers_of_an_adapter_are_read_for_it(release, tmp_path, monkeypatch):
     peft = pytest.importorskip("peft")
     quantized, _ = published(tmp_path, release)
     lora = peft.LoraConfig(r=2, target_modules=["v_proj"], modules_to_save=["lm_head"], init_lora_weights=False)
     peft.get_peft_model(AutoModelForCausalLM.from_pretrained(quantized), lora).save_pretrained(tmp_path / "adapter")
-    pack, waiting = source.pack, set()
+    quantize, waiting = build.quantizing_in_place, set()
 
     def noting(model, *rest):
         weights = model.backbone.stock.model.layers.named_parameters()
-        matrices = [name for name, weight in weights if weight.ndim > 1 and not isinstance(weight, PackedWeight)]
+        matrices = [name for name, weight in weights if weight.ndim > 1 and type(weight) is torch.nn.Parameter]
         waiting.update(name.split(".")[-2] for name in matrices if "bias" not in name)
-        return pack(model, *rest)
+        return quantize(model, *rest)
 
-    monkeypatch.setattr(source, "pack", noting)
+    monkeypatch.setattr(build, "quantizing_in_place", noting)
     found = TiDARForCausalLM.from_backbone(tmp_path / "adapter", weights="int8").to_backbone().state_dict()
     expected = TiDARForCausalLM.from_backbone(tmp_path / "adapter").backbone.state_dict()
     assert waiting - {"router"} == {"v_proj"}
