@@ -51,7 +51,7 @@ hub = Hub()
 threading.Thread(target=hub.serve_forever, daemon=True).start()
 os.environ["HF_ENDPOINT"] = hub.url
 from pathlib import Path
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 from modeling_tidar import TiDARForCausalLM as Model
 from modeling_tidar.cli import main
 from modeling_tidar.loading.plan import plan_conversion, plan_pretrained
@@ -77,17 +77,15 @@ for plan in (
     downloads = [path for method, path in reads_of(plan) if method == "GET" and "/resolve/" in path]
     assert downloads and all(path.endswith("config.json") for path in downloads), downloads
 
-# One listing tells whether a repository is in GGUF. Transformers makes the others, one for each call of ours.
-counts = {
-    "config": listings_of(lambda: __import__("transformers").PreTrainedConfig.get_config_dict("me/stock")),
-    "model": listings_of(lambda: AutoModelForCausalLM.from_pretrained("me/stock")),
-    "tokenizer": listings_of(lambda: AutoTokenizer.from_pretrained("me/stock")),
-    "from_backbone": listings_of(lambda: Model.from_backbone("me/stock")),
-    "from_pretrained": listings_of(lambda: Model.from_pretrained("me/stock")),
-    "int4": listings_of(lambda: Model.from_pretrained("me/stock", weights="int4")),
-    "command": listings_of(lambda: main(["generate", "a", "--model", "me/stock", "--drafting", "off", "--max-new-tokens", "1"])),
-}
-print(counts)
+by_transformers = listings_of(lambda: AutoModelForCausalLM.from_pretrained("me/stock"))
+by_transformers += listings_of(lambda: PreTrainedConfig.get_config_dict("me/stock"))
+# Ours tells whether the repository is in GGUF.
+assert listings_of(lambda: Model.from_backbone("me/stock")) <= by_transformers + 1
+assert listings_of(lambda: Model.from_pretrained("me/stock", drafter="auto")) <= by_transformers + 1
+by_transformers += listings_of(lambda: AutoTokenizer.from_pretrained("me/stock"))
+by_transformers += listings_of(lambda: PreTrainedConfig.get_config_dict("me/stock"))
+command = ["--traceback", "generate", "a", "--model", "me/stock", "--drafting", "off", "--max-new-tokens", "1"]
+assert listings_of(lambda: main(command)) <= by_transformers + 1
 """
 
 
@@ -99,4 +97,4 @@ def test_a_plan_downloads_no_weights_and_resolves_a_name_once(tmp_path):
     model.save_pretrained(tmp_path / "whole")
     model.save_drafter(tmp_path / "drafter")
     path = os.path.dirname(hub_server.__file__)
-    print(run_python("-c", ON_THE_HUB, folder=tmp_path, PYTHONPATH=path, HF_HUB_OFFLINE="0", HF_HUB_DISABLE_XET="1"))
+    run_python("-c", ON_THE_HUB, folder=tmp_path, PYTHONPATH=path, HF_HUB_OFFLINE="0", HF_HUB_DISABLE_XET="1")

@@ -17,7 +17,7 @@ from ....checkpoints.permissions import PRIVATE_FILE, belongs_to_user, make_priv
 PASSED = "passed the probe"  # The name of an entry in a copy.
 _NAME = r"[\w.-]*-[0-9a-f]{8}-int[48]-\w+\.(zip|unfinished|lock)"
 # A zip file starts with 30 bytes and the name of its first entry, and ends with its comment, which is a hash.
-_START = rb"(?s)PK\x03\x04.{26}([\w.]+/\d+/(scales|\d)|%s)" % PASSED.encode()
+_START = rb"(?s)PK\x03\x04.{26}([\w.]+(/\d+)?/(scales|\d)|%s)" % PASSED.encode()
 _END = rb"(?s)PK\x05\x06.{16}\x40\x00[0-9a-f]{64}"
 _END_BYTES = 86
 
