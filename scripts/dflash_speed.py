@@ -17,8 +17,12 @@ from transformers import Qwen3Config
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.bench.machine import describe_machine
+from modeling_tidar.draft_models.dflash import DFlashProposer
 from modeling_tidar.drafting.constants import DRAFT_CANDIDATES
+from modeling_tidar.drafting.hints import SamplingHints
+from modeling_tidar.drafting.options import Options
 from modeling_tidar.drafting.plan import Plan, likely_tokens
+from modeling_tidar.drafting.proposer import Draft, RowStart, Search
 from modeling_tidar.drafting.tree import Guess, Tree
 
 SIZES: dict[str, Any] = {"vocab_size": 151936, "hidden_size": 2560, "intermediate_size": 9728, "head_dim": 128}
@@ -42,18 +46,29 @@ def build(folder: Path) -> TiDARForCausalLM:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = build(Path(folder))
-        runner: Any = model.runtime.runner("native")
-        runner.run(Plan().add(row := runner.open(), Tree([Guess(1)], [-1], []), range(CONTEXT)))
-        runner.keep([[0]])
+        engine = model.runtime.engine(Options.checked(model.config.block_size, "tree"), "native")
+        runner, proposer = engine.runner, engine.guesser.proposers[0]
+        assert isinstance(proposer, DFlashProposer)
+        row = engine.scheduler.store.open(RowStart([]), None)
+
+        def run(plan: Plan, path: list[int]) -> None:
+            (output,) = runner.run(plan)
+            runner.keep([path])
+            assert output.taps is not None
+            kept = plan.rows[0].kept(path)
+            proposer.read_taps(row, kept, output.taps[kept])
+
+        run(Plan().add(row, Tree.chain([1]), range(CONTEXT)), [0])
 
         def step(guesses: int) -> tuple[float, float]:
             """Returns the seconds of drafting, and those of the model."""
             start = time.perf_counter()
             if guesses:
-                likely_tokens(runner.contexts[row].guess(1, guesses)[1], DRAFT_CANDIDATES)
+                proposer.states[row].depth = guesses
+                proposer.run_blocks([Draft(row, Guess(1), Search(guesses), SamplingHints())])
+                likely_tokens(proposer.states[row].logits, DRAFT_CANDIDATES)
             drafted = time.perf_counter()
-            runner.run(Plan().add(row, Tree([Guess(at) for at in range(1 + guesses)], list(range(-1, guesses)), [])))
-            runner.keep([list(range(1 + min(guesses, ACCEPTED)))])
+            run(Plan().add(row, Tree.chain(range(1 + guesses))), list(range(1 + min(guesses, ACCEPTED))))
             return drafted - start, time.perf_counter() - drafted
 
         counts = 0, 3, 7, 15

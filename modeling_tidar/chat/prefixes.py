@@ -1,25 +1,19 @@
 """The prefix cache: lets a prompt start from the KV cache of an earlier text that starts with the same tokens."""
 
-import dataclasses
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..drafting.constants import LOOKUP_RELIABILITY
-from ..drafting.lookup import Lookup
+from ..drafting.proposer import Prefix
 from ..engine.request import Request
-from ..engine.row import Row
+from ..engine.row_store import RowStore
 from ..engine.shared_starts import WORTH_WAITING
-from ..runners.interface import Runner
 from .answer import Answer
 from .privacy import Privacy
 
-# How many states of its recurrent layers a row keeps from the ends of its prompts.
-_SNAPSHOTS = 3
 _USUAL_BYTES = 2**30
-_LONGEST_GRAM, _LOOKUP_BYTES = max(LOOKUP_RELIABILITY), 1200  # The second is what lookup's table takes for a token.
 
 
 @dataclass
@@ -31,7 +25,7 @@ class _Text:
         frequencies: Tells apart the rotary frequencies that it was prefilled with, where they depend on its length.
         computed: For a parked row, how many of the tokens it holds.
         size: For a parked row, its bytes.
-        lookup: For a parked row, its table of n-grams, unless that holds text from outside the conversation.
+        has_prediction: Whether its lookup has read text from outside the conversation.
     """
 
     tokens: np.ndarray
@@ -40,7 +34,7 @@ class _Text:
     frequencies: int
     computed: int = 0
     size: int = 0
-    lookup: Lookup | None = None
+    has_prediction: bool = False
 
     def match(self, earlier: "_Text") -> int:
         """Returns how many of its tokens may come from the KV cache of an `earlier` text."""
@@ -49,10 +43,6 @@ class _Text:
         length = min(len(self.tokens), len(earlier.tokens))
         differences = np.flatnonzero(self.tokens[:length] != earlier.tokens[:length])
         return self.privacy.allowed(earlier.privacy, int(differences[0]) if len(differences) else length, earlier.ends)
-
-
-def _lookup_of(row: Row) -> Lookup | None:
-    return next((source for source in row.guesser.sources if isinstance(source, Lookup)), None)
 
 
 class Prefixes:
@@ -65,22 +55,28 @@ class Prefixes:
     """
 
     def __init__(
-        self, runner: Runner, answers: Mapping[Request, Answer], max_bytes: float | None, max_rows: int
+        self, store: RowStore, answers: Mapping[Request, Answer], max_bytes: float | None, max_rows: int
     ) -> None:
-        self._runner, self._answers, self._max_bytes, self._max_rows = runner, answers, max_bytes, max_rows
+        self._store = store
+        self._runner = store.runner
+        self._answers = answers
+        self._max_bytes = max_bytes
+        self._max_rows = max_rows
         self._parked: dict[int, _Text] = {}
-        self._admitted = weakref.WeakKeyDictionary[Request, tuple[_Text, Row]]()
+        self._admitted = weakref.WeakKeyDictionary[Request, _Text]()
         self.size = 0
-        if max_bytes != 0 and (snapshots := getattr(runner, "snapshots", None)):
-            snapshots.most = _SNAPSHOTS
+        if max_bytes != 0:
+            self._runner.expect_copies()
 
-    def find(self, request: Request, running: Sequence[Request]) -> tuple[int, int] | None:
+    def find(self, request: Request, running: Sequence[Request]) -> Prefix | None:
         """Returns the parked or running row that gives the most tokens, and how many. None is to wait for more."""
         answer, tokens, positions = self._answers[request], request.rows[0].tokens, self._runner.limits.positions
-        frequencies = positions.rescales_at(len(tokens)) * (len(tokens) if positions.rope_type == "dynamic" else 1)
+        frequencies = 0
+        if positions.rescales_at(len(tokens)):
+            frequencies = len(tokens) if positions.rope_type == "dynamic" else 1
         text = _Text(np.array(tokens), answer.privacy, (len(answer.prompt),), frequencies)
         earlier = [(row, parked, parked.computed) for row, parked in self._parked.items()]
-        earlier += [(other.rows[0].number, self._admitted[other][0], other.rows[0].computed) for other in running]
+        earlier += [(other.rows[0].number, self._admitted[other], other.rows[0].computed) for other in running]
         length = row = coming = 0
         for number, other, computed in earlier:
             match = min(text.match(other), len(tokens) - 1)  # The last token must run, for its logits.
@@ -89,22 +85,15 @@ class Prefixes:
                 coming = max(coming, match)
         if coming >= length + WORTH_WAITING:
             return None
+        is_trusted = False
         if length and row in self._parked:
             self._parked[row] = parked = self._parked.pop(row)
-            # Right guesses show what a table holds. So without a secret, the prompt must have all of its text.
-            if parked.lookup and (answer.privacy.has_secret or length >= parked.ends[1]) and not answer.prediction:
-                self._hand_on(parked.lookup, request, length)
-        self._admitted[request], answer.cached = (text, request.rows[0]), answer.cached if answer.tokens else length
-        return row, length
-
-    def _hand_on(self, lookup: Lookup, request: Request, length: int) -> None:
-        """Has a request start from the table of a text that it shares `length` tokens with, and add only the rest."""
-        if request.options.lookup and not hasattr(row := request.rows[0], "guesser"):
-            row.prompt = dataclasses.replace(row.prompt, text=row.tokens[max(0, length - _LONGEST_GRAM) :])
-            request.prepare(self._runner)
-            own = _lookup_of(row)
-            assert own is not None
-            own.sequels = lookup.sequels | own.sequels
+            # Right guesses show what a text holds. So without a secret, the prompt must have all of that text.
+            is_trusted = not parked.has_prediction and (answer.privacy.has_secret or length >= parked.ends[1])
+        self._admitted[request] = text
+        if not answer.tokens:
+            answer.cached = length
+        return Prefix(row, length, is_trusted)
 
     def keep(self, request: Request, row: int) -> None:
         """Parks a finished row, unless another holds all that it does. Closes those that it makes needless."""
@@ -112,13 +101,13 @@ class Prefixes:
         # A step may have gone on past the stop string or the token that ended the answer.
         tokens = np.array(answer.prompt + answer.tokens if answer.delta.is_last else request.sampler.ids[0].tolist())
         ends = len(answer.prompt), max(len(answer.prompt), len(tokens) - 1)
-        admitted, running = self._admitted.pop(request)
+        admitted = self._admitted.pop(request)
         text = _Text(tokens, answer.privacy, ends, admitted.frequencies, self._runner.length(row))
         is_needless = any(self._covers(number, parked, text) for number, parked in self._parked.items())
-        text.lookup = None if answer.prediction else _lookup_of(running)
-        text.size = 0 if is_needless else self._runner.park(row) + _LOOKUP_BYTES * len(tokens) * bool(text.lookup)
+        text.has_prediction = bool(answer.prediction)
+        text.size = 0 if is_needless else self._store.park(row)
         if is_needless or not self._fit([text.size]):
-            return self._runner.close(row)
+            return self._store.close(row)
         for other in [other for other, parked in self._parked.items() if self._covers(row, text, parked)]:
             self._close(other)
         self._parked[row], self.size = text, self.size + text.size
@@ -146,4 +135,4 @@ class Prefixes:
 
     def _close(self, row: int) -> None:
         self.size -= self._parked.pop(row).size
-        self._runner.close(row)
+        self._store.close(row)

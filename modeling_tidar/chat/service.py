@@ -1,8 +1,8 @@
 """Writes answers with one engine: each becomes a request, and gets that request's tokens."""
 
+import dataclasses
 import logging
 import queue
-from collections import Counter
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -64,10 +64,13 @@ class Service:
     def _start_engine(self) -> None:
         is_shared_cpu = self.model.device.type == "cpu" and self.max_rows > 1
         # No client waits for another's answer, so a row that lags is favoured only in proportion.
-        policy = Policy(self.max_rows, _CPU_MAX_PREFILL if is_shared_cpu else MAX_PREFILL, fairness=1)
-        self._engine = self.model.runtime.engine(self._options, self.runner_name, policy)
-        self.prefixes = Prefixes(self._engine.runner, self._answers, self._cache_bytes, self._cache_rows)
-        self._engine.scheduler.prefix_cache = None if self._cache_bytes == 0 else self.prefixes
+        max_prefill = _CPU_MAX_PREFILL if is_shared_cpu else MAX_PREFILL
+        self._policy = Policy(self.max_rows, max_prefill, fairness=1, turn_tokens=_TURN_TOKENS)
+        self._engine = self.model.runtime.engine(self._options, self.runner_name, self._policy)
+        scheduler = self._engine.scheduler
+        self.prefixes = Prefixes(scheduler.store, self._answers, self._cache_bytes, self._cache_rows)
+        if self._cache_bytes != 0:
+            scheduler.prefix_cache = self.prefixes
 
     @property
     def running(self) -> int:
@@ -87,9 +90,9 @@ class Service:
         """Waits until there is work, and runs one forward. Returns the deltas that are due."""
         self._receive()
         self._suspects.intersection_update(self._answers.values())
-        self._engine.scheduler.max_rows = 1 if self._suspects else self.max_rows
+        one_by_one = dataclasses.replace(self._policy, max_rows=1, turn_tokens=None)
+        self._engine.scheduler.policy = one_by_one if self._suspects else self._policy
         try:
-            self._take_turns()
             requests = self._engine.step()
         except Exception as error:
             self._start_again(error)
@@ -114,34 +117,14 @@ class Service:
         for request in [request for request, answer in self._answers.items() if answer.is_cancelled]:
             self._end(request)
 
-    def _take_turns(self) -> None:
-        """Has the request with the fewest rows come next, and frees a row for it if another is over its share."""
-        scheduler = self._engine.scheduler
-        if self._suspects or not (scheduler.waiting and scheduler.running):
-            return
-        rows = Counter(self._answers[request].group for request in scheduler.running)
-
-        def share(request: Request) -> int:
-            return rows[self._answers[request].group]
-
-        def written(request: Request) -> int:
-            return len(request.rows[0].tokens) - len(request.rows[0].prompt.tokens)
-
-        scheduler.waiting.remove(first := min(scheduler.waiting, key=share))
-        scheduler.waiting.appendleft(first)
-        ahead = max(scheduler.running, key=lambda request: (share(request), written(request)))
-        is_unfair = share(ahead) > share(first) + (written(ahead) < _TURN_TOKENS)
-        if is_unfair and len(scheduler.running) >= self.max_rows:
-            answer = self._answers[ahead]
-            self._end(ahead)  # The prefix cache keeps its row.
-            self._add(answer, ahead.sampler)
-
     def _add(self, answer: Answer, sampler: Sampler | None = None) -> None:
         """Queues a request for the rest of an answer. One that has begun goes on with its `sampler`."""
         model, tokens = self.model, answer.prompt + answer.tokens
         try:
             sampler = sampler or new_sampler(model.parts, model.generation_config, answer.prompt, answer.sampling)
-            self._engine.add(request := Request([Prompt(answer.prediction + tokens, tokens)], sampler, self._options))
+            prompt = Prompt(tokens, tokens, prediction=answer.prediction)
+            request = Request([prompt], sampler, self._options, group=answer.group)
+            self._engine.add(request)
             self._answers[request] = answer
         except Exception as error:
             self._fail(answer, error)

@@ -222,7 +222,7 @@ def say_what_guesses(model: TiDARForCausalLM, plan: LoadPlan, args: argparse.Nam
     draft = model.runtime.draft_model
     if draft is None:
         _say("--drafter auto: the bundled drafter guesses.")
-    elif why := draft.why_idle(model.parts, runner_name, model.runtime.weights):
+    elif why := model.runtime.why_idle(draft):
         _say(f"--drafter auto: only lookup guesses, and no 4-bit copy, since {why}. See `tidar train-drafter`.")
     else:
         _say(f"--drafter auto: guesses come from {draft.title}.")

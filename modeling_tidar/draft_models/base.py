@@ -1,12 +1,11 @@
 """What all draft models have in common."""
 
-import contextlib
 import functools
-import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,22 +13,73 @@ from transformers import PreTrainedModel
 
 from ..backbone.adapter import Backbone
 from ..configuration_tidar import TiDARConfig
-from ..drafting.block import Noise
-from ..drafting.constants import DRAFT_SHARE
 from ..drafting.costs import Costs
-from ..drafting.plan import Likely
+from ..drafting.proposer import Proposer
 from ..model.drafter import Drafter
 from ..model.parts import ModelParts
-from ..runners.eval_mode import in_eval_mode
 from ..runners.interface import Runner
-from ..runners.measure import measure_costs
-from ..runners.native.preparation import NativeRunners
-from ..runners.native.runner import NativeRunner
-from ..runners.native.weights.packed import is_packed
 from ..runners.plain import PlainRunner
 
+# From layers that share their input, to what computes their outputs side by side.
+Products = Callable[[tuple[nn.Module, ...]], Callable[[Tensor], Tensor]]
 # It is warned of when its first guess has been right less often than this, after that many tries.
 _HOPELESS_SHARE, _HOPELESS_TRIES = 0.08, 24
+
+
+def plain_products(layers: tuple[nn.Module, ...]) -> Callable[[Tensor], Tensor]:
+    return lambda inputs: torch.cat([layer(inputs.to(layer.get_parameter("weight"))) for layer in layers], -1)
+
+
+class Network(NamedTuple):
+    """What a draft model asks the runtime to compute for it.
+
+    Attributes:
+        parts: Its layers, as a model.
+        weights: "int8" or "int4" to have them quantized, where that can be.
+        is_tuned: Whether to take the fastest runner that they can have.
+        reference_runner: Makes the runner that they get otherwise.
+    """
+
+    parts: ModelParts
+    weights: str | None
+    is_tuned: bool = True
+    reference_runner: Callable[[ModelParts], Runner] = PlainRunner
+
+
+class PreparedNetwork(NamedTuple):
+    """A runner for a `Network`, what its steps cost, and the fastest way to compute other small layers beside it."""
+
+    runner: Runner
+    costs: Costs
+    products: Products
+
+
+@dataclass
+class Target:
+    """The model that a draft model guesses for, in one engine.
+
+    Attributes:
+        model: Its parts.
+        runner: The engine's.
+        costs: Returns what that runner's steps cost.
+        weights: "int8" or "int4" if it computes with quantized weights.
+        has_originals: Whether the model holds weights that are not quantized.
+        can_quantize: Whether its runner is of the kind that takes quantized weights.
+        prepare_network: Returns the draft model's own network, prepared.
+    """
+
+    model: ModelParts
+    runner: Runner
+    costs: Callable[[], Costs]
+    weights: str | None
+    has_originals: bool
+    can_quantize: bool
+    prepare_network: Callable[["Target"], PreparedNetwork]
+
+    @functools.cached_property
+    def network(self) -> PreparedNetwork:
+        """It is prepared when it is first needed, which is after the first token."""
+        return self.prepare_network(self)
 
 
 class DraftModel(ABC):
@@ -38,30 +88,30 @@ class DraftModel(ABC):
     Attributes:
         title: What the user is told that it is.
         taps: The hidden states that it reads from the model, as in `ModelParts`.
-        native: Makes its native runners.
     """
 
     title: str
     taps: tuple[int, ...] = ()
 
     def __init__(self) -> None:
-        self.native = NativeRunners(only_guesses=True)
-        self._costs: dict[tuple[object, ...], Costs] = {}
-        self._tries = self._hits = 0
+        self._tries = 0
+        self._hits = 0
 
     @abstractmethod
-    def attach(self, model: ModelParts, runner: Runner, weights: str | None, costs: Callable[[], Costs]) -> Runner:
-        """Returns one of `model`'s runners, or a wrapper of it, for whose rows it guesses.
+    def proposer(self, target: Target) -> Proposer | None:
+        """Returns what guesses for the rows of one engine, unless it is idle there."""
 
-        That runner computes with these `weights`, and `costs` returns what its steps cost.
-        """
-
-    def prepare(self, model: ModelParts, runner: Runner, weights: str | None) -> Any:
-        """Does the work that its first guess for an attached runner would."""
+    def network(self, target: Target) -> Network | None:
+        """Returns its own network, if it has one."""
         return None
 
-    def why_idle(self, model: ModelParts, runner_name: str, weights: str | None) -> str | None:
-        """Returns why it makes no guesses for `model` on this runner with these `weights`, if it makes none."""
+    def prepare(self, target: Target) -> None:
+        """Does the work that its first guess would."""
+        if self.why_idle(target) is None and self.network(target) is not None:
+            target.network  # noqa: B018
+
+    def why_idle(self, target: Target) -> str | None:
+        """Returns why it makes no guesses for a target, if it makes none."""
         return None
 
     def note(self, is_right: bool) -> None:
@@ -74,26 +124,12 @@ class DraftModel(ABC):
                 stacklevel=1,
             )
 
-    def _runner(self, own: ModelParts, weights: str | None, may_be_native: bool = True) -> Runner:
-        """Returns a runner for its own network: the native one with these `weights` if that can be."""
-        if may_be_native:
-            with contextlib.suppress(NotImplementedError):
-                return self.native.new(own, weights)
-        return PlainRunner(own)
 
-    def _runner_with_costs(self, own: ModelParts, *choices: Any) -> tuple[Runner, Costs]:
-        """Takes the arguments of `_runner`. The first call quantizes and measures."""
-        runner, device = (new := functools.partial(self._runner, own, *choices))(), own.backbone.device
-        key = runner.name, choices, device, torch.get_num_threads()
-        if key not in self._costs:
-            with in_eval_mode(own.whole):
-                self._costs[key] = measure_costs(new, device, 4, 2.0)
-        return runner, self._costs[key]
-
-
-def bits_beside(model: ModelParts, runner: Runner, weights: str | None) -> str | None:
+def draft_precision(target: Target) -> str | None:
     """Returns the weights of a published drafter's body. Beside quantized ones, its time matters more."""
-    return None if runner.name != "native" else "int4" if weights or is_packed(model.whole) else "int8"
+    if not target.can_quantize:
+        return None
+    return "int4" if target.weights else "int8"
 
 
 def without_masks(stock: PreTrainedModel) -> ModelParts:
@@ -119,26 +155,3 @@ def follow(module: nn.Module, like: Tensor) -> None:
     if any((weight.device, weight.dtype) != (like.device, like.dtype) for weight in module.parameters()):
         for weight in module.to(like.device).parameters():
             weight.data = weight.data.to(like.dtype)
-
-
-def shortened(runner: Runner, row: int, count: int) -> int:
-    """Takes the last `count` tokens out of a row's KV cache, and returns the row's number, which may be a new one."""
-    if isinstance(runner, NativeRunner):
-        runner.truncate(row, runner.length(row) - count)
-    elif count:
-        row, longer = runner.copy(row, runner.length(row) - count), row
-        runner.close(longer)
-    return row
-
-
-def chances(likely: Likely, sharpness: float, noise: Noise | None, vocabulary: int) -> dict[int, float]:
-    """Returns how likely the model is to pick each token: far more so for the draft's favourite than it claims."""
-    if not (scores := {token: math.log(share) for token, share in likely if share > 0 and token < vocabulary}):
-        return {}
-    if noise:
-        logs = torch.as_tensor(noise.uniforms)[list(scores)].neg().log1p().neg().log().tolist()
-        scores = {token: scores[token] - noise.weight * log for token, log in zip(scores, logs, strict=True)}
-    top = max(scores.values())
-    weights = {token: math.exp(sharpness * (score - top)) for token, score in scores.items()}
-    total = sum(weights.values()) / DRAFT_SHARE
-    return {token: weight / total for token, weight in weights.items()}

@@ -2,7 +2,6 @@
 
 import functools
 import warnings
-from collections.abc import Callable
 from typing import Any, Self
 
 from transformers import PreTrainedModel
@@ -11,18 +10,17 @@ from ..backbone.adapter import Backbone
 from ..checkpoints.conversion import load_backbone
 from ..checkpoints.downloads import find_file, revision_and_subfolder
 from ..checkpoints.tokenizer_files import tokenizer_of
-from ..drafting.costs import Costs
-from ..drafting.source import Foresight, Source
-from ..engine.row import Row
+from ..drafting.constants import COPY_HITS, COPY_SHARPNESS, SMALL_HITS, SMALL_SHARPNESS
+from ..drafting.proposer import Proposer
 from ..model.parts import ModelParts
-from ..runners.interface import Runner
 from ..runners.memory import free_memory
 from ..runners.native.obstacles import known_obstacle
-from ..runners.native.weights.packed import is_packed
 from ..runners.native.weights.pages import MappedFiles
 from ..runners.probe import check_backbone
-from .base import DraftModel, without_masks
-from .lm_source import DraftSource
+from .base import DraftModel, Network, Target, without_masks
+from .lm_proposer import LanguageModelProposer
+from .payoff import Payoff
+from .readers import TokenReader
 
 # As `config.draft_model`, these stand for the 4-bit copy, and for that copy wherever it can serve.
 SELF, AUTO = {"name": "self"}, {"name": "auto"}
@@ -40,6 +38,7 @@ class CausalDraft(DraftModel):
         super().__init__()
         self.stock, self.is_optional, self._parts = stock, is_optional, None
         self.title = "a 4-bit copy of the model" if stock is None else "the smaller model"
+        self._payoff = Payoff(COPY_HITS if stock is None else SMALL_HITS)
         self._shortages: dict[str | None, str | None] = {}
         if stock is not None:
             if stock.config.is_encoder_decoder or Backbone(stock).is_recurrent:
@@ -74,37 +73,35 @@ class CausalDraft(DraftModel):
             how = "their tokenizers give other ids" if smaller else f"they have {sizes[0]} and {sizes[1]}"
             raise ValueError(f"The draft model {source['name']!r} must have the model's tokens, but {how}.")
 
-    def why_idle(self, model: ModelParts, runner_name: str, weights: str | None) -> str | None:
+    def why_idle(self, target: Target) -> str | None:
         if self.stock is not None:
             return None
-        if is_packed(model.backbone.stock):
+        if not target.has_originals:
             return "the model itself has only quantized weights"
-        if runner_name != "native" or weights == "int4":
-            return "the model itself has 4-bit weights" if weights == "int4" else "it needs the native runner"
-        if self.is_optional and weights not in self._shortages:
-            self._shortages[weights] = shortage = None if self._costs else _shortage(model, weights)
+        if target.weights == "int4":
+            return "the model itself has 4-bit weights"
+        if not target.can_quantize:
+            return "it needs the native runner"
+        if self.is_optional and target.weights not in self._shortages:
+            has_copy = None in self._shortages.values()
+            shortage = self._shortages[target.weights] = None if has_copy else _shortage(target.model, target.weights)
             if shortage:
                 warnings.warn(f'drafter="auto" leaves out the 4-bit copy: {shortage}.', stacklevel=1)
-        return self._shortages.get(weights)
+        return self._shortages.get(target.weights)
 
-    def attach(self, model: ModelParts, runner: Runner, weights: str | None, costs: Callable[[], Costs]) -> Runner:
-        if not (why := self.why_idle(model, runner.name, weights)):
-            runner.new_source = functools.partial(self._new_source, model, weights)
-        elif not self.is_optional:
-            warnings.warn(f'The 4-bit copy of drafter="self" makes no guesses: {why}.', stacklevel=1)
-        return runner
-
-    def prepare(self, model: ModelParts, runner: Runner, weights: str | None) -> tuple[Runner, Costs]:
+    def network(self, target: Target) -> Network:
         # 8 bits halve a smaller model's time, and hardly change a guess.
-        return self._runner_with_costs(self._parts or model, "int8" if self._parts else "int4")
+        return Network(self._parts, "int8") if self._parts else Network(target.model, "int4")
 
-    def _runner(self, own: ModelParts, weights: str | None, may_be_native: bool = True) -> Runner:
-        return super()._runner(own, weights) if self._parts else self.native.new(own, weights)
-
-    def _new_source(
-        self, model: ModelParts, weights: str | None, verifier: Runner, row: Row, foresight: Foresight
-    ) -> Source:
-        return DraftSource(*self.prepare(model, verifier, weights), verifier, self.stock is None, row, foresight)
+    def proposer(self, target: Target) -> Proposer | None:
+        if why := self.why_idle(target):
+            if not self.is_optional:
+                warnings.warn(f'The 4-bit copy of drafter="self" makes no guesses: {why}.', stacklevel=1)
+            return None
+        is_copy = self.stock is None
+        new_reader = functools.partial(TokenReader, vocabulary=(self._parts or target.model).backbone.vocabulary)
+        sharpness = COPY_SHARPNESS if is_copy else SMALL_SHARPNESS
+        return LanguageModelProposer(target, new_reader, self._payoff, sharpness, is_copy)
 
 
 def _shortage(model: ModelParts, weights: str | None) -> str | None:

@@ -1,37 +1,29 @@
 """DFlash and DSpark: a few layers that guess a whole block at once, from some of the model's hidden states."""
 
 import contextlib
-import copy
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedConfig
 
-from ..backbone.adapter import Backbone
 from ..backbone.attention_masks import additive
 from ..backbone.stock_cache import RecordingCache
 from ..checkpoints.downloads import revision_and_subfolder
 from ..checkpoints.resolving import read_config_dict
 from ..checkpoints.tensor_files import TensorFiles
 from ..drafting.constants import DRAFT_CANDIDATES
-from ..drafting.costs import Costs
 from ..drafting.plan import Likely, Plan, likely_tokens
-from ..drafting.source import Foresight
+from ..drafting.proposer import Draft, Prefix, Proposer, RowStart
 from ..drafting.tree import Guess, Tree
-from ..engine.row import Row
 from ..internals import CACHE
 from ..model.parts import ModelParts
-from ..runners.interface import Runner
-from ..runners.native.products import NativeProducts
-from ..runners.native.runner import NativeRunner
-from .base import DraftModel, bits_beside, follow, without_masks
+from ..runners.plain import Batch, PlainRunner
+from .base import DraftModel, Network, Target, draft_precision, follow, without_masks
 from .dflash_format import DFlashFormat
-from .dflash_module import DFlashModule, Products
-from .following import MOST_WAITING, Context, FollowedRunner
-from .line_source import LineSource
+from .dflash_module import DFlashModule
+from .line_proposer import MOST_WAITING, LineProposer, LineRow
 
 
 @contextlib.contextmanager
@@ -61,8 +53,9 @@ class DFlash(DraftModel):
 
     def __init__(self, module: DFlashModule) -> None:
         super().__init__()
-        self.module, self.taps, self._parts = module, module.format.taps, without_masks(module.body)
-        self._products = NativeProducts()
+        self.module = module
+        self.taps = module.format.taps
+        self._parts = without_masks(module.body)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.module,)
@@ -74,122 +67,154 @@ class DFlash(DraftModel):
         follow(module, model.backbone.embeddings.weight)
         return cls(module)
 
-    def attach(self, model: ModelParts, runner: Runner, weights: str | None, costs: Callable[[], Costs]) -> Runner:
-        prepared = functools.cache(functools.partial(self.prepare, model, runner, weights))
-        followed = FollowedRunner(runner, lambda: _Context(self.module, prepared))
-        followed.new_source = lambda verifier, *more: _Source(self, prepared()[1], verifier, *more)
-        return followed
-
-    def prepare(self, model: ModelParts, runner: Runner, weights: str | None) -> tuple[Runner, Costs, Products]:
+    def network(self, target: Target) -> Network:
         for part in (self.module, self._parts.drafter):
-            follow(part, model.backbone.embeddings.weight)
-        own, costs = self._runner_with_costs(
-            self._parts, bits := bits_beside(model, runner, weights), runner.name == "native"
-        )
-        return own, costs, self._products.for_thread(bits and "int8") if own.name == "native" else _plain_products
+            follow(part, target.model.backbone.embeddings.weight)
+        return Network(self._parts, draft_precision(target), target.can_quantize, _BlockRunner)
+
+    def proposer(self, target: Target) -> Proposer:
+        return DFlashProposer(self, target)
 
 
-def _plain_products(layers: tuple[nn.Module, ...]) -> Callable[[Tensor], Tensor]:
-    return lambda inputs: torch.cat([layer(inputs.to(layer.get_parameter("weight"))) for layer in layers], -1)
+class _BlockRunner(PlainRunner):
+    """The reference runner of the drafter's body. A row's slots are one block, and in most layers see ahead."""
 
-
-class _Context(Context):
-    """The drafter's KV cache: a row of its native runner, or else tensors. `prepared` is `DFlash.prepare`."""
-
-    def __init__(self, module: DFlashModule, prepared: Callable[[], tuple[Runner, Costs, Products]]) -> None:
-        self._module, self._prepared = module, prepared
-        self._waiting: list[Tensor] = []
-        self._kv: list[Tensor] = []
-        self._row: int | None = None
-        self._length = 0
-
-    @property
-    def products(self) -> Products:
-        return self._prepared()[2]
-
-    def add(self, tokens: list[int], taps: Tensor) -> None:
-        self._waiting.append(taps)
-        if sum(map(len, self._waiting)) >= MOST_WAITING:
-            self._catch_up()
-
-    def _catch_up(self) -> None:
-        if not self._waiting:
-            return
-        runner, taps = self._prepared()[0], torch.cat(self._waiting)
-        kv = self._module.entries(taps, self._length, self.products)
-        if isinstance(runner, NativeRunner):
-            self._row = runner.open() if self._row is None else self._row
-            runner.append(self._row, kv)
-        else:
-            self._kv = [torch.cat(pair, 1) for pair in zip(self._kv, kv, strict=True)] if self._kv else kv
-        self._waiting, self._length = [], self._length + len(taps)
-
-    def prefix(self, length: int) -> Self:
-        self._catch_up()
-        twin = copy.copy(self)
-        twin._waiting, twin._kv, twin._length = [], [part[:, :length] for part in self._kv], length
-        twin._row = None if self._row is None else self._prepared()[0].copy(self._row, length)
-        return twin
-
-    def size(self) -> int:
-        tensors = sum(part.nbytes for part in self._kv + self._waiting)
-        return tensors if self._row is None else tensors + self._prepared()[0].park(self._row)
-
-    def close(self) -> None:
-        if self._row is not None:
-            self._prepared()[0].close(self._row)
-
-    def guess(self, root: int, count: int) -> tuple[Tensor, Tensor]:
-        """Runs a block, and returns the states and the logits of the slots that make its `count` guesses."""
-        self._catch_up()
-        first = int(not self._module.format.is_shifted)
-        embeds = self._module.block(root, first + count)
-        if self._row is None:
-            return self._guess_plainly(embeds, first)
-        chain = Tree([Guess(0)] * count, list(range(-1, count - 1)), [])
-        (output,) = self._prepared()[0].run(Plan().add(self._row, chain, [0] * first, embeds))
-        return output.states, output.logits
-
-    def _guess_plainly(self, embeds: Tensor, first: int) -> tuple[Tensor, Tensor]:
-        body, length = self._module.body, self._length
-        keys = torch.arange(length + len(embeds), device=embeds.device)
-        distances, hidden = keys[length:, None] - keys, embeds[None]
-        cache = RecordingCache([part[None] for part in self._kv])
-        angles = body.model.rotary_emb(hidden, keys[None, length:])
+    def _forward(self, batch: Batch) -> Tensor:
+        body: Any = self.model.backbone.stock
+        hidden = body.lm_head.weight.new_zeros(len(batch.rows), batch.tokens, body.config.hidden_size)
+        for index, part in enumerate(batch.rows):
+            if part.embeds is not None:
+                hidden[index, : len(part.embeds)] = part.embeds
+        lengths = torch.tensor([self.length(part.row) for part in batch.rows], device=self.device)[:, None]
+        counts = torch.tensor([len(part.tokens) for part in batch.rows], device=self.device)[:, None]
+        longest = int(lengths.max())
+        cached = torch.arange(longest, device=self.device).expand(len(lengths), -1)
+        slots = torch.arange(batch.tokens, device=self.device)
+        is_real = torch.cat([cached < lengths, slots < counts], 1)[:, None]
+        distances = (lengths + slots)[:, :, None] - torch.cat([cached, lengths + slots], 1)[:, None]
+        rows = slice(batch.first, batch.first + len(batch.rows))
+        cache = RecordingCache([buffer[rows, :, :longest] for buffer in self.cache.buffers] if longest else [])
+        angles = body.model.rotary_emb(hidden, lengths + slots)
         for layer in body.model.layers:
-            seen = distances.abs() < (layer.self_attn.sliding_window or len(keys))
-            mask = additive(seen if layer.self_attn.sees_ahead else seen & (distances >= 0), hidden.dtype)
-            hidden = layer(hidden, attention_mask=mask[None, None], position_embeddings=angles, **{CACHE: cache})
-        states = body.model.norm(hidden[0, first:])
-        return states, Backbone(body).head()(states)
+            seen = is_real & (distances.abs() < (layer.self_attn.sliding_window or longest + batch.tokens))
+            if not layer.self_attn.sees_ahead:
+                seen &= distances >= 0
+            mask = additive(seen, hidden.dtype)[:, None]
+            hidden = layer(hidden, attention_mask=mask, position_embeddings=angles, **{CACHE: cache})
+        batch.fresh = cache.fresh
+        return body.model.norm(hidden)
 
 
-class _Source(LineSource):
-    def __init__(self, draft: DFlash, costs: Costs, verifier: Any, row: Row, foresight: Foresight) -> None:
-        self._module, self._costs, self._contexts = draft.module, costs, verifier.contexts
-        self._first = int(not draft.module.format.is_shifted)
-        super().__init__(draft, draft.module.format.block_size - self._first, verifier.limits, row, foresight)
-        self._memories: dict[Guess | None, Tensor] = {}
+class _Row(LineRow):
+    """The drafter's view of a row.
 
-    def seconds_for(self, depth: int) -> float:
-        return self._costs(self._first + depth, self.row.length, (self._first + depth) * self.row.length)
+    Attributes:
+        skipped: How many of the row's first tokens it has no hidden states of.
+        waiting: Tapped states that its KV cache lacks.
+        number: The row of its runner, once it has one.
+        length: The tokens in that.
+        states: (guesses, width) The hidden states of this step's block.
+        logits: (guesses, vocabulary) Their logits.
+        memories: What DSpark's head remembers of the line to each guess.
+    """
 
-    def logits_after(self, level: list[Guess], depth: int) -> Tensor:
-        """Returns a line of logits for each guess of a level or, without DSpark's head, one for all."""
-        context, head = self._contexts[self.row.number], self._module.markov_head
-        if not depth:
-            self._states, self._logits = context.guess(level[0].token, self.depth)
+    states: Tensor
+    logits: Tensor
+
+    def __init__(self, skipped: int) -> None:
+        super().__init__()
+        self.skipped = skipped
+        self.waiting: list[Tensor] = []
+        self.number: int | None = None
+        self.length = 0
+        self.memories: dict[Guess | None, Tensor] = {}
+
+
+class DFlashProposer(LineProposer[_Row]):
+    """Runs one block for each row, all in one forward."""
+
+    def __init__(self, drafter: DFlash, target: Target) -> None:
+        self._module = drafter.module
+        self._unused_slots = 0 if drafter.module.format.is_shifted else 1  # The root's slot may predict nothing.
+        super().__init__(drafter, target, drafter.module.format.block_size - self._unused_slots)
+
+    def open(self, row: int, start: RowStart) -> None:
+        self.states[row] = _Row(start.given)
+
+    def copy(self, row: int, start: RowStart, prefix: Prefix) -> None:
+        original = self.states[prefix.row]
+        self._catch_up(original)
+        state = self.states[row] = _Row(min(prefix.length, original.skipped))
+        if original.number is not None:
+            state.length = prefix.length - state.skipped
+            state.number = self.target.network.runner.copy(original.number, state.length)
+
+    def park(self, row: int) -> int:
+        state = self.states[row]
+        self._catch_up(state)
+        return 0 if state.number is None else self.target.network.runner.park(state.number)
+
+    def close(self, row: int) -> None:
+        state = self.states.pop(row)
+        if state.number is not None:
+            self.target.network.runner.close(state.number)
+
+    def read_taps(self, row: int, tokens: list[int], taps: Tensor) -> None:
+        state = self.states[row]
+        state.waiting.append(taps)
+        if sum(map(len, state.waiting)) >= MOST_WAITING:
+            self._catch_up(state)
+
+    def _catch_up(self, state: _Row) -> None:
+        if not state.waiting:
+            return
+        runner, _, products = self.target.network
+        taps = torch.cat(state.waiting)
+        if state.number is None:
+            state.number = runner.open()
+        runner.append(state.number, self._module.entries(taps, state.length, products))
+        state.waiting = []
+        state.length += len(taps)
+
+    def seconds_for(self, depth: int, context: int, rows: int) -> float:
+        slots = rows * (self._unused_slots + depth)
+        return self.target.network.costs(slots, rows * context, slots * context)
+
+    def run_blocks(self, drafts: Sequence[Draft]) -> None:
+        """Fills in the `states` and the `logits` of each draft's row, as far as its `depth`."""
+        runner, plan = self.target.network.runner, Plan()
+        for draft in drafts:
+            state = self.states[draft.row]
+            self._catch_up(state)
+            if state.number is None:
+                state.number = runner.open()
+            embeds = self._module.block(draft.root.token, self._unused_slots + state.depth)
+            plan.add(state.number, Tree.chain([0] * state.depth), [0] * self._unused_slots, embeds)
+        for draft, output in zip(drafts, runner.run(plan), strict=True):
+            self.states[draft.row].states = output.states
+            self.states[draft.row].logits = output.logits
+        runner.keep([[] for _ in drafts])
+
+    def logits_after(self, draft: Draft) -> Tensor:
+        """Returns a line of logits for each guess in the level or, without DSpark's head, one for all."""
+        state, head = self.states[draft.row], self._module.markov_head
         if head is None:
-            return self._logits[depth, None]
-        if not depth:
-            self._memories = {level[0].parent: head.markov_w1.weight.new_zeros(head.markov_w1.embedding_dim)}
-        tokens = torch.tensor([guess.token for guess in level], device=self._logits.device)
-        inputs, memories = head(tokens, self._states[depth], torch.stack([self._memories[at.parent] for at in level]))
-        self._memories.update(zip(level, memories, strict=True))
-        return self._logits[depth] + context.products((head.markov_w2,))(inputs)
+            return state.logits[draft.depth, None]
+        if not draft.depth:
+            state.memories = {None: head.markov_w1.weight.new_zeros(head.markov_w1.embedding_dim)}
+        tokens = torch.tensor([guess.token for guess in draft.level], device=state.logits.device)
+        before = torch.stack([state.memories[guess.parent] for guess in draft.level])
+        inputs, memories = head(tokens, state.states[draft.depth], before)
+        state.memories.update(zip(draft.level, memories, strict=True))
+        return state.logits[draft.depth] + self.target.network.products((head.markov_w2,))(inputs)
 
-    def likely_after(self, level: list[Guess], depth: int) -> list[Likely]:
-        lines = likely_tokens(self.logits_after(level, depth), DRAFT_CANDIDATES)
+    def likely_after(self, drafts: Sequence[Draft]) -> list[list[Likely]]:
+        if not drafts[0].depth:
+            self.run_blocks(drafts)
+        return list(map(self._likely, drafts))
+
+    def _likely(self, draft: Draft) -> list[Likely]:
+        lines = likely_tokens(self.logits_after(draft), DRAFT_CANDIDATES)
         if (offsets := self._module.d2t) is not None:
             lines = [[(max(0, token + int(offsets[token])), share) for token, share in line] for line in lines]
-        return lines * (len(level) // len(lines))
+        return lines * (len(draft.level) // len(lines))

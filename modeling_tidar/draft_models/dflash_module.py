@@ -1,7 +1,6 @@
 """The weights of a DFlash or DSpark drafter, under their makers' names."""
 
 import re
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,13 +10,11 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, Qwen3RotaryEm
 
 from ..backbone.adapter import Backbone
 from ..checkpoints.tensor_files import TensorFiles
-from .base import with_output_layer
+from .base import Products, with_output_layer
 from .dflash_format import DFlashFormat
 
 # These serve training, or estimate what the planner knows from its record.
 _UNUSED = r"t2d|verifier_lm_head\.weight|verifier_norm\.weight|confidence_head\.proj\.(weight|bias)"
-# From layers that share their input, to what computes their outputs side by side.
-Products = Callable[[tuple[nn.Module, ...]], Callable[[Tensor], Tensor]]
 
 
 class MarkovHead(nn.Module):

@@ -5,8 +5,7 @@ last hidden state before it. To guess further, its own last hidden state stands 
 """
 
 import copy
-import functools
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
@@ -14,17 +13,13 @@ from torch import Tensor, nn
 
 from ..checkpoints.downloads import revision_and_subfolder
 from ..checkpoints.tensor_files import TensorFiles
-from ..drafting.constants import DRAFT_CANDIDATES, DRAFT_LEAST_CHANCE, MTP_REACH
-from ..drafting.costs import Costs
+from ..drafting.constants import DRAFT_CANDIDATES, DRAFT_LEAST_CHANCE, MTP_MOST_GUESSES
 from ..drafting.plan import Likely, Plan, RowOutput
-from ..drafting.source import Foresight
+from ..drafting.proposer import Draft, Prefix, Proposer, RowStart
 from ..drafting.tree import Guess, Tree
-from ..engine.row import Row
 from ..model.parts import ModelParts
-from ..runners.interface import Runner
-from .base import DraftModel, bits_beside, follow, shortened, with_output_layer, without_masks
-from .following import MOST_WAITING, Context, FollowedRunner
-from .line_source import LineSource
+from .base import DraftModel, Network, Target, draft_precision, follow, with_output_layer, without_masks
+from .line_proposer import MOST_WAITING, LineProposer, LineRow
 
 _COUNTS = "mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_layers"
 # By where a file has the head's layer: the start of each tensor's name there, and what it becomes. None drops it.
@@ -98,7 +93,9 @@ class Mtp(DraftModel):
 
     def __init__(self, module: MtpModule, layers: int) -> None:
         super().__init__()
-        self.module, self.taps, self._parts = module, (layers,), without_masks(module.body)
+        self.module = module
+        self.taps = (layers,)
+        self._parts = without_masks(module.body)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.module, *self.taps)
@@ -110,96 +107,127 @@ class Mtp(DraftModel):
         follow(module, model.backbone.embeddings.weight)
         return cls(module, layers)
 
-    def attach(self, model: ModelParts, runner: Runner, weights: str | None, costs: Callable[[], Costs]) -> Runner:
-        prepared = functools.cache(functools.partial(self.prepare, model, runner, weights))
-        followed = FollowedRunner(runner, lambda: _Context(self.module, prepared))
-        followed.new_source = lambda verifier, *more: _Source(self, prepared()[1], verifier, *more)
-        return followed
-
-    def prepare(self, model: ModelParts, runner: Runner, weights: str | None) -> tuple[Runner, Costs]:
+    def network(self, target: Target) -> Network:
         for part in (self.module, self._parts.drafter):
-            follow(part, model.backbone.embeddings.weight)
-        return self._runner_with_costs(self._parts, bits_beside(model, runner, weights), runner.name == "native")
+            follow(part, target.model.backbone.embeddings.weight)
+        return Network(self._parts, draft_precision(target), target.can_quantize)
+
+    def proposer(self, target: Target) -> Proposer:
+        return MtpProposer(self, target)
 
 
-class _Context(Context):
-    """A row of the head's runner. The entry for a state needs the token after it, so the last state always waits."""
+class _Row(LineRow):
+    """The head's view of a row. The entry for a hidden state needs the token after it, so the last state always waits.
 
-    def __init__(self, module: MtpModule, prepared: Callable[[], tuple[Runner, Costs]]) -> None:
-        self._module, self._prepared = module, prepared
-        self._row: int | None = None
-        self._tokens: list[int] = []
-        self._states: list[Tensor] = []  # Those of `_tokens`, which have no entries yet.
+    Attributes:
+        skipped: How many of the row's first tokens it has no hidden states of.
+        number: The row of its runner, once it has one.
+        length: The entries in that.
+        tokens: Those that have no entries yet.
+        states: Their hidden states.
+        guess_states: The head's state for each guess that it has run in this step, and the model's last for None.
+    """
 
-    def add(self, tokens: list[int], taps: Tensor) -> None:
-        self._tokens += tokens
-        self._states += taps
-        if len(self._tokens) >= MOST_WAITING:
-            self._catch_up()
+    def __init__(self, skipped: int) -> None:
+        super().__init__()
+        self.skipped = skipped
+        self.number: int | None = None
+        self.length = 0
+        self.tokens: list[int] = []
+        self.states: list[Tensor] = []
+        self.guess_states: dict[Guess | None, Tensor] = {}
 
-    def _catch_up(self) -> None:
-        if len(self._tokens) > 1:
-            self.run(Tree([Guess(0)], [-1], []), self.last_state[None])
 
-    @property
-    def last_state(self) -> Tensor:
-        return self._states[-1]
+class MtpProposer(LineProposer[_Row]):
+    """Each level is one step of the head, over the whole tree so far of each row."""
 
-    def run(self, tree: Tree, states: Tensor) -> RowOutput:
-        """Runs the head on what is waiting, and on a tree whose tokens follow `states`. It keeps none of the tree."""
-        runner, waiting = self._prepared()[0], len(self._tokens) - 1
-        self._row = runner.open() if self._row is None else self._row
-        tokens = self._tokens[1:] + [guess.token for guess in tree.guesses]
-        embeds = self._module(tokens, torch.stack([*self._states[:-1], *states.to(self.last_state)]))
-        (output,) = runner.run(Plan().add(self._row, tree, tokens[:waiting], embeds, likely=DRAFT_CANDIDATES))
-        runner.keep([[0] if waiting else []])
-        self._row = shortened(runner, self._row, min(1, waiting))
-        self._tokens, self._states = self._tokens[-1:], [self.last_state.clone()]
-        return output
+    def __init__(self, drafter: Mtp, target: Target) -> None:
+        super().__init__(drafter, target, MTP_MOST_GUESSES)
+        self._module = drafter.module
 
-    def prefix(self, length: int) -> Self:
+    def open(self, row: int, start: RowStart) -> None:
+        self.states[row] = _Row(start.given)
+
+    def copy(self, row: int, start: RowStart, prefix: Prefix) -> None:
         """If the copy goes on with another token, its last entry stays that of the original. It only guesses."""
-        self._catch_up()
-        runner, twin = self._prepared()[0], copy.copy(self)
-        held = 0 if self._row is None else runner.length(self._row)
-        twin._row = None if self._row is None else runner.copy(self._row, min(length, held))
-        twin._tokens, twin._states = (own[: max(0, length - held)] for own in (self._tokens, self._states))  # type: ignore[assignment]
-        return twin
+        original = self.states[prefix.row]
+        self._catch_up(original)
+        state = self.states[row] = _Row(min(prefix.length, original.skipped))
+        length = prefix.length - state.skipped
+        if original.number is not None:
+            state.length = min(length, original.length)
+            state.number = self.target.network.runner.copy(original.number, state.length)
+        state.tokens = original.tokens[: length - state.length]
+        state.states = original.states[: length - state.length]
 
-    def size(self) -> int:
-        self._catch_up()
-        runner = self._prepared()[0]
-        return 0 if self._row is None else sum(part.nbytes for part in runner.read_kv(self._row))
+    def park(self, row: int) -> int:
+        state = self.states[row]
+        self._catch_up(state)
+        return 0 if state.number is None else self.target.network.runner.park(state.number)
 
-    def close(self) -> None:
-        if self._row is not None:
-            self._prepared()[0].close(self._row)
+    def close(self, row: int) -> None:
+        state = self.states.pop(row)
+        if state.number is not None:
+            self.target.network.runner.close(state.number)
 
+    def read_taps(self, row: int, tokens: list[int], taps: Tensor) -> None:
+        state = self.states[row]
+        state.tokens += tokens
+        state.states += taps
+        if len(state.tokens) >= MOST_WAITING:
+            self._catch_up(state)
 
-class _Source(LineSource):
-    """Each level is a step of the head, over the whole tree so far."""
+    def _catch_up(self, state: _Row) -> None:
+        if len(state.tokens) > 1:
+            state.guess_states = {None: state.states[-1]}
+            self._run([(state, Tree.chain([0]))])
 
-    def __init__(self, draft: Mtp, costs: Costs, verifier: Any, row: Row, foresight: Foresight) -> None:
-        super().__init__(draft, MTP_REACH, verifier.limits, row, foresight)
-        self._costs, self._contexts = costs, verifier.contexts
-        self._root, self._states = Guess(0), dict[Guess | None, Tensor]()
+    def _run(self, trees: list[tuple[_Row, Tree]]) -> list[RowOutput]:
+        """Runs the head on what is waiting in each row, and on a tree. It keeps none of the tree."""
+        runner, plan = self.target.network.runner, Plan()
+        for state, tree in trees:
+            if state.number is None:
+                state.number = runner.open()
+            before_guesses = [state.guess_states[guess.parent].to(state.states[-1]) for guess in tree.guesses]
+            tokens = state.tokens[1:] + [guess.token for guess in tree.guesses]
+            embeds = self._module(tokens, torch.stack([*state.states[:-1], *before_guesses]))
+            plan.add(state.number, tree, state.tokens[1:], embeds, likely=DRAFT_CANDIDATES)
+        outputs = runner.run(plan)
+        runner.keep([[0] if part.root else [] for part in plan.rows])
+        for (state, _), part in zip(trees, plan.rows, strict=True):
+            state.length += part.root
+            runner.truncate(part.row, state.length)
+            state.tokens = state.tokens[-1:]
+            state.states = [state.states[-1].clone()]
+        return outputs
 
-    def seconds_for(self, depth: int) -> float:
-        return sum(self._costs(2 + at, self.row.length, (2 + at) * self.row.length) for at in range(depth))
+    def seconds_for(self, depth: int, context: int, rows: int) -> float:
+        costs = self.target.network.costs
+        return sum(costs(rows * slots, rows * context, rows * slots * context) for slots in range(2, 2 + depth))
 
-    def output_after(self, level: list[Guess], depth: int) -> tuple[Tree, RowOutput]:
-        """Runs the head up to some guesses of a level, whose parents it has run."""
-        context = self._contexts[self.row.number]
-        if not depth:
-            self._root, self._states = level[0], {None: context.last_state}
-        tree = Tree.of(self._root, [*filter(None, self._states), *level], [])
-        output = context.run(tree, torch.stack([self._states[at.parent].to(context.last_state) for at in tree.guesses]))
-        self._states.update(zip(tree.guesses, output.states, strict=True))
-        return tree, output
+    def outputs_after(self, chosen: dict[Draft, list[Guess]]) -> list[tuple[Tree, RowOutput]]:
+        """Runs the head up to some guesses in the level of each draft, whose parents it has run."""
+        trees = []
+        for draft, guesses in chosen.items():
+            state = self.states[draft.row]
+            if not draft.depth:
+                state.guess_states = {None: state.states[-1]}
+            trees.append((state, Tree.of(draft.root, [*filter(None, state.guess_states), *guesses], [])))
+        outputs = self._run(trees)
+        for (state, tree), output in zip(trees, outputs, strict=True):
+            state.guess_states.update(zip(tree.guesses, output.states.clone(), strict=True))
+        return [(tree, output) for (_, tree), output in zip(trees, outputs, strict=True)]
 
-    def likely_after(self, level: list[Guess], depth: int) -> list[Likely]:
-        chosen = [at for at in level if not depth or (at.chance >= DRAFT_LEAST_CHANCE and at.parent in self._states)]
-        if not chosen:
-            return [[]] * len(level)
-        tree, output = self.output_after(chosen, depth)
-        return [output.likely[tree.guesses.index(guess)] if guess in chosen else [] for guess in level]
+    def likely_after(self, drafts: Sequence[Draft]) -> list[list[Likely]]:
+        chosen = {draft: guesses for draft in drafts if (guesses := self._worth_running(draft))}
+        likely: dict[Guess, Likely] = {}
+        for tree, output in self.outputs_after(chosen) if chosen else ():
+            likely.update(zip(tree.guesses, output.likely, strict=True))
+        return [[likely.get(guess, []) for guess in draft.level] for draft in drafts]
+
+    def _worth_running(self, draft: Draft) -> list[Guess]:
+        state = self.states[draft.row]
+        if not draft.depth:
+            return draft.level if state.states else []
+        ran = state.guess_states
+        return [guess for guess in draft.level if guess.chance >= DRAFT_LEAST_CHANCE and guess.parent in ran]

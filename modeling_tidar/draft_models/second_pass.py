@@ -3,20 +3,15 @@
 Nemotron-Labs-Diffusion was trained so. It costs a step, and competes with the blocks of the usual step.
 """
 
-import functools
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 from ..drafting.constants import DRAFT_CANDIDATES
-from ..drafting.costs import Costs
 from ..drafting.plan import Likely, Plan, likely_tokens
-from ..drafting.source import Foresight
+from ..drafting.proposer import Draft, Proposer, RowStart
 from ..drafting.tree import Guess, Tree
-from ..engine.row import Row
-from ..model.parts import ModelParts
-from ..runners.interface import Runner
-from .base import DraftModel
-from .line_source import LineSource
+from .base import DraftModel, Target
+from .line_proposer import LineProposer, LineRow
 
 
 class SecondPass(DraftModel):
@@ -25,27 +20,34 @@ class SecondPass(DraftModel):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
-    def attach(self, model: ModelParts, runner: Runner, weights: str | None, costs: Callable[[], Costs]) -> Runner:
-        runner.new_source = functools.partial(_Source, self, costs)
-        return runner
+    def proposer(self, target: Target) -> Proposer:
+        return _SecondPassProposer(self, target, target.runner.limits.block_size - 1)
 
 
-class _Source(LineSource):
-    def __init__(
-        self, draft: SecondPass, costs: Callable[[], Costs], runner: Runner, row: Row, foresight: Foresight
-    ) -> None:
-        super().__init__(draft, runner.limits.block_size - 1, runner.limits, row, foresight)
-        self._runner, self._costs = runner, costs()
+class _Row(LineRow):
+    likely: list[Likely]  # What each mask of this step's block expects.
 
-    def seconds_for(self, depth: int) -> float:
-        slots = 1 + self._runner.limits.block_size
-        return self._costs(slots, self.row.length, slots * self.row.length) + self._costs.masks
 
-    def likely_after(self, level: list[Guess], depth: int) -> list[Likely]:
-        if not depth:
-            tree = Tree([Guess(level[0].token)], [-1], [-1])
-            (output,) = self._runner.run(Plan().add(self.row.number, tree, needs_mask_logits=True))
-            self._runner.keep([[]])
+class _SecondPassProposer(LineProposer[_Row]):
+    def open(self, row: int, start: RowStart) -> None:
+        self.states[row] = _Row()
+
+    def seconds_for(self, depth: int, context: int, rows: int) -> float:
+        costs = self.target.costs()
+        slots = rows * (1 + self.target.runner.limits.block_size)
+        return costs(slots, rows * context, slots * context) + costs.masks
+
+    def likely_after(self, drafts: Sequence[Draft]) -> list[list[Likely]]:
+        if not drafts[0].depth:
+            self._run_blocks(drafts)
+        return [[self.states[draft.row].likely[draft.depth]] * len(draft.level) for draft in drafts]
+
+    def _run_blocks(self, drafts: Sequence[Draft]) -> None:
+        plan = Plan()
+        for draft in drafts:
+            plan.add(draft.row, Tree([Guess(draft.root.token)], [-1], [-1]), needs_mask_logits=True)
+        for draft, output in zip(drafts, self.target.runner.run(plan), strict=True):
             assert output.mask_logits is not None
-            self._likely = likely_tokens(output.mask_logits[0, 1 : 1 + self.depth], DRAFT_CANDIDATES)
-        return [self._likely[depth]] * len(level)
+            state = self.states[draft.row]
+            state.likely = likely_tokens(output.mask_logits[0, 1 : 1 + state.depth], DRAFT_CANDIDATES)
+        self.target.runner.keep([[] for _ in drafts])

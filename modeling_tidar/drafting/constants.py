@@ -17,20 +17,51 @@ RECYCLED_AFTER_PAIR, RECYCLED_AFTER_TOKEN = 0.7, 0.5
 # The previous-token head chooses among about this many of each mask's likeliest tokens, not the whole vocabulary.
 SHORTLIST = 96
 
-# --- A draft model ---
+# --- Draft models ---
 
-# It offers at most this many tokens, and leaves the other sources what is over this share of the probability.
-DRAFT_CANDIDATES, DRAFT_SHARE = 8, 0.97
-# The power that turns its probabilities into those of being picked, and how often its favourite is picked at first:
-# for a 4-bit copy of the model, and for a smaller model. That prior counts for `DRAFT_PRIOR_STEPS` guesses.
-COPY_SHARPNESS_AND_HITS, SMALL_SHARPNESS_AND_HITS, DRAFT_PRIOR_STEPS = (3.0, 0.9), (1.5, 0.75), 8.0
-# How often the other sources would guess a step's first token without it.
-DRAFT_HITS_ELSEWHERE = 0.3
+# A draft model offers at most this many tokens.
+DRAFT_CANDIDATES = 8
 # It takes no step after a guess with a lower chance, even where time has no price, as under `drafting="tree"`.
 DRAFT_LEAST_CHANCE = 0.1
-# Its own steps hold this many levels of guesses from lookup and recycling, and at first are taken to serve so many.
-DRAFT_LOOKAHEAD, DRAFT_LEVELS = 4, 1.2
-MTP_REACH = 5  # The most guesses of an MTP head in a line.
+# How often the other proposers are taken to guess a token without it, and how many guesses such priors count for.
+DRAFT_HITS_ELSEWHERE = 0.3
+DRAFT_PRIOR_STEPS = 8.0
+
+# A published drafter: the power that turns its probabilities into those of being picked, how often its favourite is
+# picked at first, and the share of the probability that it takes before the other proposers. These are estimates.
+PUBLISHED_SHARPNESS = 1.5
+PUBLISHED_HITS = 0.75
+DRAFT_SHARE = 0.97
+MTP_MOST_GUESSES = 5  # In a line.
+
+# The first two of those for a 4-bit copy of the model, and for a smaller model.
+COPY_SHARPNESS, COPY_HITS = 3.0, 0.9
+SMALL_SHARPNESS, SMALL_HITS = 1.5, 0.75
+# `pooled` explains these.
+POOL_FLOOR = 0.02
+POOL_AGREEMENT = 3.0
+POOL_NEITHER = 0.2
+PRIOR_DRAFT_TRUST = 1.0, 8.0
+# The record over all calls: how many guesses its prior counts for, and how it fades in each step.
+DRAFT_MEMORY = 32.0, 0.995
+# A causal LM's own steps look this far ahead, with guesses of at least this chance. Its head is not asked where another
+# guess has the second chance.
+DRAFT_LOOKAHEAD = 4
+LEAST_LOOKAHEAD = 0.1
+SURE_LOOKUP = 0.6
+# How many tokens one of those steps is taken to serve at first.
+DRAFT_LEVELS = 1.2
+# A step earns this much more than its likeliest guess: it also gives the next likeliest, and says which deserve slots.
+DRAFT_OPTIMISM = 1.2
+# Its prefill must be repaid within this many tokens.
+DRAFT_HORIZON = 128
+# It reads between this many of the model's last tokens and twice as many. That bounds its prefill and its attention.
+DRAFT_WINDOW = 768
+# With other tokens: the most steps that it takes for one guess, the least probability of a text that is followed up,
+# and how many of its tokens stand for one of the model's at first, as a prior with its weight.
+MOST_DRAFT_STEPS_PER_LEVEL = 4
+LEAST_HYPOTHESIS = 0.01
+PRIOR_DRAFT_TOKENS_PER_TOKEN = 1.1, 4.0
 
 # --- A row's record. Each pair is a prior, and how many steps' evidence it counts for. ---
 

@@ -1,137 +1,171 @@
-"""Grows one row's guesses from all of its sources, and keeps score of how they fare."""
+"""Grows the guesses of all rows from an engine's proposers, a level at a time, and keeps score of how they fare."""
 
-from .block import NewBlock
-from .constants import (
-    MOST_CHANCE,
-    PRIOR_BLOCK_GUESSES,
-    PRIOR_BLOCK_HITS,
-    PRIOR_HEAD_HITS,
-    PRIOR_HITS,
-    PRIOR_TRUST,
-    RECORD_FADING,
-)
-from .lookup import Lookup
-from .masks import Masks
-from .options import Options
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .constants import MOST_CHANCE
+from .head import Head
+from .lookup import LookupProposer
+from .masks import HeadProposer, MaskProposer
 from .plan import Limits
-from .recycling import Recycling
-from .source import Foresight, Outcome, Search, Source
+from .proposer import Claim, Draft, Offer, Outcome, Proposer
+from .record import Record
+from .recycling import RecyclingProposer
 from .tree import Guess
 
 
-class Ratio:
-    """A ratio of two sums, which starts at `prior` and fades back to it. Fading lets a source get another try."""
+class _Merged(NamedTuple):
+    """What all proposers say of one token.
 
-    def __init__(self, prior: float, weight: float) -> None:
-        self.prior, self.weight = prior, weight
-        self.above = self.below = 0.0
+    Attributes:
+        claimed: The sum of their claims.
+        trusted: That sum, with each claim weighted by the trust in its proposer.
+        largest: The largest claim.
+        proposer: Whose that is.
+    """
 
-    def add(self, above: float, below: float) -> None:
-        self.above, self.below = RECORD_FADING * self.above + above, RECORD_FADING * self.below + below
-
-    @property
-    def value(self) -> float:
-        return (self.above + self.prior * self.weight) / (self.below + self.weight)
+    claimed: float
+    trusted: float
+    largest: float
+    proposer: Proposer
 
 
 class Guesser:
-    """The sources of one row. `text` holds the row's tokens so far, as far as they are known.
+    """Holds the proposers of one engine: those of its `draft_models`, and those that every model has.
 
     Attributes:
-        hits: The guesses that were accepted in a step for which any were sought, on average.
-        block_hits: The guesses from a fresh block that were right, on average.
-        block_guesses: The guesses that were grown from one.
-        head_hits: The guesses of the previous-token head that were right when it had no mask, on average.
+        proposers: All of them.
     """
 
-    def __init__(
-        self,
-        text: list[int],
-        options: Options,
-        limits: Limits,
-        new_block: NewBlock,
-        foresight: Foresight,
-        draft: Source | None = None,
-    ) -> None:
-        self.masks, self._foresight = Masks(limits.block_size, limits.reach, new_block, foresight), foresight
-        # Each source shares out the probability that those before it have left.
-        self.sources: list[Source] = [Lookup(text), self.masks, Recycling(text)] if options.lookup else [self.masks]
-        self.sources[:0] = [draft] if draft else []
-        self.hits = Ratio(*PRIOR_HITS)
-        self.block_hits, self.block_guesses = Ratio(*PRIOR_BLOCK_HITS), Ratio(*PRIOR_BLOCK_GUESSES)
-        self.head_hits = Ratio(*PRIOR_HEAD_HITS) if limits.reach else Ratio(0.0, 1.0)
-        # For each source, its hits over the hits that it has claimed.
-        self._trust = [Ratio(*PRIOR_TRUST) for _ in self.sources]
-        self._from_masks = 0
+    def __init__(self, limits: Limits, head: Head, draft_models: Sequence[Proposer] = ()) -> None:
+        self._masks = MaskProposer(limits, head)
+        self._head = HeadProposer(limits, head, self._masks)
+        first = [proposer for proposer in draft_models if not proposer.revises]
+        self._sharing: list[Proposer] = [*first, LookupProposer(), self._masks, self._head, RecyclingProposer()]
+        self._revising = [proposer for proposer in draft_models if proposer.revises]
+        self.proposers = [*self._sharing, *self._revising]
 
-    def grow(self, root: Guess, search: Search) -> list[Guess]:
-        """Hangs guesses below `root` and returns them, likeliest first."""
-        trust = [ratio.value for ratio in self._trust]
-        for source in self.sources:
-            source.search, source.seconds = search, 0.0
-        guesses: list[Guess] = []
-        level, forced = [root], self._foresight.forced(search.depth)
-        for depth in range(search.depth):
-            offers = zip(*(source.offer(level, depth) for source in self.sources), strict=True)
-            children = [
-                child
-                for parent, offered in zip(level, offers, strict=True)
-                for child in self._children(parent, offered, trust, search.floor)
-            ]
-            if depth < len(forced):
-                children = [Guess(forced[depth], level[0], source="forced")]
-            if not (level := sorted(children, key=lambda guess: -guess.chance)[: search.width]):
-                break
+    def has_fresh_block(self, row: int) -> bool:
+        return self._masks.is_fresh(row)
+
+    def likely_needed(self, draft: Draft) -> int:
+        """Returns how many of the likeliest tokens after each token the proposers want from the step."""
+        return max([proposer.likely_needed(draft) for proposer in self.proposers])
+
+    def grow(self, drafts: Sequence[Draft], records: Sequence[Record]) -> None:
+        """Hangs guesses below the root of each draft, and lists them in its `guesses`, likeliest first."""
+        trust = {}
+        for draft, record in zip(drafts, records, strict=True):
+            if draft.search.depth:
+                draft.level = [draft.root]
+                draft.forced = draft.hints.forced(draft.search.depth)
+                trust[draft] = [record.trust[proposer].value for proposer in self._sharing]
+        growing = list(trust)
+        while growing:
+            self._add_level(growing, trust)
+            growing = [draft for draft in growing if draft.level and draft.depth < draft.search.depth]
+        for draft in trust:
+            draft.guesses.sort(key=lambda guess: -guess.chance)
+
+    def _add_level(self, drafts: list[Draft], trust: dict[Draft, list[float]]) -> None:
+        by_draft = zip(*[proposer.propose(drafts) for proposer in self._sharing], strict=True)
+        levels = []
+        for draft, by_proposer in zip(drafts, by_draft, strict=True):
+            merged = [self._merged(offers, trust[draft]) for offers in zip(*by_proposer, strict=True)]
+            levels.append(_claimed_level(draft, merged))
+            if self._revising:
+                draft.offers = [_trusted_offer(tokens) for tokens in merged]
+        for proposer in self._revising:
+            for index, revised in enumerate(proposer.propose(drafts)):
+                if any(revised):
+                    levels[index] = _revised_level(drafts[index], levels[index], revised, proposer.name)
+        for draft, level in zip(drafts, levels, strict=True):
+            if draft.depth < len(draft.forced):
+                level = [Guess(draft.forced[draft.depth], draft.level[0], source="forced")]
             for guess in level:
                 assert guess.parent is not None
                 guess.parent.children[guess.token] = guess
-            guesses += level
-        self._from_masks = sum(guess.source == Masks.name for guess in guesses)
-        return sorted(guesses, key=lambda guess: -guess.chance)
+            draft.guesses += level
+            draft.level = level
+            draft.depth += 1
 
-    def _children(
-        self, parent: Guess, offers: tuple[dict[int, float], ...], trust: list[float], floor: float
-    ) -> list[Guess]:
-        """Merges what each source offers after `parent` into one guess for each token that reaches `floor`."""
-        # For each token: the sum of its claims, that sum weighted by trust, its largest claim, and whose that is.
-        merged: dict[int, tuple[float, float, float, str]] = {}
+    def _merged(self, offers: tuple[Offer, ...], trust: list[float]) -> dict[int, _Merged]:
+        """Merges what each proposer offers after one guess. Each shares out the probability that is left to it."""
+        merged: dict[int, _Merged] = {}
         left = 1.0
-        for index, offer in enumerate(offers):
+        for proposer, offer, weight in zip(self._sharing, offers, trust, strict=True):
             if not offer:
                 continue
-            name, weight, share = self.sources[index].name, trust[index], left
-            left -= share * sum(offer.values())
-            for token, chance in offer.items():
-                claim = share * chance
-                claimed, trusted, largest, source = merged.get(token, (0.0, 0.0, 0.0, name))
-                largest, source = (claim, name) if claim > largest else (largest, source)
-                merged[token] = claimed + claim, trusted + claim * weight, largest, source
-        # A NaN from a faulty drafter fails the comparison, and so gives no guess.
-        return [
-            Guess(token, parent, chance, source, claim)
-            for token, (claim, trusted, _, source) in merged.items()
-            if (chance := parent.chance * (MOST_CHANCE if trusted > MOST_CHANCE else trusted)) >= floor
-        ]
+            for token, probability in offer.items():
+                claim = left * probability
+                if token not in merged:
+                    merged[token] = _Merged(claim, claim * weight, claim, proposer)
+                    continue
+                claimed, trusted, largest, first = merged[token]
+                leader = proposer if claim > largest else first
+                merged[token] = _Merged(claimed + claim, trusted + claim * weight, max(claim, largest), leader)
+            left *= 1 - sum(offer.values())
+        return merged
 
-    def origins(self, outcome: Outcome) -> list[str]:
-        """Returns where each token that a step wrote came from, as the user is told."""
-        reported = {source.name: source.reported_as or source.name for source in self.sources}
-        names = [outcome.tree.guesses[index].source for index in outcome.path[1:]]
-        return [*(reported.get(name, name) for name in names), "model"]
-
-    def advance(self, outcome: Outcome) -> None:
-        """Scores every guess that followed a true token, also those left out of the step, and tells the sources."""
-        walked = [outcome.tree.guesses[index] for index in outcome.path]
-        tried = [
-            (guess, token) for at, token in zip(walked, outcome.written, strict=True) for guess in at.children.values()
-        ]
-        hits = [guess.source for guess, token in tried if guess.token == token]
+    def observe(self, draft: Draft, record: Record, outcome: Outcome) -> None:
+        """Scores each claim that followed a true token, also those left out of the step, and tells the proposers."""
+        hits = dict.fromkeys(self._sharing, 0)
+        claimed = dict.fromkeys(self._sharing, 0.0)
+        for guess, token in outcome.walked:
+            for claim in draft.claims.get(guess, ()):
+                hits[claim.proposer] += claim.token == token
+                claimed[claim.proposer] += claim.probability
+        for proposer in self._sharing:
+            record.trust[proposer].add(hits[proposer], claimed[proposer])
+        record.hits.add(len(outcome.path) - 1, int(draft.search.depth > 0))
         # Forced tokens take the place of the block's guesses, and so say nothing about it.
-        is_fresh = self.masks.is_fresh and "forced" not in hits
-        self.hits.add(len(walked) - 1, self.masks.search.depth > 0)
-        self.block_hits.add(is_fresh * hits.count(Masks.name), is_fresh)
-        self.block_guesses.add(is_fresh * self._from_masks, is_fresh)
-        self.head_hits.add(self.masks.is_head_alone * hits.count(Masks.name), self.masks.is_head_alone)
-        for source, ratio in zip(self.sources, self._trust, strict=True):
-            ratio.add(hits.count(source.name), sum(guess.claim for guess, _ in tried if guess.source == source.name))
-            source.advance(outcome)
+        if self._masks.is_fresh(draft.row) and not draft.forced:
+            grown = sum(claim.proposer is self._masks for claims in draft.claims.values() for claim in claims)
+            record.block_hits.add(hits[self._masks], 1)
+            record.block_guesses.add(grown, 1)
+        else:
+            record.block_hits.add(0, 0)
+            record.block_guesses.add(0, 0)
+        record.head_hits.add(hits[self._head], int(self._head.has_turn(draft)))
+        for proposer in self.proposers:
+            proposer.observe(draft.row, outcome)
+
+
+def _likeliest(draft: Draft, guesses: list[Guess]) -> list[Guess]:
+    return sorted(guesses, key=lambda guess: -guess.chance)[: draft.search.width]
+
+
+def _trusted_offer(merged: dict[int, _Merged]) -> Offer:
+    # A NaN from a faulty drafter fails the comparison.
+    return {token: min(said.trusted, MOST_CHANCE) for token, said in merged.items() if said.trusted > 0}
+
+
+def _claimed_level(draft: Draft, merged: list[dict[int, _Merged]]) -> list[Guess]:
+    """Returns the next level of a draft, from the merged offers after each guess, and notes the claims behind it."""
+    candidates = {}
+    for parent, tokens in zip(draft.level, merged, strict=True):
+        for token, said in tokens.items():
+            chance = parent.chance * min(said.trusted, MOST_CHANCE)  # `min` keeps a NaN that comes first.
+            if chance >= draft.search.floor:
+                candidates[Guess(token, parent, chance, said.proposer.name)] = said
+    level = _likeliest(draft, list(candidates))
+    if draft.depth >= len(draft.forced):
+        for guess in level:
+            assert guess.parent is not None
+            said = candidates[guess]
+            draft.claims.setdefault(guess.parent, []).append(Claim(guess.token, said.claimed, said.proposer))
+    return level
+
+
+def _revised_level(draft: Draft, level: list[Guess], revised: list[Offer], name: str) -> list[Guess]:
+    """Returns the next level after a proposer has revised some offers. It is credited where it has raised a chance."""
+    sources = {(guess.parent, guess.token): guess.source for guess in level}
+    unrevised = {parent for parent, offer in zip(draft.level, revised, strict=True) if not offer}
+    candidates = [guess for guess in level if guess.parent in unrevised]
+    for parent, before, offer in zip(draft.level, draft.offers, revised, strict=True):
+        for token, probability in offer.items():
+            if parent.chance * probability >= draft.search.floor:
+                source = name if probability > before.get(token, 0.0) else sources.get((parent, token), name)
+                candidates.append(Guess(token, parent, parent.chance * probability, source))
+    draft.offers = [offer or before for offer, before in zip(revised, draft.offers, strict=True)]
+    return _likeliest(draft, candidates)

@@ -1,44 +1,83 @@
-"""The source that guesses that the text will go on as it did the last time it ended like this."""
+"""Lookup: guesses that the text will go on as it did the last time it ended like this."""
+
+from collections.abc import Iterable, Sequence
 
 from .constants import LOOKUP_RELIABILITY
-from .source import Outcome, Source
+from .proposer import Draft, Offer, Outcome, Prefix, Proposer, RowStart
 from .tree import Guess
 
-_LONGEST = max(LOOKUP_RELIABILITY)
+LONGEST_GRAM = max(LOOKUP_RELIABILITY)
+_BYTES_PER_GRAM = 200  # What an entry of a table takes, with its key.
+Gram = tuple[int, ...]
 
 
-class Lookup(Source):
-    """An index from the n-grams of a growing text to their sequels: the token that last followed each."""
+class NGramTable:
+    """An index from the n-grams of a growing text to their sequels.
 
-    name = "lookup"
+    Attributes:
+        ending: The last tokens of the text.
+        sequels: The token that last followed each n-gram, and whether it also followed it the time before.
+    """
 
-    def __init__(self, text: list[int]) -> None:
-        self._ending: tuple[int, ...] = ()
-        self.sequels: dict[tuple[int, ...], tuple[int, bool]] = {}
-        # How the text would end after each guess of the last level.
-        self._endings: dict[Guess | None, tuple[int, ...]] = {}
-        self._extend(text)
+    def __init__(self, text: Iterable[int] = ()) -> None:
+        self.ending: Gram = ()
+        self.sequels: dict[Gram, tuple[int, bool]] = {}
+        self.extend(text)
 
-    def offer(self, level: list[Guess], depth: int) -> list[dict[int, float]]:
-        self._endings = {
-            guess: (*self._endings[guess.parent], guess.token)[-_LONGEST:] if depth else self._ending for guess in level
-        }
-        return [self._sequel(ending) for ending in self._endings.values()]
-
-    def advance(self, outcome: Outcome) -> None:
-        self._extend(outcome.written)
-
-    def _extend(self, tokens: list[int]) -> None:
+    def extend(self, tokens: Iterable[int]) -> None:
         for token in tokens:
             for length in LOOKUP_RELIABILITY:
-                if length <= len(self._ending):
-                    gram = self._ending[-length:]
+                if length <= len(self.ending):
+                    gram = self.ending[-length:]
                     self.sequels[gram] = token, self.sequels.get(gram, (None,))[0] == token
-            self._ending = (*self._ending, token)[-_LONGEST:]
+            self.ending = (*self.ending, token)[-LONGEST_GRAM:]
 
-    def _sequel(self, ending: tuple[int, ...]) -> dict[int, float]:
+    def offer_after(self, ending: Gram) -> Offer:
         """Returns the sequel of the longest known n-gram at the end of `ending`, with its reliability."""
-        for length, reliability in LOOKUP_RELIABILITY.items():
-            if length <= len(ending) and (found := self.sequels.get(ending[-length:])):
-                return {found[0]: reliability[found[1]]}
+        for length, (once, twice) in LOOKUP_RELIABILITY.items():
+            if length <= len(ending) and ending[-length:] in self.sequels:
+                token, is_repeated = self.sequels[ending[-length:]]
+                return {token: twice if is_repeated else once}
         return {}
+
+
+class _Row:
+    def __init__(self, table: NGramTable) -> None:
+        self.table = table
+        self.endings: dict[Guess | None, Gram] = {}  # How the text would end after each guess of the last level.
+
+
+class LookupProposer(Proposer[_Row]):
+    name = "lookup"
+
+    def open(self, row: int, start: RowStart) -> None:
+        if start.uses_lookup:
+            self.states[row] = _Row(NGramTable([*start.prediction, *start.text]))
+
+    def copy(self, row: int, start: RowStart, prefix: Prefix) -> None:
+        """A row starts from the table of a trusted prefix, and adds only the rest of its text."""
+        if not (start.uses_lookup and prefix.is_trusted and prefix.row in self.states) or start.prediction:
+            self.open(row, start)
+            return
+        table = NGramTable(start.text[max(0, prefix.length - LONGEST_GRAM) :])
+        table.sequels = self.states[prefix.row].table.sequels | table.sequels
+        self.states[row] = _Row(table)
+
+    def park(self, row: int) -> int:
+        return _BYTES_PER_GRAM * len(self.states[row].table.sequels) if row in self.states else 0
+
+    def propose(self, drafts: Sequence[Draft]) -> list[list[Offer]]:
+        return [self._offers(draft) if draft.row in self.states else draft.nothing for draft in drafts]
+
+    def _offers(self, draft: Draft) -> list[Offer]:
+        state = self.states[draft.row]
+        if draft.depth:
+            before = state.endings
+            state.endings = {guess: (*before[guess.parent], guess.token)[-LONGEST_GRAM:] for guess in draft.level}
+        else:
+            state.endings = {draft.root: state.table.ending}
+        return [state.table.offer_after(ending) for ending in state.endings.values()]
+
+    def observe(self, row: int, outcome: Outcome) -> None:
+        if row in self.states:
+            self.states[row].table.extend(outcome.written)

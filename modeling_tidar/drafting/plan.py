@@ -27,7 +27,7 @@ class Limits:
         pads: Whether the runner fills all rows of a step up to the largest, so that a smaller row saves no time.
         layouts: The layouts that it can run.
         slots: The most slots that one row's tree and blocks may take.
-        reach: How many tokens the previous-token head guesses without a mask.
+        head_reach: How many tokens the previous-token head guesses without a mask.
         is_untrained: Whether the drafter is known to be so. Then `auto` spends no slots on it.
         grain: Its products work on this many slots at once, so fewer cost nearly as much.
         is_recurrent: Whether rows have a state that cannot branch or go back. Their guesses must form a chain.
@@ -41,7 +41,7 @@ class Limits:
     pads: bool
     layouts: tuple[str, ...] = LAYOUTS
     slots: int = MAX_SLOTS
-    reach: int = 0
+    head_reach: int = 0
     is_untrained: bool = False
     grain: int = 1
     is_recurrent: bool = False
@@ -52,7 +52,7 @@ class Limits:
     def of(cls, model: ModelParts, pads: bool, grain: int = 1) -> Self:
         backbone, drafter = model.backbone, model.drafter
         sizes = drafter.block_size, backbone.vocabulary, backbone.positions
-        return cls(*sizes, pads, reach=drafter.reach, is_untrained=drafter.is_untrained, grain=grain)
+        return cls(*sizes, pads, head_reach=drafter.reach, is_untrained=drafter.is_untrained, grain=grain)
 
 
 class SamplingParams(NamedTuple):

@@ -29,7 +29,7 @@ from .constants import (
 from .costs import Costs
 from .options import Options
 from .plan import Limits
-from .source import Search
+from .proposer import Search
 from .tree import Guess, Tree
 
 
@@ -61,9 +61,9 @@ class RowState:
     block_guesses: float = 0.0
     head_hits: float = 0.0
 
-    def pace(self, bare: float) -> float:
+    def pace(self, baseline_step_seconds: float) -> float:
         """Returns its tokens a second, given the seconds of a step without guesses."""
-        return (self.tokens + PACE_HEAD_START) / (self.seconds + PACE_HEAD_START * bare)
+        return (self.tokens + PACE_HEAD_START) / (self.seconds + PACE_HEAD_START * baseline_step_seconds)
 
 
 @dataclass(frozen=True)
@@ -84,9 +84,9 @@ class Prices:
         costs: The runner's. Only the layout "auto" needs them.
         rows: The number of rows in the step.
         cached: The tokens of KV cache that it reads, over all rows.
-        second: The worth of a second: the tokens that the rows have been getting in one.
-        slot: The worth of the time that one more slot takes. A guess with a lower chance does not pay.
-        bare: The seconds of this step without guesses.
+        tokens_per_second: The worth of a second: the tokens that the rows have been getting in one.
+        slot_cost_in_tokens: The worth of one more slot's time. A guess with a lower chance does not pay.
+        baseline_step_seconds: The seconds of this step without guesses.
         pace: The tokens a second of a row whose token is worth 1.
         fairness: The worth of a row's token falls with this power of its pace. It is above 0.
     """
@@ -95,9 +95,9 @@ class Prices:
     costs: Costs | None
     rows: int
     cached: int
-    second: float = 0.0
-    slot: float = 0.0
-    bare: float = 0.0
+    tokens_per_second: float = 0.0
+    slot_cost_in_tokens: float = 0.0
+    baseline_step_seconds: float = 0.0
     pace: float = 0.0
     fairness: float = BATCH_FAIRNESS
 
@@ -105,40 +105,46 @@ class Prices:
     def of(
         cls, states: Sequence[RowState], limits: Limits, costs: Costs | None, fairness: float = BATCH_FAIRNESS
     ) -> Self:
-        rows, contexts = len(states), [state.context for state in states]
+        rows = len(states)
+        contexts = [state.context for state in states]
         cached = rows * max(contexts) if limits.pads else sum(contexts)
         if costs is None:
             return cls(limits, None, rows, cached)
-        bare, full = (costs(rows * slots, cached, cached * slots) for slots in (1, PRICED_TREE))
-        pace = (sum(state.pace(bare) ** -fairness for state in states) / rows) ** (-1 / fairness)
-        worth = cls(limits, costs, rows, cached, bare=bare, pace=pace, fairness=fairness).worth
-        second = sum(worth(state) * state.tokens / (state.seconds + bare) for state in states)
+        baseline = costs(rows, cached, cached)
+        pace = (sum(state.pace(baseline) ** -fairness for state in states) / rows) ** (-1 / fairness)
+        worth = cls(limits, costs, rows, cached, baseline_step_seconds=baseline, pace=pace, fairness=fairness).worth
+        so_far = sum(worth(state) * state.tokens / (state.seconds + baseline) for state in states)
         # Steps without guesses are always to be had, so a second is worth at least what those would give.
-        second = max(second, rows / bare)
-        slot = second * ((full - bare) / ((PRICED_TREE - 1) * rows) + costs.per_guess)
-        return cls(limits, costs, rows, cached, second, slot, bare, pace, fairness)
+        tokens_per_second = max(so_far, rows / baseline)
+        with_trees = costs(rows * PRICED_TREE, cached, cached * PRICED_TREE)
+        slot_seconds = (with_trees - baseline) / ((PRICED_TREE - 1) * rows) + costs.per_guess
+        slot_cost = tokens_per_second * slot_seconds
+        return cls(limits, costs, rows, cached, tokens_per_second, slot_cost, baseline, pace, fairness)
 
     def worth(self, state: RowState) -> float:
         """Returns what a token of this row counts for. The mean over the rows is 1."""
-        return (self.pace / state.pace(self.bare)) ** self.fairness if self.costs and self.rows > 1 else 1.0
+        if self.costs is None or self.rows == 1:
+            return 1.0
+        return (self.pace / state.pace(self.baseline_step_seconds)) ** self.fairness
 
-    def is_bare(self, state: RowState) -> bool:
+    def runs_root_alone(self, state: RowState) -> bool:
         """Whether a row is to run its root alone. Under "auto" it does if guesses would not repay the search."""
         if state.options.layout == "auto":
-            return (self.worth(state) - self.slot) * state.hits < self.second * SEARCH_SECONDS
+            gain = (self.worth(state) - self.slot_cost_in_tokens) * state.hits
+            return gain < self.tokens_per_second * SEARCH_SECONDS
         return state.options.layout == "off" and not state.options.lookup
 
-    def draft_price(self, worth: float, seconds: float, depth: int) -> float:
-        """Returns what a guess at `depth` must earn, for a row of this `worth`, if it takes `seconds` to make.
+    def slot_cost_at(self, worth: float, depth: int) -> float:
+        """Returns the tokens that the slot of a guess at `depth` costs a row of this `worth`.
 
-        Slots may cost in stairs, so its slot is priced at the least that one of the next few costs on average.
+        Slots may cost in stairs, so it is priced at the least that one of the next few costs on average.
         """
         if self.costs is None:
             return 0.0
         sizes = range(depth + 1, depth + 1 + PRICED_TREE)
         steps = [self.seconds(self.rows * size, self.cached * size, 0) for size in sizes]
-        slot = min((later - steps[0]) / more for more, later in enumerate(steps[1:], 1)) / self.rows
-        return self.second * (seconds + slot) / worth
+        slot_seconds = min((later - steps[0]) / more for more, later in enumerate(steps[1:], 1)) / self.rows
+        return self.tokens_per_second * slot_seconds / worth
 
     def budget(self, options: Options) -> int:
         """Returns the most slots that a row may take. "auto" stays within the sizes that were measured."""
@@ -153,30 +159,34 @@ class Prices:
             return 0.0
         if self.limits.shape:
             slots = math.prod(self.limits.shape(self.rows, slots // self.rows))
-        return costs(slots, self.cached, pairs) + bool(drafters) * costs.masks + drafters * costs.guessing
+        for_blocks = costs.masks + drafters * costs.guessing if drafters else 0.0
+        return costs(slots, self.cached, pairs) + for_blocks
 
 
 def search_for(state: RowState, prices: Prices) -> Search:
     """Returns how far a row's guesses are worth growing."""
     options, in_a_block = state.options, min(state.depth, prices.limits.block_size - 1)
     if options.layout == "quadratic":
-        return Search(in_a_block, without_masks=False)
+        return Search(in_a_block, uses_head=False)
     if options.layout == "linear":
-        return Search(in_a_block if state.has_fresh_block else 0, without_masks=False)
-    if prices.is_bare(state):
-        return Search(0, without_masks=False, recycles=False)
+        return Search(in_a_block if state.has_fresh_block else 0, uses_head=False)
+    if prices.runs_root_alone(state):
+        return Search(0, uses_head=False, recycles=False)
     budget = prices.budget(options)
-    floor = max(LEAST_CHANCE, prices.slot / prices.worth(state) if options.layout == "auto" else 0.0)
-    without_masks, recycles = options.layout != "off", True
+    floor = max(LEAST_CHANCE, prices.slot_cost_in_tokens / prices.worth(state) if options.layout == "auto" else 0.0)
+    uses_head, recycles = options.layout != "off", True
     if options.layout == "auto" and prices.costs:
-        hit = prices.worth(state) - prices.slot  # What a right guess earns, after it is checked.
-        without_masks = hit * state.head_hits > prices.second * prices.costs.guessing * HEAD_TIME_SHARE
+        hit = prices.worth(state) - prices.slot_cost_in_tokens  # What a right guess earns, after it is checked.
+        uses_head = hit * state.head_hits > prices.tokens_per_second * prices.costs.guessing * HEAD_TIME_SHARE
         has_good_blocks = not prices.limits.is_untrained and state.block_hits >= GOOD_BLOCK_HITS
         gain = RECYCLING_GAIN_BESIDE_BLOCKS if has_good_blocks else RECYCLING_GAIN
-        recycles = hit * min(gain, state.hits) > prices.second * RECYCLING_SECONDS
+        recycles = hit * min(gain, state.hits) > prices.tokens_per_second * RECYCLING_SECONDS
     width = 1 if prices.limits.is_recurrent else max(LEAST_WIDTH, budget // SLOTS_PER_WIDTH)
-    draft_price = functools.partial(prices.draft_price, prices.worth(state)) if options.layout != "off" else None
-    return Search(min(state.depth, budget - 1), width, floor, without_masks, recycles, draft_price)
+    depth = min(state.depth, budget - 1)
+    if options.layout == "off":
+        return Search(depth, width, floor, uses_head, recycles)
+    slot_cost = functools.cache(functools.partial(prices.slot_cost_at, prices.worth(state)))
+    return Search(depth, width, floor, uses_head, recycles, slot_cost, prices.tokens_per_second / prices.worth(state))
 
 
 def plan_trees(rows: Sequence[Candidates], prices: Prices) -> tuple[list[Tree], float]:
@@ -208,7 +218,7 @@ def _fixed_tree(row: Candidates, prices: Prices) -> Tree | None:
         return Tree.of(row.root, row.guesses, [row.root, *row.guesses])
     if options.layout == "linear":
         return Tree.of(row.root, row.guesses, [] if row.state.has_fresh_block else [row.root])
-    return Tree.of(row.root, [], []) if prices.is_bare(row.state) else None
+    return Tree.of(row.root, [], []) if prices.runs_root_alone(row.state) else None
 
 
 def _size(rows: Sequence[Candidates], trees: dict[int, Tree], prices: Prices) -> tuple[int, int, int]:
@@ -267,7 +277,8 @@ class _Group:
         """Returns the tokens that a fresh block adds, less the price of checking its guesses."""
         hits = state.block_hits - state.head_hits
         if self.is_priced:
-            return max(0.0, worth * hits - self.prices.slot * state.block_guesses * hits / max(state.block_hits, 1e-9))
+            guesses = state.block_guesses * hits / max(state.block_hits, 1e-9)
+            return max(0.0, worth * hits - self.prices.slot_cost_in_tokens * guesses)
         return max(LEAST_BLOCK_HITS, hits)
 
     def trees(self, taken: list[_Bid]) -> dict[int, Tree]:
@@ -287,7 +298,7 @@ def _best_bids(groups: list[_Group], size: tuple[int, int, int], prices: Prices)
     bids = sorted(
         (bid for group in groups for bid in group.bids()), key=lambda bid: -bid.gain / bid.slots / bid.group.rows
     )
-    best, taken = -prices.second * prices.seconds(*size), []
+    best, taken = -prices.tokens_per_second * prices.seconds(*size), []
     # Blocks cost more than their slots, so the best may be to pass over all of them.
     for offered in (bids, [bid for bid in bids if not bid.is_block]):
         (slots, pairs, drafters), gain, with_blocks = size, 0.0, set()
@@ -297,6 +308,6 @@ def _best_bids(groups: list[_Group], size: tuple[int, int, int], prices: Prices)
             if bid.is_block and bid.group not in with_blocks:
                 with_blocks.add(bid.group)
                 drafters += len(bid.group.members)
-            if (profit := gain - prices.second * prices.seconds(slots, pairs, drafters)) > best:
+            if (profit := gain - prices.tokens_per_second * prices.seconds(slots, pairs, drafters)) > best:
                 best, taken = profit, offered[:count]
     return taken

@@ -1,5 +1,6 @@
 """What one row puts into a step: its root, its guesses and the tokens that carry blocks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -10,8 +11,7 @@ class Guess:
 
     Attributes:
         chance: The estimated probability that the walk gets here.
-        source: The name of the source that believes in it most, or "model" for the root.
-        claim: Its probability after its parent, before the correction for how its source has done so far.
+        source: The name of the proposer that believes in it most, or "model" for the root.
         children: The guesses that follow it, by token.
     """
 
@@ -19,8 +19,12 @@ class Guess:
     parent: "Guess | None" = None
     chance: float = 1.0
     source: str = "model"
-    claim: float = 1.0
     children: "dict[int, Guess]" = field(default_factory=dict)
+
+    @property
+    def branch(self) -> tuple[int, ...]:
+        """The tokens that lead from the root to it, without the root."""
+        return () if self.parent is None else (*self.parent.branch, self.token)
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,11 @@ class Tree:
     guesses: list[Guess]  # The root, then the guesses.
     parents: list[int]  # The index of each one's parent, and -1 for the root.
     anchors: list[int]  # The indices of those that carry a block.
+
+    @classmethod
+    def chain(cls, tokens: Sequence[int]) -> Self:
+        """Builds a tree in which each token follows the one before."""
+        return cls([Guess(token) for token in tokens], list(range(-1, len(tokens) - 1)), [])
 
     @classmethod
     def of(cls, root: Guess, chosen: list[Guess], anchors: list[Guess]) -> Self:

@@ -1,1 +1,1 @@
-"""Requests in, tokens out: the engine, the interface of a runner, and the plain runner."""
+"""Requests in, tokens out: the step, the scheduler, and sampling."""

@@ -1,24 +1,28 @@
 """The engine: requests join and leave between any two steps. A step guesses, plans, runs, walks and keeps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
 from ..drafting.costs import Costs
+from ..drafting.guesser import Guesser
 from ..drafting.options import NO_GUESSES
-from ..drafting.plan import Plan
+from ..drafting.plan import Plan, RowOutput
 from ..drafting.planner import Candidates, Prices, plan_trees, search_for
-from ..drafting.tree import Guess, Tree
+from ..drafting.proposer import Draft, Outcome, Proposer
+from ..drafting.tree import Tree
 from ..runners.interface import Runner
 from .request import Request
+from .row_store import RowStore
 from .scheduler import Policy, PrefixCache, Scheduled, Scheduler
 
 
 class _Planned(NamedTuple):
-    """A request's part in a step, the tree of each of its rows there, and what the step costs by the table."""
+    """A request's part in a step, the draft and the tree of each of its rows, and what the step costs by the table."""
 
     scheduled: Scheduled
+    drafts: list[Draft]
     trees: list[Tree]
     seconds: float
 
@@ -30,15 +34,26 @@ class Engine:
         runner: Computes the model.
         costs: What its steps cost. Without them, requests with the layout "auto" are refused.
         policy: How it shares out its rows and its steps.
-        prefix_cache: What keeps finished rows for later requests, if anything does.
+        draft_models: The proposers that it has besides those of every model.
+        new_prefix_cache: Makes what keeps finished rows for later requests, if anything is to.
 
     Attributes:
         forwards: The number of steps so far.
     """
 
-    def __init__(self, runner: Runner, costs: Costs | None, policy: Policy, prefix_cache: PrefixCache | None) -> None:
-        self.runner, self.costs, self.fairness = runner, costs, policy.fairness
-        self.scheduler = Scheduler(runner, policy.max_rows, policy.max_prefill, prefix_cache)
+    def __init__(
+        self,
+        runner: Runner,
+        costs: Costs | None,
+        policy: Policy,
+        draft_models: Sequence[Proposer] = (),
+        new_prefix_cache: Callable[[RowStore], PrefixCache] | None = None,
+    ) -> None:
+        self.runner = runner
+        self.costs = costs
+        self.guesser = Guesser(runner.limits, runner.head, draft_models)
+        store = RowStore(runner, self.guesser.proposers)
+        self.scheduler = Scheduler(store, policy, new_prefix_cache(store) if new_prefix_cache else None)
         self.forwards = 0
 
     @property
@@ -74,17 +89,14 @@ class Engine:
         failed = self.scheduler.admit()
         if not self.running:
             return failed
-        plan, lengths = Plan(), {request: request.rows[0].length for request in self.running}
+        lengths = {request: request.rows[0].length for request in self.running}
+        plan = Plan()
         planned = [part for group in self.scheduler.schedule() if group for part in self._plan(group, plan)]
-        outputs, drafts = self.runner.run(plan), any(part.drafts for part in plan.rows)
-        paths: list[list[int]] = []
-        for (request, counts, _), trees, seconds in planned:
-            try:
-                paths += request.advance(counts, trees, outputs[len(paths) :][: len(counts)], drafts, seconds)
-            except Exception as error:
-                request.error = error
-                paths += [[] for _ in counts]
-        self.runner.keep(paths)
+        outputs = iter(self.runner.run(plan))
+        has_guesses = any(part.drafts for part in plan.rows)
+        outcomes = [outcome for part in planned for outcome in self._walk(part, outputs, has_guesses)]
+        self.runner.keep([outcome.path for outcome in outcomes])
+        self._pass_taps(plan, outcomes)
         self.forwards += 1
         for part in planned:
             self._finish_step(part.scheduled.request, lengths[part.scheduled.request])
@@ -94,21 +106,55 @@ class Engine:
         """Grows guesses for the rows that decode, or for those that prefill, and adds the best of them to `plan`."""
         limits = self.runner.limits
         rows = [(part, row, count) for part in group for row, count in part.counts.items()]
-        states = [
-            row.state(part.request.options if part.may_draft else NO_GUESSES, limits, part.request.sampler.tokens_left)
-            for part, row, _ in rows
+        states = []
+        for part, row, _ in rows:
+            options = part.request.options if part.may_draft else NO_GUESSES
+            has_fresh_block = self.guesser.has_fresh_block(row.number)
+            states.append(row.state(options, limits, part.request.sampler.tokens_left, has_fresh_block))
+        prices = Prices.of(states, limits, self.costs, self.scheduler.policy.fairness)
+        drafts = [
+            row.draft(count, search_for(state, prices), part.request.hints, part.request.sampler.tokens_left)
+            for (part, row, count), state in zip(rows, states, strict=True)
         ]
-        prices = Prices.of(states, limits, self.costs, self.fairness)
-        candidates = []
-        for (_, row, count), state in zip(rows, states, strict=True):
-            root = Guess(row.tokens[row.computed + count - 1])
-            candidates.append(Candidates(state, root, row.guesser.grow(root, search_for(state, prices))))
+        self.guesser.grow(drafts, [row.record for _, row, _ in rows])
+        candidates = [Candidates(state, draft.root, draft.guesses) for state, draft in zip(states, drafts, strict=True)]
         trees, seconds = plan_trees(candidates, prices)
-        seconds += sum([source.seconds for _, row, _ in rows for source in row.guesser.sources])
-        for (part, row, count), tree in zip(rows, trees, strict=True):
-            row.add_to(plan, count, tree, part.request.sampler.params, part.request.options.beta)
-        in_turn = iter(trees)
-        return [_Planned(part, [next(in_turn) for _ in part.counts], seconds) for part in group]
+        seconds += sum([draft.seconds for draft in drafts])
+        for ((request, _, _), row, count), draft, tree in zip(rows, drafts, trees, strict=True):
+            likely = max(request.likely, self.guesser.likely_needed(draft))
+            row.add_to(plan, count, tree, request.sampler.params, likely, request.options.beta)
+        planned = []
+        first = 0
+        for part in group:
+            its_rows = slice(first, first + len(part.counts))
+            planned.append(_Planned(part, drafts[its_rows], trees[its_rows], seconds))
+            first = its_rows.stop
+        return planned
+
+    def _walk(self, part: _Planned, all_outputs: Iterator[RowOutput], has_guesses: bool) -> list[Outcome]:
+        """Has a request pick its tokens from the next of `all_outputs`, and tells the proposers what it wrote."""
+        request, counts, _ = part.scheduled
+        outputs = [next(all_outputs) for _ in counts]
+        try:
+            outcomes = request.advance(counts, part.trees, outputs, has_guesses, part.seconds)
+            for row, draft, outcome in zip(counts, part.drafts, outcomes, strict=True):
+                if outcome.written:
+                    self.guesser.observe(draft, row.record, outcome)
+        except Exception as error:
+            request.error = error
+            return [Outcome(tree, output, [], []) for tree, output in zip(part.trees, outputs, strict=True)]
+        return outcomes
+
+    def _pass_taps(self, plan: Plan, outcomes: list[Outcome]) -> None:
+        """Hands the proposers the hidden states of the tokens that have joined the KV cache."""
+        for part, outcome in zip(plan.rows, outcomes, strict=True):
+            if outcome.output.taps is None or not outcome.path:
+                continue
+            kept = part.kept(outcome.path)
+            tokens = [part.tokens[index] for index in kept]
+            taps = outcome.output.taps[kept]
+            for proposer in self.guesser.proposers:
+                proposer.read_taps(part.row, tokens, taps)
 
     def _finish_step(self, request: Request, length_before: int) -> None:
         """Frees the rows that have finished, and deals with a text that has reached a limit of the positions."""

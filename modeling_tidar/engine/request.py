@@ -2,13 +2,15 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from torch import Tensor
 
-from ..drafting.guesser import Guesser
+from ..drafting.hints import SamplingHints
 from ..drafting.options import NO_GUESSES, Options
 from ..drafting.plan import RowOutput
+from ..drafting.proposer import Outcome
+from ..drafting.record import Record
 from ..drafting.tree import Tree
 from ..runners.interface import Runner
 from .row import Prompt, Row
@@ -22,16 +24,40 @@ class Request:
 
     The tokens appear in `sampler.ids`, and go to its streamer.
 
+    Args:
+        prompts: One for each row.
+        sampler: Picks their tokens.
+        options: How they draft.
+        returns_kv: Whether to fill in `kv`.
+        group: Requests of one group, such as the choices of one client's call, share their turns. See `Policy`.
+        likely: Above 0, each step finds this many of the likeliest tokens after each token, and fills in `outcomes`.
+
     Attributes:
         rows: Those that have not finished.
         error: What stopped it, if it failed.
         has_overflowed: Whether one of its forwards was not finite. It has made no guesses since.
-        kv: With `returns_kv`, the keys and values of each row that has finished.
+        kv: The keys and values of each row that has finished.
         guesses: How many guesses it has had checked.
+        hints: What is known of its next tokens.
+        outcomes: Those of its rows in its last step. The runner may write over their tensors in the next one.
     """
 
-    def __init__(self, prompts: list[Prompt], sampler: Sampler, options: Options, returns_kv: bool = False) -> None:
-        self.sampler, self.options, self.returns_kv = sampler, options, returns_kv
+    def __init__(
+        self,
+        prompts: list[Prompt],
+        sampler: Sampler,
+        options: Options,
+        returns_kv: bool = False,
+        group: Hashable = None,
+        likely: int = 0,
+    ) -> None:
+        self.sampler = sampler
+        self.options = options
+        self.returns_kv = returns_kv
+        self.group = group
+        self.likely = likely
+        self.hints = SamplingHints()
+        self.outcomes: list[Outcome] = []
         self.rows = [Row(index, prompt) for index, prompt in enumerate(prompts)]
         self.error: Exception | None = None
         self.has_overflowed = False
@@ -68,46 +94,50 @@ class Request:
             row.prompt.check(runner.limits)
 
     def prepare(self, runner: Runner) -> None:
-        """Sets up its sampler and its guessers when it is first admitted. While it waits, it takes little memory."""
+        """Sets up its sampler when it is first admitted. While it waits, it takes little memory."""
         if self._runner_name:
             return
         limits, self._runner_name = runner.limits, runner.name
         if limits.picks_on and self.options.beta == 1:
             self.sampler.offer_params(limits.picks_on)
-        foresight = self.sampler.foresight(limits.vocabulary)
+        self.hints = self.sampler.hints(limits.vocabulary)
         for row in self.rows:
-            # Beside embeddings, ids can be placeholders, which lookup must not offer.
-            text = [token for token in row.prompt.text if 0 <= token < limits.vocabulary]
-            draft = runner.new_source(runner, row, foresight) if runner.new_source else None
-            row.guesser = Guesser(text, self.options, limits, runner.new_block, foresight, draft)
+            row.record = Record(has_head_reach=limits.head_reach > 0)
 
     def advance(
-        self, counts: dict[Row, int], trees: Sequence[Tree], outputs: Sequence[RowOutput], drafts: bool, seconds: float
-    ) -> list[list[int]]:
-        """Takes in a step, and returns the path to keep for each row that was in it.
+        self,
+        counts: dict[Row, int],
+        trees: Sequence[Tree],
+        outputs: Sequence[RowOutput],
+        has_guesses: bool,
+        seconds: float,
+    ) -> list[Outcome]:
+        """Takes in a step, and returns the outcome for each row that was in it. Within a prompt, nothing is written.
 
         Args:
             counts: How many of its pending tokens each of those rows had in the step.
             trees: Their trees.
             outputs: What the step gave them.
-            drafts: Whether the step held any guess or block, also of another request.
+            has_guesses: Whether the step held any guess or block, also of another request.
             seconds: What it cost, by the table of costs.
         """
         self._forwards += 1
-        if drafts and self.options.beta == 1 and not all(output.is_finite for output in outputs):
+        if has_guesses and self.options.beta == 1 and not all(output.is_finite for output in outputs):
             self._stop_guessing()
-            return [[] for _ in counts]
+            return [Outcome(tree, output, [], []) for tree, output in zip(trees, outputs, strict=True)]
         if any(count < row.pending for row, count in counts.items()):
             for row, count in counts.items():
                 row.computed += count
-            return [[0] for _ in counts]
+            return [Outcome(tree, output, [0], []) for tree, output in zip(trees, outputs, strict=True)]
         outcomes = walk(self.sampler, [row.index for row in counts], trees, outputs, self.options.beta)
         for row, outcome in zip(counts, outcomes, strict=True):
-            self._sources[row.index] += row.guesser.origins(outcome)
+            self._sources[row.index] += [*(outcome.tree.guesses[index].source for index in outcome.path[1:]), "model"]
             self._accepted[len(outcome.path) - 1] += 1
             self.guesses += len(outcome.tree.guesses) - 1
             row.advance(outcome, seconds)
-        return [outcome.path for outcome in outcomes]
+        if self.likely:
+            self.outcomes = outcomes
+        return outcomes
 
     def _stop_guessing(self) -> None:
         """Goes on without guesses and blocks, starting with the step that was just spoiled.

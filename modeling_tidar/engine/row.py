@@ -1,15 +1,17 @@
 """One text that the engine is writing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..drafting.guesser import Guesser
+from ..drafting.hints import SamplingHints
 from ..drafting.options import Options
 from ..drafting.plan import Limits, Plan, SamplingParams
 from ..drafting.planner import RowState
-from ..drafting.source import Outcome
-from ..drafting.tree import Tree
+from ..drafting.proposer import Draft, Outcome, RowStart, Search
+from ..drafting.record import Record
+from ..drafting.tree import Guess, Tree
 
 
 @dataclass(frozen=True)
@@ -17,14 +19,16 @@ class Prompt:
     """The start of a row.
 
     Attributes:
-        text: What lookup may guess from: its tokens, without padding, as far as they are known.
+        text: What proposers guess from: its tokens, without padding, as far as they are known.
         tokens: The tokens, or the (length, width) embeddings, that follow `kv`. There is at least one.
         kv: The keys and values of its first part, if the caller has them, as `Runner.open` takes them.
+        prediction: More text that lookup may guess from.
     """
 
     text: list[int]
     tokens: list[int] | Tensor
     kv: list[Tensor] | None = None
+    prediction: Sequence[int] = ()
 
     @property
     def given(self) -> int:
@@ -48,11 +52,11 @@ class Row:
         tokens: Those after the prompt's `kv`, with zeros in the place of embeddings. The last is the root.
         computed: How many of `tokens` the KV cache holds.
         number: The runner's number for it, while its request runs.
-        guesser: Its sources of guesses, once its request has been admitted.
+        record: How its guesses have fared, once its request has been admitted.
     """
 
     number: int
-    guesser: Guesser
+    record: Record
 
     def __init__(self, index: int, prompt: Prompt) -> None:
         self.index, self.prompt, self.computed = index, prompt, 0
@@ -69,32 +73,49 @@ class Row:
         """The number of tokens that the KV cache lacks. After the prefill that is 1: the root."""
         return len(self.tokens) - self.computed
 
-    def state(self, options: Options, limits: Limits, tokens_left: int) -> RowState:
+    @property
+    def written(self) -> list[int]:
+        """The tokens after its prompt."""
+        return self.tokens[len(self.prompt.tokens) :]
+
+    def start(self, options: Options, limits: Limits) -> RowStart:
+        """Returns what proposers need to know when it is opened, also after a pause."""
+        # Beside embeddings, ids can be placeholders, which no proposer must offer.
+        text = [token for token in self.prompt.text if 0 <= token < limits.vocabulary]
+        return RowStart(text + self.written, self.prompt.prediction, options.lookup, self._given)
+
+    def state(self, options: Options, limits: Limits, tokens_left: int, has_fresh_block: bool) -> RowState:
         """Returns what the planner needs to know. `tokens_left` is the most that the row may still write."""
-        guesser = self.guesser
         return RowState(
             options,
             depth=max(0, min(limits.positions.drafting_limit - self.length, tokens_left - 1)),
             context=self.length - 1,
             tokens=len(self.tokens) - len(self.prompt.tokens),
             seconds=self._seconds,
-            has_fresh_block=guesser.masks.is_fresh,
-            hits=guesser.hits.value,
-            block_hits=guesser.block_hits.value,
-            block_guesses=guesser.block_guesses.value,
-            head_hits=guesser.head_hits.value,
+            has_fresh_block=has_fresh_block,
+            hits=self.record.hits.value,
+            block_hits=self.record.block_hits.value,
+            block_guesses=self.record.block_guesses.value,
+            head_hits=self.record.head_hits.value,
         )
 
-    def add_to(self, plan: Plan, count: int, tree: Tree, params: SamplingParams | None, beta: float) -> None:
+    def draft(self, count: int, search: Search, hints: SamplingHints, tokens_left: int) -> Draft:
+        """Returns a draft without guesses, whose root is the last of the first `count` pending tokens."""
+        root = Guess(self.tokens[self.computed + count - 1])
+        is_prefilled = self.pending == 1 and self.computed > 0
+        return Draft(self.number, root, search, hints, self.length - 1, is_prefilled, tokens_left)
+
+    def add_to(
+        self, plan: Plan, count: int, tree: Tree, params: SamplingParams | None, likely: int, beta: float
+    ) -> None:
         """Puts the first `count` pending tokens into a plan. The last of them is the root of `tree`."""
         first, given = self.computed, self.prompt.tokens
         embeds = given[first : first + count] if isinstance(given, Tensor) and first < len(given) else None
         before_root = self.tokens[first : first + count - 1]
-        likely = max([source.likely_needed for source in self.guesser.sources])
         plan.add(self.number, tree, before_root, embeds, params, likely, needs_mask_logits=beta < 1)
 
     def advance(self, outcome: Outcome, seconds: float) -> None:
         """Moves on to the next root, after a step that cost `seconds` by the table of costs."""
         self.tokens += outcome.written
-        self.computed, self._seconds = len(self.tokens) - 1, self._seconds + seconds
-        self.guesser.advance(outcome)
+        self.computed = len(self.tokens) - 1
+        self._seconds += seconds

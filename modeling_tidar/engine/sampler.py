@@ -13,9 +13,8 @@ from transformers import EosTokenCriteria, LogitsProcessorList, MaxLengthCriteri
 from transformers.generation.logits_process import PrefixConstrainedLogitsProcessor, TemperatureLogitsWarper
 from transformers.generation.streamers import BaseStreamer
 
-from ..drafting.block import Noise
+from ..drafting.hints import Noise, SamplingHints
 from ..drafting.plan import SamplingParams, likeliest
-from ..drafting.source import Foresight
 from ..internals import with_allowed_tokens
 from .grammar import Grammar
 from .noise import CAPTURING, NoiseAhead, can_draw_ahead, exponentials, uniforms
@@ -83,10 +82,10 @@ class Sampler:
         text = self.ids.cpu().numpy()[0, self._padding :]
         return SamplingParams(self.processors, text, self._noise.ahead if self._noise else None)
 
-    def foresight(self, vocabulary: int) -> Foresight:
+    def hints(self, vocabulary: int) -> SamplingHints:
         """Returns what a guesser may know of the next tokens. Call it once, before the first token is picked."""
         if len(self.ids) > 1:
-            return Foresight()
+            return SamplingHints()
         if self.samples and self.ids.is_cpu and self._noise is None and can_draw_ahead():
             self._noise = NoiseAhead(self.generator or torch.default_generator, uniforms)
         kinds = list(map(type, self.processors))
@@ -94,7 +93,7 @@ class Sampler:
             index, self.processors = kinds.index(PrefixConstrainedLogitsProcessor), LogitsProcessorList(self.processors)
             self.processors[index], grammar = with_allowed_tokens(self.processors[index], Grammar)
             self.forced = grammar.forced
-        return _SamplersForesight(self, vocabulary)
+        return _Hints(self, vocabulary)
 
     @property
     def tokens_left(self) -> int:
@@ -161,7 +160,7 @@ class Sampler:
                 self.streamer.put(column)
 
 
-class _SamplersForesight(Foresight):
+class _Hints(SamplingHints):
     def __init__(self, sampler: Sampler, vocabulary: int) -> None:
         self._sampler, self._vocabulary = sampler, vocabulary
         temperatures = [step.temperature for step in sampler.processors if type(step) is TemperatureLogitsWarper]

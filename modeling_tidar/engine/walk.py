@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..drafting.plan import RowOutput, likeliest
-from ..drafting.source import Outcome
+from ..drafting.proposer import Outcome
 from ..drafting.tree import Tree
 from .sampler import Sampler
 

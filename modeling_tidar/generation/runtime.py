@@ -11,11 +11,12 @@ from transformers import PreTrainedModel
 
 from ..checks import check_choice
 from ..configuration_tidar import TiDARConfig
-from ..draft_models.base import DraftModel
+from ..draft_models.base import DraftModel, PreparedNetwork, Target
 from ..draft_models.causal_lm import CausalDraft
 from ..drafting.costs import Costs
 from ..drafting.options import Options
 from ..engine.engine import Engine
+from ..engine.row_store import RowStore
 from ..engine.scheduler import Policy, PrefixCache
 from ..model.parts import ModelParts
 from ..runners.chain import plain_runner
@@ -25,8 +26,9 @@ from ..runners.measure import measure_costs
 from ..runners.native.families import FAMILIES
 from ..runners.native.preparation import NativeRunners
 from ..runners.native.weights.copy_cache import CopyCache
-from ..runners.native.weights.packed import NEEDS_ORIGINALS, is_packed
+from ..runners.native.weights.packed import NEEDS_ORIGINALS, first_packed, is_packed
 from .attachments import autocast_of
+from .draft_runners import DraftRunners
 
 if TYPE_CHECKING:
     from ..runners.compiled.preparation import CompiledRunners
@@ -49,6 +51,7 @@ class Runtime:
     def __init__(self, weights: str | None = None, draft_model: DraftModel | None = None) -> None:
         self._model: weakref.ref[Any] | None = None  # Weak, so that `del model` frees the weights at once.
         self._costs: dict[tuple[object, ...], Costs] = {}
+        self._draft_runners = weakref.WeakKeyDictionary[DraftModel, DraftRunners]()
         self.why_plain: str | None = None
         self.weights = weights
         self._native = NativeRunners()
@@ -80,7 +83,7 @@ class Runtime:
         options: Options,
         runner_name: str = "auto",
         policy: Policy | None = None,
-        prefix_cache: Callable[[Runner], PrefixCache] | None = None,
+        new_prefix_cache: Callable[[RowStore], PrefixCache] | None = None,
         draft_model: DraftModel | None = None,
     ) -> Engine:
         """Returns an engine without requests. Raises `ValueError` if the runner that was asked for cannot run.
@@ -89,18 +92,46 @@ class Runtime:
             options: Those that its requests will have.
             runner_name: As users pass it for `runner=`.
             policy: How its scheduler shares out rows and steps.
-            prefix_cache: Makes its prefix cache, for its runner.
+            new_prefix_cache: Makes its prefix cache.
             draft_model: Takes the place of the model's own.
         """
-        runner = self.runner(runner_name, options.beta, draft_model)
+        runner = self.runner(runner_name, options.beta)
         costs = self.costs(runner.name) if options.layout == "auto" else None
-        return Engine(runner, costs, policy or Policy(), prefix_cache(runner) if prefix_cache else None)
+        proposers = []
+        if options.layout in ("auto", "tree"):
+            draft_model = draft_model or self.draft_model
+            for guessing in [draft_model] if draft_model else []:
+                proposers.append(guessing.proposer(self._target(guessing, runner)))
+        return Engine(runner, costs, policy or Policy(), list(filter(None, proposers)), new_prefix_cache)
+
+    def _target(self, draft_model: DraftModel, runner: Runner) -> Target:
+        """Returns what a draft model needs to know of this model, and of one of its runners."""
+        runners = self._draft_runners.setdefault(draft_model, DraftRunners())
+        runners.native.cache = self._native.cache
+        packed = first_packed(self.model.whole)
+
+        def prepare_network(target: Target) -> PreparedNetwork:
+            network = draft_model.network(target)
+            assert network is not None
+            return runners.new(network)
+
+        return Target(
+            self.model,
+            runner,
+            costs=functools.partial(self.costs, runner.name),
+            weights=self.weights if packed is None else packed.format,
+            has_originals=packed is None,
+            can_quantize=runner.name == "native",
+            prepare_network=prepare_network,
+        )
+
+    def why_idle(self, draft_model: DraftModel) -> str | None:
+        """Returns why a draft model makes no guesses beside the runner that "auto" means, if it makes none."""
+        return draft_model.why_idle(self._target(draft_model, self.runner()))
 
     def keep_copies_in(self, cache: CopyCache) -> None:
         """Has quantized weights kept on disk from now on, also those of the draft model."""
         self._native.cache = cache
-        if self.draft_model:
-            self.draft_model.native.cache = cache
 
     def suggest_drafter(self) -> None:
         """Warns once, if the model `suggests_drafter` and has not been trained meanwhile."""
@@ -152,8 +183,8 @@ class Runtime:
         """Does the work that the first call would, and returns the name of the runner that "auto" means."""
         runner = self.runner("auto")
         self.costs(runner.name)
-        if self.draft_model and runner.new_source:
-            self.draft_model.prepare(self.model, runner, self.weights)
+        if self.draft_model:
+            self.draft_model.prepare(self._target(self.draft_model, runner))
         return runner.name
 
     def prepare_native(self, has_passed: bool) -> None:
@@ -167,13 +198,8 @@ class Runtime:
             return str(reason)
         return None
 
-    def runner(self, name: str = "auto", beta: float = 1.0, draft_model: DraftModel | None = None) -> Runner:
-        runner = self._new(name, beta)
-        if draft_model := draft_model or self.draft_model:
-            return draft_model.attach(self.model, runner, self.weights, functools.partial(self.costs, runner.name))
-        return runner
-
-    def _new(self, name: str, beta: float) -> Runner:
+    def runner(self, name: str = "auto", beta: float = 1.0) -> Runner:
+        """Returns a runner without rows, for a call with this `beta`. Raises `ValueError` if that one cannot run."""
         if name in ("auto", "native"):
             try:
                 return self._native.new(self.model, self.weights, beta < 1)
@@ -215,7 +241,7 @@ class Runtime:
             # In train mode, dropout would draw random numbers.
             with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
                 repeats, seconds = (4, 2.0) if name == "native" else (2, None)
-                self._costs[key] = measure_costs(functools.partial(self._new, name, 1.0), device, repeats, seconds)
+                self._costs[key] = measure_costs(functools.partial(self.runner, name), device, repeats, seconds)
         return self._costs[key]
 
     def _advise(self, why_not_native: str) -> None:

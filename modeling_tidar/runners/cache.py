@@ -26,12 +26,23 @@ class KVCache:
     def open(self, kv: Sequence[Tensor] = ()) -> int:
         row = next(self._numbers)
         self._rows.append(row)
-        self.lengths[row] = kv[0].shape[-2] if kv else 0
+        self.lengths[row] = 0
         if kv:
-            self._make_room([part[None] for part in kv])
-            for buffer, part in zip(self.buffers, kv, strict=True):
-                buffer[len(self._rows) - 1, :, : part.shape[-2]] = part
+            self.append(row, kv)
         return row
+
+    def append(self, row: int, kv: Sequence[Tensor]) -> None:
+        start = self.lengths[row]
+        self.lengths[row] += kv[0].shape[-2]
+        self._make_room([part[None] for part in kv])
+        for buffer, part in zip(self.buffers, kv, strict=True):
+            buffer[self._rows.index(row), :, start : self.lengths[row]] = part
+
+    def truncate(self, row: int, length: int) -> None:
+        if length < self.lengths[row]:
+            for buffer in self.buffers:
+                buffer[self._rows.index(row), :, length : self.lengths[row]] = 0
+            self.lengths[row] = length
 
     def close(self, row: int) -> None:
         """Frees a row. The buffers shrink once three quarters of them are not needed."""

@@ -1,14 +1,11 @@
 """The interface of a runner: what the engine needs of whatever computes the model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 
-from ..drafting.block import NewBlock
+from ..drafting.head import Head
 from ..drafting.plan import Limits, Plan, RowOutput
-from ..drafting.source import Foresight, Source
 
 
 class Runner(ABC):
@@ -19,9 +16,7 @@ class Runner(ABC):
 
     name: str  # What `runner=` and `draft_stats.runner` call it.
     limits: Limits  # The layouts and sizes that it takes.
-    new_block: NewBlock  # The fastest way to read guesses from the masks' states that it returns.
-    # If set, it makes one more source for a `Row` of this runner, such as a draft model's.
-    new_source: Callable[["Runner", Any, Foresight], Source] | None = None
+    head: Head  # The fastest way to read guesses from the hidden states that it returns.
 
     @abstractmethod
     def open(self, kv: list[Tensor] | None = None) -> int:
@@ -53,6 +48,24 @@ class Runner(ABC):
     @abstractmethod
     def read_kv(self, row: int) -> list[Tensor]:
         """Returns a copy of a row's `kv`."""
+
+    @abstractmethod
+    def append(self, row: int, kv: list[Tensor]) -> None:
+        """Adds keys and values to the end of a row."""
+
+    @abstractmethod
+    def truncate(self, row: int, length: int) -> None:
+        """Shortens a row to its first `length` tokens. That is only for a model without recurrent layers."""
+
+    def share(self, other: "Runner", row: int) -> int:
+        """Opens a row on the KV cache of a row of `other`, whose model must be this one in another precision.
+
+        The new row may use that very memory, so it is of no use once `other` has taken a step.
+        """
+        return self.open(other.read_kv(row))
+
+    def expect_copies(self) -> None:  # noqa: B027
+        """Has rows keep, from now on, what lets `copy` go back to the ends of their prompts."""
 
     def reusable(self, row: int, length: int) -> int:
         """Returns how many of a row's first `length` tokens `copy` can give. A recurrent state cannot go far back."""

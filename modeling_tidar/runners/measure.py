@@ -12,9 +12,10 @@ from torch import Tensor
 from ..drafting.constants import HOST_SECONDS_PER_GUESS
 from ..drafting.costs import Costs
 from ..drafting.guesser import Guesser
-from ..drafting.options import NO_GUESSES
+from ..drafting.hints import SamplingHints
 from ..drafting.plan import Limits, Plan, SamplingParams
-from ..drafting.source import Foresight, Outcome, Search
+from ..drafting.proposer import Draft, Outcome, Search
+from ..drafting.record import Record
 from ..drafting.tree import Guess, Tree
 from .interface import Runner
 
@@ -47,11 +48,18 @@ class _Stopwatch:
             output.logits[0, 0].item()  # Waits for an accelerator.
         end = time.perf_counter()
         if blocks:
-            guesser = Guesser([0], NO_GUESSES, limits, self.runner.new_block, Foresight())
-            guesser.advance(Outcome(tree, output, [0], [0]))
-            guesser.grow(Guess(0), Search(min(limits.block_size - 1 + limits.reach, 4), 4))
+            self._grow_guesses(Outcome(tree, output, [0], [0]))
             self.guessing = min(self.guessing, time.perf_counter() - end)
         return end - start
+
+    def _grow_guesses(self, outcome: Outcome) -> None:
+        limits = self.runner.limits
+        guesser = Guesser(limits, self.runner.head)
+        search = Search(depth=min(limits.block_size - 1 + limits.head_reach, 4), width=4)
+        draft = Draft(0, Guess(0), search, SamplingHints())
+        record = Record(has_head_reach=limits.head_reach > 0)
+        guesser.observe(draft, record, outcome)
+        guesser.grow([draft], [record])
 
 
 def _sizes(limits: Limits, device: torch.device) -> list[int]:

@@ -1,7 +1,6 @@
 """The plain runner: any backbone, on its own layers. It is the reference for the other runners."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from ..backbone.attention_masks import attention_masks
 from ..backbone.chains import Chains
 from ..backbone.positions import reset_dynamic_rope
 from ..backbone.stock_cache import RecordingCache
-from ..drafting.block import BlockLayers, TensorBlock
+from ..drafting.head import TensorHead
 from ..drafting.plan import Limits, Plan, RowOutput, RowPlan, likely_tokens
 from ..layout import tree_layout
 from ..model.masked_decoder import MaskedDecoder
@@ -70,7 +69,7 @@ class PlainRunner(Runner):
         self.limits = Limits.of(model, pads=True)
         recording = {"output_hidden_states": True} if model.taps else {}
         self._decoder, self._output_head = MaskedDecoder(model, **recording), model.backbone.head()
-        self.new_block = functools.partial(TensorBlock, BlockLayers(model, self._output_head))
+        self.head = TensorHead(model, self._output_head)
         self.cache = KVCache()
         self._parked: dict[int, list[Tensor]] = {}
         # The rows of the last plan, and its batches.
@@ -90,6 +89,12 @@ class PlainRunner(Runner):
 
     def read_kv(self, row: int) -> list[Tensor]:
         return self.cache.read(row)
+
+    def append(self, row: int, kv: list[Tensor]) -> None:
+        self.cache.append(row, kv)
+
+    def truncate(self, row: int, length: int) -> None:
+        self.cache.truncate(row, length)
 
     def copy(self, row: int, length: int) -> int:
         kv = self._parked[row] if row in self._parked else self.read_kv(row)

@@ -119,6 +119,7 @@ def test_neither_many_choices_nor_a_long_answer_keeps_a_new_request_waiting(gues
 def test_lookup_keeps_its_table_with_a_cached_prefix_and_shows_it_to_no_stranger(guesser, has_secret):
     service = Service(guesser, make_tokenizer(), max_rows=1, cache_bytes=1e9)
     service.rules.end_tokens, start = set(), list(range(1, 21)) * 2
+    lookup = service._engine.guesser.proposers[0]
 
     def write(prompt):
         privacy = Privacy(has_secret=has_secret)
@@ -127,7 +128,7 @@ def test_lookup_keeps_its_table_with_a_cached_prefix_and_shows_it_to_no_stranger
         )
         while not service.step():
             pass
-        return answer, list(service.prefixes._parked.values())[-1].lookup.sequels
+        return answer, lookup.states[list(service.prefixes._parked)[-1]].table.sequels
 
     first, _ = write(start)
     answer, table = write([*start, (first.tokens[0] + 1) % 24, 0])

@@ -15,7 +15,7 @@ from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.checkpoints import drafter_files
 from modeling_tidar.cli import main
 from modeling_tidar.draft_models import causal_lm
-from modeling_tidar.draft_models.lm_source import DraftSource
+from modeling_tidar.draft_models.lm_proposer import LanguageModelProposer
 from modeling_tidar.drafting.costs import Costs
 from modeling_tidar.internals import CACHE
 from modeling_tidar.runners.native.weights.copy_cache import cache_folder
@@ -30,7 +30,7 @@ def costs(monkeypatch):
     costs = {"draft": 0.1}
     monkeypatch.setattr("modeling_tidar.generation.runtime.measure_costs", lambda *_: SLOW)
     monkeypatch.setattr(
-        "modeling_tidar.draft_models.base.measure_costs", lambda *_: Costs([1, 2], [costs["draft"]] * 2)
+        "modeling_tidar.generation.draft_runners.measure_costs", lambda *_: Costs([1, 2], [costs["draft"]] * 2)
     )
     return costs
 
@@ -167,8 +167,8 @@ def test_a_checkpoint_whose_draft_model_is_gone_still_opens(guesser, folders, tm
 
 
 def test_lookup_saves_the_draft_model_steps(guesser, monkeypatch):
-    model, steps, run = TiDARForCausalLM.from_backbone(guesser.backbone, drafter="self"), [], DraftSource._predict
-    monkeypatch.setattr(DraftSource, "_predict", lambda *args: steps.append(run(*args)))
+    model, steps, run = TiDARForCausalLM.from_backbone(guesser.backbone, drafter="self"), [], LanguageModelProposer._run
+    monkeypatch.setattr(LanguageModelProposer, "_run", lambda *args: steps.append(run(*args)))
     repeating = model.backbone.generate(text(1, 7), max_new_tokens=60)
     stats = model.generate(repeating, drafting="tree", draft_slots=8, draft_lookup=False, **OPTIONS).draft_stats
     assert 0 < len(steps) < 0.7 * stats.sources[0].count("draft")

@@ -22,6 +22,7 @@ from published import (
     z_lab,
     z_lab_module,
 )
+from recording import texts_of_drafts
 from tiny import ROLLS_BACK, VOCAB, fit, left_padded, make_tokenizer, noise, stock_model, text
 from transformers import CONFIG_MAPPING, AutoModel
 
@@ -31,33 +32,25 @@ from modeling_tidar.chat.sampling import Sampling
 from modeling_tidar.chat.service import Service
 from modeling_tidar.cli import main
 from modeling_tidar.draft_models import dflash
-from modeling_tidar.draft_models.line_source import LineSource
 from modeling_tidar.internals import CACHE
 
 ALONE = {"drafting": "tree", "draft_lookup": False, "draft_slots": 24, "return_dict_in_generate": True}
 pytestmark = pytest.mark.filterwarnings("ignore:The first guess")
 
 
-def line_to(guess):
-    return [] if guess.parent is None else [*line_to(guess.parent), guess.token]
-
-
 @pytest.fixture
 def recorded(monkeypatch):
     """Lists all draft logits, with the text, the line of guesses and the block's number of guesses. Nothing rounds."""
-    found, logits_after = [], dflash._Source.logits_after
+    found, logits_after, texts = [], dflash.DFlashProposer.logits_after, texts_of_drafts(monkeypatch, BLOCK)
 
-    def recording(self, level, depth):
-        lines = logits_after(self, level, depth)
-        for guess, logits in zip(level, lines.expand(len(level), -1), strict=True):
-            found.append((list(self.row.tokens), line_to(guess), self.depth, logits.clone()))
+    def recording(self, draft):
+        lines = logits_after(self, draft)
+        for guess, logits in zip(draft.level, lines.expand(len(draft.level), -1), strict=True):
+            found.append((texts[draft], list(guess.branch), self.states[draft.row].depth, logits.clone()))
         return lines
 
-    monkeypatch.setattr(dflash._Source, "logits_after", recording)
-    monkeypatch.setattr(dflash, "bits_beside", lambda *_: None)
-    monkeypatch.setattr(
-        LineSource, "_best_depth", lambda self: (self.row.pending == 1) * min(self._reach, self.search.depth)
-    )
+    monkeypatch.setattr(dflash.DFlashProposer, "logits_after", recording)
+    monkeypatch.setattr(dflash, "draft_precision", lambda *_: None)
     return found
 
 

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from published import rewrite, target_model
+from recording import texts_of_drafts
 from tiny import ROLLS_BACK, make_tokenizer, noise
 from transformers import AutoModel, AutoModelForCausalLM, modeling_layers
 
@@ -14,7 +15,6 @@ from modeling_tidar.chat.sampling import Sampling
 from modeling_tidar.chat.service import Service
 from modeling_tidar.cli import main
 from modeling_tidar.draft_models import mtp
-from modeling_tidar.draft_models.line_source import LineSource
 
 pytestmark = [
     pytest.mark.skipif(not ROLLS_BACK, reason="needs a newer Transformers"),
@@ -66,20 +66,17 @@ def write(folder, family):
 
 @pytest.fixture
 def recorded(monkeypatch):
-    found, output_after = [], mtp._Source.output_after
+    found, outputs_after, texts = [], mtp.MtpProposer.outputs_after, texts_of_drafts(monkeypatch, 3)
 
-    def recording(self, level, depth):
-        tree, output = output_after(self, level, depth)
-        for guess in level:
-            line, at = [], guess
-            while at.parent is not None:
-                line, at = [at.token, *line], at.parent
-            found.append((list(self.row.tokens), line, output.logits[tree.guesses.index(guess)].clone()))
-        return tree, output
+    def recording(self, chosen):
+        results = outputs_after(self, chosen)
+        for (draft, guesses), (tree, output) in zip(chosen.items(), results, strict=True):
+            for guess in guesses:
+                found.append((texts[draft], list(guess.branch), output.logits[tree.guesses.index(guess)].clone()))
+        return results
 
-    monkeypatch.setattr(mtp._Source, "output_after", recording)
-    monkeypatch.setattr(mtp, "bits_beside", lambda *_: None)
-    monkeypatch.setattr(LineSource, "_best_depth", lambda self: (self.row.pending == 1) * min(3, self.search.depth))
+    monkeypatch.setattr(mtp.MtpProposer, "outputs_after", recording)
+    monkeypatch.setattr(mtp, "draft_precision", lambda *_: None)
     return found
 
 

@@ -10,9 +10,8 @@ from tiny import ROLLS_BACK, convert, forcing, noise, stock_model, text
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.backbone.positions import Positions
-from modeling_tidar.drafting.constants import SEARCH_SECONDS
 from modeling_tidar.drafting.costs import Costs
-from modeling_tidar.drafting.lookup import Lookup
+from modeling_tidar.drafting.lookup import LookupProposer
 from modeling_tidar.drafting.options import Options
 from modeling_tidar.drafting.plan import Limits
 from modeling_tidar.drafting.planner import Candidates, Prices, RowState, plan_trees
@@ -62,9 +61,8 @@ def test_auto_stops_paying_for_guesses_that_fail(run):
 
 
 def test_auto_stops_looking_for_guesses_where_the_search_costs_more_than_they_give(guesser, run, monkeypatch):
-    searches, offer, quick = [], Lookup.offer, Costs([1, 64], [1e-3, 2e-3])
-    monkeypatch.setattr("modeling_tidar.drafting.planner.SEARCH_SECONDS", SEARCH_SECONDS)
-    monkeypatch.setattr(Lookup, "offer", lambda *args: searches.append(args[2] == 0) or offer(*args))
+    searches, offer, quick = [], LookupProposer.propose, Costs([1, 64], [1e-3, 2e-3])
+    monkeypatch.setattr(LookupProposer, "propose", lambda *args: searches.append(args[1][0].depth == 0) or offer(*args))
     assert run(guesser, quick, text(1, 6))[0].tokens_per_forward > 2
     searches.clear()
     stats, _ = run(
@@ -88,7 +86,7 @@ def test_a_tree_gets_more_from_a_forward_than_the_papers_layout(guesser, run):
     assert forwards["tree"] < forwards["quadratic"]
 
 
-def test_measuring_leaves_the_random_state_alone():
+def test_measuring_leaves_the_random_state_alone(measured_costs):
     model = convert("gpt2").train()
     model.backbone.transformer.drop.p = 0.5
     state = torch.get_rng_state()
@@ -150,7 +148,7 @@ def test_beyond_the_first_grain_slots_of_one_grain_cost_the_same():
     assert [costs(slots) for slots in (1, 4, 5, 9)] == [0.5, 1.0, 2.0, 3.0]
 
 
-def test_measuring_finds_what_slots_and_a_long_text_cost(monkeypatch):
+def test_measuring_finds_what_slots_and_a_long_text_cost(measured_costs, monkeypatch):
     model, clock, call = convert(), [0.0], PlainRunner.run
 
     def run_by_the_clock(runner, plan):
@@ -167,7 +165,9 @@ def test_measuring_finds_what_slots_and_a_long_text_cost(monkeypatch):
 
 @pytest.mark.skipif(not ROLLS_BACK, reason="needs a newer Transformers")
 @pytest.mark.parametrize("block_size", [2, 3])
-def test_measuring_copes_with_a_recurrent_model_whose_second_size_is_already_dear(monkeypatch, block_size):
+def test_measuring_copes_with_a_recurrent_model_whose_second_size_is_already_dear(
+    measured_costs, monkeypatch, block_size
+):
     stock, clock, call = stock_model("lfm2", layer_types=["conv", "full_attention"]), [0.0], PlainRunner.run
     model = TiDARForCausalLM.from_backbone(stock, block_size=block_size)
 

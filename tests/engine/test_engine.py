@@ -47,7 +47,7 @@ def model(guessers, request):
 
 
 def new_engine(model, **settings):
-    return Engine(model.runtime.runner(model.generation_config.runner), COSTS, Policy(**settings), None)
+    return Engine(model.runtime.runner(model.generation_config.runner), COSTS, Policy(**settings))
 
 
 def new_request(prompt, new_tokens, processors=(), end=None, seed=None, drafting="tree"):
@@ -96,7 +96,7 @@ def test_requests_that_join_and_abort_at_random_get_their_own_tokens_and_leave_n
         assert request.error is None
         assert found == (tokens[: len(found)] if request in aborted else tokens)
         assert (len(found) < len(tokens)) == (request in aborted)
-    assert aborted and 2 < most <= (engine.scheduler.max_rows or most)
+    assert aborted and 2 < most <= (engine.scheduler.policy.max_rows or most)
     assert {source for request in expected for source in request.stats.sources[0]} >= {"model", "mask"}
 
     alive = [weakref.ref(request) for request in expected]
@@ -158,7 +158,7 @@ SCALED = {
 def test_texts_on_both_sides_of_the_original_length_get_their_own_rotary_frequencies(family, runner):
     stock = stock_model(family, initializer_range=0.15, **SCALED[family])
     model = TiDARForCausalLM.from_backbone(stock, block_size=4)
-    engine = Engine(model.runtime.runner(runner), COSTS, Policy(max_prefill=16), None)
+    engine = Engine(model.runtime.runner(runner), COSTS, Policy(max_prefill=16))
     prompts = [text(1, length) for length in (4, 25, 32, 33, 70, 45)]
     requests = [new_request(prompt, 14) for prompt in prompts]
     for request in requests:

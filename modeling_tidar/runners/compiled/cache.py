@@ -77,6 +77,10 @@ class PagedCache:
         self._users[pages] += 1
         self.pages[row] = np.concatenate([self.pages[row], pages])
 
+    def truncate(self, row: int, length: int) -> None:
+        self._users[self.pages[row][length:]] -= 1
+        self.pages[row] = self.pages[row][:length]
+
     def close(self, row: int) -> None:
         self._users[self.pages.pop(row)] -= 1
 

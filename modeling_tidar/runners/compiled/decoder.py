@@ -14,7 +14,7 @@ from ...backbone.attention_masks import AttentionMasks, map_masks
 from ...backbone.obstacles import why_only_plain
 from ...backbone.output_head import OutputHead
 from ...backbone.view import RECORDING_FLAGS, View, is_plain_linear, shallow_tree
-from ...drafting.block import BlockLayers
+from ...drafting.head import TensorHead
 from ...internals import mark_dynamic, mark_unbacked, set_attention
 from ...model.drafter import LoRA
 from ...model.parts import ModelParts
@@ -97,9 +97,9 @@ class CompiledDecoder:
         """Has the projections find their weights, and returns those of which they have made copies."""
         return [weight for projection in self.projections + self._heads for weight in projection.load()]
 
-    def block_layers(self, model: ModelParts) -> BlockLayers:
+    def head_for(self, model: ModelParts) -> TensorHead:
         """Returns the output head and the previous-token head, on the native products where those take them."""
-        backbone, head, layers = model.backbone, model.drafter.head, BlockLayers(model)
+        backbone, head, layers = model.backbone, model.drafter.head, TensorHead(model)
         if all(isinstance(projection, NativeProjection) for projection in self._heads):
             output, *products = (lambda x, each=each: each.forward(x)[0] for each in self._heads)
             layers.output_head = OutputHead(backbone.config, backbone.output_layer, output)

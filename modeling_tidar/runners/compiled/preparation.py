@@ -111,7 +111,7 @@ class CompiledRunners:
 
         uncompiled = Workspace(self._decoder.new_view(), PagedCache(self._keys), None)
         try:
-            check(CompiledRunner(model, self._decoder.block_layers(model), uncompiled))
+            check(CompiledRunner(model, self._decoder.head_for(model), uncompiled))
         except (IndexError, TypeError, ValueError) as error:
             raise NotImplementedError(f"its layers do not take a paged KV cache ({error})") from error
         self._decode = compiled_decode()
@@ -125,6 +125,6 @@ class CompiledRunners:
         else:
             graphs = Graphs(device) if (device := model.backbone.device).type in self.graphs_on else None
             workspace = Workspace(self._decoder.new_view(self._decode), PagedCache(self._keys), graphs)
-        runner = CompiledRunner(model, self._decoder.block_layers(model), workspace)
+        runner = CompiledRunner(model, self._decoder.head_for(model), workspace)
         weakref.finalize(runner, _give_back, self._idle, workspace).atexit = False
         return runner

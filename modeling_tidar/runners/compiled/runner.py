@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...drafting.block import BlockLayers, TensorBlock
+from ...drafting.head import TensorHead
 from ...drafting.plan import Likely, Limits, Plan, RowOutput, RowPlan, likely_tokens
 from ...model.parts import ModelParts
 from ..interface import Runner
@@ -39,10 +39,11 @@ class CompiledRunner(Runner):
 
     name = "compiled"
 
-    def __init__(self, model: ModelParts, layers: BlockLayers, workspace: Workspace) -> None:
-        self.model, self.device, self._output_head = model, model.backbone.device, layers.output_head
+    def __init__(self, model: ModelParts, head: TensorHead, workspace: Workspace) -> None:
+        self.model, self.device, self._output_head = model, model.backbone.device, head.output_head
         self._decode, self.cache, self._graphs = workspace.decode, workspace.cache, workspace.graphs
-        self.limits, self.new_block = Limits.of(model, pads=True), functools.partial(TensorBlock, layers)
+        self.limits = Limits.of(model, pads=True)
+        self.head = head
         if self._graphs:
             self.limits = dataclasses.replace(self.limits, slots=_MOST_TREE_SLOTS, shape=rounded, picks_on=self.device)
         self._parked: dict[int, int] = {}  # The length of each.
@@ -63,6 +64,12 @@ class CompiledRunner(Runner):
 
     def read_kv(self, row: int) -> list[Tensor]:
         return self.cache.read(row)
+
+    def append(self, row: int, kv: list[Tensor]) -> None:
+        self.cache.extend(row, self.cache.write(kv))
+
+    def truncate(self, row: int, length: int) -> None:
+        self.cache.truncate(row, length)
 
     def copy(self, row: int, length: int) -> int:
         return self.cache.open(self.cache.pages[row][:length])

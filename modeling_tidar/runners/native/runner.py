@@ -1,6 +1,5 @@
 """The native runner: a whole step in one call into C++."""
 
-import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...drafting.block import Block, Noise
+from ...drafting.head import Head, Lines
+from ...drafting.hints import Noise
 from ...drafting.plan import Limits, Plan, RowOutput, RowPlan
 from ..interface import Runner
 from . import library
@@ -20,6 +20,8 @@ from .snapshots import UNSETTLED, Snapshots
 
 # One call into C++ prefills at most this many tokens. That bounds the working memory, and lets Ctrl-C through.
 _CHUNK = 240
+# How many states of its recurrent layers a row keeps for a prefix cache, from the ends of its prompts.
+_SNAPSHOTS = 3
 
 
 @dataclass(frozen=True)
@@ -76,10 +78,10 @@ class _Part(NamedTuple):
         return _Part(self.cache, self.start + count, tokens, parents, anchors, self.root - count, embeds, self.settled)
 
 
-class _NativeBlock(Block):
+class _NativeLines(Lines):
     """Reads guesses from masks' hidden `states` in C++, which finds their likeliest tokens without their logits."""
 
-    def __init__(self, core: Any, workspace: Any, states: Tensor, logits: Tensor | None) -> None:
+    def __init__(self, core: Any, workspace: Any, states: Tensor) -> None:
         self._block, self._workspace = cpp.Block(core, states.numpy()), workspace
 
     def start_from(self, state: Tensor) -> None:
@@ -90,6 +92,15 @@ class _NativeBlock(Block):
     ) -> list[dict[int, float]]:
         arguments = known, parents, tokens, width, *(noise or (None, 0))
         return list(map(dict, self._block.offer(self._workspace, *arguments, library.threads())))
+
+
+class _NativeHead(Head):
+    def __init__(self, core: Any, workspace: Any) -> None:
+        self._core = core
+        self._workspace = workspace
+
+    def over_block(self, states: Tensor, logits: Tensor | None) -> Lines:
+        return _NativeLines(self._core, self._workspace, states)
 
 
 class NativeRunner(Runner):
@@ -105,7 +116,7 @@ class NativeRunner(Runner):
         self.model, self.limits = model, model.limits
         self._taps = [[0, *model.layer_ends][tap] for tap in taps]  # In sublayers.
         self._workspace = cpp.Workspace()
-        self.new_block = functools.partial(_NativeBlock, model.core, self._workspace)
+        self.head = _NativeHead(model.core, self._workspace)
         self._caches: dict[int, Any] = {}
         self._lengths: dict[int, int] = {}
         self._shared: dict[int, int] = {}  # For each row from `share`, the length that it started with.
@@ -122,7 +133,6 @@ class NativeRunner(Runner):
         return row
 
     def append(self, row: int, kv: list[Tensor]) -> None:
-        """Adds keys and values to a row."""
         if len(kv) != 2 * (layers := self.model.core.kv_layers):
             raise ValueError(f"The cache has {len(kv) // 2} layers, and the model has {layers}.")
         for layer in range(layers):
@@ -152,14 +162,15 @@ class NativeRunner(Runner):
         return twin
 
     def truncate(self, row: int, length: int) -> None:
-        """Shortens a row to its first `length` tokens."""
         self._lengths[row] = length
 
-    def share(self, other: "NativeRunner", row: int) -> int:
-        """Opens a row on the very KV cache of a row of `other`, whose model must be this one in another precision.
+    def expect_copies(self) -> None:
+        self.snapshots.most = _SNAPSHOTS
 
-        Its steps write only past the end of that row, where the other's next step writes again.
-        """
+    def share(self, other: Runner, row: int) -> int:
+        """The new row writes only past the end of the other, where that one's next step writes again."""
+        if not isinstance(other, NativeRunner):
+            return super().share(other, row)
         twin = next(self._numbers)
         self._caches[twin], self._lengths[twin] = other._caches[row], other._lengths[row]
         self._shared[twin] = self._lengths[twin]

@@ -13,8 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ...drafting.options import NO_GUESSES
-from ...drafting.source import Outcome, Source
-from ...drafting.tree import Guess
+from ...drafting.proposer import Outcome
 from ...engine.request import Request
 from ...engine.row import Prompt
 from ...engine.scheduler import Policy
@@ -32,18 +31,15 @@ def bytes_per_token(width: int) -> int:
     return 2 * width + 4 * (_LIKELY + 1) + 1
 
 
-class _Recorder(Source):
-    """A source that offers nothing, and keeps what each step gave its row."""
-
-    name, likely_needed = "recorder", _LIKELY
+class _Answer:
+    """What each step gave one request."""
 
     def __init__(self) -> None:
-        self.tokens, self.states, self.likely = list[int](), list[Tensor](), list[list[int]]()
+        self.tokens: list[int] = []
+        self.states: list[Tensor] = []
+        self.likely: list[list[int]] = []
 
-    def offer(self, level: list[Guess], depth: int) -> list[dict[int, float]]:
-        return [{}] * len(level)
-
-    def advance(self, outcome: Outcome) -> None:
+    def add(self, outcome: Outcome) -> None:
         likely = [token for token, _ in outcome.output.likely[0]]
         self.tokens += outcome.written
         self.states.append(outcome.output.states[0].to("cpu", torch.bfloat16, copy=True))
@@ -79,26 +75,26 @@ class Records:
         After each step, `goes_on` gets the tokens of all records. If it returns False, the answers end there.
         """
         config = greedy_config(model, max_new_tokens)
-        requests = [
-            Request([Prompt(prompt, prompt)], sampler_for(model.parts, prompt, config, None), NO_GUESSES)
-            for prompt in prompts
-        ]
-        recorders = {request.rows[0]: _Recorder() for request in requests}
+        answers = {}
+        for prompt in prompts:
+            sampler = sampler_for(model.parts, prompt, config, None)
+            answers[Request([Prompt(prompt, prompt)], sampler, NO_GUESSES, likely=_LIKELY)] = _Answer()
         engine = model.runtime.engine(NO_GUESSES, "auto", Policy(max_prefill=_PREFILL), SharedStarts)
-        engine.runner.new_source = lambda _, row, __: recorders[row]
         before = self.tokens
-        for request in requests:
+        for request in answers:
             engine.add(request)
         while stepped := engine.step():
             for request in stepped:
                 if request.error:
                     raise ValueError(f"The backbone could not answer a prompt: {request.error}")
-            if not goes_on(before + sum(len(recorder.tokens) for recorder in recorders.values())):
+                if request.outcomes:
+                    answers[request].add(request.outcomes.pop())
+            if not goes_on(before + sum(len(answer.tokens) for answer in answers.values())):
                 break
-        self._save([recorder for recorder in recorders.values() if recorder.tokens])
-        return [recorder.tokens for recorder in recorders.values()]
+        self._save([answer for answer in answers.values() if answer.tokens])
+        return [answer.tokens for answer in answers.values()]
 
-    def _save(self, answers: list[_Recorder]) -> None:
+    def _save(self, answers: list[_Answer]) -> None:
         if not answers:
             return
         tensors = {

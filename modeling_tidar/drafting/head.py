@@ -1,36 +1,20 @@
-"""Reads guesses from a block of masks that has been through the model."""
+"""The previous-token head in generation: it reads guesses from a block of masks, or makes them alone."""
 
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..backbone.output_head import OutputHead
 from ..model.parts import ModelParts
 from .constants import SHORTLIST
+from .hints import Noise
 
 
-class Noise(NamedTuple):
-    """The random numbers that will pick a token. A token whose number is near 0 is far more likely to win.
-
-    Attributes:
-        uniforms: (vocabulary,) Numbers from 0 to 1, in float64. They are a tensor if a runner picks on its device.
-        weight: What to multiply their Gumbel noise by, before it is added to a mask's logits.
-    """
-
-    uniforms: np.ndarray | Tensor
-    weight: float
-
-
-class Block(ABC):
-    """Takes the previous-token head through a block, along each branch of a growing tree of guesses.
-
-    `TensorBlock` does that with PyTorch's operators, and the native runner has one in C++.
-    """
+class Lines(ABC):
+    """Takes the head along each branch of a growing tree of guesses. Without a head, each mask guesses by itself."""
 
     @abstractmethod
     def start_from(self, state: Tensor) -> None:
@@ -48,12 +32,22 @@ class Block(ABC):
         """
 
 
-# Makes a block from its (masks, width) hidden states, and their logits if those are at hand. It may have no masks.
-NewBlock = Callable[[Tensor, Tensor | None], Block]
+class Head(ABC):
+    """The head as a runner computes it. `TensorHead` uses PyTorch's operators, and the native runner has one in C++."""
+
+    @abstractmethod
+    def over_block(self, states: Tensor, logits: Tensor | None) -> Lines:
+        """Returns lines over a block with these (masks, width) hidden states, and their logits if those are at hand."""
+
+    def alone(self, state: Tensor) -> Lines:
+        """For a head with a reach: returns lines without masks, from the (width,) state before the root."""
+        lines = self.over_block(state[None][:0], None)
+        lines.start_from(state)
+        return lines
 
 
-class BlockLayers:
-    """The layers that `TensorBlock` computes with.
+class TensorHead(Head):
+    """The head of a model, with the layers that it needs.
 
     Attributes:
         embed: From tokens to their embeddings.
@@ -62,9 +56,14 @@ class BlockLayers:
     """
 
     def __init__(self, model: ModelParts, output_head: OutputHead | None = None) -> None:
-        self.embed, self.output_head = model.backbone.embeddings, output_head or model.backbone.head()
-        self._head, self._dtype = model.drafter.head, model.backbone.stock.dtype
+        self.embed = model.backbone.embeddings
+        self.output_head = output_head or model.backbone.head()
         self.guessable = slice(model.drafter.vocabulary)
+        self._head = model.drafter.head
+        self._dtype = model.backbone.stock.dtype
+
+    def over_block(self, states: Tensor, logits: Tensor | None) -> Lines:
+        return _TensorLines(self, states, logits)
 
     @functools.cached_property
     def correct(self) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:
@@ -97,12 +96,14 @@ def top_offers(logits: Tensor, width: int, noise: Noise | None, ids: Tensor | No
     return [dict(zip(*pair, strict=True)) for pair in zip(tokens.tolist(), chances.tolist(), strict=True)]
 
 
-class TensorBlock(Block):
-    """A block with these hidden `states` and `logits`, which it copies. Without `logits` it computes them."""
+class _TensorLines(Lines):
+    """It copies the hidden `states` and the `logits` of its block. Without `logits` it computes them."""
 
-    def __init__(self, layers: BlockLayers, states: Tensor, logits: Tensor | None) -> None:
+    def __init__(self, layers: TensorHead, states: Tensor, logits: Tensor | None) -> None:
         self._layers, self._states = layers, states.clone()
-        self._logits = (layers.output_head(states) if logits is None else logits)[:, layers.guessable].clone()
+        if logits is None:
+            logits = layers.output_head(states) if len(states) else states  # Without masks, none is read.
+        self._logits = logits[:, layers.guessable].clone()
         self._start: Tensor | None = None
         # The mask that the last offers were for, and the head's corrected state there for each branch.
         self._mask, self._branches = 0, self._states[:1]

@@ -7,7 +7,7 @@ from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.drafting.costs import Costs
 from modeling_tidar.drafting.options import Options
 from modeling_tidar.drafting.planner import Candidates, Prices, RowState, plan_trees
-from modeling_tidar.drafting.recycling import Recycling
+from modeling_tidar.drafting.recycling import RecyclingProposer
 from modeling_tidar.drafting.tree import Guess
 
 
@@ -25,7 +25,7 @@ def test_recycling_saves_forwards_without_a_drafter(guesser, each_runner, monkey
     options = {"drafting": "off", "draft_lookup": True}
     with_recycling = forwards(model, prompts, **options)
     assert forwards(model, prompts.flip(0), **options) == with_recycling[::-1]
-    monkeypatch.setattr(Recycling, "offer", lambda self, level, *_: [{}] * len(level))
+    monkeypatch.setattr(RecyclingProposer, "propose", lambda self, drafts: [draft.nothing for draft in drafts])
     assert sum(with_recycling) < 0.95 * sum(forwards(model, prompts, **options))
 
 

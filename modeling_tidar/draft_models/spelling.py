@@ -1,0 +1,119 @@
+"""A tokenizer's tokens as bytes, which is how two models with different tokens compare their texts."""
+
+import bisect
+import codecs
+import copy
+import functools
+import re
+from collections.abc import Iterable
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+_BYTE_OF_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
+
+
+def whole_characters(text: bytes) -> bytes:
+    """Returns a text without the first bytes of a character that it may end in."""
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
+    decoder.decode(text[-4:])
+    return text[: len(text) - len(decoder.getstate()[0])]
+
+
+class Spelling:
+    """Goes from tokens to bytes and back. Threads may share it."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer = copy.deepcopy(tokenizer)  # A call sets its padding, which fails while another thread uses it.
+        self._size = len(tokenizer)
+        # A token is decoded after this one, since a tokenizer may drop the space that a text starts with.
+        self._lead = self.encode(b"a")[-1:]
+        self._lead_length = len(self._decode(self._lead))
+        self._bytes: dict[int, bytes] = {}
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
+    def bytes_of(self, token: int) -> bytes:
+        """Returns what a token stands for, which may be part of a character. A spare id stands for nothing."""
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(token) if token < self._size else b""
+        return self._bytes[token]
+
+    def _spell(self, token: int) -> bytes:
+        text = self._decode([*self._lead, token])[self._lead_length :]
+        if "\N{REPLACEMENT CHARACTER}" not in text:
+            return text.encode()
+        # Only its name tells which bytes it holds: SentencePiece gives their number, and byte-level BPE has symbols.
+        name = str(self._tokenizer.convert_ids_to_tokens(token))
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", name):
+            return bytes.fromhex(name[3:5])
+        if all(symbol in _BYTE_OF_SYMBOL for symbol in name):
+            return bytes(_BYTE_OF_SYMBOL[symbol] for symbol in name)
+        return text.encode()
+
+    def text_of(self, tokens: Iterable[int]) -> bytes:
+        return b"".join(map(self.bytes_of, tokens))
+
+    def encode(self, text: bytes, is_start: bool = False) -> list[int]:
+        """Returns the tokenizer's own tokens for the whole characters of a text. One that `is_start` may get a BOS."""
+        tokens = self._tokenizer.encode(text.decode(errors="ignore"), add_special_tokens=False, verbose=False)
+        bos = self._tokenizer.bos_token_id
+        if is_start and tokens[:1] != [bos] and self._tokenizer.encode("a")[:1] == [bos]:
+            return [bos, *tokens]
+        return tokens
+
+    def ending(self, context: bytes, text: bytes) -> tuple[list[int], int]:
+        """Returns the last tokens of `context + text` that spell nothing but `text`, and how many bytes they leave.
+
+        They leave some if a token lies across the two, or if the tokenizer changes the text. It must end in a whole
+        character.
+        """
+        tokens = self.encode(context + text)
+        first, left = len(tokens), len(text)
+        while first and left:
+            spelled = self.bytes_of(tokens[first - 1])
+            if not spelled or not text.endswith(spelled, 0, left):
+                break
+            first -= 1
+            left -= len(spelled)
+        return tokens[first:], left
+
+    @functools.cached_property
+    def _sorted(self) -> tuple[list[bytes], np.ndarray]:
+        """The bytes of all tokens in their order, and the id of each."""
+        ids = sorted(range(self._size), key=self.bytes_of)
+        return list(map(self.bytes_of, ids)), np.array(ids)
+
+    def starting_with(self, start: bytes) -> np.ndarray:
+        """Returns the ids of the tokens whose bytes begin with `start`."""
+        spellings, ids = self._sorted
+        first = bisect.bisect_left(spellings, start)
+        end = bisect.bisect_right(spellings, start, first, key=lambda spelled: spelled[: len(start)])
+        return ids[first:end]
+
+    def tokens_after(self, context: bytes, text: bytes) -> list[int]:
+        """Returns tokens that spell `text`: the tokenizer's own as far as they do, and otherwise the longest ones."""
+        unfinished = len(context + text) - len(whole_characters(context + text))
+        whole = text[: max(0, len(text) - unfinished)]
+        tokens, left = self.ending(context, whole)
+        return [*self._longest_tokens(whole[:left]), *tokens, *self._longest_tokens(text[len(whole) :])]
+
+    def _longest_tokens(self, text: bytes) -> list[int]:
+        """Takes the longest token again and again. A byte that no token starts with is left out."""
+        spellings, ids = self._sorted
+        tokens = []
+        while text:
+            longest = 1
+            for length in range(1, len(text) + 1):
+                index = bisect.bisect_left(spellings, text[:length])
+                if index == len(spellings) or not spellings[index].startswith(text[:length]):
+                    break
+                if spellings[index] == text[:length]:
+                    longest = length
+            index = bisect.bisect_left(spellings, text[:longest])
+            if spellings[index : index + 1] == [text[:longest]]:
+                tokens.append(int(ids[index]))
+            text = text[longest:]
+        return tokens
