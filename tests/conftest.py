@@ -2,9 +2,9 @@ import importlib.util
 
 import pytest
 import torch
+from fixed_costs import use_fixed_costs
 from tiny import train_guesser
 
-from modeling_tidar.drafting.costs import Costs
 from modeling_tidar.runners.measure import measure_costs
 from modeling_tidar.runners.native.preparation import NativeRunners
 
@@ -21,18 +21,10 @@ def caches(tmp_path, monkeypatch):
         monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
 
 
-# What the steps of a large model cost on a CPU. A draft model's take a tenth of that.
-MODEL_COSTS = Costs([1, 64], [0.04, 0.12], masks=0.004, guessing=0.001)
-DRAFT_COSTS = Costs([1, 64], [0.004, 0.012])
-
-
 @pytest.fixture(autouse=True, scope="session")
 def fixed_costs():
-    """Gives the planner these tables. Under those measured for a tiny model, `auto` would depend on the machine."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("modeling_tidar.generation.runtime.measure_costs", lambda *_: MODEL_COSTS)
-        patch.setattr("modeling_tidar.generation.draft_runners.measure_costs", lambda *_: DRAFT_COSTS)
-        patch.setattr("modeling_tidar.runners.compiled.preparation.measure_costs", lambda *_, repeats: MODEL_COSTS)
+        use_fixed_costs(patch)
         yield
 
 

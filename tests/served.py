@@ -124,11 +124,11 @@ def serving(folder, *flags):
 
 
 @contextlib.contextmanager
-def serving_in_a_process(folder, *flags):
+def serving_in_a_process(folder, *flags, program=("-m", "modeling_tidar")):
     """Starts `tidar serve` as a user would. Gives the process, a client and the port."""
     import httpx
 
-    command = [sys.executable, "-m", "modeling_tidar", "serve", "--model", str(folder), "--port", "0", *flags]
+    command = [sys.executable, *program, "serve", "--model", str(folder), "--port", "0", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             port = int(re.search(r"native runner.* http://127\.0\.0\.1:(\d+)/v1", process.stdout.readline())[1])

@@ -101,3 +101,34 @@ def test_only_internals_uses_private_names_of_other_libraries():
     assert not defined & {
         name for own in (stock, stock.config, stock.generation_config, torch.Tensor) for name in dir(own)
     }
+
+
+def test_no_module_reaches_into_the_private_state_of_another():
+    """A private attribute is used only through `self`, or in the module that defines it."""
+    reaches = []
+    for module, tree in MODULES.items():
+        defined, _ = private_names(tree)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Attribute) and node.attr[:1] == "_" and node.attr[-1] != "_":
+                if ast.unparse(node.value) not in ("self", "cls", "super()") and node.attr not in defined:
+                    reaches.append(("/".join(module), node.attr))
+            elif isinstance(node, ast.ImportFrom) and node.level:
+                reaches += [("/".join(module), alias.name) for alias in node.names if alias.name.startswith("_")]
+    assert [(module, name) for module, name in reaches if module != "internals"] == []
+
+
+def test_one_class_is_the_model_and_one_place_builds_an_engine():
+    classes, builders = [], []
+    for module, tree in MODULES.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ClassDef) and node.name == "TiDARForCausalLM" and module[0] != "standalone":
+                classes.append(module)
+            elif isinstance(node, ast.Call) and ast.unparse(node.func) == "Engine":
+                builders.append(module)
+    assert (classes, builders) == ([("modeling_tidar",)], [("generation", "runtime")])
+
+
+def test_no_draft_model_names_a_kind_of_runner():
+    """They may name the plain one, which is the reference for any network."""
+    reached = {part_of(name) for module in MODULES if module[0] == "draft_models" for name in imports_of(module)}
+    assert not reached & {"runners/native", "runners/compiled"}

@@ -107,7 +107,7 @@ class DraftModel(ABC):
 
     def prepare(self, target: Target) -> None:
         """Does the work that its first guess would."""
-        if self.why_idle(target) is None and self.network(target) is not None:
+        if self.proposer(target) is not None and self.network(target) is not None:
             target.network  # noqa: B018
 
     def why_idle(self, target: Target) -> str | None:

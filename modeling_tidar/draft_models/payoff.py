@@ -8,10 +8,10 @@ from ..drafting.constants import (
     DRAFT_LEVELS,
     DRAFT_LOOKAHEAD,
     DRAFT_MEMORY,
-    DRAFT_OPTIMISM,
     DRAFT_PRIOR_STEPS,
     PRIOR_DRAFT_TRUST,
     RECORD_FADING,
+    RUNNER_UP_SHARE,
 )
 from ..drafting.proposer import Draft
 from ..drafting.record import DecayingRate
@@ -74,6 +74,7 @@ class Payoff:
         if elsewhere is None:
             elsewhere = hits_elsewhere
         rescued = (hits - hits_elsewhere) / max(1 - hits_elsewhere, 1e-3)  # Of the guesses that the others get wrong.
+        rescued += (1 - rescued) * RUNNER_UP_SHARE
         with_it = chance * (elsewhere + (1 - elsewhere) * rescued)
         without_it = chance * elsewhere
         price = tokens_per_second * step_seconds / self.levels_per_step.value
@@ -81,7 +82,7 @@ class Payoff:
         profit = -tokens_per_second * prefill_seconds * 2 / min(draft.tokens_left, DRAFT_HORIZON)
         for level in range(depth, min(depth + DRAFT_LOOKAHEAD, draft.search.depth)):
             gain = max(0.0, with_it - slot_cost(level)) - max(0.0, without_it - slot_cost(level))
-            profit += DRAFT_OPTIMISM * gain - price
+            profit += gain - price
             if profit > 0:
                 return True
             with_it *= hits

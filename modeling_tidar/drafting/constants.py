@@ -51,8 +51,8 @@ LEAST_LOOKAHEAD = 0.1
 SURE_LOOKUP = 0.6
 # How many tokens one of those steps is taken to serve at first.
 DRAFT_LEVELS = 1.2
-# A step earns this much more than its likeliest guess: it also gives the next likeliest, and says which deserve slots.
-DRAFT_OPTIMISM = 1.2
+# The share of its misses that its next likeliest guesses make good, after the cost of their slots.
+RUNNER_UP_SHARE = 0.1
 # Its prefill must be repaid within this many tokens.
 DRAFT_HORIZON = 128
 # It reads between this many of the model's last tokens and twice as many. That bounds its prefill and its attention.

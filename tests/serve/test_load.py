@@ -10,6 +10,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import fixed_costs
 import pytest
 from served import CITY, COUNT, SKY, send, serving, serving_in_a_process, user, wait_until
 
@@ -41,7 +42,7 @@ def answer_of(http, body):
 
 @pytest.fixture
 def command(chat_folder):
-    with serving_in_a_process(chat_folder, "--cache-mb", "4", "--drafting", "tree", "--draft-slots", "8") as started:
+    with serving_in_a_process(chat_folder, "--cache-mb", "4", program=[fixed_costs.__file__]) as started:
         yield started
 
 
