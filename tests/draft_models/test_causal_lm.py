@@ -120,6 +120,15 @@ def test_batches_embeddings_and_earlier_turns_get_the_stock_text(guesser, folder
     assert "draft" in second.draft_stats.sources[0]
 
 
+@pytest.mark.parametrize("drafter", ["self", "qwen2", "gpt2"])
+def test_a_draft_model_takes_one_forward_for_all_rows(guesser, folders, drafter, monkeypatch):
+    model = TiDARForCausalLM.from_backbone(guesser.backbone, drafter=folders[drafter])
+    rows, run = [], LanguageModelProposer._run
+    monkeypatch.setattr(LanguageModelProposer, "_run", lambda self, steps: rows.append(len(steps)) or run(self, steps))
+    model.generate(text(1, 7).expand(5, -1), max_new_tokens=20, drafting="tree")
+    assert set(rows) == {5}
+
+
 def test_assistant_model_runs_on_our_engine_unless_its_tokens_differ(guesser, guessers):
     model, prompt = TiDARForCausalLM.from_backbone(guesser.backbone), text(1, 7)
     for assistant in (guessers("qwen2").backbone, guessers("gpt2")):

@@ -12,7 +12,7 @@ from reference import block_logits, block_states
 from tiny import VOCAB, convert, noise
 
 from modeling_tidar.backbone.stock_cache import row_of_cache
-from modeling_tidar.drafting.block import Noise
+from modeling_tidar.drafting.hints import Noise
 from modeling_tidar.drafting.plan import Plan
 from modeling_tidar.drafting.tree import Guess, Tree
 from modeling_tidar.internals import CACHE
@@ -79,7 +79,7 @@ def assert_right(model, output, text, tree):
 
 
 def block_of(runner, output):
-    return runner.new_block(output.mask_states[0], None if output.mask_logits is None else output.mask_logits[0])
+    return runner.head.over_block(output.mask_states[0], None if output.mask_logits is None else output.mask_logits[0])
 
 
 def read(runner, text):
@@ -203,15 +203,32 @@ def test_a_head_with_a_reach_goes_from_the_ar_state_to_beyond_the_masks(model, r
     text = noise(1, 5)[0]
     (output,) = runner.run(Plan().add(runner.open(), Tree([Guess(int(text[-1]))], [-1], [0]), text[:-1].tolist()))
     masks = [*block_states(model, text), *torch.zeros(3, 64)]
-    without_masks = runner.new_block(output.states[:0], output.logits[:0])
-    for block, known, states in ((block_of(runner, output), [3, 7], masks[2:]), (without_masks, [7], masks[4:])):
-        block.start_from(output.states[0])
+    without_masks = runner.head.alone(output.states[0])
+    (with_masks := block_of(runner, output)).start_from(output.states[0])
+    for block, known, states in ((with_masks, [3, 7], masks[2:]), (without_masks, [7], masks[4:])):
         state = model.backbone.model(text[None])[0][0, -1]
         for level, (mask, token) in enumerate(zip(states, [7, 2, 9, 4], strict=False)):
             state = model.drafter.head(mask, state, model.get_input_embeddings().weight[token])
             (offer,) = block.offer([] if level else known, [0], [token], VOCAB, None)
             expected = dict(enumerate(model.backbone.lm_head(state).softmax(0).tolist()))
             assert offer == pytest.approx(expected, rel=0.03 if runner.name == "native" else 1e-4)
+
+
+def test_a_row_that_was_truncated_appended_to_or_shared_goes_on_as_its_text_does(model, runner):
+    text = noise(1, 9)[0].tolist()
+    whole, cut, joined = (runner.open() for _ in range(3))
+    for row, tokens in ((whole, text[:8]), (cut, [*text[:5], 1, 2, 3, 4])):
+        runner.run(Plan().add(row, Tree.chain(tokens[-1:]), tokens[:-1]))
+        runner.keep([[0]])
+    runner.truncate(cut, 5)
+    for first, end in ((0, 3), (3, 7)):
+        runner.append(joined, [part[:, first:end] for part in runner.read_kv(whole)])
+    expected = model.backbone(torch.tensor([text])).logits[0, -1:]
+    for row, length in ((cut, 5), (joined, 7), (runner.share(runner, whole), 8)):
+        assert runner.length(row) == length
+        (output,) = runner.run(Plan().add(row, Tree.chain(text[-1:]), text[length:-1]))
+        runner.keep([[]])
+        torch.testing.assert_close(output.logits, expected, **CLOSE)
 
 
 def test_the_logits_of_masks_come_when_they_are_asked_for(model, runner):
