@@ -15,10 +15,20 @@
 #include "kernels/amx_attention.h"
 #include "kernels/amx_float_tile.h"
 #include "kernels/amx_int_tile.h"
+#elif defined(TIDAR_NEON)
+#include "kernels/neon_tile.h"
 #endif
 
 namespace tidar {
 namespace {
+
+// Arm has a loop of its own over the panels of a quantized `Tile`.
+template <class Tile>
+#ifdef TIDAR_NEON
+using Tuned = NeonTile<Tile>;
+#else
+using Tuned = Tile;
+#endif
 
 // Calls `use` with the tile for weights in `format`.
 template <class Use>
@@ -26,21 +36,21 @@ auto with_tile(Format format, const Use& use) {
   switch (format) {
     case Format::f32: return use(FloatTile<Format::f32>{});
     case Format::f16: return use(FloatTile<Format::f16>{});
-    case Format::affine4: return use(AffineTile<Format::affine4>{});
-    case Format::affine5: return use(AffineTile<Format::affine5>{});
-    case Format::affine8: return use(AffineTile<Format::affine8>{});
-    case Format::split3: return use(AffineTile<Format::split3>{});
-    case Format::split6: return use(AffineTile<Format::split6>{});
-    case Format::mxfp4: return use(AffineTile<Format::mxfp4>{});
-    case Format::nonlinear4: return use(AffineTile<Format::nonlinear4>{});
+    case Format::affine4: return use(Tuned<AffineTile<Format::affine4>>{});
+    case Format::affine5: return use(Tuned<AffineTile<Format::affine5>>{});
+    case Format::affine8: return use(Tuned<AffineTile<Format::affine8>>{});
+    case Format::split3: return use(Tuned<AffineTile<Format::split3>>{});
+    case Format::split6: return use(Tuned<AffineTile<Format::split6>>{});
+    case Format::mxfp4: return use(Tuned<AffineTile<Format::mxfp4>>{});
+    case Format::nonlinear4: return use(Tuned<AffineTile<Format::nonlinear4>>{});
 #ifdef TIDAR_AMX
     case Format::int8: return use(AmxIntTile<Format::int8>{});
     case Format::int4: return use(AmxIntTile<Format::int4>{});
     case Format::bf16: return use(AmxFloatTile<1>{});
     default: return use(AmxFloatTile<3>{});
 #else
-    case Format::int8: return use(IntTile<Format::int8>{});
-    case Format::int4: return use(IntTile<Format::int4>{});
+    case Format::int8: return use(Tuned<IntTile<Format::int8>>{});
+    case Format::int4: return use(Tuned<IntTile<Format::int4>>{});
 #ifdef TIDAR_BF16
     case Format::bf16: return use(FloatTile<Format::bf16>{});
 #endif

@@ -41,6 +41,7 @@ struct AffineTile {
   // Where a CPU cannot sum in 32 bits at once, those sums that fit stay in 16, as those of `int4` do.
   using Sums = IntTile<format == Format::affine4 || kIsSplit ? Format::int4 : Format::int8>;
   using Reader = typename Sums::Reader;
+  using Input = AffineInput;
   static constexpr int kGrain = 1, kQuads = kAffineGroup / 4, kWords = kShape.words();
   static constexpr int kGroupBytes = (kShape.numbers + 2 * kWords) * kVectorBytes;
   static constexpr int kMostSlots = kRegisters == 32 ? 6 : 4;
