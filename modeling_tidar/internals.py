@@ -48,7 +48,7 @@ class ModelOverrides(PreTrainedModel):
         raise NotImplementedError
 
     def _before_loading(self, saved: Mapping[str, Tensor], files: Any, device_map: Any) -> dict[str, Tensor] | None:
-        """Sees the shapes and dtypes that are `saved` in `files`. Returns the tensors to load in their place, if any."""
+        """Sees the shapes and dtypes that are `saved` in `files`. May return tensors to load in their place."""
         raise NotImplementedError
 
     def _renames(self, saved: Collection[str]) -> dict[str, str]:

@@ -111,7 +111,7 @@ class Prefixes:
         for other in [other for other, parked in self._parked.items() if self._covers(row, text, parked)]:
             self._close(other)
         self._parked[row], self.size = text, self.size + text.size
-        while not self._fit([own.size for own in self._parked.values()]) or len(self._parked) > self._max_rows:
+        while not self._fit([parked.size for parked in self._parked.values()]) or len(self._parked) > self._max_rows:
             self.evict()
 
     def _fit(self, sizes: list[int]) -> bool:

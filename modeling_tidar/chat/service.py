@@ -12,6 +12,7 @@ from ..engine.row import Prompt
 from ..engine.sampler import Sampler
 from ..engine.scheduler import Policy
 from ..generation.batch import MAX_PREFILL
+from ..generation.options import read_options
 from ..modeling_tidar import TiDARForCausalLM
 from .answer import Answer, Delta, TextRules
 from .prefixes import Prefixes
@@ -51,7 +52,7 @@ class Service:
         response_template: dict[str, Any] | None = None,
     ) -> None:
         self.model, self.rules, self.max_rows = model, TextRules(model, tokenizer, response_template), max_rows
-        self._options, self.runner_name = model._read_options(model.generation_config)
+        self._options, self.runner_name = read_options(model.generation_config, model.config.block_size)
         self._cache_bytes, self._cache_rows = cache_bytes, cache_rows
         self._inbox: queue.SimpleQueue[list[Answer]] = queue.SimpleQueue()
         self._answers: dict[Request, Answer] = {}

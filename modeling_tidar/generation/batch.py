@@ -37,6 +37,7 @@ from ..model.parts import ModelParts
 from ..runners.eval_mode import in_eval_mode
 from .attachments import attachment_of
 from .mixin import RESCALED, TiDARGenerationMixin
+from .options import read_options
 from .requests import random_streams
 
 # The defaults of `max_requests_per_batch` and `max_batch_tokens`.
@@ -180,7 +181,8 @@ class BatchGenerationMixin(TiDARGenerationMixin):
         if kwargs.get("max_new_tokens") is not None:
             config.max_new_tokens = kwargs["max_new_tokens"]
         batching = continuous_batching_config or config.continuous_batching_config or ContinuousBatchingConfig()
-        model, (options, runner_name) = self.parts, self._read_options(config)
+        model = self.parts
+        options, runner_name = read_options(config, model.drafter.block_size)
         prompts = [prompt.tolist() if isinstance(prompt, Tensor) else prompt for prompt in inputs]
         _check_batch(prompts, config, Limits.of(model, pads=False))
         attachment, longest = attachment_of(model), longest_text(model, max(prompts, key=len), config)

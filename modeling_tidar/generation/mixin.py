@@ -90,9 +90,6 @@ class TiDARGenerationMixin(GenerationOverrides):
     def _option_values(self, given: Mapping[str, Any], config: GenerationConfig | None) -> dict[str, Any]:
         return option_values(given, config, self.generation_config)
 
-    def _read_options(self, config: GenerationConfig) -> tuple[Options, str]:
-        return read_options(config, self.parts.drafter.block_size)
-
     def _check_inputs(self, inputs: dict[str, Any]) -> None:
         check_text_only(inputs)
         drop_token_types(self.backbone, inputs)
@@ -113,7 +110,7 @@ class TiDARGenerationMixin(GenerationOverrides):
         _CALL.get(GenerateCall()).reason = obstacle
 
     def _check_mode(self, mode: str, config: GenerationConfig) -> None:
-        options, runner_name = self._read_options(config)
+        options, runner_name = read_options(config, self.parts.drafter.block_size)
         if mode not in ("greedy_search", "sample"):
             self._decline(options, runner_name, mode)
 
@@ -129,7 +126,7 @@ class TiDARGenerationMixin(GenerationOverrides):
     ) -> Tensor | GenerateDecoderOnlyOutput:
         """Takes the place of stock `generate`'s loop, for greedy decoding and sampling."""
         config = generation_config
-        options, runner_name = self._read_options(config)
+        options, runner_name = read_options(config, self.parts.drafter.block_size)
         attachment = attachment_of(self.parts)
         if obstacle := self._obstacle(input_ids, config, inputs, synced_gpus) or attachment:
             self._decline(options, runner_name, obstacle, is_hidden=obstacle == attachment)

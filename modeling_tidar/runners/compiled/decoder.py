@@ -86,7 +86,7 @@ class CompiledDecoder:
         vars(self._decoder)["tidar_taps"], count = model.taps, backbone.config.num_hidden_layers
         for index in set(model.taps) - {count}:
             lists = (module for module in self._decoder.modules() if isinstance(module, nn.ModuleList))
-            _tap(next(own for own in lists if len(own) == count)[index], index)
+            _tap(next(modules for modules in lists if len(modules) == count)[index], index)
         config = copy.deepcopy(backbone.config)
         set_attention(config, ATTENTION)
         config.update(dict.fromkeys(RECORDING_FLAGS, False))

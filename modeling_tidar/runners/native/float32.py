@@ -25,8 +25,9 @@ def twin_of(backbone: Backbone) -> Backbone:
     for module in stock.modules():
         if vars(module).get("config") is backbone.config:
             vars(module)["config"] = config
-        weights = module.named_parameters(recurse=False)
-        vars(module).update({name: own.float() for name, own in weights if own.ndim == 1 or type(module) is nn.Conv1d})
+        for name, weight in module.named_parameters(recurse=False):
+            if weight.ndim == 1 or type(module) is nn.Conv1d:
+                vars(module)[name] = weight.float()
     return Backbone(stock)
 
 

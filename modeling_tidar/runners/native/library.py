@@ -40,7 +40,8 @@ def cpu_quota(root: Path = Path("/")) -> int:
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, kinds, group = line.split(":", 2)
             if not kinds or "cpu" in kinds.split(","):  # In a container, its own group may be the top one.
-                folders += [root / "sys/fs/cgroup" / kinds / own for own in (Path(group[1:]), *Path(group[1:]).parents)]
+                innermost = Path(group[1:])
+                folders += [root / "sys/fs/cgroup" / kinds / path for path in (innermost, *innermost.parents)]
     for folder in folders:
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with contextlib.suppress(OSError, ValueError):  # Without a quota it is "max", or -1.

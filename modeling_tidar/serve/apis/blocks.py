@@ -122,7 +122,11 @@ class BlockReply(ABC):
 
     @staticmethod
     def _lines(events: Iterable[Json]) -> str:
-        return "".join(f"event: {own['type']}\ndata: {json.dumps(own, separators=(',', ':'))}\n\n" for own in events)
+        lines = []
+        for event in events:
+            data = json.dumps(event, separators=(",", ":"))
+            lines.append(f"event: {event['type']}\ndata: {data}\n\n")
+        return "".join(lines)
 
     def refusal(self, error: ApiError) -> Response:
         """Returns the response to a request that was understood, and cannot be answered."""

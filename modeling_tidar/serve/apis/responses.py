@@ -81,8 +81,8 @@ class Responses(BlockReply):
         items = (
             [{"role": "user", "content": text}] if isinstance(text := given["input"], str) else listed(text, "input")
         )
-        lists = [given, *(item for item in items if item.get("type") == _MORE_TOOLS)]
-        tools = [tool for own in lists for tool in listed(own.get("tools"), "tools")]
+        holders = [given, *(item for item in items if item.get("type") == _MORE_TOOLS)]
+        tools = [tool for holder in holders for tool in listed(holder.get("tools"), "tools")]
         self._tools = {_flat_name(tool): tool for tool in self._callable(tools)}
         first = [{"role": "system", "content": given["instructions"]}] if given.get("instructions") else []
         wanted, choice = (given.get("text") or {}).get("format"), given.get("tool_choice")

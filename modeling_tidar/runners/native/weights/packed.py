@@ -49,9 +49,11 @@ class PackedWeight(Tensor):
         """Takes what `arrays` returns. `rest` goes to `of`."""
         cpp, scales, matrices = library.cpp, rest.get("column_scales"), []
         vector = cpp.Vector() if scales is None else cpp.Vector(scales)
-        for own in zip(*(part.reshape(-1, *part.shape[-2:]) for part in (levels, numbers)), strict=True):
-            matrices.append(arena.empty(library.instruction_set(), cpp.Format[format], len(own[0]), columns, vector))
-            matrices[-1].write(own[0], own[1].view(torch.int16), library.threads())
+        stacks = [array.reshape(-1, *array.shape[-2:]) for array in (levels, numbers)]
+        for matrix_levels, matrix_numbers in zip(*stacks, strict=True):
+            matrix = arena.empty(library.instruction_set(), cpp.Format[format], len(matrix_levels), columns, vector)
+            matrix.write(matrix_levels, matrix_numbers.view(torch.int16), library.threads())
+            matrices.append(matrix)
         return cls.of(matrices, is_stacked=levels.ndim == 3, **rest)
 
     @property
@@ -63,8 +65,8 @@ class PackedWeight(Tensor):
         rows, sizes = (len(self.matrices), self.matrices[0].shape[0]), self.matrices[0].row_sizes
         levels = torch.empty(*rows, sizes[0], dtype=torch.uint8, device="cpu")
         numbers = torch.empty(*rows, sizes[1], dtype=torch.int16, device="cpu")
-        for matrix, *own in zip(self.matrices, levels, numbers, strict=True):
-            matrix.read(*own, library.threads())
+        for matrix, matrix_levels, matrix_numbers in zip(self.matrices, levels, numbers, strict=True):
+            matrix.read(matrix_levels, matrix_numbers, library.threads())
         numbers = numbers.view(torch.bfloat16 if self.format in ("int4", "int8", "mxfp4") else torch.float16)
         return (levels, numbers) if self.ndim == 3 else (levels[0], numbers[0])
 
@@ -91,7 +93,7 @@ class PackedWeight(Tensor):
         return self.from_arrays(self.format, levels, numbers, columns, library.cpp.Arena(), **rest)
 
     def widened(self) -> Tensor:
-        parts = [own.widened(range(own.shape[0]), library.threads()) for own in self.matrices]
+        parts = [matrix.widened(range(matrix.shape[0]), library.threads()) for matrix in self.matrices]
         values = torch.stack([torch.from_numpy(part).to(self.dtype) for part in parts])
         return (values.mT if self.is_transposed else values).reshape(self.shape)
 
@@ -150,7 +152,7 @@ class PackedWeight(Tensor):
         if isinstance(first, cls) and (result := first._packed_result(function, args[1:], kwargs)) is not None:
             return result
         name, changed = function.__name__.partition(".")[0], first if isinstance(first, list) else [first]
-        if name.endswith("_") and any(isinstance(own, cls) for own in changed):
+        if name.endswith("_") and any(isinstance(tensor, cls) for tensor in changed):
             raise ValueError(f"Changing the backbone's weights {NEEDS_ORIGINALS}.")
         warnings.warn("Outside `generate` on the native runner, quantized weights are widened, slowly.", stacklevel=1)
         args, kwargs = map_tensors(cls, cls.widened, (args, kwargs))
