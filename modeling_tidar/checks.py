@@ -35,10 +35,10 @@ def check_layers(settings: Mapping[str, object]) -> None:
             raise ValueError(f"{name} must be at most {MAX_LAYERS}, got {count}.")
 
 
-def check_has_config(place: str | os.PathLike[str], subfolder: str | None = None) -> None:
-    """Raises if `place` is a folder that holds neither a model's config nor an adapter's. A Hub id passes."""
-    folder = Path(place, subfolder or "")
-    if folder.is_dir() and not any((folder / name).is_file() for name in ("config.json", "adapter_config.json")):
+def check_has_config(name: str | os.PathLike[str], subfolder: str | None = None) -> None:
+    """Raises if `name` is a folder that holds neither a model's config nor an adapter's. A Hub id passes."""
+    folder = Path(name, subfolder or "")
+    if folder.is_dir() and not any((folder / file).is_file() for file in ("config.json", "adapter_config.json")):
         inside = sorted(path.parent.name for path in folder.glob("*/config.json"))
         hint = f" Folders in it that have one: {', '.join(inside[:5])}." if inside else ""
         if files := sorted(path.name for path in folder.glob("*.gguf")):

@@ -26,14 +26,14 @@ class Layout:
 
     Attributes:
         positions: (rows, tokens) The position of each token.
-        reach: (rows, tokens) The index just past each token's last descendant.
+        subtree_end: (rows, tokens) The index just past each token's last descendant.
         anchors: (rows, blocks) The index of the token that each block hangs on, or -1 for none.
         mask_positions: (rows, blocks, block_size) The position of each mask.
         full_context: Whether a block also sees the earlier blocks that share its anchor.
     """
 
     positions: Tensor
-    reach: Tensor
+    subtree_end: Tensor
     anchors: Tensor
     mask_positions: Tensor
     full_context: bool = False
@@ -48,8 +48,9 @@ class Layout:
         token = torch.arange(tokens, device=self.positions.device).expand(rows, -1)
         block = torch.arange(blocks * block_size, device=token.device) // block_size
         viewpoint = torch.cat([token, self.anchors[:, block]], dim=1)
-        reach, block = pad(self.reach, (0, len(block))), pad(block, (tokens, 0), value=-1).expand(rows, -1)
-        return Slots(viewpoint, reach, block, self.positions.gather(1, viewpoint.clamp(min=0)), self.full_context)
+        subtree_end = pad(self.subtree_end, (0, len(block)))
+        block = pad(block, (tokens, 0), value=-1).expand(rows, -1)
+        return Slots(viewpoint, subtree_end, block, self.positions.gather(1, viewpoint.clamp(min=0)), self.full_context)
 
 
 @dataclass(frozen=True)
@@ -58,14 +59,14 @@ class Slots:
 
     Attributes:
         viewpoint: A token looks from its own index, and a mask from that of the token that its block hangs on.
-        reach: The index just past a token's last descendant. 0 for a mask.
+        subtree_end: The index just past a token's last descendant. 0 for a mask.
         block: A number for each block, which rises along the row. -1 for a token.
         depth: The position of the viewpoint.
         full_context: As in `Layout`.
     """
 
     viewpoint: Tensor
-    reach: Tensor
+    subtree_end: Tensor
     block: Tensor
     depth: Tensor
     full_context: bool = False
@@ -73,7 +74,7 @@ class Slots:
     def sees(self, row: Tensor, slot: Tensor, key: Tensor, window: int | None = None) -> Tensor:
         """The rule, for indices that broadcast: whether a `slot` attends to the slot `key`."""
         viewpoint, block, other = self.viewpoint[row, slot], self.block[row, slot], self.block[row, key]
-        sees_token = (key <= viewpoint) & (viewpoint < self.reach[row, key])
+        sees_token = (key <= viewpoint) & (viewpoint < self.subtree_end[row, key])
         if window is not None:
             sees_token = sees_token & (self.depth[row, key] >= first_seen(self.depth[row, slot], window))
         sees_mask = (block >= other) & (viewpoint == self.viewpoint[row, key]) if self.full_context else block == other
@@ -84,7 +85,7 @@ class Slots:
 
         `cached` is (rows, length), true where the KV cache is filled. Its token `i` stands at position `i`.
         """
-        (rows, slots), device = self.reach.shape, self.reach.device
+        (rows, slots), device = self.subtree_end.shape, self.subtree_end.device
         slot = torch.arange(slots, device=device)
         of_slots = self.sees(torch.arange(rows, device=device)[:, None, None], slot[:, None], slot, window)
         of_cache = of_slots[..., :0] if cached is None else cached[:, None].expand(-1, slots, -1)
@@ -95,15 +96,15 @@ class Slots:
 
 
 def walk_tree(parents: list[int], start: int) -> tuple[list[int], list[int]]:
-    """Returns the position and the reach of each token of a tree that is listed depth first."""
+    """Returns the position and the `subtree_end` of each token of a tree that is listed depth first."""
     positions: list[int] = []
     for parent in parents:
         positions.append(start if parent < 0 else positions[parent] + 1)
-    reach = list(range(1, len(parents) + 1))
+    subtree_end = list(range(1, len(parents) + 1))
     for token in range(len(parents) - 1, 0, -1):
-        if (parent := parents[token]) >= 0 and reach[token] > reach[parent]:
-            reach[parent] = reach[token]
-    return positions, reach
+        if (parent := parents[token]) >= 0 and subtree_end[token] > subtree_end[parent]:
+            subtree_end[parent] = subtree_end[token]
+    return positions, subtree_end
 
 
 def tree_layout(
@@ -116,10 +117,10 @@ def tree_layout(
     """
     rows = []
     for parents, anchors, start in trees:
-        positions, reach = walk_tree(parents, start)
+        positions, subtree_end = walk_tree(parents, start)
         firsts = [start if anchor < 0 else positions[anchor] + 1 for anchor in anchors]
         masks = [min(first + slot, limit - 1) for first in firsts for slot in range(block_size)]
-        rows.append(positions + reach + anchors + masks)
+        rows.append(positions + subtree_end + anchors + masks)
     tokens, blocks = len(trees[0][0]), len(trees[0][1])
     *fields, mask_positions = torch.tensor(rows, device=device).split([tokens, tokens, blocks, blocks * block_size], 1)
     return Layout(fields[0], fields[1], fields[2], mask_positions.view(len(trees), blocks, block_size))

@@ -119,7 +119,7 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
         return with_whole_weights(self, files, names, self._quantized_reader(device_map)) if names else None
 
     def _quantized_reader(self, device_map: Any) -> Any:
-        if library.cpp and all(str(place) == "cpu" for place in (device_map or {}).values()):
+        if library.cpp and all(str(device) == "cpu" for device in (device_map or {}).values()):
             return Reader()
         warnings.warn("Without the native runner on a CPU, the quantized weights are widened.", stacklevel=1)
         return widened

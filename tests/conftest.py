@@ -75,5 +75,5 @@ def chat_folder(tmp_path_factory):
 def served(chat_folder):
     from served import serving
 
-    with serving(chat_folder, "--drafting", "tree") as own:
-        yield own
+    with serving(chat_folder, "--drafting", "tree") as server:
+        yield server

@@ -98,9 +98,8 @@ def test_only_internals_uses_private_names_of_other_libraries():
     defined, used = (set().union(*names) for names in zip(*found, strict=True))
     assert used - defined == {"_decode_as_stock"}  # Ours, from `internals`.
     stock = stock_model()
-    assert not defined & {
-        name for own in (stock, stock.config, stock.generation_config, torch.Tensor) for name in dir(own)
-    }
+    owners = stock, stock.config, stock.generation_config, torch.Tensor
+    assert defined & {name for owner in owners for name in dir(owner)} == set()
 
 
 def test_no_module_reaches_into_the_private_state_of_another():

@@ -83,10 +83,10 @@ class Chains:
     def of_documents(cls, layout: Layout) -> Self:
         """For training, where the tokens of a document all reach to its end."""
         _, num_blocks, block_size = layout.mask_positions.shape
-        num_tokens = layout.reach.shape[1]
+        num_tokens = layout.subtree_end.shape[1]
         chains: list[Sequence[int]] = []
         blocks: list[tuple[range, Point]] = []
-        for row, (ends, anchors) in enumerate(zip(layout.reach.tolist(), layout.anchors.tolist(), strict=True)):
+        for row, (ends, anchors) in enumerate(zip(layout.subtree_end.tolist(), layout.anchors.tolist(), strict=True)):
             first_slot = row * (num_tokens + num_blocks * block_size)
             point_after = {-1: Point(0, 0)}
             for _, document in itertools.groupby(sorted(range(num_tokens), key=ends.__getitem__), ends.__getitem__):
@@ -96,4 +96,4 @@ class Chains:
             for block, anchor in enumerate(anchors):
                 first_mask = first_slot + num_tokens + block * block_size
                 blocks.append((range(first_mask, first_mask + block_size), point_after[anchor]))
-        return cls(chains, blocks, layout.reach.device)
+        return cls(chains, blocks, layout.subtree_end.device)

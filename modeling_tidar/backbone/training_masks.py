@@ -23,7 +23,7 @@ def training_masks(config: PreTrainedConfig, layout: Layout, dtype: torch.dtype)
     slots = layout.slots()
     if attention_of(config) == "flex_attention":
         return lambda start, stop: for_each_window(config, lambda window: _block_mask(slots, start, stop, window))
-    if slots.reach.shape[1] > MOST_DENSE_SLOTS and slots.reach.is_cuda:
+    if slots.subtree_end.shape[1] > MOST_DENSE_SLOTS and slots.subtree_end.is_cuda:
         warnings.warn(
             "Rows this long need a large attention mask, most of it empty. Load the model with "
             "attn_implementation='flex_attention', which builds none and skips the empty parts.",
@@ -55,10 +55,10 @@ def _listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
 
 def _block_mask(slots: Slots, start: int, stop: int, window: int | None) -> BlockMask:
     """Returns flex attention's mask. A tile is skipped or taken whole where its extreme slots settle who sees whom."""
-    index = torch.arange(stop, device=slots.reach.device)[None]
+    index = torch.arange(stop, device=slots.subtree_end.device)[None]
     viewpoint, block, depth = (_span(field[:, start:stop], 2) for field in (slots.viewpoint, slots.block, slots.depth))
     key, key_reach, key_block, key_depth = (
-        _span(field[:, :stop], 1) for field in (index, slots.reach, slots.block, slots.depth)
+        _span(field[:, :stop], 1) for field in (index, slots.subtree_end, slots.block, slots.depth)
     )
     some = (key.low <= viewpoint.high) & (viewpoint.low < key_reach.high)
     every = (key.high <= viewpoint.low) & (viewpoint.high < key_reach.low)

@@ -166,7 +166,7 @@ def _results_in_order(turns: list[Turn]) -> Iterator[Turn]:
             yield from sorted(run, key=lambda turn: places.get(turn["tool_call_id"], len(places)))
             continue
         for turn in run:
-            places = {call["id"]: place for place, call in enumerate(turn.get("tool_calls", ()))}
+            places = {call["id"]: index for index, call in enumerate(turn.get("tool_calls", ()))}
             yield turn
 
 

@@ -53,8 +53,8 @@ class _Offsets:
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
         scores = scores.index_add(1, self._biased.to(scores.device), self._biases[None].to(scores))
-        written, counts = ids[0, self._start :].unique(return_counts=True)
-        scores[0, written] -= self._sampling.presence_penalty + self._sampling.frequency_penalty * counts
+        output_ids, counts = ids[0, self._start :].unique(return_counts=True)
+        scores[0, output_ids] -= self._sampling.presence_penalty + self._sampling.frequency_penalty * counts
         return scores
 
 

@@ -78,7 +78,7 @@ def _read_stock(
     with loading(name, (GENERATION_CONFIG_NAME,), hub), naming_damage(name, hub):
         if widening and not options.get("variant"):
             prequantized.check_tensors(name, quantization, **hub)
-        stock, loading_info = reader(_auto_class(config_dict, adapted), files, options | widening, adapted)
+        stock, loading_info = reader(_auto_class_for(config_dict, adapted), files, options | widening, adapted)
         if widening:
             prequantized.check_loaded(name, stock, loading_info)
             vars(stock.config.get_text_config()).pop("quantization_config", None)
@@ -91,7 +91,7 @@ def _read_stock(
     return stock, loading_info
 
 
-def _auto_class(config_dict: dict[str, Any], adapted: set[str]) -> Any:
+def _auto_class_for(config_dict: dict[str, Any], adapted: set[str]) -> Any:
     """Of some multimodal models Transformers loads the language model alone, but an adapter may name the whole."""
     has_causal_lm = config_dict.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     if "text_config" in config_dict and ("language_model" in adapted or not has_causal_lm):

@@ -29,21 +29,21 @@ def save_checkpoint(model: PreTrainedModel, folder: Path, is_main_process: bool,
     if sharding:
         check_replaceable(folder, pattern)  # In every process, or the others would wait for one that has refused.
 
-    written = []
+    saved_files = []
     if model.should_save_on_this_rank(is_main_process):
         with replacing(folder, pattern) as staging:
             PreTrainedModel.save_pretrained(model, staging, is_main_process, *args, **kwargs)
             write_code(staging)
             _move_local_paths_out_of_config(staging)
-            written = [folder / name for name in os.listdir(staging)]
+            saved_files = [folder / name for name in os.listdir(staging)]
     else:
         target = folder / STAGING if kwargs.get("distributed_checkpoint") else folder
         PreTrainedModel.save_pretrained(model, target, is_main_process, *args, **kwargs)
     model.barrier_after_gathered_checkpoint_save(sharding)
 
-    if pushes and written:
+    if pushes and saved_files:
         options = {name: kwargs[name] for name in _PUSH_OPTIONS if name in kwargs}
-        upload_files(written, kwargs.get("repo_id", folder.name), model.model_tags or (), **options)
+        upload_files(saved_files, kwargs.get("repo_id", folder.name), model.model_tags or (), **options)
 
 
 def _file_pattern(variant: str | None) -> str:

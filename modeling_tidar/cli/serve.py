@@ -100,9 +100,11 @@ def make_server(args: argparse.Namespace, address: str) -> tuple["Server", str]:
     from ..serve.intake import Intake
     from ..serve.server import Server
 
-    sizes = {"max_rows": args.max_rows, "cache_bytes": args.cache_mb and args.cache_mb * 1024**2}
     service = start_service(
-        args, **sizes, response_template=args.response_template and _template_in(args.response_template)
+        args,
+        max_rows=args.max_rows,
+        cache_bytes=args.cache_mb and args.cache_mb * 1024**2,
+        response_template=args.response_template and _template_in(args.response_template),
     )
     config, limit = service.model.generation_config, service.limits.positions.limit
     if (args.max_length or limit) > limit:

@@ -53,14 +53,14 @@ class ChatEncoder:
         # Digits pass unchanged through a template's `trim`, `tojson` and `upper`.
         self._escape = f"{secrets.randbelow(10**16):016}"
         chats = re.sub(_THINKING_TAG, "", _plain_chats(tokenizer))
-        written = f"{chats} {getattr(tokenizer, 'chat_control_tokens', '')}"
+        template_text = f"{chats} {getattr(tokenizer, 'chat_control_tokens', '')}"
         self._controls = {
             token.content: index
             for index, token in self._added.items()
             if len(token.content) > 1
             if token.special
             or re.fullmatch(r"<[|\uff5c].+>", token.content)
-            or (token.content in written and re.search(r"[^\w\s]", token.content))
+            or (token.content in template_text and re.search(r"[^\w\s]", token.content))
         }
         self._control = re.compile(_any_of(self._controls))
         # A template may join two texts or delete a part of one, so each character that could open a tag is escaped.

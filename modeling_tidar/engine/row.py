@@ -74,7 +74,7 @@ class Row:
         return len(self.tokens) - self.computed
 
     @property
-    def written(self) -> list[int]:
+    def output_tokens(self) -> list[int]:
         """The tokens after its prompt."""
         return self.tokens[len(self.prompt.tokens) :]
 
@@ -82,7 +82,7 @@ class Row:
         """Returns what proposers need to know when it is opened, also after a pause."""
         # Beside embeddings, ids can be placeholders, which no proposer must offer.
         text = [token for token in self.prompt.text if 0 <= token < limits.vocabulary]
-        return RowStart(text + self.written, self.prompt.prediction, options.lookup, self._given)
+        return RowStart(text + self.output_tokens, self.prompt.prediction, options.lookup, self._given)
 
     def state(self, options: Options, limits: Limits, tokens_left: int, has_fresh_block: bool) -> RowState:
         """Returns what the planner needs to know. `tokens_left` is the most that the row may still write."""

@@ -115,16 +115,16 @@ class Scheduler:
         first = min(self.waiting, key=lambda request: shares[request.group])
         self.waiting.remove(first)
         self.waiting.appendleft(first)
-        written = {
+        tokens_in_turn = {
             request: request.rows[0].length - self._admitted_at[request]
             for request in self.running
             if self._can_pause(request)
         }
-        if not (written and self._is_full()):
+        if not (tokens_in_turn and self._is_full()):
             return
-        ahead = max(written, key=lambda request: (shares[request.group], written[request]))
+        ahead = max(tokens_in_turn, key=lambda request: (shares[request.group], tokens_in_turn[request]))
         lead = shares[ahead.group] - shares[first.group]
-        if lead > 1 or (lead == 1 and written[ahead] >= self.policy.turn_tokens):
+        if lead > 1 or (lead == 1 and tokens_in_turn[ahead] >= self.policy.turn_tokens):
             for row in reversed(ahead.rows):
                 self._hand_over(ahead, row)
             self._stop(ahead)

@@ -29,12 +29,13 @@ class AnswerFile(dict[tuple[int, ...], list[int]]):
     """
 
     def __init__(self, path: Path) -> None:
-        self.path, written = path, path.read_bytes() if path.exists() else b""
+        self.path = path
+        content = path.read_bytes() if path.exists() else b""
         if path.exists():
             make_private(path)
-        if written and not written.endswith(b"\n"):
-            os.truncate(path, written.rfind(b"\n") + 1)
-        for line in written.split(b"\n")[:-1]:
+        if content and not content.endswith(b"\n"):
+            os.truncate(path, content.rfind(b"\n") + 1)
+        for line in content.split(b"\n")[:-1]:
             with contextlib.suppress(ValueError):
                 row = json.loads(line)
                 self[tuple(row["prompt_ids"])] = row["answer_ids"]
@@ -81,8 +82,8 @@ def write_answers(
     with tqdm(desc="Writing answers", unit="prompt", total=len(wanted), initial=len(wanted) - len(missing)) as bar:
         for start in range(0, len(missing), batch_size):
             batch = missing[start : start + batch_size]
-            written = answer(model, list(map(list, batch)), max_new_tokens, batch_size)
-            answers.add(dict(zip(batch, written, strict=True)))
+            new_answers = answer(model, list(map(list, batch)), max_new_tokens, batch_size)
+            answers.add(dict(zip(batch, new_answers, strict=True)))
             bar.update(len(batch))
     return [answers[tuple(prompt)] for prompt in prompts]
 
@@ -92,8 +93,8 @@ def with_answers(rows: datasets.Dataset, model: TiDARForCausalLM, path: Path, da
     waiting = {index: row["input_ids"] for index, row in enumerate(rows) if awaits_answer(row["labels"])}
     if not waiting:
         return rows
-    written = write_answers(model, list(waiting.values()), path, data.max_new_tokens, data.answer_batch_size)
-    answers = dict(zip(waiting, written, strict=True))
+    in_order = write_answers(model, list(waiting.values()), path, data.max_new_tokens, data.answer_batch_size)
+    answers = dict(zip(waiting, in_order, strict=True))
 
     def add_answer(row: Row, index: int) -> Row:
         return {name: tokens + answers.get(index, []) for name, tokens in row.items()}

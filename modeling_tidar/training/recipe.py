@@ -136,9 +136,9 @@ def read_recipe(source: str, overrides: list[str]) -> Recipe:
         "data": [field.name for field in dataclasses.fields(DataSettings)],
         "training": [field.name for field in dataclasses.fields(TrainingArguments) if field.init],
     }
-    written = _parse(path.read_bytes(), str(path))
-    _check_keys(written, known, "")
-    sections = {name: written.get(name) or {} for name in known}
+    recipe_dict = _parse(path.read_bytes(), str(path))
+    _check_keys(recipe_dict, known, "")
+    sections = {name: recipe_dict.get(name) or {} for name in known}
     for name, section in sections.items():
         _check_keys(section, known[name], f"{name}.")
     for override in overrides:

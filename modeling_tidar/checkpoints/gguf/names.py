@@ -28,9 +28,9 @@ _HEADER_CHUNK, _LARGEST_HEADER = 2**24, 2**27  # The header of Gemma 4, with 262
 
 
 class GgufName(NamedTuple):
-    """A `file` within a folder or a repository. Without such a `place`, it is a path."""
+    """A `file` within a folder or a repository. Without such a `location`, it is a path."""
 
-    place: str | None
+    location: str | None
     file: str
 
 
@@ -70,7 +70,7 @@ def find_gguf(name: object, options: Mapping[str, Any]) -> str | None:
     """Returns the local path of what `locate_gguf` finds, and downloads all its parts."""
     if (found := locate_gguf(name, options)) is None:
         return None
-    return found.file if found.place is None else _fetch(found.place, found.file, _hub_options(options))
+    return found.file if found.location is None else _fetch(found.location, found.file, _hub_options(options))
 
 
 def _hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -139,15 +139,15 @@ def _files_without_tag(repository: str, hub: dict[str, Any]) -> list[str]:
     return [] if any(is_unknown(repository, name, hub) for name in WHOLE_MODEL) else cached
 
 
-def _fetch(place: str, file: str, hub: dict[str, Any]) -> str:
-    """Returns the local path of a model's first part. `place` is a folder or a repository."""
+def _fetch(location: str, file: str, hub: dict[str, Any]) -> str:
+    """Returns the local path of a model's first part. `location` is a folder or a repository."""
     parts = parts_of(file)
-    if not (os.path.isdir(place) or hub.get("local_files_only") or parts[0] in _cached_files(place, hub)):
-        _check_before_download(place, parts, hub)
+    if not (os.path.isdir(location) or hub.get("local_files_only") or parts[0] in _cached_files(location, hub)):
+        _check_before_download(location, parts, hub)
     paths = []
     for part in parts:
-        if not (path := find_file(place, part, **hub)):
-            raise FileNotFoundError(f"{place!r} has no file {part}.")
+        if not (path := find_file(location, part, **hub)):
+            raise FileNotFoundError(f"{location!r} has no file {part}.")
         paths.append(path)
     return paths[0]
 

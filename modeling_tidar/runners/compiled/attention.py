@@ -18,13 +18,13 @@ class PassTensors(NamedTuple):
 
     Attributes:
         is_mask: (rows * slots,) True where the LoRAs apply. It is empty in a pass without masks.
-        written: (rows * slots,) The page that gets each slot's keys and values.
+        slot_pages: (rows * slots,) The page that gets each slot's keys and values.
         table: (rows, keys) The pages that each row's attention reads.
         buffers: The cache buffer of each layer.
     """
 
     is_mask: Tensor
-    written: Tensor
+    slot_pages: Tensor
     table: Tensor
     buffers: list[Tensor]
 
@@ -42,7 +42,7 @@ class PassState:
 
 
 def _paged_attention(
-    query: Tensor, fresh: Tensor, buffer: Tensor, written: Tensor, table: Tensor, mask: Tensor, scale: float
+    query: Tensor, fresh: Tensor, buffer: Tensor, slot_pages: Tensor, table: Tensor, mask: Tensor, scale: float
 ) -> Tensor:
     """Writes the `fresh` keys and values to the cache, gathers the pages of `table`, and attends to those.
 
@@ -50,7 +50,7 @@ def _paged_attention(
     additive `mask` is (rows, 1, slots, keys).
     """
     (rows, _, slots, _), (_, _, kv_heads, width) = mask.shape, fresh.shape
-    buffer.index_copy_(0, written, fresh)
+    buffer.index_copy_(0, slot_pages, fresh)
     keys, values = buffer.index_select(0, table.flatten()).unflatten(0, table.shape).permute(2, 0, 3, 1, 4)
     # The heads of one KV head go along the query axis. With a mask, SDPA would otherwise copy the keys for each.
     grouped = query.unflatten(0, (rows, slots)).transpose(1, 2).reshape(rows, kv_heads, -1, width)
@@ -71,14 +71,14 @@ def _attend(
         if kwargs.get(name) is not None:
             raise NotImplementedError(f"its attention has a {name}")
     state: PassState = module.tidar_state  # type: ignore[assignment]
-    _, written, table, buffers = state.tensors
+    _, slot_pages, table, buffers = state.tensors
     if state.layer >= len(buffers):
         raise NotImplementedError("its layers attend more than once")
     buffer, scale = buffers[state.layer], kwargs.get("scaling") or query.shape[-1] ** -0.5
     state.layer += 1
     query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
     fresh = torch.stack([key, value], 1)
-    return paged_attention(query.contiguous(), fresh, buffer, written, table, attention_mask, scale)[None], None
+    return paged_attention(query.contiguous(), fresh, buffer, slot_pages, table, attention_mask, scale)[None], None
 
 
 AttentionInterface.register(ATTENTION, _attend)

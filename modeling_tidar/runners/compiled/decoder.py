@@ -127,7 +127,7 @@ def compiled_decode() -> Callable[..., Tensor]:
         view: nn.Module, state: PassState, embeds: Tensor, positions: Tensor, seen: AttentionMasks, tensors: PassTensors
     ) -> Tensor:
         # Any call may be the first after a `torch.compiler.reset()`, so each says which sizes vary.
-        for tensor, dim in ((embeds, 1), (positions, 1), (tensors.written, 0), *((kv, 0) for kv in tensors.buffers)):
+        for tensor, dim in ((embeds, 1), (positions, 1), (tensors.slot_pages, 0), *((kv, 0) for kv in tensors.buffers)):
             mark_dynamic(tensor, dim)
         mark_unbacked(tensors.is_mask, [0])
         mark_unbacked(tensors.table, [0, 1])

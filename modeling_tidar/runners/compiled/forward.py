@@ -22,22 +22,23 @@ def pack(segments: Sequence[Segment], shape: Shape, limits: Limits) -> np.ndarra
     """Returns the (rows, 6 * slots + keys) inputs of a pass.
 
     A row lists for its slots: the ids, with -1 less its index in the block for a mask; the positions; `viewpoint`,
-    `reach` and `block` as in `Slots`; and the pages to write. Then come the pages to read, with its slots' at the end.
+    `subtree_end` and `block` as in `Slots`; and the pages to write. Then come the pages to read, with its slots' at
+    the end.
     """
     packed, size = np.full((shape.rows, _FIELDS * shape.slots + shape.keys), ZERO_PAGE), limits.block_size
     fields, tables = packed[:, : -shape.keys].reshape(shape.rows, _FIELDS, -1), packed[:, -shape.keys :]
     slot = np.arange(shape.slots)
     fields[:] = np.broadcast_arrays(0, 0, slot, slot + 1, -1, TRASH_PAGE)  # Padding sees only itself.
     for (part, past, pages), row, table in zip(segments, fields, tables, strict=False):
-        ids, positions, viewpoint, reach, block, written = row
+        ids, positions, viewpoint, subtree_end, block, slot_pages = row
         tokens, slots = len(part.tokens), len(pages)
-        ids[:tokens], written[:slots] = part.tokens, pages
-        positions[:tokens], reach[:tokens] = walk_tree(part.parents, len(past))
+        ids[:tokens], slot_pages[:slots] = part.tokens, pages
+        positions[:tokens], subtree_end[:tokens] = walk_tree(part.parents, len(past))
         if part.anchors:
             masks, (number, within) = slice(tokens, slots), np.divmod(slot[: slots - tokens], size)
             viewpoint[masks] = anchors = np.array(part.anchors)[number]
             starts = np.where(anchors < 0, len(past), positions[anchors] + 1)
-            ids[masks], reach[masks], block[masks] = -1 - within, 0, number
+            ids[masks], subtree_end[masks], block[masks] = -1 - within, 0, number
             positions[masks] = np.minimum(starts + within, limits.positions.drafting_limit - 1)
             ids[tokens] = part.tokens[0] if part.anchors[0] < 0 else ids[tokens]
         table[: len(past)], table[-shape.slots :][:slots] = past, pages
@@ -52,7 +53,7 @@ def forward(
     Of `parts` it reads only their embeddings, and whether any has a block.
     """
     *fields, table = packed.split([slots] * _FIELDS + [packed.shape[1] - _FIELDS * slots], 1)
-    ids, positions, viewpoint, reach, block, written = fields
+    ids, positions, viewpoint, subtree_end, block, slot_pages = fields
     embeds, is_mask = model.backbone.embed(ids.clamp(min=0)), block >= 0
     for row, part in enumerate(parts):
         if part.embeds is not None:
@@ -61,7 +62,7 @@ def forward(
         masks = model.drafter.mask_embeddings((-1 - ids).clamp(min=0))
         embeds = masks.to(embeds).where(ids[..., None] < 0, embeds)
     layout, cached = (
-        Slots(viewpoint, reach, block, positions.gather(1, viewpoint.clamp(min=0))),
+        Slots(viewpoint, subtree_end, block, positions.gather(1, viewpoint.clamp(min=0))),
         table[:, :-slots] != ZERO_PAGE,
     )
 
@@ -70,8 +71,8 @@ def forward(
 
     # The compiled code checks no strides, so each input is a tensor of its own.
     lines = (embeds.flatten(0, 1)[None], positions.flatten()[None], is_mask.flatten()[: None if has_masks else 0])
-    line, positions, is_mask, written, table = (
-        each.clone(memory_format=torch.contiguous_format) for each in (*lines, written.flatten(), table)
+    line, positions, is_mask, slot_pages, table = (
+        each.clone(memory_format=torch.contiguous_format) for each in (*lines, slot_pages.flatten(), table)
     )
     seen = for_each_window(model.backbone.config, mask_for)
-    return decode(line, positions, seen, PassTensors(is_mask, written, table, buffers)).view(len(ids), slots, -1)
+    return decode(line, positions, seen, PassTensors(is_mask, slot_pages, table, buffers)).view(len(ids), slots, -1)

@@ -108,9 +108,10 @@ class Matrices:
         tensors = [tensor for lora in loras for tensor in (lora.down, lora.up)]
         parts = [loras[0].down, *(lora.up.split(lora.outputs)[index] for lora, index in members)]
         if len(loras) > 1:  # They become one, in which each layer reads only its own part of the rank.
-            rank, places = len(parts[0]), {id(lora): place for place, lora in enumerate(loras)}
+            rank = len(parts[0])
+            indices = {id(lora): index for index, lora in enumerate(loras)}
             for at, (lora, _) in enumerate(members, 1):
-                parts[at] = pad(parts[at], (rank * places[id(lora)], rank * (len(loras) - 1 - places[id(lora)])))
+                parts[at] = pad(parts[at], (rank * indices[id(lora)], rank * (len(loras) - 1 - indices[id(lora)])))
             parts[0] = torch.cat([lora.down for lora in loras])
         if quantized in ("int8", "int4"):
             self.rough_copies |= {id(tensor): tensor for tensor in tensors}

@@ -32,13 +32,13 @@ class RotaryTables:
         self._columns = [_distinct(table[1, 0]) for table in tables]
         self._tables = [table[:, :0, columns] for table, columns in zip(tables, self._columns, strict=True)]
 
-    def up_to(self, length: int, reach: int) -> list[np.ndarray]:
-        """Returns the tables for a step whose longest text has `length` tokens, and whose slots end before `reach`."""
+    def up_to(self, length: int, slots_end: int) -> list[np.ndarray]:
+        """Returns the tables for a step whose longest text has `length` tokens. Its slots lie before `slots_end`."""
         if self._positions.rescales_at(length):
             return self._compute(0, length, copy.deepcopy(self._rotary))
-        limit = self._positions.drafting_limit if self._positions.rescales_at(reach + _PAGE) else None
+        limit = self._positions.drafting_limit if self._positions.rescales_at(slots_end + _PAGE) else None
         tables = self._tables
-        while (held := tables[0].shape[1]) < min(reach, limit or reach):
+        while (held := tables[0].shape[1]) < min(slots_end, limit or slots_end):
             # Whole pages at fixed places, so that an entry's bits do not depend on which text came first.
             page = self._compute(held, min(held + _PAGE, limit or held + _PAGE))
             tables = [np.concatenate(pair, 1) for pair in zip(tables, page, strict=True)]

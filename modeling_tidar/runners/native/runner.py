@@ -44,9 +44,9 @@ class NativeModel:
     width: int
     dtype: torch.dtype
 
-    def tables(self, length: int, reach: int) -> list[np.ndarray]:
+    def tables(self, length: int, slots_end: int) -> list[np.ndarray]:
         """See `RotaryTables.up_to`."""
-        return self.rotary.up_to(length, reach) if self.rotary else []
+        return self.rotary.up_to(length, slots_end) if self.rotary else []
 
 
 def _as_floats(tensor: Tensor) -> Tensor:

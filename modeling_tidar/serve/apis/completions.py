@@ -53,13 +53,14 @@ class Reply:
     def _usage(self) -> Json:
         """Counts tokens, those of each prompt once. Call it after the last delta."""
         answers, firsts = self._answers, self._answers[:: self._body.n]
-        prompt, written = sum(len(answer.prompt) for answer in firsts), sum(len(answer.tokens) for answer in answers)
+        num_prompt_tokens = sum(len(answer.prompt) for answer in firsts)
+        num_output_tokens = sum(len(answer.tokens) for answer in answers)
         accepted, guesses = sum(answer.accepted for answer in answers), sum(answer.guesses for answer in answers)
         details = {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": guesses - accepted}
         return {
-            "prompt_tokens": prompt,
-            "completion_tokens": written,
-            "total_tokens": prompt + written,
+            "prompt_tokens": num_prompt_tokens,
+            "completion_tokens": num_output_tokens,
+            "total_tokens": num_prompt_tokens + num_output_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(answer.cached for answer in firsts)},
             "completion_tokens_details": details,
         }

@@ -122,9 +122,11 @@ class Responses(BlockReply):
         response = {"id": self._id, "object": "response", "created_at": self._began, "model": self._model} | echoed
         response |= {"status": status, "output": [*self._output], "parallel_tool_calls": self.body.parallel_tool_calls}
         if status in ("completed", "incomplete"):
-            answer, prompt, written = self._answer, len(self._answer.prompt), len(self._answer.tokens)
+            answer = self._answer
             response["usage"] = {
-                **{"input_tokens": prompt, "output_tokens": written, "total_tokens": prompt + written},
+                "input_tokens": len(answer.prompt),
+                "output_tokens": len(answer.tokens),
+                "total_tokens": len(answer.prompt) + len(answer.tokens),
                 "input_tokens_details": {"cached_tokens": answer.cached, "cache_write_tokens": 0},
                 "output_tokens_details": {"reasoning_tokens": sum(bool(thought) for thought, _ in answer.pieces)},
             }

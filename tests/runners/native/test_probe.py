@@ -12,7 +12,7 @@ from modeling_tidar.runners.native import description, library
 from modeling_tidar.runners.native.matrices import Matrices
 from modeling_tidar.runners.native.probe import Probe
 from modeling_tidar.runners.native.weights.packed import PackedWeight
-from modeling_tidar.runners.native.weights.quantizer import Quantizer
+from modeling_tidar.runners.native.weights.quantize import _Quantizer
 
 
 @torch.no_grad()
@@ -107,20 +107,14 @@ def test_each_expert_counts_though_no_token_of_the_probe_chooses_it(monkeypatch)
 def test_a_mistake_is_found_before_anything_is_quantized(monkeypatch):
     model = variant("granitemoe")
     spoil(monkeypatch, 1, "scale", more)
-    monkeypatch.delattr(Quantizer, "copies")
+    monkeypatch.delattr(_Quantizer, "quantize")
     with pytest.warns(UserWarning, match="layer 0"), pytest.raises(ValueError, match="layer 0 did not match"):
         model.optimize_for_generation("int4")
 
 
 def test_a_fault_in_the_quantized_weights_is_found(monkeypatch):
-    copies = Quantizer.copies
-
-    def spoiled(self, layers, originals, *arguments):
-        return copies(
-            self, layers, [library.cpp.Matrix(self._instructions, -own.detach()) for _, own in layers], *arguments
-        )
-
-    monkeypatch.setattr(Quantizer, "copies", spoiled)
+    rounded = _Quantizer._rounded
+    monkeypatch.setattr(_Quantizer, "_rounded", lambda self, matrix, scales: rounded(self, -matrix, scales))
     with pytest.warns(UserWarning, match="layer 0"), pytest.raises(ValueError, match="layer 0 did not match"):
         variant("qwen3").optimize_for_generation("int4")
 

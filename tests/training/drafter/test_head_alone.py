@@ -22,7 +22,7 @@ from modeling_tidar.training.drafter import needs as drafter_needs
 from modeling_tidar.training.drafter import plan as drafter_plan
 from modeling_tidar.training.drafter.head_loss import HeadLoss, Windows
 from modeling_tidar.training.drafter.needs import needs_of
-from modeling_tidar.training.drafter.records import Records, _Recorder
+from modeling_tidar.training.drafter.records import Records, _Answer
 from modeling_tidar.training.drafter.rows import DrafterRows
 from modeling_tidar.training.recipe import DataSettings
 
@@ -52,7 +52,7 @@ def clock(guesser, tmp_path, monkeypatch):
 
         monkeypatch.setattr(owner, name, timed)
 
-    taking(_Recorder, "advance", lambda: 0.02)
+    taking(_Answer, "add", lambda: 0.02)
     taking(HeadLoss, "forward", lambda tokens, **_: 0.005 * 16 * len(tokens))
     for module in (train_drafter, drafter_plan, head_job, step_time):
         monkeypatch.setattr(module, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
