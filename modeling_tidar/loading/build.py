@@ -54,7 +54,7 @@ def build(plan: LoadPlan, model_class: Any, read_checkpoint: Callable[..., Any])
 def _from_checkpoint(plan: LoadPlan, read_checkpoint: Callable[..., Any]) -> tuple[Any, LoadingInfo]:
     assert isinstance(plan.backbone, ModelFiles)
     name, hub = plan.backbone.name, plan.backbone.hub
-    options = plan.options | {"output_loading_info": True}
+    options: dict[str, Any] = plan.options | {"output_loading_info": True}
     if not name:
         model, loading_info = read_checkpoint(None, *plan.positional, **options)
     else:

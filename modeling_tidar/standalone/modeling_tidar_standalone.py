@@ -848,7 +848,7 @@ class TiDARForCausalLM(PreTrainedModel, GenerationMixin):
     def _prepare_generation_config(self, generation_config: Any, **kwargs: Any) -> Any:
         """Takes the package's options: from the arguments, or else from the given config, or else the saved one."""
         given = {name: kwargs.pop(name, None) for name in OPTION_NAMES}
-        config, inputs = super()._prepare_generation_config(generation_config, **kwargs)
+        config, inputs = super()._prepare_generation_config(generation_config, **kwargs)  # type: ignore[misc]
         for name, value in given.items():
             candidates = value, getattr(generation_config, name, None), getattr(self.generation_config, name, None)
             setattr(config, name, next((found for found in candidates if found is not None), None))
@@ -899,7 +899,8 @@ class TiDARForCausalLM(PreTrainedModel, GenerationMixin):
     @classmethod
     def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
         """Loads as any model does, but gives no saved weight random values. What was frozen stays frozen."""
-        model, report = super().from_pretrained(*args, output_loading_info=True, **kwargs)  # type: ignore[misc]
+        loaded: Any = super().from_pretrained(*args, output_loading_info=True, **kwargs)
+        model, report = loaded
         # A setting such as `drafter_rank` may ask for new weights, but only of the drafter.
         for name in sorted(report["missing_keys"]):
             if name.startswith("backbone."):

@@ -19,7 +19,8 @@ def model_and_tokenizer(settings: dict[str, Any]) -> tuple[TiDARForCausalLM, Pre
     settings = dict(settings)
     backbone = settings.pop("backbone", None)
     tokenizer_name = settings.pop("tokenizer", None)
-    plan = plan_conversion(backbone, **{"dtype": "float32"} | settings) if backbone else None
+    options: dict[str, Any] = {"dtype": "float32"} | settings
+    plan = plan_conversion(backbone, **options) if backbone else None
     if tokenizer_name:
         tokenizer = tokenizer_of(tokenizer_name, revision_and_subfolder(settings))
     elif plan:

@@ -18,7 +18,7 @@ from .architectures import architecture_of, settings_in
 from .header import parse_header
 from .parts import parts_of
 
-_REPOSITORY = re.compile(r"([\w.-]+/[\w.-]+)(?::([\w.-]+))?")
+_REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")  # Not "./folder".
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 # Files with these in their names lie beside a model: a vision tower, drafters, and what the quantizer was given.
 _NO_MODELS = ("mmproj", "mtp-", "dflash-", "dspark-", "eagle3-", "imatrix")
