@@ -50,6 +50,8 @@ def _arguments(text: str) -> Any:
         if "recursion limit" in str(error):
             raise too_deep("messages") from None
         return text
+    if isinstance(parsed, list):
+        check_json(parsed, "messages")  # It stays text, which `_turns` does not look into.
     return parsed if isinstance(parsed, dict) else text
 
 
