@@ -134,6 +134,7 @@ class TiDARConfig(PreTrainedConfig):
         backbone_fingerprint: A sample of a frozen backbone's weights. Converting and saving set it.
         backbone_source: The `name`, `revision` and `subfolder` of a frozen backbone. Converting sets it.
         draft_model: The same of a smaller model that guesses, or the name "self" or "auto". `drafter=` sets it.
+        uses_small_model: Whether `drafter="auto"` has chosen its small model. That then guesses if it is in the cache.
         untrained_sample: A sample of the drafter's first weights, by which to tell that it has never been trained.
         format_version: The version of the saved files. Loading converts older ones, so it is always the present one.
     """
@@ -170,6 +171,7 @@ class TiDARConfig(PreTrainedConfig):
         backbone_fingerprint: list[float] | None = None,
         backbone_source: dict[str, str] | None = None,
         draft_model: dict[str, str] | None = None,
+        uses_small_model: bool = False,
         untrained_sample: list[float] | None = None,
         format_version: int = FORMAT_VERSION,
         **kwargs: Any,
@@ -213,6 +215,7 @@ class TiDARConfig(PreTrainedConfig):
         self.backbone_fingerprint = backbone_fingerprint
         self.backbone_source = backbone_source
         self.draft_model = draft_model
+        self.uses_small_model = uses_small_model
         self.untrained_sample = untrained_sample
         self.format_version = FORMAT_VERSION
         self.check_settings()
@@ -274,5 +277,12 @@ class TiDARConfig(PreTrainedConfig):
                 check_number("Each of slot_weights", weight, 0)
 
 
-_WRITTEN_BY_US = ("backbone_fingerprint", "backbone_source", "draft_model", "untrained_sample", "format_version")
+_WRITTEN_BY_US = (
+    "backbone_fingerprint",
+    "backbone_source",
+    "draft_model",
+    "uses_small_model",
+    "untrained_sample",
+    "format_version",
+)
 SETTING_NAMES = tuple(name for name in TiDARConfig.__init__.__kwdefaults__ or () if name not in _WRITTEN_BY_US)

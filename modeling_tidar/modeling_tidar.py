@@ -84,7 +84,7 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
 
     @property
     def parts(self) -> ModelParts:
-        taps = getattr(self.runtime.draft_model, "taps", ())
+        taps = next((draft_model.taps for draft_model in self.runtime.draft_models if draft_model.taps), ())
         return ModelParts(self, Backbone(self.backbone), self.drafter, taps)
 
     def _update_fingerprint(self) -> None:
@@ -177,6 +177,7 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
         drafter_subfolder: str | None = None,
         strict_drafter: bool = True,
         weights: str | None = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
         **kwargs: Any,
     ) -> Self:
         """Converts a stock causal LM, and returns the result in eval mode.
@@ -185,14 +186,16 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
             backbone: A Hub id, a folder, a GGUF file, `"repository:Q4_K_M"`, or a model, which is copied. Of a
                 multimodal model it takes the language model, and a PEFT adapter is merged into its base model.
             drafter: Where guesses come from. A folder or Hub id holds a drafter trained for this backbone, which may
-                be DFlash or DSpark, or a smaller causal LM with the same tokens. "bundled" is our drafter, "mtp" the
+                be DFlash or DSpark, or a smaller causal LM with any tokenizer. "bundled" is our drafter, "mtp" the
                 head in the backbone's own files, and "self" a 4-bit copy of the backbone. "auto" is the first of those
-                three that can serve, if any can.
+                three that can serve. For a backbone of about a billion parameters or more it also downloads
+                SmolLM2-135M-Instruct (271 MB), which takes the place of the copy.
             drafter_revision: The branch, tag or commit of the drafter's repository.
             drafter_subfolder: The drafter's folder within that.
             strict_drafter: False also takes a drafter that was made for a backbone with other weights, such as the
                 model that this one was fine-tuned or quantized from.
             weights: "int8" or "int4" quantizes the backbone as it loads, and keeps no original of its linear layers.
+            tokenizer: The backbone's, for a draft model with other tokens. By default it comes from its files.
             kwargs: Arguments of `TiDARConfig`, such as `block_size` and `freeze_backbone`. The others, such as
                 `dtype`, go to the backbone's `from_pretrained`. `token`, `cache_dir`, `local_files_only` and
                 `force_download` hold for the drafter too.
@@ -204,6 +207,7 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
             drafter_subfolder=drafter_subfolder,
             strict_drafter=strict_drafter,
             weights=weights,
+            tokenizer=tokenizer,
             **kwargs,
         )
         return cls.from_plan(plan)

@@ -13,6 +13,7 @@ from transformers import CompileConfig, PreTrainedModel, StaticCache
 from transformers.generation.streamers import BaseStreamer
 
 from ..data.batches import answers_of, left_padded
+from ..draft_models.small_model import SmallModel
 from ..internals import CACHE, compile_on_any_device, frozen_weights
 from ..modeling_tidar import TiDARForCausalLM
 
@@ -92,6 +93,17 @@ def _compiled_stock(stock: PreTrainedModel, sampling: dict[str, Any], length: in
     return engine
 
 
+def _assistant_options(model: TiDARForCausalLM) -> dict[str, Any]:
+    """Returns the arguments with which stock `generate` takes the model's small model."""
+    small = next((other for other in model.runtime.draft_models if isinstance(other, SmallModel)), None)
+    if small is None:
+        raise ValueError("--with assisted needs a smaller model as --drafter.")
+    options: dict[str, Any] = {"assistant_model": small.stock}
+    if small.spellings:
+        options |= {"tokenizer": small.spellings[0].tokenizer, "assistant_tokenizer": small.spellings[1].tokenizer}
+    return options
+
+
 def make_engine(
     way: str, model: TiDARForCausalLM, sampling: dict[str, Any], drafting: dict[str, Any] | None = None, length: int = 0
 ) -> Engine:
@@ -100,9 +112,7 @@ def make_engine(
     if way == "compiled":
         return _compiled_stock(model.backbone, sampling, length)
     if way == "assisted":
-        if (assistant := getattr(model.runtime.draft_model, "stock", None)) is None:
-            raise ValueError("--with assisted needs a smaller model as --drafter.")
-        options = {"assistant_model": assistant}
+        options = _assistant_options(model)
     if way in STOCK_WAYS:
         return functools.partial(generate_answers, model.backbone, sampling | options)
     return functools.partial(generate_answers, model, sampling | (drafting or {}) | options)

@@ -35,7 +35,10 @@ def _refusal(repository: object, error: BaseException | None) -> OSError | None:
     advice = "Try again later, or set HF_HUB_OFFLINE=1 to use only the cache."
     outage = None
     while error is not None and not isinstance(error, OfflineModeIsEnabled):
-        if isinstance(error, HfHubHTTPError) and (status := error.response.status_code) not in (401, 404):
+        if isinstance(error, HfHubHTTPError):
+            status = error.response.status_code
+            if status in (401, 404):  # A mirror may send it without the header from which the client knows that.
+                return None
             answer = f"{str(repository)!r} ({status}: {error.server_message or error.response.reason_phrase})"
             if status == 403:
                 return PermissionError(f"The Hub refused access to {answer}. Check that your token may read it.")

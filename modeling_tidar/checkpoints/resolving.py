@@ -15,7 +15,15 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, extract_commit_
 from ..checks import check_has_config, check_layers
 from ..configuration_tidar import TiDARConfig
 from . import nemotron
-from .downloads import Name, download_options, find_file, hub_options_in, naming_refusals, revision_and_subfolder
+from .downloads import (
+    HUB_OPTIONS,
+    Name,
+    download_options,
+    find_file,
+    hub_options_in,
+    naming_refusals,
+    revision_and_subfolder,
+)
 from .gguf.file import GgufFile
 from .gguf.names import find_gguf
 from .tokenizer_files import read_tokenizer
@@ -62,8 +70,11 @@ class ModelFiles:
         """Where its other files are, such as a tokenizer or an MTP head. A GGUF file has none."""
         return None if self.gguf else self.origin
 
-    def load_tokenizer(self) -> PreTrainedTokenizerBase:
-        return self.gguf.tokenizer() if self.gguf else read_tokenizer(self.name, self.hub)
+    def load_tokenizer(self, **options: Any) -> PreTrainedTokenizerBase:
+        """`options` go to `AutoTokenizer`, but for those of a download, which it has already."""
+        if self.gguf:
+            return self.gguf.tokenizer()
+        return read_tokenizer(self.name, self.hub, **{key: options[key] for key in options.keys() - HUB_OPTIONS})
 
 
 def resolve(name: Name, options: Mapping[str, Any]) -> ModelFiles:

@@ -21,6 +21,7 @@ from ..checkpoints.resolving import ModelFiles, resolve, resolve_gguf, resolve_r
 from ..checks import check_number
 from ..draft_models.dflash_format import is_published, target_in
 from ..drafting.options import LAYOUTS, Options
+from ..loading import default_small_model
 from ..loading.plan import LoadPlan, plan_checkpoint, plan_conversion, plan_drafter_alone
 from ..modeling_tidar import TiDARForCausalLM
 from ..runners.native.weights.copy_cache import CopyCache
@@ -57,7 +58,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> Callable[..., object
     add_drafter_arguments(
         add,
         'for a stock model: a drafter, also DFlash or DSpark, or a smaller model (folder or Hub id), "bundled", "mtp" '
-        '(its own head), "self" (a 4-bit copy), "none", or "auto", the default, which takes the first of those three',
+        '(its own head), "self" (a 4-bit copy), "none", or "auto", the default, which takes the first of those three. '
+        f"For a large model it downloads {default_small_model.NAME} ({default_small_model.MEGABYTES} MB) to guess too",
     )
     add(
         "--strict-drafter",
@@ -185,6 +187,8 @@ def plan_of(args: argparse.Namespace, keeps_originals: bool = False) -> LoadPlan
         plan = plan_drafter_alone(files, options)
     else:
         plan = plan_checkpoint(files, {"dtype": args.dtype})
+    if args.drafting not in (None, "auto", "tree"):  # It would get no turn, so it is not worth a download.
+        plan = dataclasses.replace(plan, guessers=plan.guessers.without_small_model())
     return dataclasses.replace(plan, copy_cache=CopyCache.from_environment(_say))
 
 
@@ -210,7 +214,7 @@ def load_model(plan: LoadPlan, args: argparse.Namespace) -> TiDARForCausalLM:
     if plan.is_checkpoint and packed is not None and args.weights not in (None, packed.format):
         raise ValueError(f"--weights {args.weights} {NEEDS_ORIGINALS}.")
     if args.drafting == "off":
-        model.runtime.draft_model = None  # It would get no turn, so it needs no copy.
+        model.runtime.draft_models = ()  # They would get no turn, so they need no preparing.
     model.backbone.generation_config = model.generation_config
     return model.to(_device(model, args))
 
@@ -219,13 +223,15 @@ def say_what_guesses(model: TiDARForCausalLM, plan: LoadPlan, args: argparse.Nam
     """Tells the user what `--drafter auto` has chosen."""
     if not plan.is_automatic or args.drafting == "off":
         return
-    draft = model.runtime.draft_model
-    if draft is None:
-        _say("--drafter auto: the bundled drafter guesses.")
-    elif why := model.runtime.why_idle(draft):
-        _say(f"--drafter auto: only lookup guesses, and no 4-bit copy, since {why}. See `tidar train-drafter`.")
+    reasons = {draft_model: model.runtime.why_idle(draft_model) for draft_model in model.runtime.draft_models}
+    sources = [draft_model.title for draft_model, why_idle in reasons.items() if why_idle is None]
+    if model.config.draft_model is None:
+        sources.insert(0, "the bundled drafter")
+    if sources:
+        _say(f"--drafter auto: guesses come from {' and '.join(sources)}.")
     else:
-        _say(f"--drafter auto: guesses come from {draft.title}.")
+        (why,) = reasons.values()
+        _say(f"--drafter auto: only lookup guesses, and no 4-bit copy, since {why}. See `tidar train-drafter`.")
 
 
 def optimize(model: TiDARForCausalLM, weights: str | None) -> TiDARForCausalLM:

@@ -1,1 +1,1 @@
-"""Other networks that guess: a copy of the model, a smaller one, and drafters that others have published."""
+"""Other networks that guess: a copy of the model, a smaller model, and drafters that others have published."""

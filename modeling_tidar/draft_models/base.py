@@ -65,6 +65,7 @@ class Target:
         weights: "int8" or "int4" if it computes with quantized weights.
         has_originals: Whether the model holds weights that are not quantized.
         can_quantize: Whether its runner is of the kind that takes quantized weights.
+        free_memory: Returns the bytes that are free beside the weights that the model reads.
         prepare_network: Returns the draft model's own network, prepared.
     """
 
@@ -74,6 +75,7 @@ class Target:
     weights: str | None
     has_originals: bool
     can_quantize: bool
+    free_memory: Callable[[], int]
     prepare_network: Callable[["Target"], PreparedNetwork]
 
     @functools.cached_property

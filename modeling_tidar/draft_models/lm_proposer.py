@@ -3,11 +3,13 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from ..drafting.constants import (
     DRAFT_CANDIDATES,
+    DRAFT_HOST_SECONDS,
     DRAFT_LEAST_CHANCE,
     DRAFT_LOOKAHEAD,
     DRAFT_WINDOW,
@@ -20,12 +22,20 @@ from ..drafting.tree import Guess, Tree
 from ..engine.shared_starts import common_length
 from .base import Target
 from .lookahead import lookahead
-from .payoff import Payoff
+from .payoff import Payoff, Tally
 from .pooling import pooled, under_noise
 from .readers import Line, Prediction, Reader, Reading
 
 # The positions that a draft model keeps free for guesses.
 _SPARE_POSITIONS = 4 * DRAFT_LOOKAHEAD
+
+
+class _Favourites(NamedTuple):
+    """The likeliest token after a guess with the draft model, its chance, and the likeliest token without."""
+
+    token: int | None
+    claim: float
+    elsewhere: int | None
 
 
 class _Row:
@@ -39,8 +49,8 @@ class _Row:
         reader: The text from there on, once it has been needed.
         number: The row of the draft model's runner, once it has one.
         held: Its KV cache holds this many of the settled tokens, and then those of `ahead`, which may be guesses.
-        has_run: Whether it has taken a step for the present root.
-        favourites: For the guesses of the present draft, the likeliest token after each with it, and without it.
+        tally: What it has done for the present root.
+        favourites: For the guesses of the present draft that it has looked past.
     """
 
     def __init__(self, text: list[int], payoff: Payoff) -> None:
@@ -52,8 +62,12 @@ class _Row:
         self.number: int | None = None
         self.held = 0
         self.ahead: list[int] = []
-        self.has_run = False
-        self.favourites: dict[Guess, tuple[int, float, int | None]] = {}
+        self.tally = Tally()
+        self.favourites: dict[Guess, _Favourites] = {}
+
+    @property
+    def has_run(self) -> bool:
+        return self.tally.steps > 0
 
 
 @dataclass
@@ -145,14 +159,17 @@ class LanguageModelProposer(Proposer[_Row]):
     def propose(self, drafts: Sequence[Draft]) -> list[list[Offer]]:
         in_turn = [draft for draft in drafts if self._has_turn(draft)]
         readings = {draft: self._read(draft, 0) for draft in in_turn}
+        have_run: set[Draft] = set()
         for _ in range(MOST_DRAFT_STEPS_PER_LEVEL):
             lines = {draft: self._line_to_run(draft, *readings[draft], len(readings)) for draft in in_turn}
             in_turn = [draft for draft in in_turn if lines[draft]]
             if not in_turn:
                 break
             self._run([self._step(draft, lines[draft], readings[draft][0], len(in_turn)) for draft in in_turn])
+            have_run.update(in_turn)
             readings |= {draft: self._read(draft, 0) for draft in in_turn}
-        return [self._offers(draft, readings[draft][1]) if draft in readings else draft.nothing for draft in drafts]
+        offers = {draft: self._offers(draft, offer, draft in have_run) for draft, (_, offer) in readings.items()}
+        return [offers.get(draft) or draft.nothing for draft in drafts]
 
     def _has_turn(self, draft: Draft) -> bool:
         """It has none in the prompt's step, so that its own prefill does not delay the first token."""
@@ -171,16 +188,17 @@ class LanguageModelProposer(Proposer[_Row]):
         trust = state.payoff.trust.value
         return reading, {token: min(MOST_CHANCE, trust * chance) for token, chance in offer.items()}
 
-    def _offers(self, draft: Draft, first: Offer) -> list[Offer]:
+    def _offers(self, draft: Draft, first: Offer, has_run: bool) -> list[Offer]:
+        """`first` is the offer after the likeliest guess. If there is none though it `has_run`, that is a miss."""
         state = self.states[draft.row]
+        state.tally.levels += has_run or bool(first)
         offers = [first]
         for index, guess in enumerate(draft.level[1:], 1):
             offers.append(self._read(draft, index)[1] if guess.chance >= DRAFT_LEAST_CHANCE else {})
         for guess, offer, others in zip(draft.level, offers, draft.offers, strict=True):
-            if offer:
-                favourite = max(offer, key=offer.__getitem__)
-                claim = offer[favourite] / state.payoff.trust.value
-                state.favourites[guess] = favourite, claim, max(others, key=others.__getitem__, default=None)
+            if offer or (has_run and guess is draft.level[0]):
+                claim = max(offer.values(), default=0.0) / state.payoff.trust.value
+                state.favourites[guess] = _Favourites(_favourite(offer), claim, _favourite(others))
         return offers
 
     def _line_to_run(self, draft: Draft, reading: Reading, offer: Offer, rows: int) -> Line:
@@ -192,8 +210,8 @@ class LanguageModelProposer(Proposer[_Row]):
             line, elsewhere = reading.unread, max(draft.offers[0].values(), default=0.0)
         else:
             # The step that the next level needs also tells whether the favourite of this one is a whole token.
-            favourite = max(offer, key=offer.__getitem__, default=-1)
-            if favourite not in reading.unfinished:
+            favourite = _favourite(offer)
+            if favourite is None or favourite not in reading.unfinished:
                 return ()
             line, elsewhere = reading.unfinished[favourite], None
             chance *= offer[favourite]
@@ -202,11 +220,10 @@ class LanguageModelProposer(Proposer[_Row]):
         if chance < DRAFT_LEAST_CHANCE or depth >= draft.search.depth or not has_room:
             return ()
         costs, context = self._target.network.costs, self._context(draft, reader)
-        step_seconds = costs(rows, rows * context, rows * context) / rows
+        step_seconds = costs(rows, rows * context, rows * context) / rows + DRAFT_HOST_SECONDS
         missing = 0 if self._is_copy else len(reader.settled) - state.held - len(state.ahead)
         prefill_seconds = costs(missing, 0, missing * context // 2) if missing > 2 * DRAFT_LOOKAHEAD else 0.0
-        seconds = step_seconds * reader.tokens_per_token, prefill_seconds
-        return line if state.payoff.pays(draft, depth, chance, elsewhere, *seconds) else ()
+        return line if state.payoff.pays(draft, depth, chance, elsewhere, step_seconds, prefill_seconds) else ()
 
     def _context(self, draft: Draft, reader: Reader) -> int:
         return draft.context if self._is_copy else len(reader.settled)
@@ -216,8 +233,7 @@ class LanguageModelProposer(Proposer[_Row]):
         state, network = self.states[draft.row], self._target.network
         reader = self._reader(state)
         suggested = {}
-        if reading.unread is not None and draft.offers[0]:
-            token = max(draft.offers[0], key=draft.offers[0].__getitem__)
+        if reading.unread is not None and (token := _favourite(draft.offers[0])) is not None:
             suggested[reader.line_after((*draft.level[0].branch, token))] = draft.offers[0][token]
         head = network.runner.head if network.runner.limits.head_reach else None
         chances = lookahead(reader, line, head, suggested)
@@ -225,7 +241,6 @@ class LanguageModelProposer(Proposer[_Row]):
         served = list(itertools.accumulate(chances.values(), initial=1.0))
         seconds = [network.costs(rows * slots, context, slots * context) for slots in range(1, len(served) + 1)]
         count = max(range(len(served)), key=lambda count: served[count] / seconds[count])
-        state.payoff.levels_per_step.add(served[count], seconds[count] / seconds[0])
         lines = [line, *list(chances)[:count]]
         if reader.heals and len(line) > 1 and line[:-1] not in reader.predictions:
             lines.insert(0, line[:-1])
@@ -235,6 +250,7 @@ class LanguageModelProposer(Proposer[_Row]):
             parent.children[longer[-1]] = guesses[longer] = Guess(longer[-1], parent)
         tree = Tree.of(guesses[lines[0]], list(guesses.values()), [])
         before = self._rewind(draft, state, reader, lines[0][:-1])
+        state.tally.steps += seconds[count] / seconds[0]
         return _Step(draft, state, before, tree, [lines[0] + guess.branch for guess in tree.guesses])
 
     def _rewind(self, draft: Draft, state: _Row, reader: Reader, line: Line) -> list[int]:
@@ -252,7 +268,6 @@ class LanguageModelProposer(Proposer[_Row]):
         runner.truncate(state.number, runner.length(state.number) - len(state.ahead) + same)
         state.held = len(reader.settled)
         state.ahead = list(line)
-        state.has_run = True
         return wanted[same:]
 
     def _run(self, steps: list[_Step]) -> None:
@@ -267,7 +282,7 @@ class LanguageModelProposer(Proposer[_Row]):
         slots = [len(step.lines) for step in steps]
         pairs = sum(count * context for count, context in zip(slots, contexts, strict=True))
         for step in steps:
-            step.draft.seconds += network.costs(sum(slots), sum(contexts), pairs) / len(steps)
+            step.draft.seconds += network.costs(sum(slots), sum(contexts), pairs) / len(steps) + DRAFT_HOST_SECONDS
 
     def _note(self, step: _Step, output: RowOutput) -> list[int]:
         """Remembers a step's predictions, and returns the path along the draft model's favourites."""
@@ -285,15 +300,19 @@ class LanguageModelProposer(Proposer[_Row]):
 
     def observe(self, row: int, outcome: Outcome) -> None:
         state = self.states[row]
-        tried = [(*state.favourites[guess], token) for guess, token in outcome.walked if guess in state.favourites]
-        state.payoff.add(
-            trials=len(tried),
-            hits=sum(favourite == token for favourite, _, _, token in tried),
-            claimed=sum(claim for _, claim, _, _ in tried),
-            hits_elsewhere=sum(elsewhere == token for _, _, elsewhere, token in tried),
-        )
+        for guess, token in outcome.walked:
+            if favourites := state.favourites.get(guess):
+                state.tally.trials += 1
+                state.tally.hits += favourites.token == token
+                state.tally.claimed += favourites.claim
+                state.tally.hits_elsewhere += favourites.elsewhere == token
+        state.payoff.add(state.tally)
         state.text += outcome.written
         if state.reader is not None:
             state.reader.extend(outcome.written)
         state.favourites = {}
-        state.has_run = False
+        state.tally = Tally()
+
+
+def _favourite(offer: Offer) -> int | None:
+    return max(offer, key=offer.__getitem__, default=None)

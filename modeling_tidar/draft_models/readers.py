@@ -8,11 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..drafting.constants import LEAST_HYPOTHESIS, PRIOR_DRAFT_TOKENS_PER_TOKEN
+from ..drafting.constants import LEAST_HYPOTHESIS
 from ..drafting.lookup import NGramTable
 from ..drafting.plan import Likely
 from ..drafting.proposer import Offer
-from ..drafting.record import DecayingRate
 from .spelling import Spelling, whole_characters
 
 # The model's tokens from the root to a guess, without the root.
@@ -55,11 +54,9 @@ class Reader(ABC):
         settled: The tokens that no later text can change.
         line: The others. There is at least one, unless the text is empty.
         predictions: For each line that the draft model has run.
-        tokens_per_token: How many of its tokens it needs for one of the model's.
         heals: Whether a reading needs the prediction before the last token of its line too.
     """
 
-    tokens_per_token = 1.0
     heals = False
 
     def __init__(self, settled: list[int]) -> None:
@@ -138,23 +135,20 @@ class TextReader(Reader):
     heals = True
 
     def __init__(self, text: list[int], model: Spelling, draft: Spelling) -> None:
-        super().__init__(draft.encode(model.text_of(text[:-_UNSETTLED]), is_start=True))
+        start = whole_characters(model.text_of(text[:-_UNSETTLED]))
+        super().__init__(draft.encode(start, is_start=True))
         self._model = model
         self._draft = draft
         self._last_tokens: Branch = tuple(text[-_CONTEXT:])
-        self._unsettled_text = model.text_of(text[-_UNSETTLED:])
+        self._unsettled_text = model.text_of(text)[len(start) :]
         self._lines: dict[Branch, Line] = {}
         self._first_tokens: dict[tuple[bytes, bytes], tuple[int | None, bool] | None] = {}
-        self._ratio = DecayingRate(*PRIOR_DRAFT_TOKENS_PER_TOKEN)
         self._settle_text()
 
     def extend(self, tokens: list[int]) -> None:
-        before = len(self.settled) + len(self.line)
         self._unsettled_text += self._model.text_of(tokens)
         self._last_tokens = (*self._last_tokens, *tokens)[-_CONTEXT:]
         self._settle_text()
-        self._ratio.add(len(self.settled) + len(self.line) - before, len(tokens))
-        self.tokens_per_token = max(1.0, self._ratio.value)
 
     def _settle_text(self) -> None:
         self._lines.clear()

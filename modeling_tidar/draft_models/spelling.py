@@ -25,7 +25,7 @@ class Spelling:
     """Goes from tokens to bytes and back. Threads may share it."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._tokenizer = copy.deepcopy(tokenizer)  # A call sets its padding, which fails while another thread uses it.
+        self.tokenizer = copy.deepcopy(tokenizer)  # A call sets its padding, which fails while another thread uses it.
         self._size = len(tokenizer)
         # A token is decoded after this one, since a tokenizer may drop the space that a text starts with.
         self._lead = self.encode(b"a")[-1:]
@@ -33,7 +33,7 @@ class Spelling:
         self._bytes: dict[int, bytes] = {}
 
     def _decode(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+        return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
     def bytes_of(self, token: int) -> bytes:
         """Returns what a token stands for, which may be part of a character. A spare id stands for nothing."""
@@ -46,7 +46,7 @@ class Spelling:
         if "\N{REPLACEMENT CHARACTER}" not in text:
             return text.encode()
         # Only its name tells which bytes it holds: SentencePiece gives their number, and byte-level BPE has symbols.
-        name = str(self._tokenizer.convert_ids_to_tokens(token))
+        name = str(self.tokenizer.convert_ids_to_tokens(token))
         if re.fullmatch(r"<0x[0-9A-F]{2}>", name):
             return bytes.fromhex(name[3:5])
         if all(symbol in _BYTE_OF_SYMBOL for symbol in name):
@@ -58,9 +58,9 @@ class Spelling:
 
     def encode(self, text: bytes, is_start: bool = False) -> list[int]:
         """Returns the tokenizer's own tokens for the whole characters of a text. One that `is_start` may get a BOS."""
-        tokens = self._tokenizer.encode(text.decode(errors="ignore"), add_special_tokens=False, verbose=False)
-        bos = self._tokenizer.bos_token_id
-        if is_start and tokens[:1] != [bos] and self._tokenizer.encode("a")[:1] == [bos]:
+        tokens = self.tokenizer.encode(text.decode(errors="ignore"), add_special_tokens=False, verbose=False)
+        bos = self.tokenizer.bos_token_id
+        if is_start and tokens[:1] != [bos] and self.tokenizer.encode("a")[:1] == [bos]:
             return [bos, *tokens]
         return tokens
 

@@ -49,19 +49,19 @@ DRAFT_MEMORY = 32.0, 0.995
 DRAFT_LOOKAHEAD = 4
 LEAST_LOOKAHEAD = 0.1
 SURE_LOOKUP = 0.6
-# How many tokens one of those steps is taken to serve at first.
-DRAFT_LEVELS = 1.2
+LOOKAHEAD_VOCABULARY = 16384  # That head guesses only ids below this, which are the common tokens.
+# The time that it is taken to need for a level at first, in steps of one slot, and what Python adds to a row's step.
+PRIOR_STEPS_PER_LEVEL = 1.0
+DRAFT_HOST_SECONDS = 4e-4
 # The share of its misses that its next likeliest guesses make good, after the cost of their slots.
 RUNNER_UP_SHARE = 0.1
 # Its prefill must be repaid within this many tokens.
 DRAFT_HORIZON = 128
 # It reads between this many of the model's last tokens and twice as many. That bounds its prefill and its attention.
 DRAFT_WINDOW = 768
-# With other tokens: the most steps that it takes for one guess, the least probability of a text that is followed up,
-# and how many of its tokens stand for one of the model's at first, as a prior with its weight.
+# With other tokens: the most steps that it takes for one guess, and the least probability of a text that is followed up.
 MOST_DRAFT_STEPS_PER_LEVEL = 4
 LEAST_HYPOTHESIS = 0.01
-PRIOR_DRAFT_TOKENS_PER_TOKEN = 1.1, 4.0
 
 # --- A row's record. Each pair is a prior, and how many steps' evidence it counts for. ---
 

@@ -77,6 +77,7 @@ class TiDARGenerationMixin(GenerationOverrides):
             self.runtime.suggest_drafter()
         if call.assistant is not None:
             kwargs["assistant_model"] = None
+            kwargs.pop("assistant_tokenizer", None)
         token = _CALL.set(call)
         try:
             return call.with_stats(super().generate(*args, **kwargs))  # type: ignore[misc]

@@ -7,12 +7,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from transformers import PreTrainedModel
 
 from ..checks import check_choice
-from ..configuration_tidar import TiDARConfig
+from ..draft_models.assistant import Assistants
 from ..draft_models.base import DraftModel, PreparedNetwork, Target
-from ..draft_models.causal_lm import CausalDraft
 from ..drafting.costs import Costs
 from ..drafting.options import Options
 from ..engine.engine import Engine
@@ -23,10 +21,12 @@ from ..runners.chain import plain_runner
 from ..runners.eval_mode import in_eval_mode
 from ..runners.interface import Runner
 from ..runners.measure import measure_costs
+from ..runners.memory import free_memory
 from ..runners.native.families import FAMILIES
 from ..runners.native.preparation import NativeRunners
 from ..runners.native.weights.copy_cache import CopyCache
 from ..runners.native.weights.packed import NEEDS_ORIGINALS, first_packed, is_packed
+from ..runners.native.weights.pages import MappedFiles
 from .attachments import autocast_of
 from .draft_runners import DraftRunners
 
@@ -38,25 +38,25 @@ _NOT_OPTIMIZED = "optimize_for_generation() has not been called"
 
 
 class Runtime:
-    """Owns a model's prepared runners, their costs and its draft model, and makes engines from them.
+    """Owns a model's prepared runners, their costs and its draft models, and makes engines from them.
 
-    A copy keeps the choice of `weights` and the draft model, and prepares the rest again.
+    A copy keeps the choice of `weights` and the draft models, and prepares the rest again.
 
     Attributes:
         weights: "int8" or "int4" if the native runner is to use quantized copies of the weights.
-        draft_model: Another network that guesses for the model, if it has one.
+        draft_models: The other networks that guess for the model. At most one of them reads its hidden states.
         why_plain: Why "auto" last meant the plain runner.
     """
 
-    def __init__(self, weights: str | None = None, draft_model: DraftModel | None = None) -> None:
+    def __init__(self, weights: str | None = None, draft_models: tuple[DraftModel, ...] = ()) -> None:
         self._model: weakref.ref[Any] | None = None  # Weak, so that `del model` frees the weights at once.
         self._costs: dict[tuple[object, ...], Costs] = {}
         self._draft_runners = weakref.WeakKeyDictionary[DraftModel, DraftRunners]()
         self.why_plain: str | None = None
         self.weights = weights
         self._native = NativeRunners()
-        self.draft_model = draft_model
-        self._assistant: CausalDraft | None = None  # The last `assistant_model`, prepared.
+        self.draft_models = draft_models
+        self._assistants = Assistants()
         self.compiled: CompiledRunners | None = None
         # None where the model was optimized for the native runner, which leaves compiling until it is asked for.
         self._why_not_compiled: str | None = _NOT_OPTIMIZED
@@ -64,13 +64,13 @@ class Runtime:
         self.suggests_drafter = False  # Whether the user has yet to be told that the model has no drafter.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.weights, self.draft_model)
+        return type(self), (self.weights, self.draft_models)
 
     def bound_to(self, model: Any) -> "Runtime":
         """Returns the runtime of `model`: this one, unless it serves a model of which `model` is a shallow copy."""
         if self._model is None:
             self._model = weakref.ref(model)
-        return self if self._model() is model else Runtime(self.weights, self.draft_model).bound_to(model)
+        return self if self._model() is model else Runtime(self.weights, self.draft_models).bound_to(model)
 
     @property
     def model(self) -> ModelParts:
@@ -99,8 +99,7 @@ class Runtime:
         costs = self.costs(runner.name) if options.layout == "auto" else None
         proposers = []
         if options.layout in ("auto", "tree"):
-            draft_model = draft_model or self.draft_model
-            for guessing in [draft_model] if draft_model else []:
+            for guessing in [draft_model] if draft_model else self.draft_models:
                 proposers.append(guessing.proposer(self._target(guessing, runner)))
         return Engine(runner, costs, policy or Policy(), list(filter(None, proposers)), new_prefix_cache)
 
@@ -122,8 +121,15 @@ class Runtime:
             weights=self.weights if packed is None else packed.format,
             has_originals=packed is None,
             can_quantize=runner.name == "native",
+            free_memory=self._free_memory,
             prepare_network=prepare_network,
         )
+
+    def _free_memory(self) -> int:
+        """Weights that are mapped from a file would count as free memory, though each step reads them."""
+        backbone, files = self.model.backbone, MappedFiles()
+        read = [] if self.weights else [weight for weight in backbone.stock.parameters() if files.holds(weight)]
+        return free_memory(backbone.device) - sum(weight.nbytes for weight in read)
 
     def why_idle(self, draft_model: DraftModel) -> str | None:
         """Returns why a draft model makes no guesses beside the runner that "auto" means, if it makes none."""
@@ -135,7 +141,7 @@ class Runtime:
 
     def suggest_drafter(self) -> None:
         """Warns once, if the model `suggests_drafter` and has not been trained meanwhile."""
-        if self.suggests_drafter and self.draft_model is None and self.model.drafter.is_untrained:
+        if self.suggests_drafter and not self.draft_models and self.model.drafter.is_untrained:
             self.suggests_drafter = False
             warnings.warn(
                 "This stock model was loaded without a drafter, so its guesses come only from the text so far. "
@@ -145,18 +151,7 @@ class Runtime:
 
     def assistant_for(self, arguments: dict[str, Any]) -> DraftModel | None:
         """Returns the `assistant_model` among the arguments of `generate`, unless only stock decoding can use it."""
-        stock = arguments.get("assistant_model")
-        stock = getattr(stock, "backbone", None) if isinstance(getattr(stock, "config", None), TiDARConfig) else stock
-        if not isinstance(stock, PreTrainedModel) or stock.training or arguments.get("assistant_tokenizer"):
-            return None
-        if stock.config.get_text_config().vocab_size != self.model.backbone.config.vocab_size:
-            return None
-        if (assistant := self._assistant) is None or assistant.stock is not stock:
-            try:
-                assistant = self._assistant = CausalDraft(stock)
-            except ValueError:
-                return None
-        return assistant
+        return self._assistants.among(arguments, self.model.backbone.config.vocab_size)
 
     def optimize(self, weights: str | None) -> None:
         """Prepares the native runner or else the compiled one, and warns if there is neither."""
@@ -183,8 +178,8 @@ class Runtime:
         """Does the work that the first call would, and returns the name of the runner that "auto" means."""
         runner = self.runner("auto")
         self.costs(runner.name)
-        if self.draft_model:
-            self.draft_model.prepare(self._target(self.draft_model, runner))
+        for draft_model in self.draft_models:
+            draft_model.prepare(self._target(draft_model, runner))
         return runner.name
 
     def prepare_native(self, has_passed: bool) -> None:

@@ -1,6 +1,7 @@
 """Turns a `LoadPlan` into a model."""
 
 import copy
+import functools
 import json
 import warnings
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from ..backbone.adapter import Backbone, unfrozen
@@ -18,8 +19,8 @@ from ..checkpoints.damage import check_none_missing, naming_damage
 from ..checkpoints.downloads import loading
 from ..checkpoints.resolving import ModelFiles
 from ..checkpoints.saving import SOURCE_FILE
+from ..checkpoints.tokenizer_files import read_tokenizer
 from ..configuration_tidar import TiDARConfig
-from ..draft_models.causal_lm import CausalDraft
 from ..internals import mark_initialized
 from ..model.drafter import renamed
 from ..runners.native.obstacles import known_obstacle
@@ -27,7 +28,9 @@ from ..runners.native.weights.packed import is_packed
 from ..runners.native.weights.quantize import quantizing_in_place
 from ..runners.native.weights.reading import read_deferred
 from ..runners.probe import check_backbone
-from .guessers import Guessers, load_draft_model
+from . import default_small_model
+from .draft_models import TokenizerLoader, check_can_run, load_default_small_model, load_draft_model
+from .guessers import OPTIONAL_COPY, Guessers
 from .loaded_model import LoadedModel
 from .plan import LoadPlan, only_device
 
@@ -67,12 +70,26 @@ def _from_checkpoint(plan: LoadPlan, read_checkpoint: Callable[..., Any]) -> tup
         local_sources = Path(name, hub.get("subfolder", ""), SOURCE_FILE)
         if local_sources.is_file():
             model.config.update(json.loads(local_sources.read_bytes()))
+    _restore_draft_models(model, plan, functools.partial(_tokenizer_of_checkpoint, name, hub))
+    return model, loading_info
+
+
+def _tokenizer_of_checkpoint(name: str, hub: dict[str, Any], **more: Any) -> PreTrainedTokenizerBase:
+    if not name:
+        raise FileNotFoundError("This model was made from a state dict, and so has no tokenizer.")
+    return read_tokenizer(name, hub | more, trust_remote_code=False)
+
+
+def _restore_draft_models(model: Any, plan: LoadPlan, load_tokenizer: Callable[..., PreTrainedTokenizerBase]) -> None:
+    """What "auto" once chose comes from the cache alone, since whoever loads a checkpoint has not asked for it."""
     if record := model.config.draft_model:
         try:
-            model.runtime.draft_model = load_draft_model(record, model.parts, **plan.hub)
+            model.runtime.draft_models = (load_draft_model(record, model.parts, load_tokenizer, **plan.hub),)
         except (OSError, ValueError) as error:
-            warnings.warn(f"Going on without the draft model {record['name']!r}: {error}", stacklevel=4)
-    return model, loading_info
+            warnings.warn(f"Going on without the draft model {record['name']!r}: {error}", stacklevel=5)
+    if model.config.uses_small_model:
+        cached = {"local_files_only": True, "force_download": False}
+        _add_small_model(model, functools.partial(load_tokenizer, **cached), plan.hub | cached)
 
 
 def _converted(plan: LoadPlan, model_class: Any) -> tuple[Any, Guessers, LoadingInfo]:
@@ -177,14 +194,23 @@ def _quantize_and_probe(model: Any, plan: LoadPlan) -> None:
 
 
 def _add_draft_models(model: Any, plan: LoadPlan, guessers: Guessers) -> None:
-    try:
-        for record in guessers.draft_models:
-            draft_model = load_draft_model(record, model.parts, **plan.hub)
-            if isinstance(draft_model, CausalDraft):
-                draft_model.check_fits(model.parts, plan.backbone.repository, record, **plan.hub)
-            model.runtime.draft_model = draft_model
-            model.config.draft_model = record
-    except (ValueError, FileNotFoundError):
-        if guessers.fallback is None:
-            raise
-        _add_draft_models(model, plan, guessers.fallback)
+    if record := guessers.draft_model:
+        try:
+            check_can_run(record, model.parts)
+            model.runtime.draft_models = (load_draft_model(record, model.parts, plan.load_tokenizer, **plan.hub),)
+        except (ValueError, FileNotFoundError):
+            if guessers.fallback is None:
+                raise
+            _add_draft_models(model, plan, guessers.fallback)
+            return
+        model.config.draft_model = record
+    if guessers.wants_small_model and default_small_model.should_pay(model.backbone):
+        model.config.uses_small_model = True
+        _add_small_model(model, plan.load_tokenizer, plan.hub)
+
+
+def _add_small_model(model: Any, load_tokenizer: TokenizerLoader, hub: dict[str, Any]) -> None:
+    """It takes the place of the optional copy, and guesses beside any other draft model."""
+    if small := load_default_small_model(model.parts, load_tokenizer, **hub):
+        others = () if model.config.draft_model == OPTIONAL_COPY else model.runtime.draft_models
+        model.runtime.draft_models = (*others, small)

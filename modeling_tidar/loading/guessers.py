@@ -1,4 +1,4 @@
-"""From the argument `drafter=` to what guesses for a backbone, and from a draft model's record to that model."""
+"""From the argument `drafter=` to what guesses for a backbone."""
 
 import contextlib
 import os
@@ -10,19 +10,17 @@ from ..checkpoints.drafter_files import DrafterFiles, bundled_for, find_drafter
 from ..checkpoints.gguf.names import locate_gguf
 from ..checkpoints.resolving import ModelFiles, resolve_repository
 from ..configuration_tidar import TiDARConfig
-from ..draft_models.base import DraftModel
-from ..draft_models.causal_lm import AUTO, SELF, CausalDraft
-from ..draft_models.dflash import DFlash, check_dflash
+from ..draft_models.dflash import check_dflash
 from ..draft_models.dflash_format import is_published
-from ..draft_models.mtp import Mtp, find_mtp, may_have_mtp
-from ..draft_models.second_pass import SecondPass
-from ..model.parts import ModelParts
+from ..draft_models.mtp import find_mtp, may_have_mtp
 from .loaded_model import LoadedModel
 
 KEYWORDS = "auto", "bundled", "self", "mtp"
-SECOND_PASS = {"name": "self", "kind": "second_pass"}
 # A draft model as `config.draft_model` records it: its `name`, and any `kind`, `revision` and `subfolder`.
 DraftModelRecord = dict[str, str]
+SELF = {"name": "self"}  # The 4-bit copy.
+OPTIONAL_COPY = {"name": "auto"}  # That copy, where it can serve and the small model of "auto" does not guess.
+SECOND_PASS = {"name": "self", "kind": "second_pass"}
 
 
 @dataclass(frozen=True)
@@ -31,23 +29,28 @@ class Guessers:
 
     Attributes:
         drafter: The trained weights of its masks and its previous-token head. Without them, those are new.
-        draft_models: Other networks.
+        draft_model: Another network.
+        wants_small_model: Whether the small model of "auto" is to guess too, if the backbone is large enough.
         fallback: What takes the place of all this if the weights, once they are loaded, show that it cannot serve.
             Without a fallback, that is an error.
     """
 
     drafter: DrafterFiles | None = None
-    draft_models: tuple[DraftModelRecord, ...] = ()
+    draft_model: DraftModelRecord | None = None
+    wants_small_model: bool = False
     fallback: "Guessers | None" = None
+
+    def without_small_model(self) -> "Guessers":
+        return Guessers(self.drafter, self.draft_model, fallback=self.fallback and self.fallback.without_small_model())
 
 
 def automatic(backbone: ModelFiles | LoadedModel, hub: dict[str, Any]) -> Guessers:
-    """Returns what "auto" means: the bundled drafter, else the backbone's MTP head, else a 4-bit copy of it."""
-    guessers = Guessers(draft_models=(dict(AUTO),))
+    """Returns what "auto" means: the small model, beside the bundled drafter or else the backbone's MTP head."""
+    guessers = Guessers(draft_model=dict(OPTIONAL_COPY), wants_small_model=True)
     with contextlib.suppress(ValueError, FileNotFoundError):
-        guessers = Guessers(draft_models=(_mtp_head(backbone, hub),), fallback=guessers)
+        guessers = Guessers(draft_model=_mtp_head(backbone, hub), wants_small_model=True, fallback=guessers)
     if bundled_for(backbone.config_dict):
-        guessers = Guessers(drafter=find_drafter("bundled", backbone.config_dict), fallback=guessers)
+        guessers = Guessers(find_drafter("bundled", backbone.config_dict), wants_small_model=True, fallback=guessers)
     return guessers
 
 
@@ -57,15 +60,15 @@ def choose_guessers(
     """`hub` has the options of a download, with the `revision` and `subfolder` of a `drafter` that is a name."""
     has_own_masks = isinstance(backbone, ModelFiles) and nemotron.is_nemotron(backbone.config_dict)
     if has_own_masks and drafter in (None, "auto"):
-        return Guessers(draft_models=(dict(SECOND_PASS),))
+        return Guessers(draft_model=dict(SECOND_PASS))
     if drafter is None:
         return Guessers()
     if drafter == "auto":
         return automatic(backbone, hub)
     chosen = drafter if isinstance(drafter, DrafterFiles) else _named(drafter, backbone, hub)
     if not isinstance(chosen, DrafterFiles):
-        return Guessers(draft_models=(chosen,))
-    return Guessers(chosen, (dict(SECOND_PASS),) if has_own_masks else ())
+        return Guessers(draft_model=chosen)
+    return Guessers(chosen, dict(SECOND_PASS) if has_own_masks else None)
 
 
 def _named(
@@ -100,10 +103,3 @@ def _mtp_head(backbone: ModelFiles | LoadedModel, hub: dict[str, Any]) -> DraftM
     if not (may_have_mtp(config.to_dict()) and find_mtp(repository, config.num_hidden_layers, **hub)[1]):
         raise ValueError(f"{repository['name']!r} has no MTP head. A fine-tuned or quantized copy often lacks it.")
     return repository | {"kind": "mtp"}
-
-
-def load_draft_model(record: DraftModelRecord, model: ModelParts, **hub: Any) -> DraftModel:
-    if record == SECOND_PASS:
-        return SecondPass()
-    kind: Any = {"dflash": DFlash, "mtp": Mtp}.get(record.get("kind", ""), CausalDraft)
-    return kind.load(record, model, **hub)

@@ -44,7 +44,13 @@ class LoadedModel:
     def repository(self) -> dict[str, str] | None:
         return self.origin
 
-    def load_tokenizer(self) -> PreTrainedTokenizerBase:
-        if self.origin is None:
-            raise FileNotFoundError("This loaded model does not say where its tokenizer is.")
-        return tokenizer_of(self.origin["name"], {})
+    def load_tokenizer(self, trust_remote_code: bool = False, **hub: Any) -> PreTrainedTokenizerBase:
+        """An adapter has the tokenizer of its base model."""
+        name = str(getattr(self.model, "name_or_path", ""))
+        missing = FileNotFoundError("This loaded model does not say where its tokenizer is.")
+        if not name:
+            raise missing
+        try:
+            return tokenizer_of(name, hub, trust_remote_code=trust_remote_code)
+        except (OSError, ValueError) as error:  # Its files may be gone, or may have come with another token or cache.
+            raise missing from error

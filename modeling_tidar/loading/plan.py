@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedTokenizerBase
 
 from ..checkpoints.damage import check_no_tidar_code, check_no_tidar_weights
 from ..checkpoints.downloads import HUB_OPTIONS, Name, download_options, hub_options_in, revision_and_subfolder
@@ -45,6 +46,7 @@ class LoadPlan:
         guessers: The drafter's weights, and the draft models.
         is_automatic: Whether "auto" has chosen those.
         strict_drafter: Whether the drafter must have been trained over these very weights.
+        tokenizer: The backbone's, if the caller has given it.
         settings: The arguments of `TiDARConfig` that were given.
         options: The keyword arguments for Transformers' `from_pretrained`.
         positional: Its other arguments, which only a checkpoint takes.
@@ -58,6 +60,7 @@ class LoadPlan:
     guessers: Guessers = field(default_factory=Guessers)
     is_automatic: bool = False
     strict_drafter: bool = True
+    tokenizer: PreTrainedTokenizerBase | None = field(default=None, repr=False)
     settings: dict[str, Any] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict, repr=False)  # They may hold a token.
     positional: tuple[Any, ...] = ()
@@ -79,6 +82,12 @@ class LoadPlan:
         keeps_blocks = self.gguf and self.gguf.is_quantized and self.gguf.config.model_type in FAMILIES
         return bool(self.weights or keeps_blocks)
 
+    def load_tokenizer(self) -> PreTrainedTokenizerBase:
+        """Returns the backbone's tokenizer for a draft model. Raises `FileNotFoundError` if it has none."""
+        if self.tokenizer is not None:
+            return self.tokenizer
+        return self.backbone.load_tokenizer(**self.hub, trust_remote_code=bool(self.options.get("trust_remote_code")))
+
     def needs_native_runner(self, obstacle: str) -> ValueError:
         """Returns the error for quantized weights that cannot run."""
         asked = f"weights={self.weights!r}" if self.weights else "This GGUF file"
@@ -93,6 +102,7 @@ def plan_conversion(
     drafter_subfolder: str | None = None,
     strict_drafter: bool = True,
     weights: str | None = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
     **options: Any,
 ) -> LoadPlan:
     """Takes the arguments of `from_backbone`. The backbone and the drafter may have been resolved already."""
@@ -103,12 +113,19 @@ def plan_conversion(
         raise ValueError(f"{min(sizes)}={options[min(sizes)]!r} was given beside a backbone, which has its own sizes.")
     check_choice("strict_drafter", strict_drafter, (True, False))
     check_choice("weights", weights, (*WEIGHTS, None))
+    if not isinstance(tokenizer, PreTrainedTokenizerBase | None):
+        raise TypeError(f"tokenizer must be a tokenizer of Transformers, got {type(tokenizer).__name__}.")
     of_drafter = revision_and_subfolder({"revision": drafter_revision, "subfolder": drafter_subfolder})
     if of_drafter and drafter in (None, *KEYWORDS):
         raise ValueError(f"drafter_{min(of_drafter)} needs a Hub id or a folder as drafter, got {drafter!r}.")
 
     plan = LoadPlan(
-        _resolved(backbone, options), weights=weights, strict_drafter=strict_drafter, settings=settings, options=options
+        _resolved(backbone, options),
+        weights=weights,
+        strict_drafter=strict_drafter,
+        tokenizer=tokenizer,
+        settings=settings,
+        options=options,
     )
     _check_weights(plan)
     _check_options(plan)

@@ -3,18 +3,15 @@
 import copy
 import json
 import pickle
-import shutil
 
 import pytest
 import torch
 from tiny import counter, left_padded, make_tokenizer, stock_model, text
-from tokenizers import Tokenizer, models
-from transformers import GenerationConfig, PreTrainedTokenizerFast
+from transformers import GenerationConfig
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.checkpoints import drafter_files
 from modeling_tidar.cli import main
-from modeling_tidar.draft_models import causal_lm
 from modeling_tidar.draft_models.lm_proposer import LanguageModelProposer
 from modeling_tidar.drafting.costs import Costs
 from modeling_tidar.internals import CACHE
@@ -129,15 +126,12 @@ def test_a_draft_model_takes_one_forward_for_all_rows(guesser, folders, drafter,
     assert set(rows) == {5}
 
 
-def test_assistant_model_runs_on_our_engine_unless_its_tokens_differ(guesser, guessers):
+def test_assistant_model_runs_on_our_engine(guesser, guessers):
     model, prompt = TiDARForCausalLM.from_backbone(guesser.backbone), text(1, 7)
     for assistant in (guessers("qwen2").backbone, guessers("gpt2")):
         stats = assert_as_stock(model, prompt, assistant_model=assistant, do_sample=True)
         assert (stats.runner, "draft" in stats.sources[0]) == ("native", True)
     assert "draft" not in assert_as_stock(model, prompt).sources[0]
-    tokenizers = {"tokenizer": make_tokenizer(), "assistant_tokenizer": make_tokenizer()}
-    output = model.generate(prompt, assistant_model=stock_model(vocab_size=26), **tokenizers, **OPTIONS)
-    assert output.draft_stats.runner == "stock"
 
 
 def test_what_cannot_guess_for_a_model_is_refused(guesser, folders, tmp_path):
@@ -145,10 +139,7 @@ def test_what_cannot_guess_for_a_model_is_refused(guesser, folders, tmp_path):
     make_tokenizer().save_pretrained(tmp_path / "model")
     stock_model(vocab_size=30).save_pretrained(tmp_path / "larger")
     stock_model("lfm2", layer_types=["conv", "full_attention"]).save_pretrained(tmp_path / "recurrent")
-    shutil.copytree(tmp_path / "model", tmp_path / "shuffled")
-    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate("?cba")}, unk_token="?"))
-    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path / "shuffled")
-    for name, message in (("larger", "have 30 and 24"), ("shuffled", "other ids"), ("recurrent", "recurrent")):
+    for name, message in (("larger", "have 30 and 24"), ("recurrent", "recurrent")):
         with pytest.raises(ValueError, match=message):
             TiDARForCausalLM.from_backbone(tmp_path / "model", drafter=tmp_path / name)
     make_tokenizer().save_pretrained(tmp_path / "larger")  # Spare embeddings do no harm.
@@ -195,7 +186,7 @@ def test_auto_takes_the_copy_where_it_can_serve_and_is_silent_elsewhere(guesser,
 
 
 def test_auto_leaves_out_a_copy_that_does_not_fit_and_says_so(guesser, monkeypatch):
-    monkeypatch.setattr(causal_lm, "free_memory", lambda _: 10**9 + 1000)
+    monkeypatch.setattr("modeling_tidar.generation.runtime.free_memory", lambda _: 10**9 + 1000)
     model = TiDARForCausalLM.from_backbone(guesser.backbone, drafter="auto")
     with pytest.warns(UserWarning, match="leaves out the 4-bit copy: it needs .* GB of memory"):
         assert "draft" not in assert_as_stock(model, text(1, 7)).sources[0]

@@ -252,7 +252,7 @@ with pytest.raises(ValueError, match="has the tensor 'odd'"):
 assert not any(Path("hf").rglob("model.safetensors"))
 Model.from_backbone("target", drafter="me/good").save_pretrained("saved")
 hub.shutdown(), hub.server_close()
-assert Model.from_pretrained("saved").runtime.draft_model.taps
+assert Model.from_pretrained("saved").runtime.draft_models[0].taps
 """
 
 

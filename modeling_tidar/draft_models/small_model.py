@@ -1,0 +1,98 @@
+"""A smaller causal LM with any tokenizer, as a draft model."""
+
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from ..backbone.adapter import Backbone
+from ..checkpoints.drafter_files import bundled_for, find_drafter
+from ..configuration_tidar import TiDARConfig
+from ..drafting.constants import LOOKAHEAD_VOCABULARY, SMALL_HITS, SMALL_SHARPNESS
+from ..drafting.proposer import Proposer
+from ..model.drafter import Drafter
+from ..model.parts import ModelParts
+from ..runners.probe import check_backbone
+from .base import DraftModel, Network, Target, without_masks
+from .lm_proposer import LanguageModelProposer
+from .payoff import Payoff
+from .readers import Reader, TextReader, TokenReader
+from .spelling import Spelling
+
+# How the model's tokens are spelled, and how the small model's are.
+Spellings = tuple[Spelling, Spelling]
+# Two vocabularies count as one if the smaller is this much of the other. The rest may be padding, as in GGUF files.
+_SAME_SHARE = 0.99
+
+
+class SmallModel(DraftModel):
+    """Raises `ValueError` for a model that cannot serve.
+
+    Attributes:
+        stock: The small model.
+        spellings: None if it has the model's tokens. Otherwise the two are compared as text.
+    """
+
+    def __init__(
+        self, stock: PreTrainedModel, spellings: Spellings | None = None, title: str = "the smaller model"
+    ) -> None:
+        super().__init__()
+        if stock.config.is_encoder_decoder or Backbone(stock).is_recurrent:
+            raise ValueError("A draft model must be a causal LM without recurrent layers, which cannot go back.")
+        self.stock = stock
+        self.spellings = spellings
+        self.title = title
+        self._parts = without_masks(stock)
+        check_backbone(self._parts)
+        self._parts = _with_bundled_head(stock) or self._parts
+        self._payoff = Payoff(SMALL_HITS)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.stock, self.spellings, self.title)
+
+    def network(self, target: Target) -> Network:
+        # 8 bits hardly change a guess. 4 bits cost a few, which only pays beside a model whose own steps are short.
+        return Network(self._parts, "int8" if target.weights in (None, "int8") else "int4")
+
+    def proposer(self, target: Target) -> Proposer:
+        return LanguageModelProposer(target, self._new_reader, self._payoff, SMALL_SHARPNESS, is_copy=False)
+
+    def _new_reader(self, text: list[int]) -> Reader:
+        if self.spellings is None:
+            return TokenReader(text, self._parts.backbone.vocabulary)
+        return TextReader(text, *self.spellings)
+
+
+def spellings_of(tokenizer: PreTrainedTokenizerBase, small_tokenizer: PreTrainedTokenizerBase) -> Spellings | None:
+    """Returns None if the two give their ordinary tokens the same ids. Relatives may differ in added ones."""
+    fewer, more = sorted(map(_ordinary_tokens, (tokenizer, small_tokenizer)), key=len)
+    if fewer.items() <= more.items() and len(fewer) >= _SAME_SHARE * len(more):
+        return None
+    return Spelling(tokenizer), Spelling(small_tokenizer)
+
+
+def _ordinary_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
+    added = tokenizer.added_tokens_decoder
+    return {text: index for text, index in tokenizer.get_vocab().items() if index not in added}
+
+
+def _with_bundled_head(stock: PreTrainedModel) -> ModelParts | None:
+    """Returns a small model with the previous-token head of its bundled drafter, if it has one.
+
+    That head guesses the small model's own next token, and so saves it forwards. A block of masks would guess
+    further, but its slots cost a small model more time than they save.
+    """
+    config_dict = stock.config.to_dict()
+    if not bundled_for(config_dict):
+        return None
+    saved = find_drafter("bundled", config_dict).read()
+    if not (saved.config.head_reach and saved.is_made_for(stock)):
+        return None
+    settings = {name: getattr(saved.config, name) for name in ("previous_token_head", "head_reach", "head_width")}
+    backbone = Backbone(stock)
+    vocabulary = min(LOOKAHEAD_VOCABULARY, backbone.vocabulary)
+    with torch.random.fork_rng([]):
+        drafter = Drafter(backbone, TiDARConfig(block_size=1, draft_vocabulary=vocabulary, **settings))
+    assert drafter.head is not None
+    drafter.head.load_state_dict({name: saved.weights[f"head.{name}"] for name in drafter.head.state_dict()})
+    return ModelParts(stock, backbone, drafter.to(backbone.device, stock.dtype).eval())

@@ -1,0 +1,69 @@
+"""Tokens as bytes, and a text as a draft model with other tokens reads it."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from writers import END, TOKENIZERS, sentences, tokenizer_for
+
+from modeling_tidar.draft_models.readers import Prediction, TextReader
+from modeling_tidar.draft_models.spelling import Spelling
+
+PAIRS = list(itertools.permutations(TOKENIZERS, 2))
+TEXT = sentences(12, seed=3) + f"{END}  tabs\t and ünknown ☃ ones \n"
+
+
+def spelled(name, text):
+    """Returns the bytes that a text's tokens stand for. SentencePiece puts a space first."""
+    return (" " if "pieces" in name else "").encode() + text.encode()
+
+
+@pytest.mark.parametrize("name", TOKENIZERS)
+def test_the_bytes_of_a_texts_tokens_are_the_text(name):
+    tokenizer = tokenizer_for(name)
+    tokens, spelling = tokenizer.encode(TEXT, add_special_tokens=False), Spelling(tokenizer)
+    assert spelling.text_of(tokens) == spelled(name, TEXT)
+    assert b"\xe2" in map(spelling.bytes_of, tokens)  # A token ends within the snowman.
+    assert spelling.bytes_of(len(tokenizer) + 3) == b""
+
+
+@pytest.mark.parametrize(("model", "draft"), PAIRS)
+def test_a_reader_holds_the_very_text_however_it_arrives(model, draft):
+    rng, spellings = random.Random(0), (Spelling(tokenizer_for(model)), Spelling(tokenizer_for(draft)))
+    tokens = tokenizer_for(model).encode(TEXT, add_special_tokens=False)
+    for first in range(1, 40, 3):
+        reader, end = TextReader(tokens[:first], *spellings), first
+        while end < len(tokens):
+            held = spellings[1].text_of([*reader.settled, *reader.line]).removeprefix(b"<s>")
+            assert held.lstrip(b" ") == spellings[0].text_of(tokens[:end]).lstrip(b" ")
+            more = rng.randint(1, 5)
+            reader.extend(tokens[end : end + more])
+            end += more
+
+
+@pytest.mark.parametrize(("model", "draft"), PAIRS)
+def test_a_draft_model_that_knows_the_text_gives_the_models_tokens(model, draft):
+    """Only where a token may go on does it need a second look, and then it names the line that tells."""
+    spellings = Spelling(tokenizer_for(model)), Spelling(tokenizer_for(draft))
+    tokens = tokenizer_for(model).encode(TEXT, add_special_tokens=False)
+    known = tokenizer_for(draft).encode(TEXT, add_special_tokens=False)
+    sequels = {spellings[1].text_of(known[:end]).lstrip(b" "): known[end] for end in range(len(known))}
+
+    def run(reader, line):
+        for part in (line[:-1], line):
+            text = spellings[1].text_of([*reader.settled, *part]).removeprefix(b"<s>").lstrip(b" ")
+            logits = torch.zeros(len(tokenizer_for(draft)))
+            logits[sequels.get(text, 0)] = 30.0
+            reader.predictions[part] = Prediction([(sequels.get(text, 0), 1.0)], logits, logits[:0])
+
+    reader, hits = TextReader(tokens[:8], *spellings), 0
+    for token in tokens[8:-8]:
+        for _ in range(12):
+            reading = reader.read(())
+            favourite = max(reading.offer, key=reading.offer.get, default=None)
+            if line := reading.unread or reading.unfinished.get(favourite):
+                run(reader, line)
+        hits += favourite == token
+        reader.extend([token])
+    assert hits > 0.93 * len(tokens[8:-8])
