@@ -37,8 +37,7 @@ def pooled(shares: Offer, others: Offer, sharpness: float) -> Offer:
     weights = {}
     for token in shares.keys() | others.keys():
         other = others.get(token, 0.0)
-        weights[token] = (shares.get(token, 0.0) + POOL_FLOOR) ** sharpness * (
-            1 + POOL_AGREEMENT * other / (1.05 - other)
-        )
+        odds = other / (1.05 - other)  # They stay finite.
+        weights[token] = (shares.get(token, 0.0) + POOL_FLOOR) ** sharpness * (1 + POOL_AGREEMENT * odds)
     total = sum(weights.values()) + POOL_NEITHER**sharpness
     return {token: weight / total for token, weight in weights.items()}

@@ -241,7 +241,8 @@ class TextReader(Reader):
                 first = None, False
             else:
                 rest = sequel[len(self._model.bytes_of(tokens[0])) :]
-                first = tokens[0], len(tokens) > 1 and not rest[:1].isalpha()
+                may_merge = rest[:1].isalpha() or not rest[:1].isascii()
+                first = tokens[0], len(tokens) > 1 + may_merge
             self._first_tokens[context, sequel] = first
         return self._first_tokens[context, sequel]
 

@@ -27,6 +27,8 @@ class Spelling:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = copy.deepcopy(tokenizer)  # A call sets its padding, which fails while another thread uses it.
         self._size = len(tokenizer)
+        bos = [self.tokenizer.bos_token_id]
+        self._start = bos if self.tokenizer.encode("a")[:1] == bos else []
         # A token is decoded after this one, since a tokenizer may drop the space that a text starts with.
         self._lead = self.encode(b"a")[-1:]
         self._lead_length = len(self._decode(self._lead))
@@ -59,10 +61,7 @@ class Spelling:
     def encode(self, text: bytes, is_start: bool = False) -> list[int]:
         """Returns the tokenizer's own tokens for the whole characters of a text. One that `is_start` may get a BOS."""
         tokens = self.tokenizer.encode(text.decode(errors="ignore"), add_special_tokens=False, verbose=False)
-        bos = self.tokenizer.bos_token_id
-        if is_start and tokens[:1] != [bos] and self.tokenizer.encode("a")[:1] == [bos]:
-            return [bos, *tokens]
-        return tokens
+        return self._start + tokens if is_start and tokens[:1] != self._start else tokens
 
     def ending(self, context: bytes, text: bytes) -> tuple[list[int], int]:
         """Returns the last tokens of `context + text` that spell nothing but `text`, and how many bytes they leave.

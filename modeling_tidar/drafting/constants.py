@@ -1,7 +1,7 @@
 """The tuned numbers of the guesser and the planner. They decide how fast text comes, and never what it says.
 
 Most were chosen by the tokens a second of SmolLM2-135M-Instruct on a CPU, on prompts that no benchmark uses. Those of a
-draft model are estimates.
+small draft model were chosen with that model guessing for SmolLM3-3B in int4, on the package's own prompts.
 """
 
 # --- Sources ---
@@ -36,14 +36,16 @@ MTP_MOST_GUESSES = 5  # In a line.
 
 # The first two of those for a 4-bit copy of the model, and for a smaller model.
 COPY_SHARPNESS, COPY_HITS = 3.0, 0.9
-SMALL_SHARPNESS, SMALL_HITS = 1.5, 0.75
-# `pooled` explains these.
-POOL_FLOOR = 0.02
-POOL_AGREEMENT = 3.0
-POOL_NEITHER = 0.2
-PRIOR_DRAFT_TRUST = 1.0, 8.0
+SMALL_SHARPNESS, SMALL_HITS = 1.3, 0.7
+# A causal LM's shares are pooled with the chances of the other proposers. A token weighs its share plus the floor, to
+# the power of the sharpness. The others' odds on it, times the agreement, add that many times its weight. All tokens
+# that nobody offers weigh as one with the last share. These and `SMALL_SHARPNESS` are fits by maximum likelihood.
+POOL_FLOOR = 0.04
+POOL_AGREEMENT = 4.5
+POOL_NEITHER = 0.23
+PRIOR_DRAFT_TRUST = 1.0, 8.0  # Its hits over those that it has claimed, and how many claims that counts for.
 # The record over all calls: how many guesses its prior counts for, and how it fades in each step.
-DRAFT_MEMORY = 32.0, 0.995
+DRAFT_MEMORY = 8.0, 0.993
 # A causal LM's own steps look this far ahead, with guesses of at least this chance. Its head is not asked where another
 # guess has the second chance.
 DRAFT_LOOKAHEAD = 4
@@ -53,8 +55,8 @@ LOOKAHEAD_VOCABULARY = 16384  # That head guesses only ids below this, which are
 # The time that it is taken to need for a level at first, in steps of one slot, and what Python adds to a row's step.
 PRIOR_STEPS_PER_LEVEL = 1.0
 DRAFT_HOST_SECONDS = 4e-4
-# The share of its misses that its next likeliest guesses make good, after the cost of their slots.
-RUNNER_UP_SHARE = 0.1
+# How often its next likeliest guesses make good a miss, after the cost of their slots, next to its favourite's hits.
+RUNNER_UP_SHARE = 0.3
 # Its prefill must be repaid within this many tokens.
 DRAFT_HORIZON = 128
 # It reads between this many of the model's last tokens and twice as many. That bounds its prefill and its attention.

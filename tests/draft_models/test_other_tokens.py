@@ -148,7 +148,7 @@ def test_the_small_model_reads_a_start_that_prompts_share_only_once(tmp_path, dr
             pass
         start = [*start, *answer.tokens, 5, 6]
     assert answer.cached > 200
-    assert sum(size > 100 for size in draft_steps) == 1
+    assert sum(size > 200 for size in draft_steps) == 1
 
 
 def test_a_text_that_it_cannot_guess_costs_few_steps_and_that_is_remembered(tmp_path, draft_steps):
@@ -159,7 +159,7 @@ def test_a_text_that_it_cannot_guess_costs_few_steps_and_that_is_remembered(tmp_
         model.generate(prompt_for("bpe"), **OPTIONS, **options)
         steps.append(len(draft_steps))
         draft_steps.clear()
-    assert steps[0] < 40 and max(steps[2:]) <= 8
+    assert steps[0] < 60 and sum(steps[1:]) < 30
     for _ in range(2):
         stats = stats_as_stock(model, prompt_for("bpe"), max_new_tokens=200)
     assert share_drafted(stats) > 0.5

@@ -24,14 +24,14 @@ def test_configs_are_enough_for_a_plan(tmp_path):
 
     plan = plan_conversion(backbone, drafter="auto", weights="int4", token="hf_secret")
     assert plan.is_quantized and plan.backbone.origin == {"name": str(backbone)}
-    assert plan.guessers.drafter.repository == str(bundled_for(config.to_dict())) and not plan.guessers.draft_models
-    assert plan.guessers.fallback.draft_models == ({"name": "auto"},)
+    assert plan.guessers.drafter.repository == str(bundled_for(config.to_dict())) and not plan.guessers.draft_model
+    assert plan.guessers.fallback.draft_model == {"name": "auto"} and plan.guessers.wants_small_model
     assert "hf_secret" not in repr(plan)
     with pytest.raises(dataclasses.FrozenInstanceError):
         plan.weights = "int8"
 
     guessers = plan_pretrained(backbone, (), {"drafter": small}).guessers
-    assert (guessers.drafter, guessers.draft_models, guessers.fallback) == (None, ({"name": str(small)},), None)
+    assert (guessers.drafter, guessers.draft_model, guessers.fallback) == (None, {"name": str(small)}, None)
 
 
 def test_a_plan_finds_the_tokenizer_of_a_loaded_model(tmp_path):
