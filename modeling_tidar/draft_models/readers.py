@@ -1,6 +1,7 @@
 """How a causal draft model reads a row's text, and how its predictions come back as the model's tokens."""
 
 import functools
+import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -22,6 +23,8 @@ Line = tuple[int, ...]
 _UNSETTLED = 4  # This many of the draft model's last tokens may still change with the text that follows.
 _CONTEXT = 3  # A piece of text is tokenized after this many tokens, which decide where it is split.
 _HEALED = 6  # The most tokens that are considered in the place of one that the text ends within.
+# A token that only these bytes follow may yet merge with them: a few letters, in ASCII or not.
+_UNFINISHED_WORD = re.compile(rb"[A-Za-z\x80-\xff]{1,9}")
 
 
 class Prediction(NamedTuple):
@@ -241,8 +244,7 @@ class TextReader(Reader):
                 first = None, False
             else:
                 rest = sequel[len(self._model.bytes_of(tokens[0])) :]
-                may_merge = rest[:1].isalpha() or not rest[:1].isascii()
-                first = tokens[0], len(tokens) > 1 + may_merge
+                first = tokens[0], len(tokens) > 1 and not _UNFINISHED_WORD.fullmatch(rest)
             self._first_tokens[context, sequel] = first
         return self._first_tokens[context, sequel]
 

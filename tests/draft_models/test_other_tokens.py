@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from tiny import forcing
 from transformers import GenerationConfig, pipeline
 from writers import END, prompt_for, save_writer, tokenizer_for, writer
 
@@ -153,13 +154,13 @@ def test_the_small_model_reads_a_start_that_prompts_share_only_once(tmp_path, dr
 
 def test_a_text_that_it_cannot_guess_costs_few_steps_and_that_is_remembered(tmp_path, draft_steps):
     model, steps = converted("bpe", "pieces", tmp_path), []
-    never_learned = [token for token in range(1, 257) if tokenizer_for("bpe").decode(token) in "#$%&+/;<=>@[]^_{|}~"]
-    options = {"prefix_allowed_tokens_fn": lambda *_: never_learned, "do_sample": True, "temperature": 5.0}
+    prompt = prompt_for("bpe")
     for _ in range(4):
-        model.generate(prompt_for("bpe"), **OPTIONS, **options)
+        junk = torch.randint(1, len(tokenizer_for("bpe")), (1, prompt.shape[1] + 80))
+        model.generate(prompt, **OPTIONS, **forcing(junk))
         steps.append(len(draft_steps))
         draft_steps.clear()
-    assert steps[0] < 60 and sum(steps[1:]) < 30
+    assert steps[0] < 40 and sum(steps[1:]) < 20
     for _ in range(2):
         stats = stats_as_stock(model, prompt_for("bpe"), max_new_tokens=200)
     assert share_drafted(stats) > 0.5
