@@ -18,7 +18,7 @@ from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.bench.engines import Answers, make_engine
 from modeling_tidar.bench.machine import describe_machine
 from modeling_tidar.bench.measure import Batch, measure, speed
-from modeling_tidar.bench.prompts import prompts_by_category
+from modeling_tidar.bench.prompts import prompts_by_category, thinking_variables
 from modeling_tidar.data.prompts import encode_prompt
 
 
@@ -37,13 +37,14 @@ def main() -> None:
     parser.add_argument("--way", action="append", required=True, help="more options for one more server")
     parser.add_argument("--prompts", default="public", help="a file; default: the public ones")
     parser.add_argument("--limit", type=int, default=1, help="prompts of each category")
+    parser.add_argument("--thinking", choices=("on", "off", "half"))
     parser.add_argument("--max-new-tokens", type=int, default=96)
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     batches = [
-        Batch(category, [encode_prompt(tokenizer, prompt)])
+        Batch(category, [encode_prompt(tokenizer, prompt, **thinking_variables(args.thinking, index))])
         for category, prompts in prompts_by_category(args.prompts).items()
-        for prompt in prompts[: args.limit]
+        for index, prompt in enumerate(prompts[: args.limit])
     ]
     model = TiDARForCausalLM.from_backbone(args.model, drafter=args.drafter, weights=args.weights)
     engines = {"TiDAR": make_engine("tidar", model, {"do_sample": False})}

@@ -31,6 +31,13 @@ def prompts_by_category(name: str | None, column: str = "prompt") -> dict[str, l
     return dict(sorted(groups.items()))
 
 
+def thinking_variables(thinking: str | None, index: int) -> dict[str, bool]:
+    """Returns what tells a chat template whether to reason on a category's prompt with this `index`."""
+    if thinking is None:
+        return {}
+    return {"enable_thinking": thinking == "on" or (thinking == "half" and index % 2 == 1)}
+
+
 def default_prompts() -> list[tuple[str, str]]:
     """Returns the 25 prompts that come with the package."""
     rows = map(json.loads, Path(__file__).with_suffix(".jsonl").read_bytes().splitlines())

@@ -16,7 +16,7 @@ from .downloads import WHOLE_MODEL, find_file
 DRAFTER_WEIGHTS = "drafter.safetensors"
 
 _INTRODUCTION = """\
-A [TiDAR](https://arxiv.org/abs/2511.08923) {kind}: it drafts up to {guesses} tokens at a time by diffusion, and checks
+A [TiDAR](https://arxiv.org/abs/2511.08923) {kind}: it drafts up to {guesses} tokens at a time {method}, and checks
 them autoregressively in the same forward. {training}"""
 
 _MODEL_USE = """\
@@ -76,6 +76,7 @@ def _describe(card: ModelCard, config: dict[str, Any], repo_id: str, is_drafter:
     backbone = config["text_config"].get("_name_or_path")
     introduction = _INTRODUCTION.format(
         kind="drafter" if is_drafter else "model",
+        method="by diffusion" if config["block_size"] > 1 else "with a small autoregressive head",
         guesses=config["block_size"] - 1 + config["head_reach"],
         training="Its backbone was frozen, so the text is the backbone's." if config["freeze_backbone"] else "",
     )

@@ -17,7 +17,7 @@ from ..bench.lineup import QUANTIZED, Lineup, file_types_for
 from ..bench.llama import LlamaProcess, library
 from ..bench.machine import describe_machine
 from ..bench.measure import Batch
-from ..bench.prompts import prompts_by_category
+from ..bench.prompts import prompts_by_category, thinking_variables
 from ..bench.report import as_text, draw
 from ..bench.speed import time_engines, time_requests
 from ..checks import check_number
@@ -45,6 +45,7 @@ def add_to(add_command: models.AddCommand) -> None:
     add("--column", default="prompt", help="the column of prompts (default: %(default)s); `category` groups them")
     add("--limit", type=int, metavar="N", help="use the first N prompts of each category")
     add("--stock", type=int, metavar="N", help="time stock generate on only the first N of each category, or 0")
+    add("--thinking", choices=("on", "off", "half"), help="half: on every second prompt; default: the chat template's")
     add("--repeats", type=int, default=1, metavar="N", help="default: %(default)s")
     add("--batch-size", type=int, default=1, metavar="N", help="default: %(default)s")
     add_list(
@@ -90,7 +91,10 @@ def _batches(args: argparse.Namespace, plan: LoadPlan) -> list[Batch]:
     tokenizer = plan.backbone.load_tokenizer()
     batches = []
     for category, texts in groups.items():
-        prompts = [encode_prompt(tokenizer, text, not args.raw) for text in texts[: args.limit]]
+        prompts = [
+            encode_prompt(tokenizer, text, not args.raw, **thinking_variables(args.thinking, index))
+            for index, text in enumerate(texts[: args.limit])
+        ]
         for start in range(0, len(prompts), args.batch_size):
             skipped_by = () if args.stock is None or start < args.stock else ("stock",)
             batches.append(Batch(category, prompts[start : start + args.batch_size], skipped_by))
@@ -145,7 +149,7 @@ def _lineup(
 
 def _settings(args: argparse.Namespace, lineup: Lineup) -> dict[str, Any]:
     runner = lineup.main.runtime.prepare() if args.tune else "plain"
-    names = ("model", "drafter", "weights", "max_new_tokens", "temperature", "batch_size", "repeats")
+    names = ("model", "drafter", "weights", "thinking", "max_new_tokens", "temperature", "batch_size", "repeats")
     settings = {name: getattr(args, name) for name in names} | lineup.drafting
     settings |= {"prompts": len(lineup.prompts), "dtype": lineup.dtype, "tuned": runner != "plain", "runner": runner}
     settings |= {"device": lineup.main.device.type, **describe_machine()}

@@ -45,7 +45,7 @@ POOL_AGREEMENT = 4.5
 POOL_NEITHER = 0.23
 PRIOR_DRAFT_TRUST = 1.0, 8.0  # Its hits over those that it has claimed, and how many claims that counts for.
 # The record over all calls: how many guesses its prior counts for, and how it fades in each step.
-DRAFT_MEMORY = 8.0, 0.993
+DRAFT_MEMORY = 8.0, 0.997
 # A causal LM's own steps look this far ahead, with guesses of at least this chance. Its head is not asked where another
 # guess has the second chance.
 DRAFT_LOOKAHEAD = 4

@@ -34,3 +34,11 @@ def test_the_public_prompts_are_chosen_from_three_datasets(tmp_path, monkeypatch
 def test_the_default_prompts_are_five_different_ones_in_each_of_five_categories():
     counts = Counter(category for category, _ in set(prompts.default_prompts()))
     assert counts == dict.fromkeys(["chat", "code", "math", "text", "writing"], 5)
+
+
+def test_half_of_a_categorys_prompts_can_be_answered_with_reasoning():
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = "{{ messages[0].content }} {{ 'c' if enable_thinking is false else 'b' }}"
+    for thinking, expected in ((None, "bbbb"), ("on", "bbbb"), ("off", "cccc"), ("half", "cbcb")):
+        prompts = [encode_prompt(tokenizer, "a", **thinking_variables(thinking, index)) for index in range(4)]
+        assert "".join(tokenizer.decode(prompt[-1]) for prompt in prompts) == expected

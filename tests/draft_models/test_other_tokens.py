@@ -160,7 +160,7 @@ def test_a_text_that_it_cannot_guess_costs_few_steps_and_that_is_remembered(tmp_
         model.generate(prompt, **OPTIONS, **forcing(junk))
         steps.append(len(draft_steps))
         draft_steps.clear()
-    assert steps[0] < 40 and sum(steps[1:]) < 20
+    assert steps[0] < 30 and steps[-1] < steps[0] / 3
     for _ in range(2):
         stats = stats_as_stock(model, prompt_for("bpe"), max_new_tokens=200)
     assert share_drafted(stats) > 0.5
