@@ -50,6 +50,11 @@ for call, places in json.loads(sys.argv[1]).items():
             eval(call)
 assert all(files["README.md"] == b"Mine." for files in hub.repos.values())
 
+# A mirror's 404 lacks the headers by which the client tells a missing file from an outage.
+shutil.rmtree("hf", ignore_errors=True)
+hub.refused = {"me/stock/adapter_config.json": 404}
+Model.from_backbone("me/stock", weights="int4")
+
 hub.refused = {}
 for repo in hub.repos:
     snapshot_download(repo)

@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.cli import main, train_drafter
+from modeling_tidar.model.outputs import loss_output
 from modeling_tidar.training.drafter import mask_job, step_time
 from modeling_tidar.training.drafter import plan as drafter_plan
 from modeling_tidar.training.drafter.prompt_writer import PromptWriter
@@ -51,7 +52,7 @@ def clock(monkeypatch):
         monkeypatch.setattr(module, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr(mask_job, "answer", taking(mask_job.answer, lambda model, prompts, *_: len(prompts)))
     monkeypatch.setattr(
-        TiDARForCausalLM, "_summed", taking(TiDARForCausalLM._summed, lambda _, batch, __: len(batch.labelled))
+        "modeling_tidar.modeling_tidar.loss_output", taking(loss_output, lambda scores, *_: len(scores.labelled))
     )
     return now
 
