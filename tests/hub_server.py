@@ -13,12 +13,14 @@ class Hub(ThreadingHTTPServer):
 
     `refused` holds the status that a repository or a file, "me/name/file", gets when it is read.
     `reads` has the method and the path of each request that only reads.
+    One that `is_mirror` does not say why a file is not found.
     """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.refused, self.reads = {}, {}, []
+        self.is_mirror = False
 
     def commit_of(self, repo):
         return hashlib.sha1(repr(self.repos[repo]).encode()).hexdigest()
@@ -79,7 +81,8 @@ class _Handler(BaseHTTPRequestHandler):
                 [{"type": "file", "path": n, "size": len(files[n]), "oid": _tag(files[n])} for n in files]
             )
         if (name := rest.split("/", 2)[-1]) not in files:
-            return self.reply(b"", 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
+            reason = {} if hub.is_mirror else {"X_Error_Code": "EntryNotFound", "X_Repo_Commit": commit}
+            return self.reply(b"", 404, **reason)
         return self.reply(files[name], ETag=f'"{_tag(files[name])}"', X_Repo_Commit=commit)
 
     do_HEAD = do_GET

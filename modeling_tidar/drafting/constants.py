@@ -61,7 +61,7 @@ RUNNER_UP_SHARE = 0.3
 DRAFT_HORIZON = 128
 # It reads between this many of the model's last tokens and twice as many. That bounds its prefill and its attention.
 DRAFT_WINDOW = 768
-# With other tokens: the most steps that it takes for one guess, and the least probability of a text that is followed up.
+# With other tokens: the most steps that it takes for a guess, and the least probability of a sequel that it follows.
 MOST_DRAFT_STEPS_PER_LEVEL = 4
 LEAST_HYPOTHESIS = 0.01
 

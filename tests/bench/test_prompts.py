@@ -4,7 +4,11 @@ import json
 import zlib
 from collections import Counter
 
+from tiny import make_tokenizer
+
 from modeling_tidar.bench import prompts
+from modeling_tidar.bench.prompts import thinking_variables
+from modeling_tidar.data.prompts import encode_prompt
 
 
 def write_dataset(folder, config, split, rows):

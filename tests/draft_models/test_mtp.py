@@ -8,6 +8,7 @@ from published import rewrite, target_model
 from recording import texts_of_drafts
 from tiny import ROLLS_BACK, make_tokenizer, noise
 from transformers import AutoModel, AutoModelForCausalLM, modeling_layers
+from writers import save_writer
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.chat.answer import Answer
@@ -15,6 +16,7 @@ from modeling_tidar.chat.sampling import Sampling
 from modeling_tidar.chat.service import Service
 from modeling_tidar.cli import main
 from modeling_tidar.draft_models import mtp
+from modeling_tidar.loading import default_small_model
 
 pytestmark = [
     pytest.mark.skipif(not ROLLS_BACK, reason="needs a newer Transformers"),
@@ -132,6 +134,22 @@ def test_auto_takes_it_and_a_saved_model_keeps_it(tmp_path, capsys):
     assert "draft" in sources[0] and sources == sources[:1] * 3
     assert main(["generate", "a b", "--model", str(tmp_path / "stock"), "--max-new-tokens", "3"]) == 0
     assert "guesses come from the model's MTP head" in capsys.readouterr().err
+
+
+def test_auto_takes_its_small_model_beside_it(tmp_path, monkeypatch):
+    stock, _ = write(tmp_path / "stock", "qwen3_5_text")
+    make_tokenizer().save_pretrained(tmp_path / "stock")
+    monkeypatch.setattr(default_small_model, "LEAST_ACTIVE_PARAMETERS", 0)
+    monkeypatch.setattr(default_small_model, "fetch", lambda **_: str(save_writer("bpe", tmp_path / "small")))
+    model, prompt = TiDARForCausalLM.from_backbone(tmp_path / "stock", drafter="auto"), noise(1, 5)
+    model.save_pretrained(tmp_path / "saved")
+    for twin in (model, AutoModel.from_pretrained(tmp_path / "saved")):
+        assert [draft.title for draft in twin.runtime.draft_models] == [
+            "the model's MTP head",
+            default_small_model.NAME,
+        ]
+        found = twin.generate(prompt, max_new_tokens=30, drafting="tree")
+        assert torch.equal(found, stock.generate(prompt, max_new_tokens=30))
 
 
 def test_a_model_without_a_whole_head_is_refused(tmp_path):

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from tiny import forcing
+from tiny import forcing, text
 from transformers import GenerationConfig, pipeline
 from writers import END, prompt_for, save_writer, tokenizer_for, writer
 
@@ -13,6 +13,7 @@ from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.chat.answer import Answer
 from modeling_tidar.chat.sampling import Sampling
 from modeling_tidar.chat.service import Service
+from modeling_tidar.checkpoints import drafter_files
 from modeling_tidar.draft_models.lm_proposer import LanguageModelProposer
 from modeling_tidar.drafting.costs import Costs
 
@@ -170,3 +171,21 @@ def test_beside_a_model_that_is_as_quick_it_takes_no_step(tmp_path, draft_steps,
     monkeypatch.setattr("modeling_tidar.generation.draft_runners.measure_costs", lambda *_: Costs([1, 64], [0.03, 0.1]))
     stats_as_stock(converted("bpe", "pieces", tmp_path), prompt_for("bpe"))
     assert draft_steps == []
+
+
+def test_a_bundled_head_saves_the_small_model_steps(guessers, draft_steps, tmp_path, monkeypatch):
+    small, counts = guessers("qwen3"), []
+    frozen = TiDARForCausalLM.from_backbone(
+        small.backbone, freeze_backbone=True, block_size=4, drafter_rank=0, head_reach=2
+    )
+    frozen.drafter.load_state_dict(small.drafter.state_dict())
+    frozen.save_drafter(tmp_path)
+    for bundled in ({}, {tmp_path: small.backbone.config.to_dict()}):
+        monkeypatch.setattr(drafter_files, "_bundled", lambda bundled=bundled: bundled)
+        model = TiDARForCausalLM.from_backbone(guessers().backbone)
+        torch.manual_seed(0)
+        for _ in range(6):
+            stats_as_stock(model, text(1, 4), assistant_model=small.backbone, max_new_tokens=16)
+        counts.append(len(draft_steps))
+        draft_steps.clear()
+    assert counts[1] < 0.85 * counts[0]

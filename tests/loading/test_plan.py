@@ -86,6 +86,10 @@ by_transformers += listings_of(lambda: AutoTokenizer.from_pretrained("me/stock")
 by_transformers += listings_of(lambda: PreTrainedConfig.get_config_dict("me/stock"))
 command = ["--traceback", "generate", "a", "--model", "me/stock", "--drafting", "off", "--max-new-tokens", "1"]
 assert listings_of(lambda: main(command)) <= by_transformers + 1
+
+hub.is_mirror = True
+for name, options in (("stock", {"weights": "int4", "drafter": "auto"}), ("drafter", {}), ("whole", {})):
+    assert reads_of(lambda: Model.from_pretrained(f"me/{name}", **options))
 """
 
 
