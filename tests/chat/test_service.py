@@ -1,6 +1,7 @@
 """The service without HTTP: the prefix cache, and long texts."""
 
 import _thread
+import signal
 import threading
 import time
 
@@ -136,6 +137,15 @@ def test_lookup_keeps_its_table_with_a_cached_prefix_and_shows_it_to_no_stranger
     assert (tuple(first.tokens[:8]) in table) == has_secret
 
 
+@pytest.fixture
+def ctrl_c_raises():
+    """A process that a shell has started in the background ignores the signal."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
+@pytest.mark.usefixtures("ctrl_c_raises")
 def test_ctrl_c_reaches_an_idle_service_where_a_signal_ends_no_wait():
     """`interrupt_main` does what Ctrl-C does on Windows: it marks the signal, and wakes no thread."""
     service = Service(convert(), make_tokenizer(), max_rows=1, cache_bytes=0)
