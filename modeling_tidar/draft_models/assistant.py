@@ -6,7 +6,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from ..configuration_tidar import TiDARConfig
-from .small_model import SmallModel, spellings_of
+from .small_model import SmallModel
 
 
 class Assistants:
@@ -34,7 +34,7 @@ class Assistants:
         last = self._last
         if last is None or list(map(id, last[0])) != list(map(id, given)):
             try:
-                last = given, SmallModel(stock, spellings_of(*tokenizers) if tokenizers else None)
+                last = given, SmallModel(stock, tokenizers or None)
             except ValueError:
                 return None
             self._last = last

@@ -9,6 +9,8 @@ from .readers import Line, Reader
 def lookahead(reader: Reader, line: Line, head: Head | None, suggested: dict[Line, float]) -> dict[Line, float]:
     """Returns lines that go on from `line`, with their chances, likeliest first. Each comes after its own start.
 
+    None adds more than `DRAFT_LOOKAHEAD` tokens, for which the caller has left positions free.
+
     Args:
         reader: The text, whose n-grams are looked up.
         line: The line that the draft model is about to run.
@@ -23,7 +25,7 @@ def lookahead(reader: Reader, line: Line, head: Head | None, suggested: dict[Lin
 
     for longer, chance in suggested.items():
         if longer[: len(line)] == line:
-            add(longer, chance)
+            add(longer[: len(line) + DRAFT_LOOKAHEAD], chance)
     for token, chance in _looked_up(reader, line).items():
         add((*line, token), chance)
     if head is not None and line[:-1] in reader.predictions and max(chances.values(), default=0.0) < SURE_LOOKUP:

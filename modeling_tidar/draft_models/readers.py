@@ -156,7 +156,9 @@ class TextReader(Reader):
     def _settle_text(self) -> None:
         self._lines.clear()
         self._first_tokens.clear()
-        if self._settle(self.line_after(())):
+        has_settled = bool(self._settle(self.line_after(())))
+        # Bytes that the draft model has no token for are dropped here, so that they are not tokenized again and again.
+        if has_settled or whole_characters(self._unsettled_text) == self._unsettled_text:
             self._unsettled_text = self._draft.text_of(self.line)
         self._lines[()] = self.line
 

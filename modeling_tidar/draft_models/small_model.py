@@ -19,36 +19,44 @@ from .payoff import Payoff
 from .readers import Reader, TextReader, TokenReader
 from .spelling import Spelling
 
-# How the model's tokens are spelled, and how the small model's are.
-Spellings = tuple[Spelling, Spelling]
+# The model's tokenizer, and the small model's.
+Tokenizers = tuple[PreTrainedTokenizerBase, PreTrainedTokenizerBase]
 # Two vocabularies count as one if the smaller is this much of the other. The rest may be padding, as in GGUF files.
 _SAME_SHARE = 0.99
 
 
 class SmallModel(DraftModel):
-    """Raises `ValueError` for a model that cannot serve.
+    """Raises `ValueError` for a model that cannot serve. Without `tokenizers`, it is taken to have the model's tokens.
 
     Attributes:
         stock: The small model.
-        spellings: None if it has the model's tokens. Otherwise the two are compared as text.
+        spellings: Those of the model's tokens and of its own, which are compared as text. None if they are the same.
     """
 
     def __init__(
-        self, stock: PreTrainedModel, spellings: Spellings | None = None, title: str = "the smaller model"
+        self, stock: PreTrainedModel, tokenizers: Tokenizers | None = None, title: str = "the smaller model"
     ) -> None:
         super().__init__()
         if stock.config.is_encoder_decoder or Backbone(stock).is_recurrent:
             raise ValueError("A draft model must be a causal LM without recurrent layers, which cannot go back.")
         self.stock = stock
-        self.spellings = spellings
         self.title = title
         self._parts = without_masks(stock)
         check_backbone(self._parts)
         self._parts = _with_bundled_head(stock) or self._parts
         self._payoff = Payoff(SMALL_HITS)
+        self.spellings: tuple[Spelling, Spelling] | None = None
+        if tokenizers is not None and not _have_same_tokens(tokenizers):
+            self.spellings = Spelling(tokenizers[0]), Spelling(tokenizers[1], self._parts.backbone.vocabulary)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.stock, self.spellings, self.title)
+        tokenizers = self.spellings and tuple(spelling.tokenizer for spelling in self.spellings)
+        return type(self), (self.stock, tokenizers, self.title)
+
+    def prepare(self, target: Target) -> None:
+        super().prepare(target)
+        if self.spellings is not None:
+            self.spellings[1].prepare()
 
     def network(self, target: Target) -> Network:
         # 8 bits hardly change a guess. 4 bits cost a few, which only pays beside a model whose own steps are short.
@@ -63,16 +71,17 @@ class SmallModel(DraftModel):
         return TextReader(text, *self.spellings)
 
 
-def spellings_of(tokenizer: PreTrainedTokenizerBase, small_tokenizer: PreTrainedTokenizerBase) -> Spellings | None:
-    """Returns None if the two give their ordinary tokens the same ids. Relatives may differ in added ones."""
-    fewer, more = sorted(map(_ordinary_tokens, (tokenizer, small_tokenizer)), key=len)
-    if fewer.items() <= more.items() and len(fewer) >= _SAME_SHARE * len(more):
-        return None
-    return Spelling(tokenizer), Spelling(small_tokenizer)
+def _have_same_tokens(tokenizers: Tokenizers) -> bool:
+    """Whether the two give their ordinary tokens the same ids. Relatives may differ in added ones."""
+    fewer, more = sorted(map(_ordinary_tokens, tokenizers), key=len)
+    return fewer.items() <= more.items() and len(fewer) >= _SAME_SHARE * len(more)
 
 
 def _ordinary_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
-    added = tokenizer.added_tokens_decoder
+    try:
+        added = set(tokenizer.added_tokens_decoder)
+    except NotImplementedError:  # Mistral's own tokenizers do not list them.
+        added = set(tokenizer.all_special_ids)
     return {text: index for text, index in tokenizer.get_vocab().items() if index not in added}
 
 

@@ -22,17 +22,28 @@ def whole_characters(text: bytes) -> bytes:
 
 
 class Spelling:
-    """Goes from tokens to bytes and back. Threads may share it."""
+    """Goes from tokens to bytes and back. Threads may share it.
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    It uses only the first `vocabulary` tokens, since a tokenizer may have more than its model has embeddings.
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, vocabulary: int | None = None) -> None:
         self.tokenizer = copy.deepcopy(tokenizer)  # A call sets its padding, which fails while another thread uses it.
-        self._size = len(tokenizer)
+        self._size = len(tokenizer) if vocabulary is None else min(len(tokenizer), vocabulary)
         bos = [self.tokenizer.bos_token_id]
-        self._start = bos if self.tokenizer.encode("a")[:1] == bos else []
+        self._start = bos if self._tokenize("a", add_special_tokens=True)[:1] == bos else []
         # A token is decoded after this one, since a tokenizer may drop the space that a text starts with.
         self._lead = self.encode(b"a")[-1:]
         self._lead_length = len(self._decode(self._lead))
         self._bytes: dict[int, bytes] = {}
+
+    def _tokenize(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """Returns no tokens for a text that the tokenizer refuses, as one without an unknown token may."""
+        try:
+            tokens = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        except Exception:  # The library `tokenizers` raises this very class.
+            return []
+        return [token for token in tokens if token < self._size]
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
@@ -60,7 +71,7 @@ class Spelling:
 
     def encode(self, text: bytes, is_start: bool = False) -> list[int]:
         """Returns the tokenizer's own tokens for the whole characters of a text. One that `is_start` may get a BOS."""
-        tokens = self.tokenizer.encode(text.decode(errors="ignore"), add_special_tokens=False, verbose=False)
+        tokens = self._tokenize(text.decode(errors="ignore"))
         return self._start + tokens if is_start and tokens[:1] != self._start else tokens
 
     def ending(self, context: bytes, text: bytes) -> tuple[list[int], int]:
@@ -84,6 +95,10 @@ class Spelling:
         """The bytes of all tokens in their order, and the id of each."""
         ids = sorted(range(self._size), key=self.bytes_of)
         return list(map(self.bytes_of, ids)), np.array(ids)
+
+    def prepare(self) -> None:
+        """Spells all tokens now, which the first search among them would otherwise do."""
+        self._sorted  # noqa: B018
 
     def starting_with(self, start: bytes) -> np.ndarray:
         """Returns the ids of the tokens whose bytes begin with `start`."""

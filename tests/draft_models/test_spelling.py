@@ -5,6 +5,8 @@ import random
 
 import pytest
 import torch
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 from writers import END, TOKENIZERS, sentences, tokenizer_for
 
 from modeling_tidar.draft_models.readers import Prediction, TextReader
@@ -40,6 +42,18 @@ def test_a_reader_holds_the_very_text_however_it_arrives(model, draft):
             more = rng.randint(1, 5)
             reader.extend(tokens[end : end + more])
             end += more
+
+
+def test_text_that_the_draft_model_has_no_tokens_for_is_not_tokenized_again_and_again(monkeypatch):
+    backend = Tokenizer(models.BPE({"a": 0}, []))
+    backend.decoder = decoders.Fuse()
+    only_a = PreTrainedTokenizerFast(tokenizer_object=backend)
+    model, draft = Spelling(tokenizer_for("bpe")), Spelling(only_a)
+    reader, lengths, encode = TextReader(model.encode(b"a"), model, draft), [], draft.encode
+    monkeypatch.setattr(draft, "encode", lambda text: lengths.append(len(text)) or encode(text))
+    for _ in range(100):
+        reader.extend(model.encode(b"z"))
+    assert reader.line == (0,) and max(lengths) < 10
 
 
 @pytest.mark.parametrize(("model", "draft"), PAIRS)
