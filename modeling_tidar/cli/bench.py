@@ -126,8 +126,8 @@ def _lineup(
             options = plan.options | {"dtype": dtype if weights else precision}
             loaded = models.load_model(dataclasses.replace(plan, options=options), args)
         if args.tune:
-            runner_name = models.optimize(loaded, weights).runtime.prepare()
-            models.say_what_guesses(loaded, plan, args, runner_name)
+            models.optimize(loaded, weights).runtime.prepare()
+            models.say_what_guesses(loaded, plan, args)
         return loaded
 
     if not args.tune:

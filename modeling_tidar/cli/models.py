@@ -187,9 +187,14 @@ def plan_of(args: argparse.Namespace, keeps_originals: bool = False) -> LoadPlan
         plan = plan_drafter_alone(files, options)
     else:
         plan = plan_checkpoint(files, {"dtype": args.dtype})
-    if args.drafting not in (None, "auto", "tree"):  # It would get no turn, so it is not worth a download.
+    if not _uses_draft_models(args):  # The small model is not worth a download.
         plan = dataclasses.replace(plan, guessers=plan.guessers.without_small_model())
     return dataclasses.replace(plan, copy_cache=CopyCache.from_environment(_say))
+
+
+def _uses_draft_models(args: argparse.Namespace) -> bool:
+    """Whether `--drafting` is a layout in which they get a turn."""
+    return args.drafting in (None, "auto", "tree")
 
 
 def _device(model: TiDARForCausalLM, args: argparse.Namespace) -> str:
@@ -219,16 +224,19 @@ def load_model(plan: LoadPlan, args: argparse.Namespace) -> TiDARForCausalLM:
     return model.to(_device(model, args))
 
 
-def say_what_guesses(model: TiDARForCausalLM, plan: LoadPlan, args: argparse.Namespace, runner_name: str) -> None:
+def say_what_guesses(model: TiDARForCausalLM, plan: LoadPlan, args: argparse.Namespace) -> None:
     """Tells the user what `--drafter auto` has chosen."""
     if not plan.is_automatic or args.drafting == "off":
         return
-    reasons = {draft_model: model.runtime.why_idle(draft_model) for draft_model in model.runtime.draft_models}
+    draft_models = model.runtime.draft_models if _uses_draft_models(args) else ()
+    reasons = {draft_model: model.runtime.why_idle(draft_model) for draft_model in draft_models}
     sources = [draft_model.title for draft_model, why_idle in reasons.items() if why_idle is None]
     if model.config.draft_model is None:
         sources.insert(0, "the bundled drafter")
     if sources:
         _say(f"--drafter auto: guesses come from {' and '.join(sources)}.")
+    elif not reasons:
+        _say(f"--drafter auto: this model has no bundled drafter, and --drafting {args.drafting} uses no draft model.")
     else:
         (why,) = reasons.values()
         _say(f"--drafter auto: only lookup guesses, and no 4-bit copy, since {why}. See `tidar train-drafter`.")
@@ -259,6 +267,6 @@ def prepare(model: TiDARForCausalLM, plan: LoadPlan, args: argparse.Namespace) -
         model.runtime.has_advised = True
     if reason and args.tune:
         optimize(model, None)
-    say_what_guesses(model, plan, args, "plain" if reason else "native")
+    say_what_guesses(model, plan, args)
     if not reason or args.drafting in (None, "auto"):
         model.runtime.prepare()

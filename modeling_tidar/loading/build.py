@@ -70,18 +70,22 @@ def _from_checkpoint(plan: LoadPlan, read_checkpoint: Callable[..., Any]) -> tup
         local_sources = Path(name, hub.get("subfolder", ""), SOURCE_FILE)
         if local_sources.is_file():
             model.config.update(json.loads(local_sources.read_bytes()))
-    _restore_draft_models(model, plan, functools.partial(_tokenizer_of_checkpoint, name, hub))
+    _restore_draft_models(model, plan)
     return model, loading_info
 
 
-def _tokenizer_of_checkpoint(name: str, hub: dict[str, Any], **more: Any) -> PreTrainedTokenizerBase:
-    if not name:
+def _tokenizer_of_checkpoint(plan: LoadPlan, **hub: Any) -> PreTrainedTokenizerBase:
+    assert isinstance(plan.backbone, ModelFiles)
+    if plan.tokenizer is not None:
+        return plan.tokenizer
+    if not plan.backbone.name:
         raise FileNotFoundError("This model was made from a state dict, and so has no tokenizer.")
-    return read_tokenizer(name, hub | more, trust_remote_code=False)
+    return read_tokenizer(plan.backbone.name, plan.backbone.hub | hub, trust_remote_code=False)
 
 
-def _restore_draft_models(model: Any, plan: LoadPlan, load_tokenizer: Callable[..., PreTrainedTokenizerBase]) -> None:
+def _restore_draft_models(model: Any, plan: LoadPlan) -> None:
     """What "auto" once chose comes from the cache alone, since whoever loads a checkpoint has not asked for it."""
+    load_tokenizer = functools.partial(_tokenizer_of_checkpoint, plan)
     if record := model.config.draft_model:
         try:
             model.runtime.draft_models = (load_draft_model(record, model.parts, load_tokenizer, **plan.hub),)

@@ -15,7 +15,7 @@ from ..draft_models.dflash import DFlash
 from ..draft_models.mtp import Mtp
 from ..draft_models.quantized_copy import QuantizedCopy
 from ..draft_models.second_pass import SecondPass
-from ..draft_models.small_model import SmallModel, spellings_of
+from ..draft_models.small_model import SmallModel
 from ..model.parts import ModelParts
 from ..runners.native.obstacles import known_obstacle
 from . import default_small_model
@@ -55,7 +55,7 @@ def load_default_small_model(model: ModelParts, load_tokenizer: TokenizerLoader,
         tokenizer = _tokenizer_or_advice(load_tokenizer)
         folder = default_small_model.fetch(**hub)
         stock = load_backbone(folder, _options(model))
-        return SmallModel(stock.eval(), spellings_of(tokenizer, read_tokenizer(folder, {})), name)
+        return SmallModel(stock.eval(), (tokenizer, read_tokenizer(folder, {})), name)
     except (OSError, ValueError) as error:
         reason = str(error).rstrip(".")
         warnings.warn(f'drafter="auto" goes on without {name}, its small model: {reason}.', stacklevel=1)
@@ -66,7 +66,9 @@ def _tokenizer_or_advice(load_tokenizer: TokenizerLoader) -> PreTrainedTokenizer
     try:
         return load_tokenizer()
     except (OSError, ValueError) as error:
-        raise ValueError("the model's tokenizer was not found. Give it as tokenizer=, or save it there") from error
+        raise ValueError(
+            "the model's tokenizer cannot be loaded. Give it as tokenizer=, or save it in the model's folder"
+        ) from error
 
 
 def _options(model: ModelParts) -> dict[str, Any]:
@@ -81,7 +83,7 @@ def _small_model(name: str, hub: dict[str, Any], model: ModelParts, load_tokeniz
         tokenizers.append(read_tokenizer(name, hub, trust_remote_code=False))
         tokenizers.append(load_tokenizer())
     if len(tokenizers) == 2:
-        return SmallModel(stock, spellings_of(tokenizers[1], tokenizers[0]))
+        return SmallModel(stock, (tokenizers[1], tokenizers[0]))
     sizes = stock.config.vocab_size, model.backbone.config.vocab_size
     if sizes[0] != sizes[1]:
         missing = "Give the model's as tokenizer=" if tokenizers else "Save the draft model's in its folder"

@@ -1,5 +1,6 @@
 """A backbone that the caller has loaded."""
 
+import contextlib
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -45,11 +46,14 @@ class LoadedModel:
         return self.origin
 
     def load_tokenizer(self, trust_remote_code: bool = False, **hub: Any) -> PreTrainedTokenizerBase:
-        """An adapter has the tokenizer of its base model."""
+        """An adapter has the tokenizer of its base model. The cache comes first, which needs no network."""
         name = str(getattr(self.model, "name_or_path", ""))
         missing = FileNotFoundError("This loaded model does not say where its tokenizer is.")
         if not name:
             raise missing
+        if not hub.get("force_download"):
+            with contextlib.suppress(OSError, ValueError):
+                return tokenizer_of(name, hub | {"local_files_only": True}, trust_remote_code=trust_remote_code)
         try:
             return tokenizer_of(name, hub, trust_remote_code=trust_remote_code)
         except (OSError, ValueError) as error:  # Its files may be gone, or may have come with another token or cache.

@@ -113,8 +113,7 @@ def plan_conversion(
         raise ValueError(f"{min(sizes)}={options[min(sizes)]!r} was given beside a backbone, which has its own sizes.")
     check_choice("strict_drafter", strict_drafter, (True, False))
     check_choice("weights", weights, (*WEIGHTS, None))
-    if not isinstance(tokenizer, PreTrainedTokenizerBase | None):
-        raise TypeError(f"tokenizer must be a tokenizer of Transformers, got {type(tokenizer).__name__}.")
+    _check_tokenizer(tokenizer)
     of_drafter = revision_and_subfolder({"revision": drafter_revision, "subfolder": drafter_subfolder})
     if of_drafter and drafter in (None, *KEYWORDS):
         raise ValueError(f"drafter_{min(of_drafter)} needs a Hub id or a folder as drafter, got {drafter!r}.")
@@ -166,7 +165,9 @@ def plan_checkpoint(files: ModelFiles, options: dict[str, Any], positional: tupl
     options = options | files.hub
     if weights := options.pop("weights", None):
         raise ValueError(f"Load a whole checkpoint first, then call optimize_for_generation({weights!r}).")
-    return LoadPlan(files, is_checkpoint=True, options=options, positional=positional)
+    tokenizer = options.pop("tokenizer", None)
+    _check_tokenizer(tokenizer)
+    return LoadPlan(files, is_checkpoint=True, tokenizer=tokenizer, options=options, positional=positional)
 
 
 def plan_drafter_alone(files: ModelFiles, options: dict[str, Any]) -> LoadPlan:
@@ -207,6 +208,11 @@ def _check_is_stock(files: ModelFiles) -> None:
 def _check_no_positional(files: ModelFiles, positional: tuple[Any, ...]) -> None:
     if positional:
         raise TypeError(f"{files.name!r} is no TiDAR checkpoint, so from_pretrained takes only keyword arguments.")
+
+
+def _check_tokenizer(tokenizer: object) -> None:
+    if not isinstance(tokenizer, PreTrainedTokenizerBase | None):
+        raise TypeError(f"tokenizer must be a tokenizer of Transformers, got {type(tokenizer).__name__}.")
 
 
 def _check_weights(plan: LoadPlan) -> None:

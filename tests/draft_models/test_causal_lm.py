@@ -219,3 +219,5 @@ def test_the_commands_say_what_guesses_and_keep_the_copy(tmp_path, capsys):
     quantized = run("--weights", "int4").err
     assert "Read the int4 copy" in quantized and "since the model itself has only quantized weights" in quantized
     assert run("--weights", "int8", "--drafter", "self", "--show-drafts").out.count("\033[33m") > 5
+    linear = run("--drafting", "linear").err
+    assert "--drafting linear uses no draft model" in linear and "guesses come from" not in linear

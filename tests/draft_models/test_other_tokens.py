@@ -2,11 +2,13 @@
 
 import copy
 import pickle
+import string
 
 import pytest
 import torch
-from tiny import forcing, text
-from transformers import GenerationConfig, pipeline
+from tiny import forcing, stock_model, text
+from tokenizers import Tokenizer, models
+from transformers import GenerationConfig, PreTrainedTokenizerFast, pipeline
 from writers import END, prompt_for, save_writer, tokenizer_for, writer
 
 from modeling_tidar import TiDARForCausalLM
@@ -15,6 +17,9 @@ from modeling_tidar.chat.sampling import Sampling
 from modeling_tidar.chat.service import Service
 from modeling_tidar.checkpoints import drafter_files
 from modeling_tidar.draft_models.lm_proposer import LanguageModelProposer
+from modeling_tidar.draft_models.lookahead import lookahead
+from modeling_tidar.draft_models.readers import TokenReader
+from modeling_tidar.drafting.constants import DRAFT_LOOKAHEAD
 from modeling_tidar.drafting.costs import Costs
 
 OPTIONS = {"max_new_tokens": 80, "return_dict_in_generate": True}
@@ -132,6 +137,16 @@ def test_a_saved_or_copied_model_drafts_as_before(tmp_path):
         assert stats_as_stock(twin, prompt_for("bpe")) == expected
 
 
+def test_a_checkpoint_that_was_saved_without_its_tokenizer_can_be_given_it(tmp_path):
+    small = save_writer("pieces", tmp_path / "small")
+    model = TiDARForCausalLM.from_backbone(writer("bpe"), drafter=small, tokenizer=tokenizer_for("bpe"))
+    model.save_pretrained(tmp_path / "saved")
+    with pytest.warns(UserWarning, match="Give the model's as tokenizer="):
+        TiDARForCausalLM.from_pretrained(tmp_path / "saved")
+    loaded = TiDARForCausalLM.from_pretrained(tmp_path / "saved", tokenizer=tokenizer_for("bpe"))
+    assert share_drafted(stats_as_stock(loaded, prompt_for("bpe"))) > 0.5
+
+
 def test_the_first_token_does_not_wait_for_the_small_model(tmp_path, draft_steps):
     model = converted("bpe", "pieces", tmp_path)
     steps_before = []
@@ -189,3 +204,39 @@ def test_a_bundled_head_saves_the_small_model_steps(guessers, draft_steps, tmp_p
         counts.append(len(draft_steps))
         draft_steps.clear()
     assert counts[1] < 0.85 * counts[0]
+
+
+def assisted_as_stock(name, small, small_tokenizer, prompt, **settings):
+    """Has an assistant guess wherever it can, whether that pays or not."""
+    model, options = TiDARForCausalLM.from_backbone(writer(name)), {"max_new_tokens": 40} | settings
+    assistant = {"assistant_model": small, "tokenizer": tokenizer_for(name), "assistant_tokenizer": small_tokenizer}
+    output = model.generate(prompt, drafting="tree", **assistant, **options)
+    return torch.equal(output, model.backbone.generate(prompt, **options))
+
+
+def test_a_small_model_may_lack_embeddings_for_tokens_that_were_added_to_its_tokenizer(draft_steps):
+    tokenizer = copy.deepcopy(tokenizer_for("pieces"))
+    tokenizer.add_tokens(["The", "ed"])
+    assert assisted_as_stock("bpe", writer("pieces"), tokenizer, prompt_for("bpe")) and draft_steps
+
+
+def test_a_tokenizer_may_refuse_a_text(draft_steps):
+    without_unknown = models.Unigram([(letter, -1.0) for letter in string.ascii_letters + " "])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(without_unknown))
+    small = stock_model(vocab_size=len(tokenizer)).eval()
+    assert assisted_as_stock("bpe", small, tokenizer, prompt_for("bpe")) and draft_steps
+
+
+def test_a_tokenizer_need_not_list_its_added_tokens(monkeypatch, draft_steps):
+    def as_mistrals(tokenizer):
+        raise NotImplementedError
+
+    small, tokenizer, prompt = writer("pieces"), tokenizer_for("pieces"), prompt_for("bpe")
+    monkeypatch.setattr(type(tokenizer), "added_tokens_decoder", property(as_mistrals))
+    assert assisted_as_stock("bpe", small, tokenizer, prompt) and draft_steps
+
+
+def test_a_guess_that_the_small_model_spells_in_many_tokens_stays_within_its_free_positions():
+    reader = TokenReader([1, 2, 3], vocabulary=100)
+    lines = lookahead(reader, reader.line, None, {(*reader.line, *range(10, 80)): 0.9})
+    assert max(map(len, lines)) == len(reader.line) + DRAFT_LOOKAHEAD

@@ -83,6 +83,10 @@ with contextlib.redirect_stderr(io.StringIO()) as printed:
     assert main(["generate", "The", "--raw", "--model", "model", "--max-new-tokens", "5"]) == 0
 assert f"guesses come from {small.NAME}" in printed.getvalue() and "Downloading" in said[0]
 
+hub.repos["some/model"] = {path.name: path.read_bytes() for path in Path("model").iterdir()}
+from_the_hub = type(writer("bpe")).from_pretrained("some/model")
+assert auto(from_the_hub)[1] == SMALL  # This caches its tokenizer.
+
 peft.get_peft_model(Model.from_backbone("model").backbone, peft.LoraConfig(r=2)).save_pretrained("adapter")
 for model, *rest in (
     auto(),
@@ -90,6 +94,7 @@ for model, *rest in (
     auto("adapter", weights="int8"),
     auto(writer("bpe"), tokenizer=tokenizer_for("bpe")),
     auto(type(writer("bpe")).from_pretrained("model")),
+    auto(from_the_hub),
     load(Model.from_pretrained, "saved"),
 ):
     assert rest == [SMALL, "", []] and drafted(model) > 20, rest
