@@ -143,11 +143,10 @@ def test_auto_takes_its_small_model_beside_it(tmp_path, monkeypatch):
     monkeypatch.setattr(default_small_model, "fetch", lambda **_: str(save_writer("bpe", tmp_path / "small")))
     model, prompt = TiDARForCausalLM.from_backbone(tmp_path / "stock", drafter="auto"), noise(1, 5)
     model.save_pretrained(tmp_path / "saved")
+    make_tokenizer().save_pretrained(tmp_path / "saved")
     for twin in (model, AutoModel.from_pretrained(tmp_path / "saved")):
-        assert [draft.title for draft in twin.runtime.draft_models] == [
-            "the model's MTP head",
-            default_small_model.NAME,
-        ]
+        titles = [draft_model.title for draft_model in twin.runtime.draft_models]
+        assert titles == ["the model's MTP head", default_small_model.NAME]
         found = twin.generate(prompt, max_new_tokens=30, drafting="tree")
         assert torch.equal(found, stock.generate(prompt, max_new_tokens=30))
 
