@@ -55,14 +55,14 @@ class Spelling:
         return self._bytes[token]
 
     def _spell(self, token: int) -> bytes:
-        text = self._decode([*self._lead, token])[self._lead_length :]
-        if "\N{REPLACEMENT CHARACTER}" not in text:
-            return text.encode()
-        # Only its name tells which bytes it holds: SentencePiece gives their number, and byte-level BPE has symbols.
+        """Decoding loses parts of characters, and may strip spaces. Then the token's name tells its bytes."""
         name = str(self.tokenizer.convert_ids_to_tokens(token))
-        if re.fullmatch(r"<0x[0-9A-F]{2}>", name):
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", name):  # A byte of SentencePiece.
             return bytes.fromhex(name[3:5])
-        if all(symbol in _BYTE_OF_SYMBOL for symbol in name):
+        if re.fullmatch("▁+", name):  # Its spaces.
+            return b" " * len(name)
+        text = self._decode([*self._lead, token])[self._lead_length :]
+        if "\N{REPLACEMENT CHARACTER}" in text and all(symbol in _BYTE_OF_SYMBOL for symbol in name):  # Byte-level BPE.
             return bytes(_BYTE_OF_SYMBOL[symbol] for symbol in name)
         return text.encode()
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
+from transformers.tokenization_utils_sentencepiece import SentencePieceBackend
 from writers import END, TOKENIZERS, sentences, tokenizer_for
 
 from modeling_tidar.draft_models.readers import Prediction, TextReader
@@ -42,6 +43,15 @@ def test_a_reader_holds_the_very_text_however_it_arrives(model, draft):
             more = rng.randint(1, 5)
             reader.extend(tokens[end : end + more])
             end += more
+
+
+def test_spaces_and_bytes_are_spelled_though_a_slow_tokenizer_does_not_decode_them(tmp_path):
+    sentencepiece = pytest.importorskip("sentencepiece")
+    settings = {"model_type": "bpe", "vocab_size": 340, "byte_fallback": True, "minloglevel": 2}
+    corpus = iter(sentences(50, seed=0).split(END))
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=corpus, model_prefix=tmp_path / "pieces", **settings)
+    tokenizer, text = SentencePieceBackend(vocab_file=str(tmp_path / "pieces.model")), "The light ☃ house"
+    assert Spelling(tokenizer).text_of(tokenizer.encode(text, add_special_tokens=False)) == spelled("pieces", text)
 
 
 def test_text_that_the_draft_model_has_no_tokens_for_is_not_tokenized_again_and_again(monkeypatch):
