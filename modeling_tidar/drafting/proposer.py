@@ -82,7 +82,7 @@ class Draft:
         search: How far they are to grow.
         hints: What is known of the next tokens.
         context: The number of tokens before the root.
-        is_prefilled: Whether the KV cache holds all of those.
+        is_prefilled: Whether the KV cache holds all of those, and the first new token is out.
         tokens_left: The most tokens that the row may still write.
         depth: The depth of `level`. The root's is 0.
         level: The newest guesses, likeliest first. Each level holds children of the one before.

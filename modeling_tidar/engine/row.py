@@ -102,7 +102,7 @@ class Row:
     def draft(self, count: int, search: Search, hints: SamplingHints, tokens_left: int) -> Draft:
         """Returns a draft without guesses, whose root is the last of the first `count` pending tokens."""
         root = Guess(self.tokens[self.computed + count - 1])
-        is_prefilled = self.pending == 1 and self.computed > 0
+        is_prefilled = self.pending == 1 and len(self.tokens) > len(self.prompt.tokens)
         return Draft(self.number, root, search, hints, self.length - 1, is_prefilled, tokens_left)
 
     def add_to(

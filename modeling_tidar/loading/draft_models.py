@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from ..checkpoints.conversion import load_backbone
+from ..checkpoints.conversion import load_backbone, note_loaded_from
 from ..checkpoints.downloads import revision_and_subfolder
 from ..checkpoints.tokenizer_files import read_tokenizer
 from ..draft_models.base import DraftModel
@@ -55,6 +55,7 @@ def load_default_small_model(model: ModelParts, load_tokenizer: TokenizerLoader,
         tokenizer = _tokenizer_or_advice(load_tokenizer)
         folder = default_small_model.fetch(**hub)
         stock = load_backbone(folder, _options(model))
+        note_loaded_from(stock, name, subfolder=None)  # The cache of quantized weights names its copy after this.
         return SmallModel(stock.eval(), (tokenizer, read_tokenizer(folder, {})), name)
     except (OSError, ValueError) as error:
         reason = str(error).rstrip(".")

@@ -148,12 +148,16 @@ def test_a_checkpoint_that_was_saved_without_its_tokenizer_can_be_given_it(tmp_p
 
 
 def test_the_first_token_does_not_wait_for_the_small_model(tmp_path, draft_steps):
-    model = converted("bpe", "pieces", tmp_path)
-    steps_before = []
-    model.generate(
-        prompt_for("bpe"), stopping_criteria=[lambda ids, _: steps_before.append(len(draft_steps)) or False], **OPTIONS
-    )
-    assert steps_before[0] == 0 < steps_before[-1]
+    model, prompt = converted("bpe", "pieces", tmp_path), prompt_for("bpe")
+    service, steps = Service(model, tokenizer_for("bpe"), max_rows=2, cache_bytes=1e9), []
+    for new_tokens in (1, 30):  # The second time, the cache holds all of the prompt but its last token.
+        service.submit([answer := Answer(service.rules, prompt[0].tolist(), Sampling(new_tokens, 0.0), streams=False)])
+        while not answer.tokens:
+            service.step()
+        steps.append(len(draft_steps))
+        while len(answer.tokens) < new_tokens:
+            service.step()
+    assert answer.cached == prompt.shape[1] - 1 and steps == [0, 0] and draft_steps
 
 
 def test_the_small_model_reads_a_start_that_prompts_share_only_once(tmp_path, draft_steps):
