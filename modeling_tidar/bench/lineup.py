@@ -41,7 +41,7 @@ class Lineup:
     repeats: int
     llama_process: LlamaProcess
     files: dict[str, str]  # The paths of GGUF files, by file type.
-    is_own_file: bool = False  # Whether the model itself was loaded from the one file.
+    is_loaded_from_file: bool = False  # Whether the model itself was loaded from the one file.
     flash_attention: dict[str, bool] = field(default_factory=dict)  # llama.cpp's faster setting, by file type.
 
     @property
@@ -54,7 +54,7 @@ class Lineup:
         return max(map(len, self.prompts)) + self.max_new_tokens
 
     def _file_type(self, precision: str) -> str | None:
-        fitting = self.files if self.is_own_file else file_types_for(precision)
+        fitting = self.files if self.is_loaded_from_file else file_types_for(precision)
         return next((file_type for file_type in fitting if file_type in self.files), None)
 
     def entries(self, ways: Iterable[str]) -> list[Entry]:

@@ -111,10 +111,10 @@ def _lineup(
     dtype = str(main.dtype).removeprefix("torch.")
     precisions = list(dict.fromkeys([args.weights or dtype, *args.precisions]))
     paths = args.gguf
-    is_own_file = False
+    is_loaded_from_file = False
     if "llama.cpp" in args.ways and not paths and plan.gguf:
         paths = [plan.gguf.path]
-        is_own_file = True
+        is_loaded_from_file = True
     elif "llama.cpp" in args.ways and not paths:
         paths = write_gguf_files(main.backbone, dict.fromkeys(file_types_for(name)[0] for name in precisions), folder)
 
@@ -143,7 +143,7 @@ def _lineup(
         repeats=args.repeats,
         llama_process=process,
         files=process.load(paths),
-        is_own_file=is_own_file,
+        is_loaded_from_file=is_loaded_from_file,
     )
 
 

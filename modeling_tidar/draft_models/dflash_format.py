@@ -139,18 +139,18 @@ def _markov_in(given: dict[str, Any]) -> tuple[int, str]:
 
 
 def _body_of(layers: dict[str, Any], given: dict[str, Any]) -> Qwen3Config:
-    own = {name: layers[name] for name in _BODY_KEYS if layers.get(name) is not None}
-    if layers.get("model_type") != "qwen3" and own.get("sliding_window"):
-        own.setdefault("use_sliding_window", True)
+    settings = {name: layers[name] for name in _BODY_KEYS if layers.get(name) is not None}
+    if layers.get("model_type") != "qwen3" and settings.get("sliding_window"):
+        settings.setdefault("use_sliding_window", True)
     rope = {"rope_theta": layers.get("rope_theta") or 1e4} | (layers.get("rope_scaling") or {})
     rope |= layers.get("rope_parameters") or {}
     if any(isinstance(value, dict) for value in rope.values()):
         raise ValueError("has rope_parameters for each kind of layer, which TiDAR does not know")
     # The body turns whole heads by one position, whatever a copy of its target's config says.
     rope = {name: value for name, value in rope.items() if name != "partial_rotary_factor" and "mrope" not in name}
-    for kind in set(own.get("layer_types", ())) - {"full_attention", "sliding_attention"}:
+    for kind in set(settings.get("layer_types", ())) - {"full_attention", "sliding_attention"}:
         raise ValueError(f"has layers of the kind {kind!r}, which TiDAR does not know")
-    body = Qwen3Config(**own, rope_parameters=rope, vocab_size=1, tie_word_embeddings=False)
+    body = Qwen3Config(**settings, rope_parameters=rope, vocab_size=1, tie_word_embeddings=False)
     scale, cap = given.get("output_multiplier"), given.get("final_logit_softcapping")
     body.update({"logit_scale": scale, "final_logit_softcapping": cap or None})  # As `OutputHead` reads them.
     return body

@@ -65,11 +65,11 @@ class DFlashModule(nn.Module):
             self.register_buffer("d2t", torch.empty(outputs, dtype=torch.long) if "d2t" in shapes else None)
         self.body.lm_head = self.body.model.embed_tokens = None
         self._names = {name.removeprefix("body.model."): name for name in self.state_dict()}
-        own = {name.removeprefix("body.model."): tuple(weight.shape) for name, weight in self.state_dict().items()}
-        for name in sorted(shapes.keys() - own.keys()):
+        expected = {name.removeprefix("body.model."): tuple(weight.shape) for name, weight in self.state_dict().items()}
+        for name in sorted(shapes.keys() - expected.keys()):
             if not re.fullmatch(_UNUSED, name):
                 raise ValueError(f"has the tensor {name!r}, which TiDAR does not know")
-        for name, shape in own.items():
+        for name, shape in expected.items():
             if shapes.get(name) != shape:
                 raise ValueError(f"needs a tensor {name!r} of the shape {shape}, and has {shapes.get(name, 'none')}")
 
@@ -98,7 +98,7 @@ class DFlashModule(nn.Module):
         context = self.hidden_norm(products((self.fc,))(taps))
         found = products(tuple(part for each in attentions for part in (each.k_proj, each.v_proj)))(context)
         keys, values = found.view(len(taps), len(attentions), 2, -1, width).permute(2, 1, 3, 0, 4)
-        keys = torch.stack([each.k_norm(own) for each, own in zip(attentions, keys, strict=True)])
+        keys = torch.stack([each.k_norm(key) for each, key in zip(attentions, keys, strict=True)])
         positions = torch.arange(start, start + len(taps), device=keys.device)[None]
         keys, _ = apply_rotary_pos_emb(keys, keys[:0], *model.rotary_emb(keys, positions))
         return [part for pair in zip(keys, values, strict=True) for part in pair]

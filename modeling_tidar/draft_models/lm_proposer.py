@@ -307,9 +307,9 @@ class LanguageModelProposer(Proposer[_Row]):
                 state.tally.claimed += favourites.claim
                 state.tally.hits_elsewhere += favourites.elsewhere == token
         state.payoff.add(state.tally)
-        state.text += outcome.written
+        state.text += outcome.new_tokens
         if state.reader is not None:
-            state.reader.extend(outcome.written)
+            state.reader.extend(outcome.new_tokens)
         state.favourites = {}
         state.tally = Tally()
 

@@ -38,13 +38,13 @@ def may_have_mtp(settings: dict[str, Any]) -> bool:
 def find_mtp(source: dict[str, str], layers: int, **hub: Any) -> tuple[TensorFiles, dict[str, str]]:
     """Returns the files of a model with so many `layers`, and our name for each tensor of its head, if it has one."""
     files, last = TensorFiles(source["name"], **hub | revision_and_subfolder(source)), f"model.layers.{layers}."
-    starts = _QWEN | {last + start: own for start, own in _GLM.items()}
+    starts = _QWEN | {last + start: renamed for start, renamed in _GLM.items()}
     names = {}
     for name in files.shapes(("mtp.", last)):
         if (start := next(filter(name.startswith, starts), None)) is None:
             raise ValueError(f"The MTP head of {source['name']!r} has the tensor {name!r}, which TiDAR does not know.")
-        if (own := starts[start]) is not None:
-            names[name] = own + name.removeprefix(start)
+        if (renamed := starts[start]) is not None:
+            names[name] = renamed + name.removeprefix(start)
     for name in sorted({*_OWN} - {*names.values()}) if names else ():
         raise ValueError(f"The MTP head of {source['name']!r} lacks the tensor {name!r}.")
     return files, names

@@ -2,8 +2,6 @@
 
 import math
 
-import torch
-
 from ..drafting.constants import DRAFT_SHARE, POOL_AGREEMENT, POOL_FLOOR, POOL_NEITHER
 from ..drafting.hints import Noise
 from ..drafting.proposer import Offer
@@ -13,12 +11,12 @@ def under_noise(offer: Offer, noise: Noise | None, vocabulary: int) -> Offer:
     """Returns the shares of those tokens of an offer that the model has. Sampling's `noise` changes their order."""
     weights = {token: share for token, share in offer.items() if share > 0 and token < vocabulary}
     if noise and weights:
-        exponentials = torch.as_tensor(noise.uniforms)[list(weights)].neg().log1p().neg().clamp(min=1e-30).tolist()
-        scores = [
-            math.log(share) - noise.weight * math.log(at)
-            for share, at in zip(weights.values(), exponentials, strict=True)
-        ]
-        weights = {token: math.exp(score - max(scores)) for token, score in zip(weights, scores, strict=True)}
+        scores = []
+        for share, uniform in zip(weights.values(), noise.uniforms[list(weights)].tolist(), strict=True):
+            exponential = max(-math.log1p(-min(uniform, 1 - 1e-16)), 1e-30)
+            scores.append(math.log(share) - noise.weight * math.log(exponential))
+        best = max(scores)
+        weights = {token: math.exp(score - best) for token, score in zip(weights, scores, strict=True)}
     total = sum(weights.values())
     return {token: weight / total for token, weight in weights.items()}
 

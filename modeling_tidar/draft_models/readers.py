@@ -22,6 +22,7 @@ Line = tuple[int, ...]
 
 _UNSETTLED = 4  # This many of the draft model's last tokens may still change with the text that follows.
 _CONTEXT = 3  # A piece of text is tokenized after this many tokens, which decide where it is split.
+_REMEMBERED = 2048  # For this many sequels, a reader remembers which of the model's tokens they start with.
 _HEALED = 6  # The most tokens that are considered in the place of one that the text ends within.
 # A token that only these bytes follow may yet merge with them: a few letters, in ASCII or not.
 _UNFINISHED_WORD = re.compile(rb"[A-Za-z\x80-\xff]{1,9}")
@@ -153,9 +154,14 @@ class TextReader(Reader):
         self._last_tokens = (*self._last_tokens, *tokens)[-_CONTEXT:]
         self._settle_text()
 
+    def forget(self) -> None:
+        super().forget()
+        self._first_tokens.clear()
+
     def _settle_text(self) -> None:
         self._lines.clear()
-        self._first_tokens.clear()
+        if len(self._first_tokens) > _REMEMBERED:
+            self._first_tokens.clear()
         has_settled = bool(self._settle(self.line_after(())))
         # Bytes that the draft model has no token for are dropped here, so that they are not tokenized again and again.
         if has_settled or whole_characters(self._unsettled_text) == self._unsettled_text:
@@ -236,6 +242,8 @@ class TextReader(Reader):
 
         The result is None if the model's tokens would not have ended after `context`, had `sequel` been coming.
         """
+        if _starts_a_word(context[-1:] + sequel, 1):
+            context = b"a"  # What came before does not matter, so the answer serves again.
         if (context, sequel) not in self._first_tokens:
             whole = whole_characters(context + sequel)[len(context) :]
             tokens, left = self._model.ending(context, whole) if whole else ([], 0)

@@ -30,6 +30,11 @@ class Spelling:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, vocabulary: int | None = None) -> None:
         self.tokenizer = copy.deepcopy(tokenizer)  # A call sets its padding, which fails while another thread uses it.
         self._size = len(tokenizer) if vocabulary is None else min(len(tokenizer), vocabulary)
+        # A step tokenizes some twenty short texts, and the wrapper takes twice as long for one as its backend.
+        self._backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        if self._backend is not None:
+            self._backend.no_padding()
+            self._backend.no_truncation()
         bos = [self.tokenizer.bos_token_id]
         self._start = bos if self._tokenize("a", add_special_tokens=True)[:1] == bos else []
         # A token is decoded after this one, since a tokenizer may drop the space that a text starts with.
@@ -40,7 +45,10 @@ class Spelling:
     def _tokenize(self, text: str, add_special_tokens: bool = False) -> list[int]:
         """Returns no tokens for a text that the tokenizer refuses, as one without an unknown token may."""
         try:
-            tokens = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+            if self._backend is None:
+                tokens = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+            else:
+                tokens = self._backend.encode(text, add_special_tokens=add_special_tokens).ids
         except Exception:  # The library `tokenizers` raises this very class.
             return []
         return [token for token in tokens if token < self._size]

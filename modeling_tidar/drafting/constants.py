@@ -63,7 +63,7 @@ DRAFT_HORIZON = 128
 DRAFT_WINDOW = 768
 # With other tokens: the most steps that it takes for a guess, and the least probability of a sequel that it follows.
 MOST_DRAFT_STEPS_PER_LEVEL = 4
-LEAST_HYPOTHESIS = 0.01
+LEAST_HYPOTHESIS = 0.02
 
 # --- A row's record. Each pair is a prior, and how many steps' evidence it counts for. ---
 

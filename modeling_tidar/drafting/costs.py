@@ -1,10 +1,16 @@
-"""What a step costs. A table, not a clock, steers the planner, so that runs repeat."""
+"""What a step costs. A table steers the planner, and not the clock, whose noise would make its choices jump about."""
 
 import bisect
 from dataclasses import dataclass
 
+# Reading the weights and computing overlap. A step's time to this power is near the sum of their times to this power.
+_OVERLAP = 4
+# A step corrects the table if it takes less than the first share of its time there. That holds only for a step that
+# costs at most the second figure times one slot, and so waits for memory. One slot keeps at least the third share.
+_QUICKER, _MEMORY_BOUND, _LEAST_KEPT = 0.85, 1.15, 0.6
 
-@dataclass(frozen=True)
+
+@dataclass
 class Costs:
     """The seconds that a runner's steps take.
 
@@ -17,6 +23,7 @@ class Costs:
         per_pair: What each pair of a slot and a cached token of its row adds.
         grain: Steps of more slots than this cost what its next multiple does.
         per_guess: What the host spends on each guess. It is counted only where slots are next to free.
+        is_correctable: Whether `note_step` may change it. That is for runners whose bits no layout changes.
     """
 
     slots: list[int]
@@ -27,6 +34,18 @@ class Costs:
     grain: int = 1
     guessing: float = 0.0
     per_guess: float = 0.0
+    is_correctable: bool = False
+
+    def note_step(self, slots: int, cached: int, pairs: int, seconds: float) -> None:
+        """Lowers the time of reading the weights, if a step has shown that memory is quicker than it was measured.
+
+        Freshly loaded weights are often slow to read for a while. A table from that time takes slots to be free that
+        are not.
+        """
+        expected, one_slot = self(slots, cached, pairs), self.seconds[0]
+        if self.is_correctable and seconds < _QUICKER * expected and expected <= _MEMORY_BOUND * one_slot:
+            saved = min(expected**_OVERLAP - seconds**_OVERLAP, (1 - _LEAST_KEPT**_OVERLAP) * one_slot**_OVERLAP)
+            self.seconds = [(before**_OVERLAP - saved) ** (1 / _OVERLAP) for before in self.seconds]
 
     def __call__(self, slots: int, cached: int = 0, pairs: int = 0) -> float:
         """Returns the seconds of a step without blocks. All three counts are sums over its rows."""

@@ -80,4 +80,4 @@ class LookupProposer(Proposer[_Row]):
 
     def observe(self, row: int, outcome: Outcome) -> None:
         if row in self.states:
-            self.states[row].table.extend(outcome.written)
+            self.states[row].table.extend(outcome.new_tokens)

@@ -70,9 +70,9 @@ class MaskProposer(Proposer[_Reading]):
             block = anchors.index(outcome.path[anchored[-1]])
             logits = None if output.mask_logits is None else output.mask_logits[block]
             lines = self._head.over_block(output.mask_states[block], logits)
-            self.states[row] = _Reading(lines, outcome.written[anchored[-1] :])
+            self.states[row] = _Reading(lines, outcome.new_tokens[anchored[-1] :])
         elif row in self.states:
-            self.states[row].known += outcome.written
+            self.states[row].known += outcome.new_tokens
         else:
             return
         if len(self.states[row].known) >= self._limits.block_size:

@@ -122,18 +122,18 @@ class Outcome:
         tree: The tree that was run.
         output: What the forward gave it.
         path: The indices in `tree` of the root and of the guesses that were accepted.
-        written: The new tokens: the accepted guesses, then the next root.
+        new_tokens: The accepted guesses, then the next root.
     """
 
     tree: Tree
     output: RowOutput
     path: list[int]
-    written: list[int]
+    new_tokens: list[int]
 
     @property
     def walked(self) -> list[tuple[Guess, int]]:
         """Each guess of the path, with the token that truly followed it."""
-        return [(self.tree.guesses[index], token) for index, token in zip(self.path, self.written, strict=True)]
+        return [(self.tree.guesses[index], token) for index, token in zip(self.path, self.new_tokens, strict=True)]
 
 
 class Proposer(ABC, Generic[State]):

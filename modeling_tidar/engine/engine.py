@@ -1,6 +1,7 @@
 """The engine: requests join and leave between any two steps. A step guesses, plans, runs, walks and keeps."""
 
 from collections.abc import Callable, Iterator, Sequence
+from time import perf_counter
 from typing import NamedTuple
 
 import torch
@@ -92,7 +93,7 @@ class Engine:
         lengths = {request: request.rows[0].length for request in self.running}
         plan = Plan()
         planned = [part for group in self.scheduler.schedule() if group for part in self._plan(group, plan)]
-        outputs = iter(self.runner.run(plan))
+        outputs = iter(self._run(plan))
         has_guesses = any(part.drafts for part in plan.rows)
         outcomes = [outcome for part in planned for outcome in self._walk(part, outputs, has_guesses)]
         self.runner.keep([outcome.path for outcome in outcomes])
@@ -101,6 +102,18 @@ class Engine:
         for part in planned:
             self._finish_step(part.scheduled.request, lengths[part.scheduled.request])
         return failed + [part.scheduled.request for part in planned]
+
+    def _run(self, plan: Plan) -> list[RowOutput]:
+        """Runs a plan, and tells the table of costs how long that took."""
+        start = perf_counter()
+        outputs = self.runner.run(plan)
+        seconds = perf_counter() - start
+        if self.costs is not None and self.costs.is_correctable:
+            contexts = [self.runner.length(part.row) for part in plan.rows]
+            slots = [part.slots(self.runner.limits.block_size) for part in plan.rows]
+            pairs = sum(count * context for count, context in zip(slots, contexts, strict=True))
+            self.costs.note_step(sum(slots), sum(contexts), pairs, seconds)
+        return outputs
 
     def _plan(self, group: list[Scheduled], plan: Plan) -> list[_Planned]:
         """Grows guesses for the rows that decode, or for those that prefill, and adds the best of them to `plan`."""
@@ -138,7 +151,7 @@ class Engine:
         try:
             outcomes = request.advance(counts, part.trees, outputs, has_guesses, part.seconds)
             for row, draft, outcome in zip(counts, part.drafts, outcomes, strict=True):
-                if outcome.written:
+                if outcome.new_tokens:
                     self.guesser.observe(draft, row.record, outcome)
         except Exception as error:
             request.error = error

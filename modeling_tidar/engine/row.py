@@ -116,6 +116,6 @@ class Row:
 
     def advance(self, outcome: Outcome, seconds: float) -> None:
         """Moves on to the next root, after a step that cost `seconds` by the table of costs."""
-        self.tokens += outcome.written
+        self.tokens += outcome.new_tokens
         self.computed = len(self.tokens) - 1
         self._seconds += seconds

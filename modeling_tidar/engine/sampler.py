@@ -18,6 +18,7 @@ from ..drafting.plan import SamplingParams, likeliest
 from ..internals import with_allowed_tokens
 from .grammar import Grammar
 from .noise import CAPTURING, NoiseAhead, can_draw_ahead, exponentials, uniforms
+from .top_p import process
 
 
 @dataclass
@@ -114,7 +115,7 @@ class Sampler:
             logits = torch.zeros(len(self.ids), len(next(iter(by_row.values()))), device=self.ids.device)
             for row, line in by_row.items():
                 logits[row] = line
-        scores = self.processors(self.ids, logits)  # type: ignore[arg-type]
+        scores = process(self.processors, self.ids, logits)
         tokens = self._draw_token(scores.softmax(-1)) if self.samples else likeliest(scores)
         if self.logprobs is not None:
             self.logprobs.append(float(scores[0].log_softmax(-1)[tokens[0]]))

@@ -25,7 +25,7 @@ def walk(
     while walking:
         tokens = sampler.pick({row: _logits(outcome, beta) for row, outcome in walking.items()})
         for row, outcome in walking.items():
-            outcome.written.append(tokens[row])
+            outcome.new_tokens.append(tokens[row])
         walking = {row: outcome for row, outcome in walking.items() if sampler.writes(row)}
         children = [outcome.tree.child(outcome.path[-1], tokens[row]) for row, outcome in walking.items()]
         if None in children:

@@ -103,9 +103,9 @@ def _converted(plan: LoadPlan, model_class: Any) -> tuple[Any, Guessers, Loading
     """
     guessers = plan.guessers
     settings = dict(plan.settings)
-    own_masks = _masks_of_backbone(plan)
-    if own_masks and own_masks.rank:
-        settings["drafter_rank"] = own_masks.rank
+    backbone_masks = _masks_of_backbone(plan)
+    if backbone_masks and backbone_masks.rank:
+        settings["drafter_rank"] = backbone_masks.rank
     saved = guessers.drafter.read() if guessers.drafter else None
     stock, loading_info = _stock_model(plan)
     if saved and guessers.fallback and plan.strict_drafter and not saved.is_made_for(stock):
@@ -124,8 +124,8 @@ def _converted(plan: LoadPlan, model_class: Any) -> tuple[Any, Guessers, Loading
 
     if saved:
         model.drafter.load_state_dict(renamed(saved.weights, model.drafter.updates))
-    elif own_masks:
-        own_masks.put_into(model.drafter, Backbone(stock))
+    elif backbone_masks:
+        backbone_masks.put_into(model.drafter, Backbone(stock))
     else:
         _start_masks(model)
     return model.eval(), guessers, loading_info

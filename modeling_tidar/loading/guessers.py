@@ -58,8 +58,8 @@ def choose_guessers(
     drafter: str | os.PathLike[str] | DrafterFiles | None, backbone: ModelFiles | LoadedModel, hub: dict[str, Any]
 ) -> Guessers:
     """`hub` has the options of a download, with the `revision` and `subfolder` of a `drafter` that is a name."""
-    has_own_masks = isinstance(backbone, ModelFiles) and nemotron.is_nemotron(backbone.config_dict)
-    if has_own_masks and drafter in (None, "auto"):
+    brings_masks = isinstance(backbone, ModelFiles) and nemotron.is_nemotron(backbone.config_dict)
+    if brings_masks and drafter in (None, "auto"):
         return Guessers(draft_model=dict(SECOND_PASS))
     if drafter is None:
         return Guessers()
@@ -68,7 +68,7 @@ def choose_guessers(
     chosen = drafter if isinstance(drafter, DrafterFiles) else _named(drafter, backbone, hub)
     if not isinstance(chosen, DrafterFiles):
         return Guessers(draft_model=chosen)
-    return Guessers(chosen, dict(SECOND_PASS) if has_own_masks else None)
+    return Guessers(chosen, dict(SECOND_PASS) if brings_masks else None)
 
 
 def _named(

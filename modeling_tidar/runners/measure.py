@@ -114,4 +114,5 @@ def measure_costs(
     masks = max(0.0, best[short, 4, 1] - costs(with_block))
     per_cached = max(0.0, few - per_pair)
     costs = dataclasses.replace(costs, per_guess=HOST_SECONDS_PER_GUESS if limits.picks_on else 0.0)
+    costs.is_correctable = runner.name == "native"
     return dataclasses.replace(costs, masks=masks, guessing=short.guessing, per_cached=per_cached, per_pair=per_pair)

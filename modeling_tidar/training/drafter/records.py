@@ -41,9 +41,9 @@ class _Answer:
 
     def add(self, outcome: Outcome) -> None:
         likely = [token for token, _ in outcome.output.likely[0]]
-        self.tokens += outcome.written
+        self.tokens += outcome.new_tokens
         self.states.append(outcome.output.states[0].to("cpu", torch.bfloat16, copy=True))
-        self.likely.append((likely + outcome.written * _LIKELY)[:_LIKELY])
+        self.likely.append((likely + outcome.new_tokens * _LIKELY)[:_LIKELY])
 
 
 class Records:
