@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 # Reading the weights and computing overlap. A step's time to this power is near the sum of their times to this power.
 _OVERLAP = 4
-# A step corrects the table if it takes less than the first share of its time there. That holds only for a step that
-# costs at most the second figure times one slot, and so waits for memory. One slot keeps at least the third share.
-_QUICKER, _MEMORY_BOUND, _LEAST_KEPT = 0.85, 1.15, 0.6
+# A step corrects the table if it takes less than this share of its time there.
+_QUICKER = 0.85
+# It tells of memory only if computing takes at most the first share of its time, and attention the second.
+_MOST_COMPUTING, _MOST_ATTENTION = 0.8, 0.15
 
 
 @dataclass
@@ -42,10 +43,24 @@ class Costs:
         Freshly loaded weights are often slow to read for a while. A table from that time takes slots to be free that
         are not.
         """
-        expected, one_slot = self(slots, cached, pairs), self.seconds[0]
-        if self.is_correctable and seconds < _QUICKER * expected and expected <= _MEMORY_BOUND * one_slot:
-            saved = min(expected**_OVERLAP - seconds**_OVERLAP, (1 - _LEAST_KEPT**_OVERLAP) * one_slot**_OVERLAP)
-            self.seconds = [(before**_OVERLAP - saved) ** (1 / _OVERLAP) for before in self.seconds]
+        expected = self(slots)
+        attention = self(slots, cached, pairs) - expected
+        observed = seconds - attention
+        if not self.is_correctable or observed >= _QUICKER * expected or attention > _MOST_ATTENTION * seconds:
+            return
+        per_slot = self.seconds[-1] / self.slots[-1]  # The largest step is bound by computing.
+        if slots * per_slot > _MOST_COMPUTING * observed:
+            return
+
+        def reading(size: int, time: float) -> float:
+            """Returns the time of reading within a step's `time`, to the power of the overlap."""
+            return max(0.0, time**_OVERLAP - (size * per_slot) ** _OVERLAP)
+
+        saved = 1 - reading(slots, observed) / reading(slots, expected)
+        self.seconds = [
+            (time**_OVERLAP - saved * reading(size, time)) ** (1 / _OVERLAP)
+            for size, time in zip(self.slots, self.seconds, strict=True)
+        ]
 
     def __call__(self, slots: int, cached: int = 0, pairs: int = 0) -> float:
         """Returns the seconds of a step without blocks. All three counts are sums over its rows."""

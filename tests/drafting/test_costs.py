@@ -20,6 +20,12 @@ def test_one_quick_step_tells_what_the_other_sizes_cost():
     assert costs.seconds == pytest.approx(LATER, rel=0.08)
 
 
+def test_the_noise_in_a_table_does_not_grow():
+    costs = Costs([1, 4, 8, 16, 48], [71, 71, 78, 80, 210], is_correctable=True)
+    costs.note_step(4, 0, 0, 50)
+    assert costs(1) == pytest.approx(50, rel=0.02) and costs(8) / costs(1) < 1.15
+
+
 @pytest.mark.parametrize(
     ("slots", "seconds", "is_correctable"), [(4, 36, True), (4, 90, True), (16, 40, True), (4, 28, False)]
 )
@@ -35,7 +41,7 @@ def test_later_calls_have_the_corrected_table_and_the_same_text(guesser, monkeyp
     monkeypatch.setattr("modeling_tidar.engine.engine.perf_counter", itertools.count(step=28).__next__)
     model, prompt = TiDARForCausalLM.from_backbone(guesser.backbone), text(1, 5)
     assert torch.equal(model.generate(prompt, max_new_tokens=30), guesser.backbone.generate(prompt, max_new_tokens=30))
-    assert 22 < model.runtime.costs("native")(1) <= 28
+    assert 24 < model.runtime.costs("native")(1) <= 28
 
 
 @pytest.mark.usefixtures("measured_costs")
