@@ -104,7 +104,7 @@ class Payoff:
         if elsewhere is None:
             elsewhere = hits_elsewhere
         rescued = (hits - hits_elsewhere) / max(1 - hits_elsewhere, 1e-3)  # Of the guesses that the others get wrong.
-        rescued += (1 - rescued) * RUNNER_UP_SHARE * hits
+        rescued += (1 - rescued) * RUNNER_UP_SHARE * hits**2
         with_it = chance * (elsewhere + (1 - elsewhere) * rescued)
         without_it = chance * elsewhere
         price = tokens_per_second * step_seconds * self.steps_per_level.value

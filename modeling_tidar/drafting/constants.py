@@ -54,9 +54,9 @@ SURE_LOOKUP = 0.6
 LOOKAHEAD_VOCABULARY = 16384  # That head guesses only ids below this, which are the common tokens.
 # The time that it is taken to need for a level at first, in steps of one slot, and what Python adds to a row's step.
 PRIOR_STEPS_PER_LEVEL = 1.0
-DRAFT_HOST_SECONDS = 4e-4
-# How often its next likeliest guesses make good a miss, after the cost of their slots, next to its favourite's hits.
-RUNNER_UP_SHARE = 0.3
+DRAFT_HOST_SECONDS = 1.5e-3
+# How often its next likeliest guesses make good a miss, after their slots' cost, over the square of its rate of hits.
+RUNNER_UP_SHARE = 0.9
 # Its prefill must be repaid within this many tokens.
 DRAFT_HORIZON = 128
 # It reads between this many of the model's last tokens and twice as many. That bounds its prefill and its attention.
@@ -83,7 +83,8 @@ LEAST_CHANCE, MOST_CHANCE = 0.015, 0.97
 SLOTS_PER_WIDTH, LEAST_WIDTH = 6, 4
 # A slot is priced at what it costs in a tree of this size. Later ones cost more, once memory is no longer the limit.
 PRICED_TREE = 6
-# Growing the head's guesses without a mask takes this share of the time that a block's guesses take.
+# Growing the head's guesses without a mask takes this share of the time that a block's guesses take. Where a
+# block has no guesses of its own, all of that time is the head's.
 HEAD_TIME_SHARE = 0.5
 # The masks that are left of an ancestor's block guess this well, next to as many masks of a fresh one.
 LEFTOVER_WORTH = 0.7

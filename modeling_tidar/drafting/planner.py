@@ -177,7 +177,8 @@ def search_for(state: RowState, prices: Prices) -> Search:
     uses_head, recycles = options.layout != "off", True
     if options.layout == "auto" and prices.costs:
         hit = prices.worth(state) - prices.slot_cost_in_tokens  # What a right guess earns, after it is checked.
-        uses_head = hit * state.head_hits > prices.tokens_per_second * prices.costs.guessing * HEAD_TIME_SHARE
+        head_seconds = prices.costs.guessing * (HEAD_TIME_SHARE if prices.limits.block_size > 1 else 1.0)
+        uses_head = hit * state.head_hits > prices.tokens_per_second * head_seconds
         has_good_blocks = not prices.limits.is_untrained and state.block_hits >= GOOD_BLOCK_HITS
         gain = RECYCLING_GAIN_BESIDE_BLOCKS if has_good_blocks else RECYCLING_GAIN
         recycles = hit * min(gain, state.hits) > prices.tokens_per_second * RECYCLING_SECONDS
