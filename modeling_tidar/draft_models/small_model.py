@@ -89,7 +89,7 @@ def _with_bundled_head(stock: PreTrainedModel) -> ModelParts | None:
     """Returns a small model with the previous-token head of its bundled drafter, if it has one.
 
     That head guesses the small model's own next token, and so saves it forwards. A block of masks would guess
-    further, but its slots cost a small model more time than they save.
+    further, but needs four more slots in each step, and its LoRA.
     """
     config_dict = stock.config.to_dict()
     if not bundled_for(config_dict):
