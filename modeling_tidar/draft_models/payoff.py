@@ -9,6 +9,7 @@ from ..drafting.constants import (
     DRAFT_LOOKAHEAD,
     DRAFT_MEMORY,
     DRAFT_PRIOR_STEPS,
+    MOST_RUNNER_UP_SHARE,
     PRIOR_DRAFT_TRUST,
     PRIOR_STEPS_PER_LEVEL,
     RECORD_FADING,
@@ -104,7 +105,7 @@ class Payoff:
         if elsewhere is None:
             elsewhere = hits_elsewhere
         rescued = (hits - hits_elsewhere) / max(1 - hits_elsewhere, 1e-3)  # Of the guesses that the others get wrong.
-        rescued += (1 - rescued) * RUNNER_UP_SHARE * hits**2
+        rescued += (1 - rescued) * min(MOST_RUNNER_UP_SHARE, RUNNER_UP_SHARE * hits**2)
         with_it = chance * (elsewhere + (1 - elsewhere) * rescued)
         without_it = chance * elsewhere
         price = tokens_per_second * step_seconds * self.steps_per_level.value

@@ -57,6 +57,7 @@ PRIOR_STEPS_PER_LEVEL = 1.0
 DRAFT_HOST_SECONDS = 1.5e-3
 # How often its next likeliest guesses make good a miss, after their slots' cost, over the square of its rate of hits.
 RUNNER_UP_SHARE = 0.9
+MOST_RUNNER_UP_SHARE = 0.35  # Where misses are rare, a slot for them costs most of what it earns.
 # Its prefill must be repaid within this many tokens.
 DRAFT_HORIZON = 128
 # It reads between this many of the model's last tokens and twice as many. That bounds its prefill and its attention.

@@ -93,7 +93,8 @@ def test_a_text_may_be_longer_than_the_small_models_positions(tmp_path):
 
 def test_rows_of_a_batch_get_the_stock_text(tmp_path):
     model, prompts = converted("pieces", "bpe", tmp_path), [prompt_for("pieces", count) for count in (0, 1, 3)]
-    results = model.generate_batch([row[0].tolist() for row in prompts], GenerationConfig(max_new_tokens=40))
+    config = GenerationConfig(max_new_tokens=40, draft_lookup=False)
+    results = model.generate_batch([row[0].tolist() for row in prompts], config)
     for prompt, result in zip(prompts, results.values(), strict=True):
         assert result.generated_tokens == model.backbone.generate(prompt, max_new_tokens=40)[0, -40:].tolist()
         assert "draft" in result.draft_stats.sources[0]
