@@ -80,14 +80,17 @@ class Slots:
         sees_mask = (block >= other) & (viewpoint == self.viewpoint[row, key]) if self.full_context else block == other
         return sees_token | (sees_mask & (other >= 0))
 
-    def table(self, cached: Tensor | None = None, window: int | None = None) -> Tensor:
+    def table(self, cached: Tensor | None = None, window: int | None = None, span_ends: Tensor | None = None) -> Tensor:
         """Returns (rows, slots, length + slots), true where a slot attends to a cached token or to another slot.
 
         `cached` is (rows, length), true where the KV cache is filled. Its token `i` stands at position `i`.
+        `span_ends` is (rows, slots). A token also sees those after it and before that index, whatever the window.
         """
         (rows, slots), device = self.subtree_end.shape, self.subtree_end.device
         slot = torch.arange(slots, device=device)
         of_slots = self.sees(torch.arange(rows, device=device)[:, None, None], slot[:, None], slot, window)
+        if span_ends is not None:
+            of_slots = of_slots | ((slot[:, None] < slot) & (slot < span_ends[..., None]))
         of_cache = of_slots[..., :0] if cached is None else cached[:, None].expand(-1, slots, -1)
         if window is not None:
             cached_positions = torch.arange(of_cache.shape[2], device=device)

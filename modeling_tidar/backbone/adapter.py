@@ -48,6 +48,16 @@ class Backbone:
         """Whether each layer has an embedding of its own for a token, as in Gemma 4."""
         return bool(getattr(self.config, "hidden_size_per_layer_input", 0))
 
+    @property
+    def span_token(self) -> int:
+        """The id whose embeddings the layers read at an image's tokens, if they `reads_ids`."""
+        return (self.config.pad_token_id or 0) if self.reads_ids else 0
+
+    @property
+    def position_axes(self) -> int:
+        """The axes of its rotary positions: one, or for M-RoPE time, height and width."""
+        return 3 if hasattr(getattr(self.decoder, "rotary_emb", None), "mrope_section") else 1
+
     def inputs_by_id(self, ids: Tensor | None, slots: int) -> dict[str, Tensor]:
         """Returns what the decoder needs besides embeddings, for tokens with these `ids` and then masks."""
         if not self.reads_ids:

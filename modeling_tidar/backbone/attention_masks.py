@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from transformers import PreTrainedConfig
 
 from ..internals import attention_of
-from ..layout import Chunk, Layout
+from ..layout import Chunk, Layout, Slots
 
 AttentionMasks = Tensor | dict[str, Tensor]
 _Mask = TypeVar("_Mask")
@@ -46,12 +46,30 @@ def window_of(config: PreTrainedConfig, kind: str | None) -> int | None:
     return config.sliding_window if is_sliding else None
 
 
+def sees_spans(config: PreTrainedConfig, window: int | None) -> bool:
+    """Whether a span can see itself in the layers with this window. Gemma 4 keeps its full attention causal."""
+    return window is not None or not config.model_type.startswith("gemma4")
+
+
 def attention_masks(
-    config: PreTrainedConfig, layout: Layout, dtype: torch.dtype, cached: Tensor | None = None
+    config: PreTrainedConfig,
+    layout: Layout | Slots,
+    dtype: torch.dtype,
+    cached: Tensor | None = None,
+    span_ends: Tensor | None = None,
 ) -> AttentionMasks:
-    """Returns the additive (rows, 1, slots, cache length + slots) attention mask, or one for each kind of layer."""
+    """Returns the additive (rows, 1, slots, cache length + slots) attention mask, or one for each kind of layer.
+
+    `Slots.table` explains `cached` and `span_ends`.
+    """
     check_attention(attention_of(config))
-    return for_each_window(config, lambda window: additive(layout.slots().table(cached, window)[:, None], dtype))
+    slots = layout.slots() if isinstance(layout, Layout) else layout
+
+    def mask_for(window: int | None) -> Tensor:
+        seen = slots.table(cached, window, span_ends if sees_spans(config, window) else None)
+        return additive(seen[:, None], dtype)
+
+    return for_each_window(config, mask_for)
 
 
 def additive(seen: Tensor, dtype: torch.dtype) -> Tensor:

@@ -14,12 +14,13 @@ from ..checkpoints.downloads import revision_and_subfolder
 from ..checkpoints.resolving import read_config_dict
 from ..checkpoints.tensor_files import TensorFiles
 from ..drafting.constants import DRAFT_CANDIDATES
-from ..drafting.plan import Likely, Plan, likely_tokens
+from ..drafting.plan import Embedded, Likely, Plan, likely_tokens
 from ..drafting.proposer import Draft, Prefix, Proposer, RowStart
 from ..drafting.tree import Guess, Tree
 from ..internals import CACHE
 from ..model.parts import ModelParts
 from ..runners.plain import Batch, PlainRunner
+from ..runners.spans import put_spans
 from .base import DraftModel, Network, Target, draft_precision, follow, without_masks
 from .dflash_format import DFlashFormat
 from .dflash_module import DFlashModule
@@ -82,9 +83,7 @@ class _BlockRunner(PlainRunner):
     def _forward(self, batch: Batch) -> Tensor:
         body: Any = self.model.backbone.stock
         hidden = body.lm_head.weight.new_zeros(len(batch.rows), batch.tokens, body.config.hidden_size)
-        for index, part in enumerate(batch.rows):
-            if part.embeds is not None:
-                hidden[index, : len(part.embeds)] = part.embeds
+        put_spans(batch.rows, hidden)
         lengths = torch.tensor([self.length(part.row) for part in batch.rows], device=self.device)[:, None]
         counts = torch.tensor([len(part.tokens) for part in batch.rows], device=self.device)[:, None]
         longest = int(lengths.max())
@@ -189,7 +188,7 @@ class DFlashProposer(LineProposer[_Row]):
             if state.number is None:
                 state.number = runner.open()
             embeds = self._module.block(draft.root.token, self._unused_slots + state.depth)
-            plan.add(state.number, Tree.chain([0] * state.depth), [0] * self._unused_slots, embeds)
+            plan.add(state.number, Tree.chain([0] * state.depth), [0] * self._unused_slots, [Embedded(0, embeds)])
         for draft, output in zip(drafts, runner.run(plan), strict=True):
             self.states[draft.row].states = output.states
             self.states[draft.row].logits = output.logits

@@ -44,6 +44,7 @@ class _Row:
     Attributes:
         text: The model's tokens.
         payoff: The record that decides whether the draft model takes a step.
+        shift: `RowPlan.shift` for the draft model. A copy goes on from the model's rotary positions.
         window: The draft model reads between this many of the last tokens and twice as many.
         first: The index of the first token that it reads.
         reader: The text from there on, once it has been needed.
@@ -53,7 +54,8 @@ class _Row:
         favourites: For the guesses of the present draft that it has looked past.
     """
 
-    def __init__(self, text: list[int], payoff: Payoff) -> None:
+    def __init__(self, text: list[int], payoff: Payoff, shift: int) -> None:
+        self.shift = shift
         self.text = list(text)
         self.payoff = payoff
         self.window = DRAFT_WINDOW
@@ -108,7 +110,7 @@ class LanguageModelProposer(Proposer[_Row]):
         self._is_copy = is_copy
 
     def open(self, row: int, start: RowStart) -> None:
-        self.states[row] = _Row(start.text, self._payoff.for_row())
+        self.states[row] = _Row(start.text, self._payoff.for_row(), start.shift if self._is_copy else 0)
 
     def copy(self, row: int, start: RowStart, prefix: Prefix) -> None:
         self.open(row, start)
@@ -118,7 +120,7 @@ class LanguageModelProposer(Proposer[_Row]):
         state.window = original.window
         reader = self._reader(state)
         if state.first == original.first:
-            allowed = self._new_reader(start.text[state.first : prefix.length]).settled
+            allowed = self._new_reader(start.text[state.first : start.text_within(prefix.length)]).settled
             theirs = original.reader.settled[: original.held] + original.ahead
             state.held = min(common_length(reader.settled, theirs), len(allowed))
             state.number = self._target.network.runner.copy(original.number, state.held)
@@ -275,7 +277,7 @@ class LanguageModelProposer(Proposer[_Row]):
         plan = Plan()
         for step in steps:
             assert step.state.number is not None
-            plan.add(step.state.number, step.tree, step.before, likely=DRAFT_CANDIDATES)
+            plan.add(step.state.number, step.tree, step.before, likely=DRAFT_CANDIDATES, shift=step.state.shift)
         outputs = network.runner.run(plan)
         network.runner.keep([self._note(step, output) for step, output in zip(steps, outputs, strict=True)])
         contexts = [self._context(step.draft, self._reader(step.state)) for step in steps]

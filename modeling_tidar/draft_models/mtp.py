@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..checkpoints.downloads import revision_and_subfolder
 from ..checkpoints.tensor_files import TensorFiles
 from ..drafting.constants import DRAFT_CANDIDATES, DRAFT_LEAST_CHANCE, MTP_MOST_GUESSES
-from ..drafting.plan import Likely, Plan, RowOutput
+from ..drafting.plan import Embedded, Likely, Plan, RowOutput
 from ..drafting.proposer import Draft, Prefix, Proposer, RowStart
 from ..drafting.tree import Guess, Tree
 from ..model.parts import ModelParts
@@ -191,7 +191,7 @@ class MtpProposer(LineProposer[_Row]):
             before_guesses = [state.guess_states[guess.parent].to(state.states[-1]) for guess in tree.guesses]
             tokens = state.tokens[1:] + [guess.token for guess in tree.guesses]
             embeds = self._module(tokens, torch.stack([*state.states[:-1], *before_guesses]))
-            plan.add(state.number, tree, state.tokens[1:], embeds, likely=DRAFT_CANDIDATES)
+            plan.add(state.number, tree, state.tokens[1:], [Embedded(0, embeds)], likely=DRAFT_CANDIDATES)
         outputs = runner.run(plan)
         runner.keep([[0] if part.root else [] for part in plan.rows])
         for (state, _), part in zip(trees, plan.rows, strict=True):

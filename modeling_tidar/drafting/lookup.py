@@ -59,7 +59,7 @@ class LookupProposer(Proposer[_Row]):
         if not (start.uses_lookup and prefix.is_trusted and prefix.row in self.states) or start.prediction:
             self.open(row, start)
             return
-        table = NGramTable(start.text[max(0, prefix.length - LONGEST_GRAM) :])
+        table = NGramTable(start.text[max(0, start.text_within(prefix.length) - LONGEST_GRAM) :])
         table.sequels = self.states[prefix.row].table.sequels | table.sequels
         self.states[row] = _Row(table)
 

@@ -33,6 +33,9 @@ class Limits:
         is_recurrent: Whether rows have a state that cannot branch or go back. Their guesses must form a chain.
         shape: If it runs only a few shapes of step, rounds rows and the slots of each up to one.
         picks_on: If it can pick tokens itself, by `SamplingParams`, the device where it does.
+        width: That of its embeddings.
+        span_token: The id that stands for each token of a span. Gemma 4's layers read it.
+        axes: How many axes the rotary positions of a prompt may have. With 1, a token's position is its index.
     """
 
     block_size: int
@@ -47,12 +50,25 @@ class Limits:
     is_recurrent: bool = False
     shape: Callable[[int, int], tuple[int, int]] | None = None
     picks_on: torch.device | None = None
+    width: int | None = None
+    span_token: int = 0
+    axes: int = 1
 
     @classmethod
     def of(cls, model: ModelParts, pads: bool, grain: int = 1) -> Self:
         backbone, drafter = model.backbone, model.drafter
-        sizes = drafter.block_size, backbone.vocabulary, backbone.positions
-        return cls(*sizes, pads, head_reach=drafter.reach, is_untrained=drafter.is_untrained, grain=grain)
+        return cls(
+            drafter.block_size,
+            backbone.vocabulary,
+            backbone.positions,
+            pads,
+            head_reach=drafter.reach,
+            is_untrained=drafter.is_untrained,
+            grain=grain,
+            width=getattr(backbone.embeddings, "embedding_dim", None),
+            span_token=backbone.span_token,
+            axes=backbone.position_axes,
+        )
 
 
 class SamplingParams(NamedTuple):
@@ -69,6 +85,43 @@ class SamplingParams(NamedTuple):
     draw: Callable[[int, int], list[Tensor]] | None = None
 
 
+class Embedded(NamedTuple):
+    """Embeddings that take the place of those of a run of tokens.
+
+    Attributes:
+        start: The index of the first of those tokens.
+        embeds: (count, width)
+        sees_itself: Whether they also see the later ones among them. They must then run in one forward.
+    """
+
+    start: int
+    embeds: Tensor
+    sees_itself: bool = False
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.embeds)
+
+
+def spans_between(spans: Sequence[Embedded], first: int, end: int) -> list[Embedded]:
+    """Returns what lies of the spans from the token `first` to `end`, with indices that count from `first`."""
+    pieces = []
+    for span in spans:
+        start = max(first, span.start)
+        if start < min(end, span.end):
+            embeds = span.embeds[start - span.start : end - span.start]
+            pieces.append(Embedded(start - first, embeds, span.sees_itself))
+    return pieces
+
+
+def uncut(spans: Sequence[Embedded], index: int) -> tuple[int, int]:
+    """Returns the nearest indices below and above, or `index` itself, at which no span that sees itself is cut."""
+    for span in spans:
+        if span.sees_itself and span.start < index < span.end:
+            return span.start, span.end
+    return index, index
+
+
 class RowPlan(NamedTuple):
     """One row's part in a step: a chain of prompt tokens, which may be empty, and then its tree, depth first.
 
@@ -79,10 +132,12 @@ class RowPlan(NamedTuple):
         anchors: The indices of the tokens that carry a block. A first one of -1 is the KV cache's last token.
             That block then has the first token's embedding in the place of its first mask's.
         root: The index where the tree starts. The tokens before it get no logits.
-        embeds: (count, width) Embeddings that take the place of the first tokens' own.
+        spans: The runs of tokens that come as embeddings, in order.
         params: How a runner that picks tokens is to pick.
         likely: How many of the likeliest tokens after each token of the tree to return, as `RowOutput.likely`.
         needs_mask_logits: Whether `RowOutput.mask_logits` must be there.
+        positions: (axes, count) The rotary positions of its first tokens, if those are not their indices in the row.
+        shift: For its other tokens and its masks, the rotary position on all axes less the index in the row.
     """
 
     row: int
@@ -90,10 +145,12 @@ class RowPlan(NamedTuple):
     parents: list[int]
     anchors: list[int]
     root: int
-    embeds: Tensor | None = None
+    spans: Sequence[Embedded] = ()
     params: SamplingParams | None = None
     likely: int = 0
     needs_mask_logits: bool = False
+    positions: Tensor | None = None
+    shift: int = 0
 
     @property
     def drafts(self) -> bool:

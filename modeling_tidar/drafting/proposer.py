@@ -1,5 +1,6 @@
 """`Proposer`, the interface of a source of guesses, and the data that it is given."""
 
+import bisect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -25,12 +26,20 @@ class RowStart:
         prediction: More text that lookup may guess from.
         uses_lookup: Whether the sources that `draft_lookup` switches are on.
         given: How many of its first tokens came as keys and values, and so never pass through the model.
+        left_out: The indices in the row of the placeholders, which `text` lacks.
+        shift: The rotary position of each token after its prompt, less the token's index.
     """
 
     text: list[int]
     prediction: Sequence[int] = ()
     uses_lookup: bool = True
     given: int = 0
+    left_out: Sequence[int] = ()
+    shift: int = 0
+
+    def text_within(self, length: int) -> int:
+        """Returns how many tokens of `text` lie among the row's first `length`."""
+        return length - bisect.bisect_left(self.left_out, length)
 
 
 class Prefix(NamedTuple):

@@ -91,8 +91,11 @@ class Engine:
         if not self.running:
             return failed
         lengths = {request: request.rows[0].length for request in self.running}
+        groups = [[part for part in group if self._embed_spans(part, failed)] for group in self.scheduler.schedule()]
+        if not any(groups):
+            return failed
         plan = Plan()
-        planned = [part for group in self.scheduler.schedule() if group for part in self._plan(group, plan)]
+        planned = [part for group in groups if group for part in self._plan(group, plan)]
         outputs = iter(self._run(plan))
         has_guesses = any(part.drafts for part in plan.rows)
         outcomes = [outcome for part in planned for outcome in self._walk(part, outputs, has_guesses)]
@@ -102,6 +105,19 @@ class Engine:
         for part in planned:
             self._finish_step(part.scheduled.request, lengths[part.scheduled.request])
         return failed + [part.scheduled.request for part in planned]
+
+    def _embed_spans(self, part: Scheduled, failed: list[Request]) -> bool:
+        """Gets the embeddings that a request's part needs. If that raises, the request ends and joins `failed`."""
+        try:
+            for row, count in part.counts.items():
+                if row.prompt.spans:
+                    row.embed_spans(count, self.runner.limits)
+        except Exception as error:
+            part.request.error = error
+            self.scheduler.release(part.request)
+            failed.append(part.request)
+            return False
+        return True
 
     def _run(self, plan: Plan) -> list[RowOutput]:
         """Runs a plan, and tells the table of costs how long that took."""

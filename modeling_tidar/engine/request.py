@@ -83,6 +83,18 @@ class Request:
         histogram = [self._accepted[count] for count in range(max(self._accepted, default=-1) + 1)]
         return DraftStats(sum(map(len, self._sources)), self._forwards, histogram, self._sources, self._runner_name)
 
+    def chunk_end(self, count: int) -> int:
+        """Rounds a count of its `pending` tokens up, so that no row's chunk ends within a span that sees itself.
+
+        All its rows leave the same number of tokens for later steps.
+        """
+        left = self.pending - count
+        while True:
+            least = min([row.pending - row.chunk_end(row.pending - left) for row in self.rows if row.pending > left])
+            if least == left:
+                return self.pending - left
+            left = least
+
     def check(self, runner: Runner) -> None:
         """Raises `ValueError` if the runner cannot take it."""
         if self.options.layout not in runner.limits.layouts:

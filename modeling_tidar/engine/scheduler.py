@@ -227,7 +227,7 @@ class Scheduler:
         if positions.rescales_at(length):  # A chunk must reach far enough to get the frequencies of the whole prompt.
             left_over = 0 if positions.rope_type == "dynamic" else length - positions.drafting_limit - 1
             count = max(count, pending - left_over)
-        return min(count, pending)
+        return request.chunk_end(min(count, pending))
 
 
 def _scheduled(request: Request, count: int, is_short: bool) -> Scheduled:

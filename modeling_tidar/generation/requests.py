@@ -13,6 +13,7 @@ from ..drafting.options import Options
 from ..engine.request import Request
 from ..engine.row import Prompt
 from ..engine.sampler import Sampler
+from ..engine.spans import Span
 from ..internals import CACHE, is_users_cache
 
 _UNDERSTOOD = {CACHE, "attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep", "tokenizer"}
@@ -67,9 +68,12 @@ def prompts_of(ids: Tensor, embeds: Tensor | None, inputs: dict[str, Any]) -> li
     for row, padding in enumerate(paddings_of(inputs, len(ids))):
         uncached = given[row, max(padding, int(cache.get_seq_length())) - width :]
         text = ids[row, padding - width :].tolist()
-        prompts.append(
-            Prompt(text, uncached.tolist() if embeds is None else uncached, row_of_cache(cache, row, padding))
-        )
+        kv = row_of_cache(cache, row, padding)
+        if embeds is None:
+            prompts.append(Prompt(text, uncached.tolist(), kv))
+        else:
+            span = Span(0, len(uncached), None, uncached.detach)
+            prompts.append(Prompt(text, [0] * span.length, kv, spans=(span,)))
     return prompts
 
 

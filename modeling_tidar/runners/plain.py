@@ -20,6 +20,7 @@ from ..model.masked_decoder import MaskedDecoder
 from ..model.parts import ModelParts
 from .cache import KVCache
 from .interface import Runner
+from .spans import put_spans, rotary_positions, span_ends
 
 
 @dataclass
@@ -140,22 +141,26 @@ class PlainRunner(Runner):
         ids = torch.tensor(padded, device=device)
         layout = tree_layout(trees, limits.block_size, limits.positions.drafting_limit, device)
         embeds = backbone.embed(ids)
+        put_spans(batch.rows, embeds)
         for index, part in enumerate(batch.rows):
-            if part.embeds is not None:
-                embeds[index, : len(part.embeds)], embeds[index, len(part.tokens) :] = part.embeds, part.embeds[0]
+            if part.spans:
+                embeds[index, len(part.tokens) :] = embeds[index, 0].clone()
         embeds = self.model.drafter.append_masks(embeds, batch.blocks)
         if rooted := [index for index, part in enumerate(batch.rows) if part.anchors[:1] == [-1]]:
             embeds[rooted, batch.tokens] = embeds[rooted, 0]
 
+        indices = layout.slot_positions
+        ends = span_ends(batch.rows, indices)
         longest, seen = max(lengths), None  # Plain text after an empty cache needs no attention mask.
-        if longest or limits.is_recurrent or any(part.drafts for part in batch.rows):
+        if longest or limits.is_recurrent or ends is not None or any(part.drafts for part in batch.rows):
             cached = torch.arange(longest, device=device) < torch.tensor(lengths, device=device)[:, None]
-            seen = attention_masks(backbone.config, layout, embeds.dtype, cached)
+            seen = attention_masks(backbone.config, layout, embeds.dtype, cached, ends)
         rows = slice(batch.first, batch.first + len(batch.rows))
         cache = RecordingCache([buffer[rows, :, :longest] for buffer in self.cache.buffers] if longest else [])
         if limits.positions.rope_type == "dynamic":
             reset_dynamic_rope(backbone.decoder, device)
-        output: Any = self._decoder(embeds, batch.tokens, layout.slot_positions, seen, cache, ids, batch.chains)
+        positions = rotary_positions(batch.rows, indices, limits.axes)
+        output: Any = self._decoder(embeds, batch.tokens, positions, seen, cache, ids, batch.chains)
         taps = [output.hidden_states[tap].to(device) for tap in self.model.taps]
         batch.fresh, batch.taps = cache.fresh, torch.cat(taps, -1) if taps else None
         return output[0]

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...backbone.attention_masks import additive, for_each_window
+from ...backbone.attention_masks import attention_masks
 from ...drafting.plan import Limits, RowPlan
 from ...layout import Slots, walk_tree
 from ...model.parts import ModelParts
+from ..spans import put_spans, span_ends
 from .attention import PassTensors
 from .cache import TRASH_PAGE, ZERO_PAGE
 from .decoder import Decode
@@ -50,14 +51,12 @@ def forward(
 ) -> Tensor:
     """Returns the (rows, slots, width) hidden states, then taps, for what `pack` gave. Writes the slots to the cache.
 
-    Of `parts` it reads only their embeddings, and whether any has a block.
+    Of `parts` it reads only their spans, and whether any has a block.
     """
     *fields, table = packed.split([slots] * _FIELDS + [packed.shape[1] - _FIELDS * slots], 1)
     ids, positions, viewpoint, subtree_end, block, slot_pages = fields
     embeds, is_mask = model.backbone.embed(ids.clamp(min=0)), block >= 0
-    for row, part in enumerate(parts):
-        if part.embeds is not None:
-            embeds[row, : len(part.embeds)] = part.embeds
+    put_spans(parts, embeds)
     if has_masks := any(part.anchors for part in parts):
         masks = model.drafter.mask_embeddings((-1 - ids).clamp(min=0))
         embeds = masks.to(embeds).where(ids[..., None] < 0, embeds)
@@ -65,14 +64,11 @@ def forward(
         Slots(viewpoint, subtree_end, block, positions.gather(1, viewpoint.clamp(min=0))),
         table[:, :-slots] != ZERO_PAGE,
     )
-
-    def mask_for(window: int | None) -> Tensor:
-        return additive(layout.table(cached, window)[:, None], embeds.dtype)
+    seen = attention_masks(model.backbone.config, layout, embeds.dtype, cached, span_ends(parts, positions))
 
     # The compiled code checks no strides, so each input is a tensor of its own.
     lines = (embeds.flatten(0, 1)[None], positions.flatten()[None], is_mask.flatten()[: None if has_masks else 0])
     line, positions, is_mask, slot_pages, table = (
         each.clone(memory_format=torch.contiguous_format) for each in (*lines, slot_pages.flatten(), table)
     )
-    seen = for_each_window(model.backbone.config, mask_for)
     return decode(line, positions, seen, PassTensors(is_mask, slot_pages, table, buffers)).view(len(ids), slots, -1)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...drafting.plan import RowPlan
+from ...drafting.plan import RowPlan, spans_between, uncut
 
 # A longer prompt takes several passes. This many slots are enough to keep a GPU's matrix units busy.
 _CHUNK = 512
@@ -30,14 +30,15 @@ class Segment(NamedTuple):
 
     def chunks(self) -> list["Segment"]:
         """Cuts it into segments that run one after the other. The last has the root, and the tree below it."""
-        cuts = sorted({0, *(min(cut, self.part.root) for cut in range(len(self.pages) - _CHUNK, 0, -_CHUNK))})
+        wanted = (min(cut, self.part.root) for cut in range(len(self.pages) - _CHUNK, 0, -_CHUNK))
+        cuts = sorted({0, *(uncut(self.part.spans, cut)[0] for cut in wanted)})
         return [self._between(*ends) for ends in zip(cuts, [*cuts[1:], None], strict=True)] if cuts[1:] else [self]
 
     def _between(self, start: int, end: int | None) -> "Segment":
-        row, tokens, parents, anchors, root, embeds, *_ = self.part
+        row, tokens, parents, anchors, root, spans, *_ = self.part
         parents, anchors = ([index - start for index in line] for line in (parents[start:end], [] if end else anchors))
-        embeds = None if embeds is None else embeds[start:end]
-        part = RowPlan(row, tokens[start:end], parents, anchors, root - start, embeds)
+        spans = spans_between(spans, start, end or len(tokens))
+        part = RowPlan(row, tokens[start:end], parents, anchors, root - start, spans)
         return Segment(part, np.concatenate([self.past, self.pages[:start]]), self.pages[start:end])
 
 

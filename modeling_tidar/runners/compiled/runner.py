@@ -42,7 +42,7 @@ class CompiledRunner(Runner):
     def __init__(self, model: ModelParts, head: TensorHead, workspace: Workspace) -> None:
         self.model, self.device, self._output_head = model, model.backbone.device, head.output_head
         self._decode, self.cache, self._graphs = workspace.decode, workspace.cache, workspace.graphs
-        self.limits = Limits.of(model, pads=True)
+        self.limits = dataclasses.replace(Limits.of(model, pads=True), axes=1)
         self.head = head
         if self._graphs:
             self.limits = dataclasses.replace(self.limits, slots=_MOST_TREE_SLOTS, shape=rounded, picks_on=self.device)
@@ -107,7 +107,7 @@ class CompiledRunner(Runner):
         shape, parts = shape_of(segments, bool(self._graphs)), [segment.part for segment in segments]
         packed = torch.from_numpy(pack(segments, shape, self.limits))
         function = functools.partial(forward, self.model, self._decode, self.cache.buffers, parts, shape.slots)
-        if self._graphs is None or any(part.embeds is not None for part in parts):
+        if self._graphs is None or any(part.spans for part in parts):
             return function(packed.to(self.device, non_blocking=True))
         key = shape, any(part.anchors for part in parts)
         return self._graphs.run(key, self.cache.generation, function, packed).clone()

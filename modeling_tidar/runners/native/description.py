@@ -38,7 +38,7 @@ def describe(model: ModelParts, matrices: Matrices, quantized: str | None) -> Na
     return NativeModel(
         core,
         Limits.of(model, pads=False, grain=core.slot_grain),
-        None if rotary is None else RotaryTables(rotary, backbone.positions),
+        None if rotary is None else RotaryTables(rotary, backbone.positions, backbone.position_axes),
         ends,
         backbone.embeddings.embedding_dim,
         backbone.embeddings.weight.dtype,

@@ -4,7 +4,7 @@ import copy
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ...backbone.positions import Positions, kinds_of
 
@@ -22,7 +22,7 @@ def _distinct(sines: np.ndarray) -> slice:
 class RotaryTables:
     """Gives for each kind of layer the (2, positions, pairs) cosines and sines. Threads may share it."""
 
-    def __init__(self, rotary: nn.Module, positions: Positions) -> None:
+    def __init__(self, rotary: nn.Module, positions: Positions, axes: int = 1) -> None:
         types = rotary.rope_type.values() if isinstance(rotary.rope_type, dict) else ()
         if any("dynamic" in name or name == "longrope" for name in types):
             raise NotImplementedError("one kind of its layers has rotary positions that change with the text's length")
@@ -31,6 +31,23 @@ class RotaryTables:
         tables = self._compute(1, 2)  # This also takes dynamic positions back to their original frequencies.
         self._columns = [_distinct(table[1, 0]) for table in tables]
         self._tables = [table[:, :0, columns] for table, columns in zip(tables, self._columns, strict=True)]
+        self._axes = self._axes_of_pairs(axes) if axes > 1 else []
+
+    def _axes_of_pairs(self, axes: int) -> list[np.ndarray]:
+        """Returns for each table the axis that each pair follows. The module shows it, when one axis moves alone."""
+        moves = torch.eye(axes, dtype=torch.long, device="cpu")[:, None]
+        tables = self._at(moves, self._rotary)
+        return [np.abs(table[1]).argmax(0) for table in tables]
+
+    def of_tokens(self, positions: Tensor) -> list[np.ndarray]:
+        """Returns tables with a line for each token, from their (axes, tokens) positions.
+
+        The lines are gathered from the shared tables, so a token gets the same bits in a prompt as in an answer.
+        """
+        by_token = positions.cpu().numpy().T
+        tables = self.up_to(1, int(by_token.max()) + 1)
+        pairs = zip(tables, self._axes, strict=True)
+        return [np.ascontiguousarray(table[:, by_token[:, axes], np.arange(len(axes))]) for table, axes in pairs]
 
     def up_to(self, length: int, slots_end: int) -> list[np.ndarray]:
         """Returns the tables for a step whose longest text has `length` tokens. Its slots lie before `slots_end`."""
@@ -46,6 +63,8 @@ class RotaryTables:
         return tables
 
     def _compute(self, start: int, end: int, rotary: nn.Module | None = None) -> list[np.ndarray]:
-        rotary, positions = rotary or self._rotary, torch.arange(start, end, device="cpu")[None]
+        return self._at(torch.arange(start, end, device="cpu")[None], rotary or self._rotary)
+
+    def _at(self, positions: Tensor, rotary: nn.Module) -> list[np.ndarray]:
         tables = [rotary(positions.float(), positions, *filter(None, [kind])) for kind in kinds_of(rotary)]
         return [torch.cat(pair)[..., at].contiguous().numpy() for pair, at in zip(tables, self._columns, strict=True)]

@@ -11,14 +11,15 @@ from torch import Tensor
 
 from ...drafting.head import Head, Lines
 from ...drafting.hints import Noise
-from ...drafting.plan import Limits, Plan, RowOutput, RowPlan
+from ...drafting.plan import Embedded, Limits, Plan, RowOutput, RowPlan, spans_between, uncut
 from ..interface import Runner
 from . import library
 from .library import cpp
 from .rotary import RotaryTables
 from .snapshots import UNSETTLED, Snapshots
 
-# One call into C++ prefills at most this many tokens. That bounds the working memory, and lets Ctrl-C through.
+# One call into C++ prefills at most this many tokens, and the rest of a span that sees itself. That bounds the working
+# memory, and lets Ctrl-C through.
 _CHUNK = 240
 # How many states of its recurrent layers a row keeps for a prefix cache, from the ends of its prompts.
 _SNAPSHOTS = 3
@@ -62,20 +63,29 @@ class _Part(NamedTuple):
     parents: list[int]
     anchors: list[int]
     root: int
-    embeds: np.ndarray
+    spans: list[Embedded]
     settled: int
+    angles: list[np.ndarray]
+    shift: int
 
     def chain(self, first: int, end: int) -> "_Part":
         """Returns a stretch of the prompt, none of which gets logits."""
-        tokens, parents = self.tokens[first:end], list(range(-1, end - first - 1))
-        embeds, settled = self.embeds[first:end], min(self.settled, self.start + end)
-        return _Part(self.cache, self.start + first, tokens, parents, [], len(tokens), embeds, settled)
+        parents = list(range(-1, end - first - 1))
+        settled = min(self.settled, self.start + end)
+        return self._between(first, end)._replace(parents=parents, anchors=[], root=end - first, settled=settled)
 
     def without(self, count: int) -> "_Part":
         """Returns what is left after the first `count` tokens of the prompt."""
         parents, anchors = ([index - count for index in indices] for indices in (self.parents[count:], self.anchors))
-        tokens, embeds = self.tokens[count:], self.embeds[count:]
-        return _Part(self.cache, self.start + count, tokens, parents, anchors, self.root - count, embeds, self.settled)
+        return self._between(count, len(self.tokens))._replace(parents=parents, anchors=anchors, root=self.root - count)
+
+    def _between(self, first: int, end: int) -> "_Part":
+        return self._replace(
+            start=self.start + first,
+            tokens=self.tokens[first:end],
+            spans=spans_between(self.spans, first, end),
+            angles=[np.ascontiguousarray(table[:, first:end]) for table in self.angles],
+        )
 
 
 class _NativeLines(Lines):
@@ -122,7 +132,6 @@ class NativeRunner(Runner):
         self._shared: dict[int, int] = {}  # For each row from `share`, the length that it started with.
         self.snapshots = Snapshots(model.core)
         self._numbers = itertools.count()
-        self._no_embeds = np.zeros((0, model.width), np.float32)
         self._ran = Plan()
 
     def open(self, kv: list[Tensor] | None = None) -> int:
@@ -185,7 +194,8 @@ class NativeRunner(Runner):
         self._ran, parts = plan, list(map(self._part, plan.rows))
         longest = max([part.start + part.root for part in parts]) + 1
         largest_tree = max([len(part.tokens) - part.root for part in parts])
-        tables = self.model.tables(longest, longest + largest_tree + size)
+        shift = max(0, *[part.shift for part in parts])
+        tables = self.model.tables(longest, longest + shift + largest_tree + size)
         spoiled, taps = set[int](), [list[Tensor]() for _ in parts]
 
         def forward(call: dict[int, _Part]) -> Any:
@@ -226,22 +236,29 @@ class NativeRunner(Runner):
         for part in parts:
             part.cache.reserve(part.start + len(part.tokens) + len(part.anchors) * self.limits.block_size)
         done = [0] * len(parts)
-        while sum(part.root for part in parts) - sum(done) > _CHUNK:
+        ends = [uncut(part.spans, part.root)[0] for part in parts]
+        while sum(ends) - sum(done) > _CHUNK:
             call, room = {}, _CHUNK
             for index, part in enumerate(parts):
-                if count := min(room, part.root - done[index]):
-                    call[index] = part.chain(done[index], done[index] + count)
-                    done[index], room = done[index] + count, room - count
+                if room > 0 and done[index] < ends[index]:
+                    end = uncut(part.spans, min(done[index] + room, ends[index]))[1]
+                    call[index] = part.chain(done[index], end)
+                    room -= end - done[index]
+                    done[index] = end
             forward(call)
         parts[:] = [part.without(count) for part, count in zip(parts, done, strict=True)]
 
     def _part(self, part: RowPlan) -> _Part:
-        embeds = self._no_embeds if part.embeds is None else _as_floats(part.embeds).numpy()
+        spans = [span._replace(embeds=_as_floats(span.embeds)) for span in part.spans]
+        angles = []
+        if part.positions is not None and self.model.rotary is not None:
+            angles = self.model.rotary.of_tokens(part.positions)
         cache, start = self._caches[part.row], self._lengths[part.row]
         settled = self._shared.get(part.row, max(start, start + part.root - UNSETTLED))
         if settled > start:
             self.snapshots.before_prompt(part.row, cache, start)
-        return _Part(cache, start, part.tokens, part.parents, part.anchors, part.root, embeds, settled)
+        tree = part.tokens, part.parents, part.anchors, part.root
+        return _Part(cache, start, *tree, spans, settled, angles, part.shift)
 
     def keep(self, paths: list[list[int]]) -> None:
         for part, path in zip(self._ran.rows, paths, strict=True):

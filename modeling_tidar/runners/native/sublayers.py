@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.functional import gelu, relu, silu
 
-from ...backbone.attention_masks import window_of
+from ...backbone.attention_masks import sees_spans, window_of
 from ...backbone.positions import kinds_of
 from ...backbone.view import shape_of, weight_of
 from ...internals import attention_of
@@ -128,6 +128,7 @@ class Sublayers:
             work.cap = module.attn_logit_softcapping or 0
         work.window = min(window_of(config, kind) or 0, 1 << 30)
         work.sees_ahead = getattr(module, "sees_ahead", False)
+        work.sees_spans = sees_spans(config, window_of(config, kind))
         work.sinks = self.matrices.vector(first_of(module, "sinks"))
         return self._between(first, work, last)
 

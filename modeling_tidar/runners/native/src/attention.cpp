@@ -78,9 +78,8 @@ void Step::store_entries(const Attention& attention, const Run& run) {
       float* values = wide(slot) + heads.at(head);
       if (norm.width == width) norm.apply(kernels_, values, width, values, head * width);
       if (attention.rotary < 0) return values;
-      const Angles& angles = angles_[attention.rotary];
-      const size_t at = size_t(position) * angles.pairs;
-      kernels_.rotate(values, angles.cosines + at, angles.sines + at, angles.pairs, attention.turns_neighbours);
+      const Angles& angles = slot_angles_[size_t(attention.rotary) * slots_.size() + slot];
+      kernels_.rotate(values, angles.cosines, angles.sines, angles.pairs, attention.turns_neighbours);
       return values;
     };
     for (int head = run.head * group; head < (run.head + 1) * group; ++head) {
@@ -104,7 +103,7 @@ void Step::attend(const Attention& attention, const Run& run, float* scratch, si
     const int slot = slots_.of_part(run.part)[(run.first + i) / group],
               head = run.head * group + (run.first + i) % group;
     queries[i] = {wide(slot) + attention.queries.at(head), inner(slot) + head * attention.head_width,
-                  slots_.sight(slot, attention.window, attention.sees_ahead)};
+                  slots_.sight(slot, attention)};
     if (attention.sinks.data) kernels_.widen(attention.sinks, head, 1, &queries[i].sink);
   }
   const Entries entries = parts_[run.part].cache->entries(attention.kv_layer, run.head);

@@ -42,6 +42,7 @@ Slots::Slots(const Model& model, const std::vector<Part>& parts) : by_part_(part
   int first_mask = 0, first_token = masks_;
   for (int number = 0; number < int(parts.size()); ++number) {
     add_tokens(parts[number], number, first_token);
+    add_spans(model, parts[number], first_token);
     add_masks(model, parts[number], number, first_mask);
     first_token += parts[number].tokens.size(), first_mask += parts[number].anchors.size() * model.block_size();
   }
@@ -61,6 +62,21 @@ void Slots::add_tokens(const Part& part, int number, int first_slot) {
     see_from(slot, parent, part.start + index, 1);
     by_part_[number].push_back(first_slot + index);
     if (index >= part.root) wanted_.push_back(first_slot + index);
+  }
+}
+
+void Slots::add_spans(const Model& model, const Part& part, int first_slot) {
+  const size_t width = model.width();
+  for (const Span& span : part.spans) {
+    const size_t count = span.embeds.size() / width;
+    require(span.start >= 0 && span.start + count <= part.tokens.size(), "A span is not among its row's tokens.");
+    for (size_t line = 0; line < count; ++line) {
+      Slot& slot = slots_[first_slot + span.start + line];
+      slot.embedding = span.embeds.data() + line * width;
+      if (!span.sees_itself) continue;
+      require(!slot.extra_count, "A span that sees itself must lie on the chain that its row starts with.");
+      slot.ahead = int(count - line - 1);
+    }
   }
 }
 
@@ -90,14 +106,26 @@ void Slots::see_from(Slot& slot, const Slot& ancestor, int first_entry, int entr
   slot.extra_count = ancestor.extra_count + entries;
 }
 
-Sight Slots::sight(int slot, int window, bool sees_ahead) const {
+Sight Slots::sight(int slot, const Attention& attention) const {
   const Slot& seer = slots_[slot];
+  const int window = attention.window;
   const int first = window ? std::max(0, seer.viewpoint - window + 1) : 0;
-  if (sees_ahead && !seer.extra_count && slot >= masks_) {
+  if (attention.sees_ahead && !seer.extra_count && slot >= masks_) {
     const int ahead = int(by_part_[seer.part].size()) - seer.index - 1;
     return {first, seer.shared + (window ? std::min(ahead, window - 1) : ahead), 0, nullptr};
   }
-  return {first, seer.shared, seer.extra_count, extras_.data() + seer.first_extra};
+  const int ahead = attention.sees_spans ? seer.ahead : 0;
+  return {first, seer.shared + ahead, seer.extra_count, extras_.data() + seer.first_extra};
+}
+
+Angles Slots::angles(int slot, const Part& part, const std::vector<Angles>& tables, int table) const {
+  const Slot& rotated = slots_[slot];
+  const bool has_own =
+      slot >= masks_ && table < int(part.angles.size()) && rotated.index < part.angles[table].positions;
+  const Angles& from = has_own ? part.angles[table] : tables[table];
+  const int64_t line = has_own ? rotated.index : int64_t(rotated.position) + part.shift;
+  require(line >= 0 && line < from.positions && from.pairs == tables[table].pairs, "The rotary positions do not fit.");
+  return {from.cosines + line * from.pairs, from.sines + line * from.pairs, 1, from.pairs};
 }
 
 }  // namespace tidar

@@ -21,7 +21,6 @@ Step::Step(const Model& model, const std::vector<Part>& parts, const std::vector
     : model_(model),
       kernels_(*model.kernels),
       parts_(parts),
-      angles_(angles),
       slots_(model, parts),
       workspace_(workspace),
       width_(model.width()) {
@@ -36,10 +35,11 @@ Step::Step(const Model& model, const std::vector<Part>& parts, const std::vector
     const Attention* attention = std::get_if<Attention>(&sublayer.work);
     if (!attention || attention->rotary < 0) continue;
     require(attention->rotary < int(angles.size()), "A table of rotary positions is missing.");
-    const Angles& table = angles[attention->rotary];
-    require(last_position < table.positions && 2 * table.pairs <= attention->head_width,
-            "The rotary positions do not fit.");
+    require(2 * angles[attention->rotary].pairs <= attention->head_width, "The rotary positions do not fit.");
   }
+  for (int table = 0; table < int(angles.size()); ++table)
+    for (int slot = 0; slot < slots_.size(); ++slot)
+      slot_angles_.push_back(slots_.angles(slot, parts[slots_[slot].part], angles, table));
   for (int number = 0; number < int(parts.size()); ++number) {
     const Part& part = parts[number];
     part.cache->reserve(part.start + int(slots_.of_part(number).size()));
@@ -127,8 +127,8 @@ void Step::embed(int slot) {
   float *to = hidden_ + slot * width_, *room = narrow_ + slot * width_;
   if (index >= part.tokens.size()) {
     model_.mask_embeddings.read_row((index - part.tokens.size()) % model_.block_size(), to);
-  } else if (index < part.embeds.size() / width_) {
-    std::copy_n(part.embeds.data() + index * width_, width_, to);
+  } else if (const float* line = slots_[slots_.of_part(slots_[slot].part)[index]].embedding) {
+    std::copy_n(line, width_, to);
   } else {
     model_.embeddings.read_row(part.tokens[index], to);
     kernels_.scale(to, width_, model_.token_scale, 0);

@@ -8,12 +8,6 @@
 
 namespace tidar {
 
-// The cosines and sines of rotary positions: `pairs` of each for every position.
-struct Angles {
-  const float *cosines, *sines;
-  int positions, pairs;
-};
-
 // Asks for each token's residual stream after so many sublayers, side by side. After all, it has had the last norm.
 struct Taps {
   std::vector<int> after;
@@ -98,8 +92,8 @@ class Step {
   const Model& model_;
   const Kernels& kernels_;
   const std::vector<Part>& parts_;
-  const std::vector<Angles>& angles_;
   const Slots slots_;
+  std::vector<Angles> slot_angles_;  // For each table, the line of each slot.
   Workspace& workspace_;
   const size_t width_;
   ThreadPool* pool_ = nullptr;

@@ -40,6 +40,7 @@ struct Attention {
   bool turns_neighbours = false;  // Whether a pair is two neighbours, or one value from each half.
   int window = 0;                 // How many positions a token sees, with its own. 0 means all.
   bool sees_ahead = false;        // Whether a token also sees the later ones of its part, which must then be a chain.
+  bool sees_spans = false;        // Whether the tokens of a span that sees itself do so here.
   float scale = 1, cap = 0;
   Vector sinks;  // For each head, the score of one more key, whose value is 0.
   // A query is multiplied by `1 + heat * log(1 + floor(position / heat_period))`.

@@ -134,6 +134,7 @@ void bind_sublayers(nb::module_& module) {
       .FIELD(Attention, turns_neighbours)
       .FIELD(Attention, window)
       .FIELD(Attention, sees_ahead)
+      .FIELD(Attention, sees_spans)
       .FIELD(Attention, scale)
       .FIELD(Attention, cap)
       .FIELD(Attention, sinks)

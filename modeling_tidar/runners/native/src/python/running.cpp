@@ -16,8 +16,9 @@ namespace {
 
 using namespace nb::literals;
 using Ints = std::vector<int>;
-// A row's cache, start, tokens, parents, anchors, root, embeddings and settled tokens, as `Part` has them.
-using PartArguments = std::tuple<Cache*, int, Ints, Ints, Ints, int, FloatArray<2>, int>;
+using Spans = std::vector<std::tuple<int, FloatArray<2>, bool>>;
+// A row's cache, start, tokens, parents, anchors, root, spans, settled tokens, angles and shift, as `Part` has them.
+using PartArguments = std::tuple<Cache*, int, Ints, Ints, Ints, int, Spans, int, std::vector<FloatArray<3>>, int>;
 
 thread_local double seconds_inside = 0;
 
@@ -29,15 +30,6 @@ void compute(int threads, const std::function<void(ThreadPool&)>& work) {
   seconds_inside += wall_seconds() - start;
 }
 
-std::vector<Part> parts_of(const Model& model, const std::vector<PartArguments>& rows) {
-  std::vector<Part> parts;
-  for (const auto& [cache, start, tokens, parents, anchors, root, embeds, settled] : rows) {
-    require(embeds.shape(0) <= tokens.size() && embeds.shape(1) == size_t(model.width()), "The embeddings do not fit.");
-    parts.push_back({cache, start, tokens, parents, anchors, root, span_of(embeds), settled});
-  }
-  return parts;
-}
-
 std::vector<Angles> angles_of(const std::vector<FloatArray<3>>& tables) {
   std::vector<Angles> angles;
   for (const FloatArray<3>& table : tables) {
@@ -46,6 +38,18 @@ std::vector<Angles> angles_of(const std::vector<FloatArray<3>>& tables) {
         {table.data(), table.data() + table.size() / 2, checked_size(table.shape(1)), checked_size(table.shape(2))});
   }
   return angles;
+}
+
+std::vector<Part> parts_of(const Model& model, const std::vector<PartArguments>& rows) {
+  std::vector<Part> parts;
+  for (const auto& [cache, start, tokens, parents, anchors, root, spans, settled, angles, shift] : rows) {
+    parts.push_back({cache, start, tokens, parents, anchors, root, {}, settled, angles_of(angles), shift});
+    for (const auto& [first, embeds, sees_itself] : spans) {
+      require(embeds.shape(1) == size_t(model.width()), "The embeddings do not fit.");
+      parts.back().spans.push_back({first, span_of(embeds), sees_itself});
+    }
+  }
+  return parts;
 }
 
 auto run(Workspace& workspace, const Model& model, const std::vector<FloatArray<3>>& tables, int threads,
