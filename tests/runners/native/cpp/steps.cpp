@@ -159,6 +159,7 @@ std::shared_ptr<Model> random_model(const Kernels& kernels, Format format) {
     (layer < 2 ? attention.keys : attention.gates) = {2 * kHeadWidth, kHeadWidth};
     attention.values = {3 * kHeadWidth, kHeadWidth}, attention.key_norm = attention.value_norm = norm(kHeadWidth);
     attention.rotary = layer ? 0 : -1, attention.window = layer ? 3 : 0, attention.scale = 0.2, attention.cap = 20;
+    attention.sees_spans = layer > 0;
     attention.sinks = vector_of(random_numbers(2), Format::bf16);
     add(4 * kHeadWidth, attention, 2 * kHeadWidth);
   }
@@ -189,10 +190,19 @@ struct Ran {
   Numbers line(int index) const { return {&logits[index * kVocabulary], &logits[index * kVocabulary] + kVocabulary}; }
 };
 
+struct RotaryTable {
+  static constexpr int kPairs = 7;
+  Numbers cosines = Numbers(kPositions * kPairs), sines = cosines;
+
+  RotaryTable() {
+    for (size_t i = 0; i < sines.size(); ++i) cosines[i] = std::cos(i), sines[i] = std::sin(i);
+  }
+  Angles lines(int first, int count) const { return {&cosines[first * kPairs], &sines[first * kPairs], count, kPairs}; }
+};
+
 Ran run(const Model& model, const std::vector<Part>& parts, int threads = 2) {
-  Numbers cosines(kPositions * 7), sines(cosines);
-  for (size_t i = 0; i < sines.size(); ++i) cosines[i] = std::cos(i), sines[i] = std::sin(i);
-  const std::vector<Angles> angles = {{cosines.data(), sines.data(), kPositions, 7}};
+  const RotaryTable table;
+  const std::vector<Angles> angles = {table.lines(0, kPositions)};
   Workspace workspace;
   Step step(model, parts, angles, workspace);
   Ran ran{Numbers(step.slots().wanted().size() * kVocabulary), Numbers(step.slots().masks() * kWidth), {}};
@@ -238,6 +248,93 @@ TEST(any_layout_gives_the_same_bits) {
     Part unsettled = chain(other, 35, {text[35]});
     unsettled.settled = 34;
     EXPECT(have_same_bits(run(*model, {unsettled}).logits, expected.line(35)));
+  }
+}
+
+TEST(a_span_takes_the_place_of_its_tokens_embeddings) {
+  const auto model = random_model(kernels, Format::f32);
+  const std::vector<int> text = {3, 1, 4, 1, 5};
+  Numbers embeds(2 * kWidth);
+  for (int line : {0, 1}) model->embeddings.read_row(text[2 + line], &embeds[line * kWidth]);
+  for (float& value : embeds) value *= model->token_scale;
+  Cache cache(model), same(model), other(model);
+  const Ran expected = run(*model, {chain(cache, 0, text)});
+  Part part = chain(same, 0, text);
+  part.spans = {{2, embeds}};
+  EXPECT(have_same_bits(run(*model, {part}).logits, expected.logits));
+
+  embeds[kWidth] += 1;
+  part.cache = &other;
+  const Ran found = run(*model, {part});
+  for (int index = 0; index < 5; ++index)
+    EXPECT(have_same_bits(found.line(index), expected.line(index)) == (index < 3));
+}
+
+TEST(a_span_sees_itself_past_the_window_and_only_where_a_sublayer_allows_it) {
+  const auto model = random_model(kernels, Format::f32);
+  const Numbers embeds(5 * kWidth);
+  Cache cache(model);
+  Part part = chain(cache, 0, std::vector(8, 1));
+  part.spans = {{2, embeds, true}};
+  const Slots slots(*model, {part});
+  Attention attention;
+  attention.window = 3;
+  for (bool sees_spans : {false, true})
+    for (int index = 0; index < 8; ++index) {
+      attention.sees_spans = sees_spans;
+      const Sight sight = slots.sight(index, attention);
+      EXPECT(sight.first == std::max(0, index - 2) && !sight.extra_count);
+      EXPECT(sight.shared == (sees_spans && index >= 2 && index < 7 ? 7 : index + 1));
+    }
+}
+
+TEST(a_span_that_sees_itself_gives_the_same_bits_in_any_call_that_holds_it) {
+  for (Format format : {Format::f32, Format::bf16}) {
+    const auto model = random_model(kernels, format);
+    const Numbers embeds = random_numbers(40 * kWidth);
+    Cache whole(model), stepped(model), other(model);
+    Part all = chain(whole, 0, std::vector(70, 1)), middle = chain(stepped, 20, std::vector(45, 1));
+    all.spans = {{25, embeds, true}}, middle.spans = {{5, embeds, true}};
+    const Ran expected = run(*model, {all});
+    run(*model, {chain(stepped, 0, std::vector(20, 1))});
+    const Ran found = run(*model, {middle, chain(other, 0, {1, 2}, {1})});
+    for (int index = 0; index < 45; ++index) EXPECT(have_same_bits(found.line(index), expected.line(20 + index)));
+    EXPECT(have_same_bits(run(*model, {chain(stepped, 65, {1})}).logits, expected.line(65)));
+  }
+}
+
+TEST(tokens_with_their_own_angles_turn_as_shifted_ones_do) {
+  const auto model = random_model(kernels, Format::f32);
+  const RotaryTable table;
+  const auto ran = [&](int shift, const std::vector<Angles>& angles) {
+    Cache cache(model);
+    Part part = chain(cache, 0, {3, 1, 4, 1, 5}, {4});
+    part.shift = shift, part.angles = angles;
+    return run(*model, {part});
+  };
+  const Ran shifted = ran(9, {}), mixed = ran(9, {table.lines(9, 3)}), with_own = ran(-4, {table.lines(9, 5)});
+  EXPECT(have_same_bits(mixed.logits, shifted.logits) && have_same_bits(mixed.states, shifted.states));
+  EXPECT(have_same_bits(with_own.logits, shifted.logits));
+  EXPECT(distance(with_own.states, shifted.states) > 1e-4);  // Masks follow the shift alone.
+}
+
+TEST(bad_spans_and_angles_are_refused) {
+  const auto model = random_model(kernels, Format::f32);
+  const Numbers embeds(2 * kWidth);
+  const RotaryTable table;
+  const std::function<void(Part&)> faults[] = {
+      [&](Part& part) { part.spans = {{-1, embeds}}; },
+      [&](Part& part) { part.spans = {{2, embeds}}; },
+      [&](Part& part) { part.spans = {{1, embeds, true}}, part.parents[2] = 0; },
+      [](Part& part) { part.shift = -1; },
+      [](Part& part) { part.shift = kPositions - 2; },
+      [&](Part& part) { part.angles = {table.lines(0, 2)}, part.angles[0].pairs -= 1; },
+  };
+  for (const auto& fault : faults) {
+    Cache cache(model);
+    Part part = chain(cache, 0, {1, 2, 3});
+    fault(part);
+    EXPECT(is_refused([&] { run(*model, {part}); }));
   }
 }
 
