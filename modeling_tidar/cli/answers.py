@@ -25,6 +25,7 @@ from .models import (
     load_model,
     plan_of,
     prepare,
+    with_tokenizer,
 )
 
 _COLOURS = {"model": "\033[0m", "mask": "\033[32m", "draft": "\033[33m", "lookup": "\033[36m"}
@@ -33,8 +34,7 @@ _DIM = "\033[2m"
 
 def start_service(args: argparse.Namespace, chats: bool = False, **options: Any) -> Service:
     """Loads a model, and returns its `Service` with these `options`. One that `chats` needs a chat template."""
-    plan = plan_of(args)
-    tokenizer = plan.backbone.load_tokenizer()
+    plan, tokenizer = with_tokenizer(plan_of(args))
     tokenizer.clean_up_tokenization_spaces = False  # It would change an answer's text, or warn that it does not.
     if response_template := options.get("response_template"):
         check_response_template(response_template)  # Before the model is loaded.

@@ -10,6 +10,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from ..bench.divergence import divergences
 from ..bench.engines import STOCK_WAYS, WAYS
 from ..bench.gguf_files import write_gguf_files
@@ -86,9 +88,8 @@ def _check(args: argparse.Namespace, ways: list[str], measures: list[str]) -> No
         raise FileNotFoundError(f"No such file: {missing[0]}")
 
 
-def _batches(args: argparse.Namespace, plan: LoadPlan) -> list[Batch]:
+def _batches(args: argparse.Namespace, tokenizer: PreTrainedTokenizerBase) -> list[Batch]:
     groups = prompts_by_category(args.prompts, args.column)
-    tokenizer = plan.backbone.load_tokenizer()
     batches = []
     for category, texts in groups.items():
         prompts = [
@@ -175,8 +176,8 @@ def run(args: argparse.Namespace) -> None:
         measures = list(_MEASURES)
     ways = _ways(args)
     _check(args, ways, measures)
-    plan = models.plan_of(args, keeps_originals=True)
-    batches = _batches(args, plan)
+    plan, tokenizer = models.with_tokenizer(models.plan_of(args, keeps_originals=True))
+    batches = _batches(args, tokenizer)
     with tempfile.TemporaryDirectory(prefix="tidar-gguf-") as folder, LlamaProcess() as process:
         lineup = _lineup(args, plan, [prompt for batch in batches for prompt in batch.prompts], Path(folder), process)
         if is_packed(lineup.main) and not {*ways}.isdisjoint(STOCK_WAYS):

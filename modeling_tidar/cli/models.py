@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from ..checkpoints import nemotron
@@ -190,6 +190,12 @@ def plan_of(args: argparse.Namespace, keeps_originals: bool = False) -> LoadPlan
     if not _uses_draft_models(args):  # The small model is not worth a download.
         plan = dataclasses.replace(plan, guessers=plan.guessers.without_small_model())
     return dataclasses.replace(plan, copy_cache=CopyCache.from_environment(_say))
+
+
+def with_tokenizer(plan: LoadPlan) -> tuple[LoadPlan, PreTrainedTokenizerBase]:
+    """Loads the backbone's tokenizer. Returns it, after a plan whose draft models do not load it again."""
+    tokenizer = plan.backbone.load_tokenizer()
+    return dataclasses.replace(plan, tokenizer=tokenizer, shares_tokenizer=True), tokenizer
 
 
 def _uses_draft_models(args: argparse.Namespace) -> bool:

@@ -1,5 +1,6 @@
 """Has the `assistant_model` of `generate` guess in our engine."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,7 +35,7 @@ class Assistants:
         last = self._last
         if last is None or list(map(id, last[0])) != list(map(id, given)):
             try:
-                last = given, SmallModel(stock, tokenizers or None)
+                last = given, SmallModel(stock, copy.deepcopy(tokenizers) or None)
             except ValueError:
                 return None
             self._last = last

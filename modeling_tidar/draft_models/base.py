@@ -134,11 +134,12 @@ def draft_precision(target: Target) -> str | None:
     return "int4" if target.weights else "int8"
 
 
-def without_masks(stock: PreTrainedModel) -> ModelParts:
-    """Returns a stock model as a runner takes it. That needs a drafter, though this one never gets a slot."""
+def without_masks(stock: PreTrainedModel, draft_vocabulary: int = 1, **head_settings: Any) -> ModelParts:
+    """Returns a stock model as a runner takes it. That needs a drafter, though this one's masks never get a slot."""
     backbone = Backbone(stock)
+    config = TiDARConfig(block_size=1, draft_vocabulary=min(draft_vocabulary, backbone.vocabulary), **head_settings)
     with torch.random.fork_rng([]):
-        drafter = Drafter(backbone, TiDARConfig(block_size=1, draft_vocabulary=1))
+        drafter = Drafter(backbone, config)
     return ModelParts(stock, backbone, drafter.to(backbone.device, stock.dtype).eval())
 
 

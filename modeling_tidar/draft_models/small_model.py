@@ -2,15 +2,12 @@
 
 from typing import Any
 
-import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..backbone.adapter import Backbone
 from ..checkpoints.drafter_files import bundled_for, find_drafter
-from ..configuration_tidar import TiDARConfig
 from ..drafting.constants import LOOKAHEAD_VOCABULARY, SMALL_HITS, SMALL_SHARPNESS
 from ..drafting.proposer import Proposer
-from ..model.drafter import Drafter
 from ..model.parts import ModelParts
 from ..runners.probe import check_backbone
 from .base import DraftModel, Network, Target, without_masks
@@ -41,9 +38,8 @@ class SmallModel(DraftModel):
             raise ValueError("A draft model must be a causal LM without recurrent layers, which cannot go back.")
         self.stock = stock
         self.title = title
-        self._parts = without_masks(stock)
+        self._parts = _with_bundled_head(stock) or without_masks(stock)
         check_backbone(self._parts)
-        self._parts = _with_bundled_head(stock) or self._parts
         self._payoff = Payoff(SMALL_HITS)
         self.spellings: tuple[Spelling, Spelling] | None = None
         if tokenizers is not None and not _have_same_tokens(tokenizers):
@@ -98,10 +94,8 @@ def _with_bundled_head(stock: PreTrainedModel) -> ModelParts | None:
     if not (saved.config.head_reach and saved.is_made_for(stock)):
         return None
     settings = {name: getattr(saved.config, name) for name in ("previous_token_head", "head_reach", "head_width")}
-    backbone = Backbone(stock)
-    vocabulary = min(LOOKAHEAD_VOCABULARY, backbone.vocabulary)
-    with torch.random.fork_rng([]):
-        drafter = Drafter(backbone, TiDARConfig(block_size=1, draft_vocabulary=vocabulary, **settings))
-    assert drafter.head is not None
-    drafter.head.load_state_dict({name: saved.weights[f"head.{name}"] for name in drafter.head.state_dict()})
-    return ModelParts(stock, backbone, drafter.to(backbone.device, stock.dtype).eval())
+    parts = without_masks(stock, LOOKAHEAD_VOCABULARY, **settings)
+    head = parts.drafter.head
+    assert head is not None
+    head.load_state_dict({name: saved.weights[f"head.{name}"] for name in head.state_dict()})
+    return parts

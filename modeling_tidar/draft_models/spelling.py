@@ -2,7 +2,6 @@
 
 import bisect
 import codecs
-import copy
 import functools
 import re
 from collections.abc import Iterable
@@ -24,11 +23,12 @@ def whole_characters(text: bytes) -> bytes:
 class Spelling:
     """Goes from tokens to bytes and back. Threads may share it.
 
-    It uses only the first `vocabulary` tokens, since a tokenizer may have more than its model has embeddings.
+    It uses only the first `vocabulary` tokens, since a tokenizer may have more than its model has embeddings. It
+    switches the tokenizer's padding and truncation off, and nobody may switch them on again. So a user's needs a copy.
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, vocabulary: int | None = None) -> None:
-        self.tokenizer = copy.deepcopy(tokenizer)  # A call sets its padding, which fails while another thread uses it.
+        self.tokenizer = tokenizer
         self._size = len(tokenizer) if vocabulary is None else min(len(tokenizer), vocabulary)
         # A step tokenizes some twenty short texts, and the wrapper takes twice as long for one as its backend.
         self._backend = getattr(self.tokenizer, "backend_tokenizer", None)

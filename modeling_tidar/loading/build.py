@@ -77,7 +77,7 @@ def _from_checkpoint(plan: LoadPlan, read_checkpoint: Callable[..., Any]) -> tup
 def _tokenizer_of_checkpoint(plan: LoadPlan, **hub: Any) -> PreTrainedTokenizerBase:
     assert isinstance(plan.backbone, ModelFiles)
     if plan.tokenizer is not None:
-        return plan.tokenizer
+        return plan.load_tokenizer()
     if not plan.backbone.name:
         raise FileNotFoundError("This model was made from a state dict, and so has no tokenizer.")
     return read_tokenizer(plan.backbone.name, plan.backbone.hub | hub, trust_remote_code=False)

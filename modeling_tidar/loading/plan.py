@@ -1,5 +1,6 @@
 """`LoadPlan`, and how the arguments of `from_backbone` and `from_pretrained` become one."""
 
+import copy
 import dataclasses
 import os
 import warnings
@@ -47,6 +48,7 @@ class LoadPlan:
         is_automatic: Whether "auto" has chosen those.
         strict_drafter: Whether the drafter must have been trained over these very weights.
         tokenizer: The backbone's, if the caller has given it.
+        shares_tokenizer: Whether a draft model may have that very one, since the caller never pads or truncates.
         settings: The arguments of `TiDARConfig` that were given.
         options: The keyword arguments for Transformers' `from_pretrained`.
         positional: Its other arguments, which only a checkpoint takes.
@@ -61,6 +63,7 @@ class LoadPlan:
     is_automatic: bool = False
     strict_drafter: bool = True
     tokenizer: PreTrainedTokenizerBase | None = field(default=None, repr=False)
+    shares_tokenizer: bool = False
     settings: dict[str, Any] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict, repr=False)  # They may hold a token.
     positional: tuple[Any, ...] = ()
@@ -85,7 +88,7 @@ class LoadPlan:
     def load_tokenizer(self) -> PreTrainedTokenizerBase:
         """Returns the backbone's tokenizer for a draft model. Raises `FileNotFoundError` if it has none."""
         if self.tokenizer is not None:
-            return self.tokenizer
+            return self.tokenizer if self.shares_tokenizer else copy.deepcopy(self.tokenizer)
         return self.backbone.load_tokenizer(**self.hub, trust_remote_code=bool(self.options.get("trust_remote_code")))
 
     def needs_native_runner(self, obstacle: str) -> ValueError:

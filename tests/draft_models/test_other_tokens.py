@@ -128,6 +128,14 @@ def test_a_loaded_model_is_given_its_tokenizer(tmp_path):
     assert share_drafted(stats_as_stock(model, prompt_for("bpe"))) > 0.5
 
 
+def test_a_given_tokenizer_stays_the_users_own(tmp_path):
+    tokenizer = copy.deepcopy(tokenizer_for("bpe"))
+    tokenizer.backend_tokenizer.enable_truncation(3)
+    model = TiDARForCausalLM.from_backbone(writer("bpe"), drafter=save_writer("pieces", tmp_path), tokenizer=tokenizer)
+    assert tokenizer.backend_tokenizer.truncation["max_length"] == 3
+    assert share_drafted(stats_as_stock(model, prompt_for("bpe"))) > 0.5
+
+
 def test_a_saved_or_copied_model_drafts_as_before(tmp_path):
     model = converted("bpe", "pieces", tmp_path)
     expected = stats_as_stock(model, prompt_for("bpe"))
