@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from tiny import ROLLS_BACK, VOCAB, convert
+from tiny import ROLLS_BACK, VOCAB, convert, stock_model
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -19,6 +19,7 @@ from transformers import (
 )
 
 from modeling_tidar import TiDARForCausalLM
+from modeling_tidar.draft_models.payoff import Payoff
 from modeling_tidar.drafting.costs import Costs
 from modeling_tidar.drafting.options import Options
 from modeling_tidar.drafting.plan import Limits
@@ -29,6 +30,7 @@ from modeling_tidar.engine.row import Prompt, Row
 from modeling_tidar.engine.sampler import Sampler
 from modeling_tidar.engine.scheduler import Policy
 from modeling_tidar.engine.spans import Span
+from modeling_tidar.runners.native.runner import NativeRunner
 
 COSTS = Costs([1, 64], [1.0, 2.0], 0.1, 1e-4, 1e-5)
 NEW_TOKENS = 8
@@ -131,6 +133,8 @@ def example_of(family, stock, texts):
 @torch.no_grad()
 def prepared(name):
     """Returns a model with the stock model's language model as its backbone, and some examples."""
+    if name == "qwen3_5" and not ROLLS_BACK:
+        pytest.skip("needs a newer Transformers")
     torch.manual_seed(0)
     family = FAMILIES[name]
     stock = AutoModelForImageTextToText.from_config(family.config()).eval()
@@ -148,8 +152,6 @@ def prepared(name):
 def case(request):
     """Gives a function that makes an engine, and the examples."""
     name, runner = request.param
-    if name == "qwen3_5" and not ROLLS_BACK:
-        pytest.skip("needs a newer Transformers")
     model, examples = prepared(name)
     with torch.compiler.set_stance("force_eager"):
         if runner == "compiled":
@@ -268,8 +270,6 @@ def test_a_runners_own_chunks_keep_an_image_whole(case, monkeypatch):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_native_runner_gives_the_same_bits_for_any_layout_and_chunks(name, monkeypatch):
-    if name == "qwen3_5" and not ROLLS_BACK:
-        pytest.skip("needs a newer Transformers")
     model, examples = prepared(name)
 
     def logits(drafting, max_prefill, chunk):
@@ -281,6 +281,32 @@ def test_the_native_runner_gives_the_same_bits_for_any_layout_and_chunks(name, m
     expected = logits("off", None, 240)
     for settings in (("tree", None, 5), ("quadratic", 1, 240), ("linear", 13, 3)):
         assert torch.equal(logits(*settings), expected)
+
+
+@pytest.mark.parametrize("is_copy", [True, False], ids=["4-bit copy", "small model"])
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
+def test_a_draft_model_reads_no_placeholder_and_a_copy_takes_the_models_positions(name, is_copy, monkeypatch, tmp_path):
+    model, (example, *_) = prepared(name)
+    stock_model().save_pretrained(tmp_path)
+    model = TiDARForCausalLM.from_backbone(model.backbone, drafter="self" if is_copy else tmp_path)
+    request = request_for([example.prompt], "tree")
+    engine = model.runtime.engine(request.options, "native")
+    parts, run = [], NativeRunner.run
+
+    def note(runner, plan):
+        parts.extend(plan.rows if runner is not engine.runner else ())
+        return run(runner, plan)
+
+    model.runtime.prepare()
+    monkeypatch.setattr(Payoff, "pays", lambda *_: True)
+    monkeypatch.setattr(NativeRunner, "run", note)
+    finish(engine, request)
+    assert_as_stock(request, example)
+    # An image of 3 by 3 tokens takes 3 positions on three axes.
+    assert {part.shift for part in parts} == {-12 if is_copy and name == "qwen3_5" else 0}
+    if not is_copy:
+        text = [token for token in example.prompt.tokens if token != FAMILIES[name].placeholder]
+        assert parts[0].tokens[: len(text)] == text
 
 
 def out_of_memory():

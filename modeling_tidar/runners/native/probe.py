@@ -82,7 +82,7 @@ class _NativeStep:
     def __init__(self, model: NativeModel, tokens: list[int], parents: list[int], anchors: list[int]) -> None:
         self.model, self._workspace = model, cpp.Workspace()
         tables = model.tables(1, len(tokens) + model.limits.block_size)
-        part = cpp.Cache(model.core), 0, tokens, parents, anchors, 0, [], 0, [], 0
+        part: tuple[Any, ...] = cpp.Cache(model.core), 0, tokens, parents, anchors, 0, [], 0, [], 0
         self._arguments = model.core, tables, threads(), [part]
 
     def stage(self, index: int, stream: Tensor | None) -> np.ndarray:
