@@ -286,10 +286,26 @@ def offloading_hooks_of(module: nn.Module) -> list[object]:
     return hooks
 
 
+def _changes_no_value(hook: object) -> bool:
+    """Whether a hook is one of Transformers' that record outputs, or the one for gradient checkpointing."""
+    home, name = getattr(hook, "__module__", None), getattr(hook, "__name__", None)
+    asks_for_gradients = (home, name) == (PreTrainedModel.__module__, "make_inputs_require_grads")
+    return asks_for_gradients or home == maybe_install_capturing_hooks.__module__
+
+
+def settings_of(module: nn.Module) -> dict[str, Any]:
+    """Returns a module's attributes, but for its children, weights, hooks, mode and gradient checkpointing."""
+    return {name: value for name, value in vars(module).items() if not _is_bookkeeping(name)}
+
+
+@functools.cache
+def _is_bookkeeping(name: str) -> bool:
+    return name in vars(nn.Module()) or bool(re.search("checkpointing|_hooks?(_|$)|^_compiled_call_impl$", name))
+
+
 def is_hooked(module: nn.Module) -> bool:
-    """Whether calling a module does more than its class's `forward`. The hooks that record outputs do not count."""
-    hooks = hooks_of(module)
-    is_foreign = any(getattr(hook, "__module__", None) != maybe_install_capturing_hooks.__module__ for hook in hooks)
+    """Whether calling a module may give another result than its class's `forward` does."""
+    is_foreign = not all(map(_changes_no_value, hooks_of(module)))
     forward = vars(module).get("forward")
     # Accelerate leaves the class's own `forward` on a module when it takes its hook off.
     return is_foreign or (forward is not None and forward != types.MethodType(type(module).forward, module))

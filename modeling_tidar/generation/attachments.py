@@ -9,7 +9,7 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -17,38 +17,16 @@ import torch
 from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from ..backbone.origins import OURS, is_from, wrappers_of
 from ..internals import attention_of, has_global_hooks, hooks_of, offloading_hooks_of
 from ..model.parts import ModelParts
 
-_OURS = __name__.partition(".")[0]
 # These packages' layers and wrappers treat all positions alike, as adapters, quantized layers and offloading do.
 _LIBRARIES = frozenset(
-    {_OURS, "torch", "transformers", "kernels", "accelerate", "peft", "trl", "bitsandbytes", "torchao"}
+    {OURS, "torch", "transformers", "kernels", "accelerate", "peft", "trl", "bitsandbytes", "torchao"}
 )
 # Their hooks record outputs or compute a weight. Those of the other libraries pass arguments for each row.
-_HOOKING_LIBRARIES = frozenset({_OURS, "torch", "transformers"})
-
-
-def _wrappers(function: Any) -> Iterator[Any]:
-    """Yields what calling `function` calls in turn, as far as decorators and partial functions tell."""
-    while function is not None:
-        if inspect.ismethod(function):
-            function = function.__func__
-        elif isinstance(function, functools.partial):
-            yield from _wrappers(function.func)
-            function = vars(function).get("__wrapped__")
-        else:
-            yield function
-            function = getattr(function, "__wrapped__", None)
-
-
-def _is_from(function: Any, packages: frozenset[str]) -> bool:
-    """Whether all of a function's code was written in `packages`. Unlike its `__module__`, no wrapper copies that."""
-    homes = (
-        wrapper.__globals__.get("__name__", "") if inspect.isfunction(wrapper) else type(wrapper).__module__
-        for wrapper in _wrappers(function)
-    )
-    return all(home.partition(".")[0] in packages or home == "builtins" for home in homes)
+_HOOKING_LIBRARIES = frozenset({OURS, "torch", "transformers"})
 
 
 @functools.cache
@@ -65,7 +43,7 @@ def _patch_in(kind: type, packages: frozenset[str]) -> str | None:
         module = sys.modules[owner.__module__]
         functions |= {name: getattr(module, name, None) for name in _functions_in(module)}
         functions |= {f"{kind.__name__}.{name}": found for name, found in vars(owner).items() if callable(found)}
-    return next((name for name, function in functions.items() if not _is_from(function, packages)), None)
+    return next((name for name, function in functions.items() if not is_from(function, packages)), None)
 
 
 def attachment_of(model: ModelParts) -> str | None:
@@ -77,23 +55,23 @@ def attachment_of(model: ModelParts) -> str | None:
     is_quantized, kinds = hasattr(stock.config, "quantization_config"), dict[type, None]()
     for name, module in [("the model", model.whole), *stock.named_modules(prefix="backbone")]:
         # A runner calls the decoder and the output layer, and so passes by these two and their hooks, such as FSDP's.
-        hooking = frozenset({_OURS}) if module is model.whole or module is stock else _HOOKING_LIBRARIES
-        if any(not _is_from(hook, hooking) for hook in hooks_of(module)):
+        hooking = frozenset({OURS}) if module is model.whole or module is stock else _HOOKING_LIBRARIES
+        if any(not is_from(hook, hooking) for hook in hooks_of(module)):
             return f"a hook on {name}"
         around = [module.forward, *offloading_hooks_of(module)] if "forward" in vars(module) else []
-        if not all(_is_from(wrapper, packages) for wrapper in around):
+        if not all(is_from(wrapper, packages) for wrapper in around):
             return f"the replaced forward of {name}"
         if not (is_quantized and hasattr(module, "in_features")):  # A quantizer's layers may come from any package.
             kinds[type(module)] = None
     if patch := next(filter(None, (_patch_in(kind, packages) for kind in kinds)), None):
         return f"your own or patched code in {patch}"
     attention = ALL_ATTENTION_FUNCTIONS.get(attention_of(stock.config) or "eager")
-    return None if _is_from(attention, packages) else "an attention function of your own"
+    return None if is_from(attention, packages) else "an attention function of your own"
 
 
 def autocast_of(model: nn.Module) -> Callable[[], Any]:
     """Returns what enters the autocast that training in mixed precision has left around a model's `forward`."""
-    for wrapper in filter(inspect.isfunction, _wrappers(vars(model).get("forward"))):
+    for wrapper in filter(inspect.isfunction, wrappers_of(vars(model).get("forward"))):
         for found in (cell.cell_contents for cell in wrapper.__closure__ or ()):
             if isinstance(found, torch.autocast):
                 return functools.partial(torch.autocast, found.device, found.fast_dtype)

@@ -23,6 +23,7 @@ from ..runners.interface import Runner
 from ..runners.measure import measure_costs
 from ..runners.memory import free_memory
 from ..runners.native.families import FAMILIES
+from ..runners.native.obstacles import DropoutError
 from ..runners.native.preparation import NativeRunners
 from ..runners.native.weights.copy_cache import CopyCache
 from ..runners.native.weights.packed import NEEDS_ORIGINALS, first_packed, is_packed
@@ -61,6 +62,7 @@ class Runtime:
         # None where the model was optimized for the native runner, which leaves compiling until it is asked for.
         self._why_not_compiled: str | None = _NOT_OPTIMIZED
         self.has_advised = False  # Whether the user has been told how to get a faster runner on an accelerator.
+        self._has_named_dropout = False
         self.suggests_drafter = False  # Whether the user has yet to be told that the model has no drafter.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -205,7 +207,7 @@ class Runtime:
                     raise ValueError(f"runner='native' cannot run: {reason}.") from None
                 self.why_plain = f"the native runner cannot run: {reason}"
                 if self.compiled is None:
-                    self._advise(str(reason))
+                    self._advise(reason)
         self.check_weights(f"runner={name!r}")
         if name == "compiled" and self.compiled is None and self._why_not_compiled is None:
             self._compile()
@@ -239,10 +241,14 @@ class Runtime:
                 self._costs[key] = measure_costs(functools.partial(self.runner, name), device, repeats, seconds)
         return self._costs[key]
 
-    def _advise(self, why_not_native: str) -> None:
+    def _advise(self, why_not_native: NotImplementedError) -> None:
         """Warns of a call that gets the plain runner where its user would expect, or can easily have, a faster one."""
         device = self.model.backbone.device
-        if self._why_not_compiled is None:
+        if isinstance(why_not_native, DropoutError):
+            if not self._has_named_dropout:
+                self._has_named_dropout = True
+                warnings.warn(f"Dropout makes `generate` several times slower: {why_not_native}.", stacklevel=3)
+        elif self._why_not_compiled is None:
             advice = "Where that is to stay, call optimize_for_generation again"
             warnings.warn(f"Using the plain runner, not the native one: {why_not_native}. {advice}.", stacklevel=3)
         elif device.type != "cpu" and self._why_not_compiled is _NOT_OPTIMIZED and not self.has_advised:

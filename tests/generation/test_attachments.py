@@ -124,7 +124,7 @@ def test_the_hooks_of_libraries_keep_drafting(guesser, name):
     assert "mask" in output.draft_stats.sources[0]
 
 
-def test_the_autocast_that_mixed_precision_leaves_keeps_drafting_and_applies(guesser, monkeypatch):
+def test_the_autocast_that_mixed_precision_leaves_keeps_drafting_and_applies_to_the_plain_runner(guesser, monkeypatch):
     AcceleratorState._reset_state(reset_partial_state=True)  # An earlier Trainer has set it.
     try:
         model = Accelerator(mixed_precision="bf16", cpu=True).prepare(copy.deepcopy(guesser))
@@ -132,7 +132,8 @@ def test_the_autocast_that_mixed_precision_leaves_keeps_drafting_and_applies(gue
         AcceleratorState._reset_state(reset_partial_state=True)
     dtypes, run = set(), PlainRunner.run
     monkeypatch.setattr(PlainRunner, "run", lambda *args: [dtypes.add(o.logits.dtype) or o for o in run(*args)])
-    assert "mask" in model.generate(text(1, 9), drafting="tree", **OPTIONS).draft_stats.sources[0]
+    assert model.generate(text(1, 9), **OPTIONS).draft_stats.runner == "native"
+    assert "mask" in model.generate(text(1, 9), drafting="tree", runner="plain", **OPTIONS).draft_stats.sources[0]
     assert dtypes == {torch.bfloat16}
 
 

@@ -48,7 +48,8 @@ def test_an_adapter_changes_the_ar_side_as_it_does_the_stock_model(guesser, targ
 def test_an_adapter_added_after_tuning_is_not_ignored(guesser):
     with torch.compiler.set_stance("force_eager"):
         model = copy.deepcopy(guesser).optimize_for_generation()
-    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)).eval()
+    dora = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False, use_dora=True)
+    model = peft.get_peft_model(model, dora).eval()
     ids = text(1, 8)
     with pytest.warns(UserWarning, match="optimize_for_generation again"):
         found = model.generate(ids, output_logits=True, **OPTIONS)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import nn
 
 from ...drafting.plan import Limits
 from ...model.parts import ModelParts
@@ -32,9 +33,10 @@ def describe(model: ModelParts, matrices: Matrices, quantized: str | None) -> Na
     """
     backbone = model.backbone
     with refusing_surprises():
-        description, ends = description_of(model, matrices, quantized)
+        description, ends, projections = description_of(model, matrices, quantized)
         core = cpp.Model(description)
     rotary = first_of(backbone.decoder, "rotary_emb")
+    names = {module: name for name, module in backbone.stock.named_modules(prefix="backbone")}
     return NativeModel(
         core,
         Limits.of(model, pads=False, grain=core.slot_grain),
@@ -42,11 +44,14 @@ def describe(model: ModelParts, matrices: Matrices, quantized: str | None) -> Na
         ends,
         backbone.embeddings.embedding_dim,
         backbone.embeddings.weight.dtype,
+        [[names[layer] for layer in layers] for layers in projections],
     )
 
 
-def description_of(model: ModelParts, matrices: Matrices, quantized: str | None) -> tuple[Any, list[int]]:
-    """Also returns the index at which each layer's sublayers end."""
+def description_of(
+    model: ModelParts, matrices: Matrices, quantized: str | None
+) -> tuple[Any, list[int], list[list[nn.Module]]]:
+    """Also returns the index at which each layer's sublayers end, and the linear layers of each projection."""
     backbone, sublayers = model.backbone, Sublayers(model, matrices, quantized)
     decoder: Any = backbone.decoder
     layers = getattr(decoder, sublayers.family.layers)[: backbone.config.num_hidden_layers]
@@ -68,7 +73,9 @@ def description_of(model: ModelParts, matrices: Matrices, quantized: str | None)
     )
     if hasattr(decoder, "wpe"):
         description.positions = matrices.in_place(decoder.wpe.weight)
+    projections = [*sublayers.projections, [backbone.output_layer]]
     if backbone.reads_ids:
+        projections.append([decoder.per_layer_model_projection])
         description.layer_inputs = cpp.LayerInputs(
             table=matrices.in_place(decoder.embed_tokens_per_layer.weight),
             token_scale=_scale_of(decoder.embed_tokens_per_layer),
@@ -79,7 +86,7 @@ def description_of(model: ModelParts, matrices: Matrices, quantized: str | None)
         )
     if quantized != "exact":
         description.guessing = _guessing(model, matrices, output if quantized == "int4" else None)
-    return description, list(itertools.accumulate(map(len, described)))
+    return description, list(itertools.accumulate(map(len, described))), projections
 
 
 def _scale_of(embeddings: Any) -> float:

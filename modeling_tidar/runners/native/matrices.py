@@ -86,11 +86,12 @@ class Matrices:
         else:
             narrows = all(_fits_bfloat16(layer.weight) for layer in layers)
             matrices = [self._floats(layer, narrows) for layer in layers]
-        down, ups = cpp.Matrix(), [cpp.Matrix()] * len(layers)
+        loras = []
         if layers[0].lora:
             down, *ups = self._loras([layer.lora for layer in layers], layers[0].weight.dtype, quantized)  # type: ignore[misc]
+            loras.append(cpp.Lora(down, ups, is_for_masks=True))
         biases = [self.vector(layer.bias) for layer in layers]
-        return cpp.Projection([cpp.Linear(*parts) for parts in zip(matrices, biases, ups, strict=True)], down)
+        return cpp.Projection([cpp.Linear(*parts) for parts in zip(matrices, biases, strict=True)], loras)
 
     def _floats(self, layer: Linear, narrows: bool) -> Any:
         """Copies a weight that `narrows` to bfloat16, is transposed, or has a width that is no multiple of 8."""

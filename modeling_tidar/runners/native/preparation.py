@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ...model.parts import ModelParts
-from ..watch import Watch, digest
+from ..watch import Watch, digest, outline_of
 from . import library
+from .adapters import Adapters, without_adapters
 from .description import describe
 from .matrices import Matrices
-from .obstacles import obstacle_in_call, obstacle_in_layers
+from .obstacles import obstacle_in_call
 from .probe import Probe
 from .runner import NativeModel, NativeRunner
 from .weights.copy_cache import CopyCache
@@ -22,19 +23,30 @@ from .weights.quantize import quantized_copies
 
 @dataclass(frozen=True)
 class _Prepared:
-    """The outcome for one state of a model: what its runners share, or why there can be none.
+    """The outcome for one state of a model without its adapters: what its runners share, or why there can be none.
 
-    `loras` has each LoRA tensor that was copied, with its hash. `watch` only samples those, which is quicker.
+    `loras` has each of the drafter's LoRA tensors that was copied, with its hash. `watch` only samples those, which is
+    quicker.
     """
 
     choices: tuple[str, str | None]
+    outline: list[object]
     watch: Watch
     loras: list[tuple[Tensor, int]]
     outcome: NativeModel | str
 
-    def has_same_weights(self, model: ModelParts, masks_decide: bool) -> bool:
+    def has_same_values(self, masks_decide: bool) -> bool:
         loras = self.loras if masks_decide else []
-        return self.watch.has_same_weights(model) and all(digest(tensor) == known for tensor, known in loras)
+        return self.watch.has_same_values() and all(digest(tensor) == known for tensor, known in loras)
+
+
+@dataclass(frozen=True)
+class _Adapted:
+    """What was prepared, with the adapters that act. `watch` knows the user's own modules, with PEFT's among them."""
+
+    watch: Watch
+    adapters: Adapters
+    native: NativeModel
 
 
 class NativeRunners:
@@ -50,27 +62,56 @@ class NativeRunners:
     def __init__(self, cache: CopyCache | None = None, only_guesses: bool = False) -> None:
         self.cache, self.only_guesses = cache, only_guesses
         self._prepared: _Prepared | None = None
+        self._adapted: _Adapted | None = None
+        self._wrapped: dict[str, tuple[str, ...]] = {}  # As in the latest `Adapters`.
+        self._passed: object = None  # The choices and the outline that last got a runner. New values need no probe.
         self._lock = threading.Lock()
 
     def new(
         self, model: ModelParts, weights: str | None, masks_decide: bool = False, has_passed: bool = False
     ) -> NativeRunner:
         """Returns a runner without rows. Raises `NotImplementedError`, with the reason, where there can be none."""
-        with self._lock:
-            if self._prepared and not self._prepared.has_same_weights(model, masks_decide):
-                self._prepared = None  # At once, since it keeps the old weights in memory.
+        # The C++ code computes in the weights' own precision, and so must all that it is compared with.
+        with self._lock, torch.autocast("cpu", enabled=False):
+            if self._prepared and not self._prepared.has_same_values(masks_decide):
+                self._prepared = self._adapted = None  # At once, since they keep the old weights in memory.
             if obstacle := obstacle_in_call(model) or self._missing_library():
                 raise NotImplementedError(obstacle)
-            choices, prepared = (library.instruction_set(), weights), self._prepared
-            if not (prepared and prepared.choices == choices and prepared.watch.has_same_modules()):
-                # What was prepared stays meanwhile: it fits again once a hook is removed, or train mode ends.
-                if obstacle := obstacle_in_layers(model):
-                    raise NotImplementedError(obstacle)
-                self._prepared = prepared = None
-                self._prepared = prepared = self._prepare(model, *choices, not (has_passed or self.only_guesses))
-        if isinstance(prepared.outcome, str):
-            raise NotImplementedError(prepared.outcome)
-        return NativeRunner(prepared.outcome, model.taps)
+            choices, adapted = (library.instruction_set(), weights), self._adapted
+            is_current = adapted and adapted.watch.has_same_modules() and adapted.watch.has_same_weights(model)
+            if not (adapted and is_current and self._prepared and self._prepared.choices == choices):
+                del adapted
+                self._adapted = adapted = self._update(model, choices, has_passed)
+        return NativeRunner(adapted.native, model.taps)
+
+    def _update(self, model: ModelParts, choices: tuple[str, str | None], has_passed: bool) -> _Adapted:
+        """Does only the work that a change calls for. A new mode needs none, and other adapters need little."""
+        # What was prepared stays if this raises: it fits again once a hook is removed, or dropout ends.
+        bare, adapters = without_adapters(model)
+        outline = outline_of(bare)
+        if not self._fits(bare, choices, outline, adapters):
+            self._prepared = self._adapted = None
+            probes = not (has_passed or self.only_guesses or _are_equal(self._passed, (choices, outline)))
+            self._prepared = self._prepare(bare, outline, *choices, probes)
+        self._wrapped = adapters.wrapped
+        assert self._prepared is not None
+        if isinstance(base := self._prepared.outcome, str):
+            raise NotImplementedError(base)
+        self._passed = choices, outline
+        if self._adapted and self._adapted.adapters.act_as(adapters):
+            native = self._adapted.native
+        else:
+            native = adapters.added_to(base, choices[0])
+        return _Adapted(Watch(model, hashed=adapters.scale_tensors), adapters, native)
+
+    def _fits(
+        self, bare: ModelParts, choices: tuple[str, str | None], outline: list[object], adapters: Adapters
+    ) -> bool:
+        """Whether what was prepared still serves this model."""
+        prepared = self._prepared
+        if prepared is None or prepared.choices != choices or adapters.may_have_merged_since(self._wrapped):
+            return False
+        return prepared.watch.has_tensors_of(bare) and _are_equal(prepared.outline, outline)
 
     @staticmethod
     def _missing_library() -> str | None:
@@ -82,7 +123,9 @@ class NativeRunners:
         return library.why_missing
 
     @torch.no_grad()
-    def _prepare(self, model: ModelParts, instructions: str, weights: str | None, probes: bool) -> _Prepared:
+    def _prepare(
+        self, model: ModelParts, outline: list[object], instructions: str, weights: str | None, probes: bool
+    ) -> _Prepared:
         backbone, files, matrices = model.backbone, MappedFiles() if weights else None, Matrices(instructions)
         outcome: NativeModel | str
         try:
@@ -96,9 +139,15 @@ class NativeRunners:
             outcome = str(error)
         sampled = [*matrices.rough_copies.values(), *matrices.lora_copies]
         watch = Watch(model, [*matrices.exact_copies.values(), *backbone.decoder.buffers()], sampled)
-        return _Prepared(
-            (instructions, weights), watch, [(lora, digest(lora)) for lora in matrices.lora_copies], outcome
-        )
+        loras = [(lora, digest(lora)) for lora in matrices.lora_copies]
+        return _Prepared((instructions, weights), outline, watch, loras, outcome)
+
+
+def _are_equal(one: object, other: object) -> bool:
+    try:
+        return one == other
+    except (RuntimeError, ValueError):  # A setting holds arrays, which have no single answer to `==`.
+        return False
 
 
 def _refuse(fault: str | None, instructions: str) -> None:

@@ -36,6 +36,9 @@ class NativeModel:
         layer_ends: The index at which the sublayers of each of its layers end.
         width: That of its embeddings.
         dtype: That of the backbone, and so of the keys and values that a runner hands back.
+        projections: The names of the linear layers in each projection, in the order of `Model::with_loras`.
+        adapters: What PEFT adds to the backbone: a layer's name, an adapter's name and its scale, for each LoRA that
+            acts. An adapter's own copy of a whole module, from `modules_to_save`, has None for a scale.
     """
 
     core: Any
@@ -44,6 +47,8 @@ class NativeModel:
     layer_ends: list[int]
     width: int
     dtype: torch.dtype
+    projections: list[list[str]]
+    adapters: tuple[tuple[str, str, float | None], ...] = ()
 
     def tables(self, length: int, slots_end: int) -> list[np.ndarray]:
         """See `RotaryTables.up_to`."""

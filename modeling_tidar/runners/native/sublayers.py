@@ -53,7 +53,11 @@ def _activation(module: nn.Module) -> Any:
 
 
 class Sublayers:
-    """Describes one layer after another. The method for a kind returns its fields, or None if a module is not of it."""
+    """Describes one layer after another. The method for a kind returns its fields, or None if a module is not of it.
+
+    Attributes:
+        projections: For each sublayer so far, the linear layers of its `in_`, and then those of its `out`.
+    """
 
     def __init__(self, model: ModelParts, matrices: Matrices, quantized: str | None) -> None:
         self.matrices, self.quantized = matrices, quantized
@@ -66,6 +70,7 @@ class Sublayers:
             for group, lora in zip(loras.groups, loras(), strict=True)
             for index, name in enumerate(group)
         }
+        self.projections: list[list[nn.Module]] = []
         self._index, self._layer = -1, nn.Module()
         self._kv_layers: list[str | None] = []  # The kind of each layer that has stored keys and values.
 
@@ -172,6 +177,7 @@ class Sublayers:
             work.factors, router = matrices.copied(router.per_expert_scale).tolist(), router.proj
         # A near-tie between two experts changes much, so the router is never rounded.
         logits = matrices.projection([Linear(router.weight, router.weight, first_of(router, "bias"))], "exact")
+        self.projections += [[], []]
         return {"in_": logits, "work": work}
 
     def _expert(self, experts: Any, index: int) -> Any:
@@ -212,6 +218,7 @@ class Sublayers:
         return {"channels": conv.in_channels, "taps": taps, "bias": self.matrices.vector(conv.bias)}
 
     def _between(self, first: list[nn.Module], work: Any, last: nn.Module) -> Fields:
+        self.projections += [first, [last]]
         return {"in_": self.projection(*first), "work": work, "out": self.projection(last)}
 
 

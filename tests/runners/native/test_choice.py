@@ -35,7 +35,7 @@ def runner_of(model):
     """Returns the runner that "auto" means, after checking its logits against the model's own forward."""
     prompt = text(1, 7)
     output = model.generate(prompt, **OPTIONS)
-    tolerance = 0.1 if torch.is_autocast_enabled("cpu") or model.dtype == torch.bfloat16 else 1e-4
+    tolerance = 0.1 if model.dtype == torch.bfloat16 else 1e-4
     torch.testing.assert_close(output.logits[0], model(prompt).logits[:, -1].float(), atol=tolerance, rtol=0)
     return output.draft_stats.runner
 
@@ -53,8 +53,6 @@ def changed(owner, name, value):
 
 
 OBSTACLES = {
-    "train mode": lambda model: changed(first_layer(model).self_attn, "training", True),
-    "autocast": lambda _: torch.autocast("cpu", torch.bfloat16),
     "does not know backbone.model.layers.0.mlp.up_proj": lambda model: changed(
         first_layer(model).mlp, "up_proj", nn.Sequential(nn.Linear(64, 96)).eval()
     ),
@@ -200,6 +198,7 @@ def test_a_call_that_cannot_use_the_weights_asked_for_raises(model):
         with pytest.raises(ValueError, match="weights='int8' cannot go with"):
             model.generate(prompt, max_new_tokens=2, **options)
     with pytest.raises(ValueError, match=r"weights='int8' needs the native runner, but .* train mode"):
+        first_layer(model).self_attn.attention_dropout = 0.1
         model.train().generate(prompt, max_new_tokens=2)
 
 
@@ -227,7 +226,8 @@ def test_sizes_are_checked_at_the_boundary(model):
         lambda: cpp.Matrix(name, floats[0]),
         lambda: cpp.Matrix(name, floats.long()),
         lambda: cpp.Projection([cpp.Linear(matrix, cpp.Vector(floats[0]))]),
-        lambda: cpp.Projection([cpp.Linear(matrix)], matrix),
+        lambda: cpp.Projection([cpp.Linear(matrix)], [cpp.Lora(matrix, [matrix])]),
+        lambda: core.with_loras({99: []}),
         lambda: cpp.Projection([cpp.Linear(cpp.Matrix())]),
         lambda: cpp.Arena().quantize(cpp.Matrix(), cpp.Format.int8, cpp.Vector(), 1),
         lambda: cpp.Arena().quantize(matrix, cpp.Format.float32, cpp.Vector(), 1),

@@ -120,7 +120,7 @@ void Block::shorten_vocabulary(ThreadPool& pool, Workspace& workspace, int lines
   if (ids_.empty()) ids_.push_back(0);  // The states are not finite.
   std::sort(ids_.begin(), ids_.end());
   ids_.erase(std::unique(ids_.begin(), ids_.end()), ids_.end());
-  head_ = Projection({{model.guessing.head_rows.rows_at(ids_), {}, {}}});
+  head_ = Projection({{model.guessing.head_rows.rows_at(ids_), {}}});
 }
 
 void Block::extend(ThreadPool& pool, Workspace& workspace, const std::vector<int>& parents,

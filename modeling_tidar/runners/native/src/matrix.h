@@ -1,6 +1,7 @@
 // The weights of a model: its own memory, or quantized copies.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <vector>
 
@@ -40,7 +41,9 @@ class Matrix {
   int tasks() const { return (rows() + kTaskRows - 1) / kTaskRows; }
   // The memory of one task, or nothing if there is no such task.
   Ahead memory_of(int task) const {
-    return task < tasks() && is_dense() ? Ahead{weights_.data + task * task_bytes_, task_bytes_} : Ahead{};
+    if (task >= tasks() || !is_dense()) return {};
+    const int count = is_quantized() ? kTaskRows : std::min(kTaskRows, rows() - task * kTaskRows);
+    return {weights_.data + task * task_bytes_, task_bytes_ * count / kTaskRows};
   }
 
   // Returns a copy in int8 or int4, which lies in the `bytes_in(format)` at `memory`. If there are `scales`, each

@@ -11,6 +11,11 @@ template <class Visit>
 void for_each_matrix(const Model& model, Visit visit) {
   const auto visit_all = [&](const Projection& projection) {
     for (const Linear& linear : projection.layers()) visit(linear.weight);
+    for (const Lora& lora : projection.loras_for(0)) {
+      if (lora.down.is_dense()) visit(lora.down);
+      for (const Matrix& up : lora.ups)
+        if (up && up.is_dense()) visit(up);
+    }
   };
   for (const Sublayer& sublayer : model.sublayers) {
     visit_all(sublayer.in), visit_all(sublayer.out);
@@ -62,6 +67,20 @@ Model::Model(Description description) : Description(std::move(description)), ker
           "The heads for guesses have the wrong sizes.");
   require(!mix || (mix.fits(*kernels, 3 * width(), mix.outputs()) && out.fits(*kernels, mix.outputs(), width())),
           "The previous-token head has the wrong sizes.");
+}
+
+Model Model::with_loras(const std::map<size_t, std::vector<Lora>>& loras) const {
+  Description description = *this;
+  std::vector<Projection*> projections;
+  for (Sublayer& sublayer : description.sublayers) projections.insert(projections.end(), {&sublayer.in, &sublayer.out});
+  projections.insert(projections.end(), {&description.head, &description.layer_inputs.projection});
+  for (const auto& [index, added] : loras) {
+    require(index < projections.size(), "There is no such projection.");
+    std::vector<Lora> all = projections[index]->loras();
+    all.insert(all.end(), added.begin(), added.end());
+    *projections[index] = Projection(projections[index]->layers(), std::move(all));
+  }
+  return Model(std::move(description));
 }
 
 // Checks a sublayer, and notes what a row must remember for it.

@@ -1,6 +1,7 @@
 // A model, described by data.
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "sublayers.h"
@@ -53,6 +54,10 @@ struct MixerShape {
 struct Model : Description {
   // Throws unless all sizes agree. The code that runs a model relies on this.
   explicit Model(Description description);
+
+  // Returns a model with the same weights, and with further LoRAs for some of its projections. Those are counted so:
+  // `in` and `out` of each sublayer, then the head, and then that of the layers' inputs.
+  Model with_loras(const std::map<size_t, std::vector<Lora>>& loras) const;
 
   int width() const { return embeddings.columns(); }
   int vocabulary() const { return embeddings.rows(); }

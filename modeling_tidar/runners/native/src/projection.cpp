@@ -31,26 +31,60 @@ Ahead first_memory(const ThreadPool& pool, const Projection& projection, int thr
   return memory_of(projection, pool.first_task(projection.tasks(), thread));
 }
 
+// Returns the `up` of any layer that a LoRA changes, or nothing if there is none. They all take the same inputs.
+const Matrix* any_up(const Lora& lora) {
+  const auto found = std::ranges::find_if(lora.ups, [](const Matrix& up) { return bool(up); });
+  return found == lora.ups.end() ? nullptr : &*found;
+}
+
+// Scales what a LoRA's `down` has made of `count` slots, from the slot `first` on, and packs it for its `ups`.
+void pack_reduced(const Lora& lora, float* reduced, int first, int count, const Inputs& packed) {
+  const Kernels& kernels = *lora.down.kernels();
+  const int rank = lora.down.rows();
+  for (int slot = 0; slot < count; ++slot, reduced += rank) {
+    if (lora.scale != 1) kernels.scale(reduced, rank, lora.scale, 0);
+    kernels.pack(reduced, first + slot, packed);
+  }
+}
+
+bool are_alike(const Matrix& one, const Matrix& other) {
+  return one && one.kernels() == other.kernels() && one.columns() == other.columns();
+}
+
 }  // namespace
 
-Projection::Projection(std::vector<Linear> layers, Matrix down) : layers_(std::move(layers)), down_(std::move(down)) {
+Projection::Projection(std::vector<Linear> layers, std::vector<Lora> loras)
+    : layers_(std::move(layers)), loras_(std::move(loras)) {
   require(!layers_.empty(), "A projection needs a layer.");
-  const auto are_alike = [](const Matrix& one, const Matrix& other) {
-    return one && one.kernels() == other.kernels() && one.columns() == other.columns();
-  };
-  require(!down_ || (are_alike(down_, first()) && down_.is_dense()),
-          "An update does not take the input of its layers.");
-  for (const auto& [weight, bias, up] : layers_) {
+  for (const auto& [weight, bias] : layers_) {
     const bool takes_same_inputs =
         weight.format() == first().format() || (is_affine(weight.format()) && is_affine(first().format()));
     require(are_alike(weight, first()) && takes_same_inputs, "A projection's layers differ.");
     require(!bias.data || bias.size == weight.rows(), "A bias does not fit its layer.");
-    require(!down_ || (up.kernels() == down_.kernels() && up.format() == layers_[0].up.format() &&
-                       up.columns() == down_.rows() && up.rows() == weight.rows() && up.is_dense()),
-            "An update does not fit its layer.");
     outputs_ = checked_size(size_t(outputs_) + weight.rows());
-    tasks_ += weight.tasks(), is_dense_ &= weight.is_dense();
+    tasks_ += weight.tasks();
+    make_room_for(weight);
   }
+  for (const Lora& lora : loras_) check(lora);
+}
+
+void Projection::check(const Lora& lora) {
+  require(!lora.is_for_masks || &lora == loras_.data(), "Only the first LoRA may be for masks.");
+  require(are_alike(lora.down, first()) && !lora.down.scales(), "A LoRA does not take the input of its layers.");
+  require(lora.ups.size() == layers_.size() && any_up(lora), "A LoRA does not name its layers.");
+  make_room_for(lora.down);
+  for (size_t index = 0; index < layers_.size(); ++index) {
+    const Matrix& up = lora.ups[index];
+    if (!up) continue;
+    require(up.kernels() == lora.down.kernels() && up.format() == any_up(lora)->format() && !up.scales() &&
+                up.columns() == lora.down.rows() && up.rows() == layers_[index].weight.rows(),
+            "A LoRA does not fit its layer.");
+    make_room_for(up);
+  }
+}
+
+void Projection::make_room_for(const Matrix& matrix) {
+  if (!matrix.is_dense()) gathered_bytes_ = std::max(gathered_bytes_, matrix.task_bytes());
 }
 
 bool Projection::fits(const Kernels& kernels, int inputs, int outputs) const {
@@ -62,83 +96,119 @@ void Projector::project(ThreadPool& pool, const Projection& projection, int slot
   if (!slots) return;
   const Kernels& kernels = *projection.first().kernels();
   const Inputs inputs = inputs_.start(pool, projection.first(), slots);
-  const Inputs low = masks && projection.down() ? low_inputs_.start(pool, projection.layers()[0].up, masks) : Inputs{};
-  // Arranged inputs come in grains too large for `pack`, so `down` gets a turn of its own at them.
-  const bool shares_inputs =
-      low.slots && projection.down().format() == inputs.format && kernels.arranger(inputs.format);
-  pack(pool, projection, source, inputs, shares_inputs ? Inputs{} : low);
+  const std::span<const Lora> loras = projection.loras_for(masks);
+  if (reduced_.size() < loras.size()) reduced_.resize(loras.size());
+  for (size_t at = 0; at < loras.size(); ++at) {
+    const Lora& lora = loras[at];
+    reduced_[at].packed = reduced_[at].inputs.start(pool, *any_up(lora), lora.is_for_masks ? masks : slots);
+    // Arranged inputs come in grains too large for `pack`, so `down` gets a turn of its own at them.
+    reduced_[at].shares_inputs = lora.down.format() == inputs.format && kernels.arranger(inputs.format);
+  }
+  if (projection.gathered_bytes()) gathered_.reserve(pool.size() * projection.gathered_bytes());
+  pack(pool, projection, loras, source, inputs);
   inputs_.finish(pool);
-  if (shares_inputs) reduce(pool, projection, low);
-  if (low.slots) low_inputs_.finish(pool);
+  for (size_t at = 0; at < loras.size(); ++at) {
+    if (reduced_[at].shares_inputs) reduce(pool, projection, loras[at], reduced_[at].packed);
+    reduced_[at].inputs.finish(pool);
+  }
 
-  const size_t stride = projection.outputs(), task_bytes = projection.first().task_bytes();
-  if (!projection.is_dense()) gathered_.reserve(pool.size() * task_bytes);
+  const size_t stride = projection.outputs();
+  const std::span<const Lora> next_loras = next ? next->loras_for(masks) : std::span<const Lora>();
   pool.each(projection.tasks(), [&](int task, int thread) {
     Ahead ahead = memory_of(projection, task + 1);
     if (next && task + 1 == pool.first_task(projection.tasks(), thread + 1))
-      ahead = masks && next->down() ? next->down().memory_of(0) : first_memory(pool, *next, thread);
+      ahead = next_loras.empty() ? first_memory(pool, *next, thread) : next_loras[0].down.memory_of(0);
     const auto [layer, index, output] = find_task(projection, task);
     const int row = index * kTaskRows, rows = std::min(kTaskRows, layer->weight.rows() - row);
     for (int slot = 0; layer->bias.data && slot < slots; ++slot)
       kernels.widen(layer->bias, row, rows, outputs + slot * stride + output + row);
     const Inputs arranged = inputs_.for_thread(thread);
-    const Update update =
-        low.slots ? Update{layer->up.weights(), low_inputs_.for_thread(thread), layer->up.memory_of(index + 1)}
-                  : Update{};
-    const bool adds = layer->bias.data;
-    if (projection.is_dense())
-      return kernels.multiply(layer->weight.weights(), row, arranged, {outputs + output, stride, adds}, ahead, update);
-    const Weights gathered = layer->weight.gather(index, gathered_.data() + thread * task_bytes);
-    kernels.multiply(gathered, 0, arranged, {outputs + output + row, stride, adds}, ahead, {});
-    if (low.slots) kernels.multiply(update.weights, row, update.inputs, {outputs + output, stride, true}, {}, {});
+    const Outputs results{outputs + output, stride, layer->bias.data != nullptr};
+    const auto up_of = [&, at = layer - projection.layers().data()](size_t lora) -> const Matrix& {
+      return loras[lora].ups[at];
+    };
+    // A tile may add the masks' LoRA as it goes. That is another order of sums, so no token's LoRA is added so.
+    size_t done = 0;
+    if (masks && projection.has_lora_for_masks() && up_of(0) && up_of(0).is_dense() && layer->weight.is_dense()) {
+      const Update update{up_of(0).weights(), reduced_[0].inputs.for_thread(thread), up_of(0).memory_of(index + 1)};
+      kernels.multiply(layer->weight.weights(), row, arranged, results, ahead, update);
+      done = 1;
+    } else {
+      multiply(projection, thread, layer->weight, index, arranged, results, ahead);
+    }
+    for (size_t at = done; at < loras.size(); ++at)
+      if (const Matrix& up = up_of(at))
+        multiply(projection, thread, up, index, reduced_[at].inputs.for_thread(thread), {results.data, stride, true},
+                 up.memory_of(index + 1));
   });
 }
 
-// Fills `low` with what `down` makes of the masks among `inputs_`. Threads that have no part in it arrange those.
-void Projector::reduce(ThreadPool& pool, const Projection& projection, const Inputs& low) {
-  const Matrix& down = projection.down();
-  const size_t rank = down.rows();
-  float* reduced = room_.reserve(low.slots * rank);
-  pool.each(std::max(down.tasks(), pool.size()), [&](int task, int thread) {
-    Inputs masks = inputs_.for_thread(thread);
-    masks.slots = low.slots;
-    if (task < down.tasks())
-      down.kernels()->multiply(down.weights(), task * kTaskRows, masks, {reduced, rank, false},
-                               first_memory(pool, projection, thread), {});
-  });
-  for (int mask = 0; mask < low.slots; ++mask) down.kernels()->pack(reduced + mask * rank, mask, low);
+void Projector::multiply(const Projection& projection, int thread, const Matrix& matrix, int task, const Inputs& inputs,
+                         const Outputs& outputs, const Ahead& ahead) {
+  const Kernels& kernels = *matrix.kernels();
+  const int row = task * kTaskRows;
+  if (matrix.is_dense()) return kernels.multiply(matrix.weights(), row, inputs, outputs, ahead, {});
+  const Weights gathered = matrix.gather(task, gathered_.data() + thread * projection.gathered_bytes());
+  kernels.multiply(gathered, 0, inputs, {outputs.data + row, outputs.stride, outputs.adds}, ahead, {});
 }
 
-// Fills `inputs` from `source`, and `low` with what `down` makes of the masks' inputs.
-void Projector::pack(ThreadPool& pool, const Projection& projection, const Source& source, const Inputs& inputs,
-                     const Inputs& low) {
+// Fills `packed` with what a LoRA's `down` makes of `inputs_`. Threads that have no part in it arrange those.
+void Projector::reduce(ThreadPool& pool, const Projection& projection, const Lora& lora, const Inputs& packed) {
+  const size_t rank = lora.down.rows();
+  float* reduced = room_.reserve(packed.slots * rank);
+  pool.each(std::max(lora.down.tasks(), pool.size()), [&](int task, int thread) {
+    Inputs inputs = inputs_.for_thread(thread);
+    inputs.slots = packed.slots;
+    if (task < lora.down.tasks())
+      multiply(projection, thread, lora.down, task, inputs, {reduced, rank, false},
+               first_memory(pool, projection, thread));
+  });
+  pack_reduced(lora, reduced, 0, packed.slots, packed);
+}
+
+// Fills `inputs` from `source`, and `reduced_` for each of `loras` that does not share those.
+void Projector::pack(ThreadPool& pool, const Projection& projection, std::span<const Lora> loras, const Source& source,
+                     const Inputs& inputs) {
   const Kernels& kernels = *projection.first().kernels();
-  const Matrix& down = projection.down();
   // Up to four slots share cache lines, so one thread packs them.
-  const int grain = std::clamp(kernels.slot_grain(inputs.format), 2, 4);
-  const size_t rank = down.rows(), room_size = round_up(inputs.columns + grain * rank, 32);
-  const size_t mask_bytes = low.slots ? (kernels.input_bytes(down.format(), grain, inputs.columns) / 128 + 1) * 128 : 0;
+  constexpr int kMostSlots = 4;
+  const int grain = std::clamp(kernels.slot_grain(inputs.format), 2, kMostSlots);
+  size_t most_rank = 0, down_bytes = 0;
+  for (const Lora& lora : loras) {
+    most_rank = std::max<size_t>(most_rank, lora.down.rows());
+    down_bytes = std::max(down_bytes, (kernels.input_bytes(lora.down.format(), grain, inputs.columns) / 128 + 1) * 128);
+  }
+  const size_t line = round_up(inputs.columns, 32), room_size = round_up(grain * (line + most_rank), 32);
   room_.reserve(pool.size() * room_size);
-  mask_inputs_.reserve(pool.size() * 2 * mask_bytes);
+  down_inputs_.reserve(pool.size() * 2 * down_bytes);
   pool.each(tasks_for(inputs.slots, grain), [&](int task, int thread) {
-    const int first = task * grain, masks = std::clamp(low.slots - first, 0, grain);
-    Inputs mask_inputs{mask_inputs_.data() + thread * 2 * mask_bytes, down.format(), masks, inputs.columns,
-                       down.scales()};
-    float *room = room_.data() + thread * room_size, *reduced = room + inputs.columns;
-    for (int slot = first; slot < std::min(inputs.slots, first + grain); ++slot) {
-      const float* values = source(slot, room);
-      kernels.pack(values, slot, inputs);
-      if (slot < low.slots) kernels.pack(values, slot - first, mask_inputs);
+    const int first = task * grain;
+    float *room = room_.data() + thread * room_size, *reduced = room + grain * line;
+    const float* values[kMostSlots] = {};
+    for (int slot = 0; slot < std::min(inputs.slots - first, grain); ++slot) {
+      values[slot] = source(first + slot, room + slot * line);
+      kernels.pack(values[slot], first + slot, inputs);
     }
-    if (const Arrange arrange = masks ? kernels.arranger(down.format()) : nullptr) {
-      arrange(mask_inputs, 0, mask_inputs.data + mask_bytes);
-      mask_inputs.data += mask_bytes;
+    Inputs down_inputs;  // The next LoRA reads them too, if it can.
+    for (size_t at = 0; at < loras.size(); ++at) {
+      const Matrix& down = loras[at].down;
+      const int count = std::min(reduced_[at].packed.slots - first, grain);
+      if (count <= 0 || reduced_[at].shares_inputs) continue;
+      if (down_inputs.slots != count || down_inputs.format != down.format()) {
+        down_inputs = {down_inputs_.data() + thread * 2 * down_bytes, down.format(), count, inputs.columns};
+        for (int slot = 0; slot < count; ++slot) kernels.pack(values[slot], slot, down_inputs);
+        if (const Arrange arrange = kernels.arranger(down.format())) {
+          arrange(down_inputs, 0, down_inputs.data + down_bytes);
+          down_inputs.data += down_bytes;
+        }
+      }
+      const Ahead after =
+          at + 1 < loras.size() ? loras[at + 1].down.memory_of(0) : first_memory(pool, projection, thread);
+      for (int part = 0; part < down.tasks(); ++part)
+        multiply(projection, thread, down, part, down_inputs, {reduced, size_t(down.rows()), false},
+                 part + 1 < down.tasks() ? down.memory_of(part + 1) : after);
+      pack_reduced(loras[at], reduced, first, count, reduced_[at].packed);
     }
-    for (int part = 0; masks && part < down.tasks(); ++part) {
-      const Ahead ahead = part + 1 < down.tasks() ? down.memory_of(part + 1) : first_memory(pool, projection, thread);
-      kernels.multiply(down.weights(), part * kTaskRows, mask_inputs, {reduced, rank, false}, ahead, {});
-    }
-    for (int mask = 0; mask < masks; ++mask) kernels.pack(reduced + mask * rank, first + mask, low);
   });
 }
 

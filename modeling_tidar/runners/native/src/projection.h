@@ -1,7 +1,8 @@
-// Linear layers that share their input, with their low-rank update, and what computes them.
+// Linear layers that share their input, with their LoRAs, and what computes them.
 #pragma once
 
 #include <functional>
+#include <span>
 #include <vector>
 
 #include "buffer.h"
@@ -14,30 +15,47 @@ namespace tidar {
 struct Linear {
   Matrix weight;
   Vector bias;
-  Matrix up;  // Its rows of the update, if there is one.
 };
 
-// The outputs of its layers lie side by side. Masks also get `up(down(input))`.
+// Adds `up(down(input) * scale)` to the outputs of some of a projection's layers.
+struct Lora {
+  Matrix down;
+  std::vector<Matrix> ups;  // One for each layer, which is empty if the LoRA leaves that layer alone.
+  float scale = 1;
+  bool is_for_masks = false;  // The drafter's acts on masks alone, and an adapter's on every slot.
+};
+
+// The outputs of its layers lie side by side.
 class Projection {
  public:
   Projection() = default;
-  explicit Projection(std::vector<Linear> layers, Matrix down = {});
+  // Only the first of `loras` may be for masks.
+  explicit Projection(std::vector<Linear> layers, std::vector<Lora> loras = {});
 
   explicit operator bool() const { return !layers_.empty(); }
   const std::vector<Linear>& layers() const { return layers_; }
-  const Matrix& down() const { return down_; }
+  const std::vector<Lora>& loras() const { return loras_; }
+  bool has_lora_for_masks() const { return !loras_.empty() && loras_[0].is_for_masks; }
+  // Returns the LoRAs that act in a step with so many masks.
+  std::span<const Lora> loras_for(int masks) const {
+    return std::span(loras_).subspan(!masks && has_lora_for_masks() ? 1 : 0);
+  }
   const Matrix& first() const { return layers_[0].weight; }
   int inputs() const { return first().columns(); }
-  bool is_dense() const { return is_dense_; }
   int outputs() const { return outputs_; }
   int tasks() const { return tasks_; }
+  // The bytes of the largest task among its matrices that are not dense.
+  size_t gathered_bytes() const { return gathered_bytes_; }
   bool fits(const Kernels& kernels, int inputs, int outputs) const;
 
  private:
+  void check(const Lora& lora);
+  void make_room_for(const Matrix& matrix);
+
   std::vector<Linear> layers_;
-  Matrix down_;
+  std::vector<Lora> loras_;
   int outputs_ = 0, tasks_ = 0;
-  bool is_dense_ = true;
+  size_t gathered_bytes_ = 0;
 };
 
 // Computes projections, in working memory of its own.
@@ -46,19 +64,30 @@ class Projector {
   // Returns the input of a slot. It may write that into `room`, which holds as many floats.
   using Source = std::function<const float*(int slot, float* room)>;
 
-  // Writes a line of outputs for each slot. The first `masks` slots get the update.
+  // Writes a line of outputs for each slot. The first `masks` slots are masks.
   // `source` is called once for each slot, on any thread, before any output is written.
   // If the `next` projection is given, reading its weights begins before this one ends.
   void project(ThreadPool& pool, const Projection& projection, int slots, int masks, const Source& source,
                float* outputs, const Projection* next = nullptr);
 
  private:
-  void pack(ThreadPool& pool, const Projection& projection, const Source& source, const Inputs& inputs,
-            const Inputs& low);
-  void reduce(ThreadPool& pool, const Projection& projection, const Inputs& low);
+  // The inputs of a LoRA's `ups`.
+  struct Reduced {
+    ProductInputs inputs;
+    Inputs packed;
+    bool shares_inputs = false;  // Whether `down` reads the very inputs of the layers.
+  };
 
-  ProductInputs inputs_, low_inputs_;
-  Buffer<char> mask_inputs_, gathered_;
+  void pack(ThreadPool& pool, const Projection& projection, std::span<const Lora> loras, const Source& source,
+            const Inputs& inputs);
+  void reduce(ThreadPool& pool, const Projection& projection, const Lora& lora, const Inputs& packed);
+  // As `Kernels::multiply`, for a task of any matrix.
+  void multiply(const Projection& projection, int thread, const Matrix& matrix, int task, const Inputs& inputs,
+                const Outputs& outputs, const Ahead& ahead);
+
+  ProductInputs inputs_;
+  std::vector<Reduced> reduced_;  // One for each LoRA that acts.
+  Buffer<char> down_inputs_, gathered_;
   Buffer<float> room_;
 };
 

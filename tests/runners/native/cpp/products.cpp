@@ -55,7 +55,7 @@ TEST(products_are_right_and_the_same_alone_as_among_others) {
       const Numbers weights = random_numbers(rows * columns), inputs = random_numbers(slots * columns);
       Numbers scales(columns);
       for (int i = 0; i < columns; ++i) scales[i] = 1 + i % 3 * 0.1f;
-      const Projection projection({{matrix_of(kernels, weights, rows, format, scales), {}, {}}});
+      const Projection projection({{matrix_of(kernels, weights, rows, format, scales), {}}});
       const Numbers found = projected(projection, inputs, slots, 0);
       EXPECT(distance(found, product(weights, inputs, columns)) < tolerance_of(format));
       for (int count = 1; count < std::min(slots, rows < 4 ? 50 : 3); ++count) {
@@ -72,7 +72,7 @@ TEST(rows_are_read_as_products_see_them) {
     Numbers values(5 * 72);
     for (int row = 0; row < 5; ++row) matrix.read_row(row, &values[row * 72]);
     EXPECT(distance(values, {weights.end() - 72, weights.end()}) < tolerance_of(format));
-    EXPECT(distance(projected(Projection({{matrix, {}, {}}}), inputs, 8, 0), product(values, inputs, 72)) < 0.02);
+    EXPECT(distance(projected(Projection({{matrix, {}}}), inputs, 8, 0), product(values, inputs, 72)) < 0.02);
   }
 }
 
@@ -80,7 +80,7 @@ TEST(exact_bfloat16_weights_leave_the_inputs_unrounded) {
   const Numbers weights = random_numbers(8 * 32);
   Numbers inputs = random_numbers(32);
   for (float& input : inputs) input *= 1.0013f;
-  const Projection projection({{matrix_of(kernels, weights, 8, Format::exact_bf16), {}, {}}});
+  const Projection projection({{matrix_of(kernels, weights, 8, Format::exact_bf16), {}}});
   EXPECT(distance(projected(projection, inputs, 1, 0), product(weights, inputs, 32)) < 1e-6);
 }
 
@@ -89,7 +89,7 @@ TEST(the_largest_integers_do_not_overflow) {
   Numbers weights(2 * 64), inputs(2 * 64);
   weights[0] = inputs[0] = 1, weights[64] = inputs[64] = -1;
   for (Format format : {Format::int8, Format::int4})
-    EXPECT(distance(projected(Projection({{matrix_of(kernels, weights, 2, format), {}, {}}}), inputs, 2, 0),
+    EXPECT(distance(projected(Projection({{matrix_of(kernels, weights, 2, format), {}}}), inputs, 2, 0),
                     {1, -1, -1, 1}) < 0.01);
 }
 
@@ -121,7 +121,7 @@ TEST(one_projection_mixes_all_gguf_types_and_loses_nothing) {
       values.resize(values.size() + kColumns);
       matrix.read_row(row, &values.back() + 1 - kColumns);
     }
-    layers.push_back({matrix, {}, {}});
+    layers.push_back({matrix, {}});
   }
   const Numbers found = projected(Projection(layers), inputs, kSlots, 0), expected = product(values, inputs, kColumns);
   for (size_t at = 0; at < found.size(); at += kRows)
@@ -131,9 +131,9 @@ TEST(one_projection_mixes_all_gguf_types_and_loses_nothing) {
 TEST(the_first_rows_of_a_quantized_matrix_share_its_memory) {
   const Numbers inputs = random_numbers(72);
   const Matrix matrix = matrix_of(kernels, random_numbers(70 * 72), 70, Format::split6), part = matrix.first_rows(37);
-  const Numbers all = projected(Projection({{matrix, {}, {}}}), inputs, 1, 0);
+  const Numbers all = projected(Projection({{matrix, {}}}), inputs, 1, 0);
   EXPECT(part.weights().data == matrix.weights().data);
-  EXPECT(have_same_bits(projected(Projection({{part, {}, {}}}), inputs, 1, 0), {all.begin(), all.begin() + 37}));
+  EXPECT(have_same_bits(projected(Projection({{part, {}}}), inputs, 1, 0), {all.begin(), all.begin() + 37}));
   EXPECT(is_refused([&] { matrix.first_rows(71); }));
 }
 
@@ -152,8 +152,8 @@ TEST(only_masks_get_the_update_and_all_get_the_bias) {
     const Numbers weights = random_numbers(kRows * kColumns), bias = random_numbers(kRows);
     const Numbers down = random_numbers(kRank * kColumns, 0.2), up = random_numbers(kRows * kRank);
     const Numbers inputs = random_numbers(slots * kColumns);
-    const Linear layer{matrix_of(kernels, weights, kRows, stored), vector_of(bias, Format::f16),
-                       matrix_of(kernels, up, kRows, format)};
+    const Linear layer{matrix_of(kernels, weights, kRows, stored), vector_of(bias, Format::f16)};
+    const Matrix up_matrix = matrix_of(kernels, up, kRows, format);
     const Numbers plain = product(weights, inputs, kColumns),
                   change = product(up, product(down, inputs, kColumns), kRank);
     Numbers expected;
@@ -162,9 +162,42 @@ TEST(only_masks_get_the_update_and_all_get_the_bias) {
         const int index = slot * kRows + row % kRows;
         expected.push_back(plain[index] + bias[row % kRows] + (slot < masks ? change[index] : 0));
       }
-    const Projection projection({layer, layer}, matrix_of(kernels, down, kRank, format));
+    const Projection projection({layer, layer},
+                                {{matrix_of(kernels, down, kRank, format), {up_matrix, up_matrix}, 1, true}});
     EXPECT(distance(projected(projection, inputs, slots, masks), expected) <
            (format == Format::bf16 ? 3e-3 : tolerance_of(format)));
+  }
+}
+
+TEST(every_slot_gets_the_loras_of_adapters_and_the_same_bits_beside_masks) {
+  constexpr int kRows = 35, kColumns = 24, kSlots = 21, kMasks = 6;
+  for (auto [stored, format] : {std::pair{Format::f32, Format::f32},
+                                {Format::exact_bf16, Format::exact_bf16},
+                                {Format::bf16, Format::f32},
+                                {Format::bf16, Format::bf16},
+                                {Format::int8, Format::f32}}) {
+    const Numbers weights = random_numbers(kRows * kColumns), inputs = random_numbers(kSlots * kColumns);
+    const Numbers plain = product(weights, inputs, kColumns);
+    Numbers expected;
+    for (int at = 0; at < kSlots * 2 * kRows; ++at) expected.push_back(plain[at / (2 * kRows) * kRows + at % kRows]);
+    std::vector<Lora> loras;
+    const auto add = [&, format = format](int rank, int layer, float scale, bool is_for_masks) {
+      const Numbers down = random_numbers(rank * kColumns, 0.2), up = random_numbers(kRows * rank);
+      loras.push_back({matrix_of(kernels, down, rank, format), {{}, {}}, scale, is_for_masks});
+      loras.back().ups[layer] = matrix_of(kernels, up, kRows, format);
+      const Numbers change = product(up, product(down, inputs, kColumns), rank);
+      for (int at = 0; at < (is_for_masks ? kMasks : kSlots) * kRows; ++at)
+        expected[(at / kRows * 2 + layer) * kRows + at % kRows] += scale * change[at];
+    };
+    add(8, 0, 1, true), add(3, 0, 2.5, false), add(40, 1, -0.5, false), add(16, 0, 1, false);
+    const Linear layer{matrix_of(kernels, weights, kRows, stored), {}};
+    const Projection projection({layer, layer}, loras);
+    const Numbers found = projected(projection, inputs, kSlots, kMasks);
+    EXPECT(distance(found, expected) < (format == Format::bf16 ? 5e-3 : tolerance_of(stored)));
+    const Numbers alone = projected(projection, {inputs.end() - kColumns, inputs.end()}, 1, 0, 1);
+    EXPECT(have_same_bits(alone, {found.end() - 2 * kRows, found.end()}));
+    EXPECT(is_refused([&] { Projection({layer, layer}, {loras[1], loras[0]}); }));
+    EXPECT(is_refused([&] { Projection({layer}, {loras[1]}); }));
   }
 }
 
@@ -173,11 +206,11 @@ TEST(a_slot_that_is_not_finite_spoils_itself_alone) {
     Numbers inputs = random_numbers(3 * 16);
     inputs[21] = NAN;
     const Numbers found =
-        projected(Projection({{matrix_of(kernels, random_numbers(16), 1, format), {}, {}}}), inputs, 3, 0);
+        projected(Projection({{matrix_of(kernels, random_numbers(16), 1, format), {}}}), inputs, 3, 0);
     EXPECT(std::isfinite(found[0]) && std::isnan(found[1]) && std::isfinite(found[2]));
     if (!is_affine(format)) continue;
     inputs[21] = INFINITY;
-    const Projection projection({{matrix_of(kernels, random_numbers(16), 1, format), {}, {}}});
+    const Projection projection({{matrix_of(kernels, random_numbers(16), 1, format), {}}});
     EXPECT(!std::isfinite(projected(projection, inputs, 3, 0)[1]));
   }
 }
@@ -225,7 +258,7 @@ TEST(a_product_leaves_the_registers_of_amx_as_it_found_them) {
   alignas(64) char shapes[64] = {1}, found[64] = {};
   shapes[16] = 32, shapes[48] = 8;
   asm volatile("ldtilecfg %0" : : "m"(shapes));
-  projected(Projection({{matrix_of(kernels, random_numbers(8), 1, Format::bf16), {}, {}}}), random_numbers(8), 1, 0);
+  projected(Projection({{matrix_of(kernels, random_numbers(8), 1, Format::bf16), {}}}), random_numbers(8), 1, 0);
   asm volatile("sttilecfg %0\ntilerelease" : "=m"(found));
   EXPECT(std::equal(shapes, shapes + 64, found));
 }

@@ -114,9 +114,9 @@ std::shared_ptr<Model> random_model(const Kernels& kernels, Format format) {
     return matrix_of(kernels, random_numbers(rows * columns, 1 / std::sqrt(columns)), rows, stored);
   };
   const auto projection = [&](int rows, int columns) {
-    const Linear layer{matrix(rows, columns, format), vector_of(random_numbers(rows), Format::bf16),
-                       matrix(rows, 8, format)};
-    return Projection({layer}, matrix(8, columns, format));
+    const Linear layer{matrix(rows, columns, format), vector_of(random_numbers(rows), Format::bf16)};
+    const Matrix up = matrix(rows, 8, format);
+    return Projection({layer}, {{matrix(8, columns, format), {up}, 1, true}});
   };
   const auto norm = [&](int width, bool centers = false) {
     return Norm{width,

@@ -1,4 +1,5 @@
 // What Python describes a model with. See `model.h` and `sublayers.h` for the meaning of each part.
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
@@ -79,11 +80,13 @@ void bind_weights(nb::module_& module) {
       .def("quantize", &quantize, "matrix"_a, "format"_a, "scales"_a, "threads"_a)
       .def("dense", &dense, "matrix"_a, "threads"_a);
   bind_quantized(matrix, arena);
-  nb::class_<Linear>(module, "Linear")
-      .def(nb::init<Matrix, Vector, Matrix>(), "weight"_a, "bias"_a = Vector(), "up"_a = Matrix());
+  nb::class_<Linear>(module, "Linear").def(nb::init<Matrix, Vector>(), "weight"_a, "bias"_a = Vector());
+  nb::class_<Lora>(module, "Lora")
+      .def(nb::init<Matrix, std::vector<Matrix>, float, bool>(), "down"_a, "ups"_a, "scale"_a = 1.0f,
+           "is_for_masks"_a = false);
   nb::class_<Projection>(module, "Projection")
       .def(nb::init<>())
-      .def(nb::init<std::vector<Linear>, Matrix>(), "layers"_a, "down"_a = Matrix());
+      .def(nb::init<std::vector<Linear>, std::vector<Lora>>(), "layers"_a, "loras"_a = std::vector<Lora>());
 }
 
 // Binds a struct that Python makes from keywords, which name its fields.
@@ -207,6 +210,7 @@ void bind_description(nb::module_& module) {
       .FIELD(Description, mask_limit);
   nb::class_<Model>(module, "Model")
       .def(nb::init<Description>())
+      .def("with_loras", &Model::with_loras, "loras"_a)
       .def_prop_ro("bytes", &Model::bytes)
       .def_prop_ro("kv_layers", [](const Model& model) { return model.kv_shapes.size(); })
       .def_prop_ro("has_mixers", [](const Model& model) { return !model.mixer_shapes.empty(); })

@@ -139,7 +139,7 @@ auto likely(const Model& model, const FloatArray<2>& logits, int count, int thre
   return offers;
 }
 
-// One projection by itself. Its update applies where `is_mask` says so.
+// One projection by itself. The LoRA for masks applies where `is_mask` says so.
 NewArray project(Workspace& workspace, const Projection& projection, const FloatArray<2>& inputs,
                  const Array<bool, 1>& is_mask, int threads) {
   const size_t count = checked_size(inputs.shape(0)), width = inputs.shape(1), outputs = projection.outputs();
@@ -147,7 +147,9 @@ NewArray project(Workspace& workspace, const Projection& projection, const Float
   require(!is_mask.is_valid() || is_mask.size() == count, "Each slot is a mask or a token.");
   Ints order(count);
   std::iota(order.begin(), order.end(), 0);
-  const auto gets_update = [&](int slot) { return is_mask.is_valid() && projection.down() && is_mask(slot); };
+  const auto gets_update = [&](int slot) {
+    return is_mask.is_valid() && projection.has_lora_for_masks() && is_mask(slot);
+  };
   const int masks = std::stable_partition(order.begin(), order.end(), gets_update) - order.begin();
   Result result(count * outputs);
   float* lines = masks ? workspace.wide.reserve(count * outputs) : result.data();
