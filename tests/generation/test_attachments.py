@@ -130,9 +130,9 @@ def test_the_autocast_that_mixed_precision_leaves_keeps_drafting_and_applies_to_
         model = Accelerator(mixed_precision="bf16", cpu=True).prepare(copy.deepcopy(guesser))
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
+    assert model.generate(text(1, 9), **OPTIONS).draft_stats.runner == "native"
     dtypes, run = set(), PlainRunner.run
     monkeypatch.setattr(PlainRunner, "run", lambda *args: [dtypes.add(o.logits.dtype) or o for o in run(*args)])
-    assert model.generate(text(1, 9), **OPTIONS).draft_stats.runner == "native"
     assert "mask" in model.generate(text(1, 9), drafting="tree", runner="plain", **OPTIONS).draft_stats.sources[0]
     assert dtypes == {torch.bfloat16}
 

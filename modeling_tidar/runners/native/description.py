@@ -73,7 +73,7 @@ def description_of(
     )
     if hasattr(decoder, "wpe"):
         description.positions = matrices.in_place(decoder.wpe.weight)
-    projections = [*sublayers.projections, [backbone.output_layer]]
+    projections: list[list[nn.Module]] = [*sublayers.projections, [backbone.output_layer]]
     if backbone.reads_ids:
         projections.append([decoder.per_layer_model_projection])
         description.layer_inputs = cpp.LayerInputs(

@@ -30,13 +30,13 @@ def spoil(monkeypatch, index, path, change):
         return owner if names else change(owner)
 
     def spoiled(*arguments):
-        whole, ends = describe(*arguments)
+        whole, *rest = describe(*arguments)
         if index is None:
-            return changed(whole, path.split(".")), ends
+            return changed(whole, path.split(".")), *rest
         whole.sublayers = [
             changed(own, path.split(".")) if at == index else own for at, own in enumerate(whole.sublayers)
         ]
-        return whole, ends
+        return whole, *rest
 
     monkeypatch.setattr(description, "description_of", spoiled)
 
