@@ -13,7 +13,7 @@ from tiny import VOCAB, convert, noise
 
 from modeling_tidar.backbone.stock_cache import row_of_cache
 from modeling_tidar.drafting.hints import Noise
-from modeling_tidar.drafting.plan import Plan
+from modeling_tidar.drafting.plan import Embedded, Plan
 from modeling_tidar.drafting.tree import Guess, Tree
 from modeling_tidar.internals import CACHE
 
@@ -125,7 +125,9 @@ def test_long_prompts_are_read_whole_or_in_chunks(model, runner):
 
 def test_embeddings_stand_in_for_tokens(model, runner):
     text, tree = noise(1, 6)[0], Tree([Guess(0), Guess(4)], [-1, 0], [1])
-    plan = Plan().add(runner.open(), root(3)).add(runner.open(), tree, [0] * 5, model.get_input_embeddings()(text))
+    embeds = model.get_input_embeddings()(text)
+    spans = [Embedded(0, embeds[:2]), Embedded(3, embeds[3:])]
+    plan = Plan().add(runner.open(), root(3)).add(runner.open(), tree, [0, 0, int(text[2]), 0, 0], spans)
     outputs = runner.run(plan)
     assert_right(model, outputs[0], [], root(3))
     assert_right(model, outputs[1], text[:5].tolist(), Tree([Guess(int(text[5])), Guess(4)], [-1, 0], [1]))
@@ -164,7 +166,7 @@ def test_a_parked_row_can_be_copied_while_others_run(model, runner):
 def test_a_row_that_is_not_finite_says_so_and_spoils_no_other_then_or_later(model, runner):
     text = noise(1, 12)[0].tolist()
     good, bad = read(runner, text), runner.open()
-    plan = Plan().add(bad, root(0), [0] * 7, torch.full((8, 64), torch.nan)).add(good, root(5))
+    plan = Plan().add(bad, root(0), [0] * 7, [Embedded(0, torch.full((8, 64), torch.nan))]).add(good, root(5))
     outputs = runner.run(plan)
     assert not outputs[0].is_finite
     assert_right(model, outputs[1], text, root(5))

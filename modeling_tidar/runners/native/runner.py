@@ -75,22 +75,20 @@ class _Part(NamedTuple):
 
     def chain(self, first: int, end: int) -> "_Part":
         """Returns a stretch of the prompt, none of which gets logits."""
-        parents = list(range(-1, end - first - 1))
-        settled = min(self.settled, self.start + end)
-        return self._between(first, end)._replace(parents=parents, anchors=[], root=end - first, settled=settled)
+        parents, settled = list(range(-1, end - first - 1)), min(self.settled, self.start + end)
+        return self._between(first, end, parents, [], end - first, settled)
 
     def without(self, count: int) -> "_Part":
         """Returns what is left after the first `count` tokens of the prompt."""
         parents, anchors = ([index - count for index in indices] for indices in (self.parents[count:], self.anchors))
-        return self._between(count, len(self.tokens))._replace(parents=parents, anchors=anchors, root=self.root - count)
+        return self._between(count, len(self.tokens), parents, anchors, self.root - count, self.settled)
 
-    def _between(self, first: int, end: int) -> "_Part":
-        return self._replace(
-            start=self.start + first,
-            tokens=self.tokens[first:end],
-            spans=spans_between(self.spans, first, end),
-            angles=[np.ascontiguousarray(table[:, first:end]) for table in self.angles],
-        )
+    def _between(
+        self, first: int, end: int, parents: list[int], anchors: list[int], root: int, settled: int
+    ) -> "_Part":
+        tokens, spans = self.tokens[first:end], spans_between(self.spans, first, end)
+        angles = [np.ascontiguousarray(table[:, first:end]) for table in self.angles]
+        return _Part(self.cache, self.start + first, tokens, parents, anchors, root, spans, settled, angles, self.shift)
 
 
 class _NativeLines(Lines):
@@ -254,7 +252,7 @@ class NativeRunner(Runner):
         parts[:] = [part.without(count) for part, count in zip(parts, done, strict=True)]
 
     def _part(self, part: RowPlan) -> _Part:
-        spans = [span._replace(embeds=_as_floats(span.embeds)) for span in part.spans]
+        spans = [Embedded(first, _as_floats(embeds), sees_itself) for first, embeds, sees_itself in part.spans]
         angles = []
         if part.positions is not None and self.model.rotary is not None:
             angles = self.model.rotary.of_tokens(part.positions)
