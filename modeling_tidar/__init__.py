@@ -1,6 +1,6 @@
 """TiDAR for Transformers. Importing this package registers it with the Auto classes."""
 
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from .configuration_tidar import TiDARConfig
 from .internals import warn_of_lost_overrides
@@ -12,3 +12,4 @@ warn_of_lost_overrides()
 AutoConfig.register(TiDARConfig.model_type, TiDARConfig, exist_ok=True)
 AutoModel.register(TiDARConfig, TiDARForCausalLM, exist_ok=True)
 AutoModelForCausalLM.register(TiDARConfig, TiDARForCausalLM, exist_ok=True)
+AutoModelForImageTextToText.register(TiDARConfig, TiDARForCausalLM, exist_ok=True)

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 MAX_LAYERS = 1024
-_NOT_TEXT = ("pixel_values", "input_features", "image_", "video_", "audio_")
+_AUDIO_OR_VIDEO = ("pixel_values_videos", "video_", "num_frames", "input_features", "input_values", "audio_")
 
 
 def check_number(name: str, value: object, low: float, high: float = math.inf, whole: bool = False) -> None:
@@ -46,10 +46,10 @@ def check_has_config(name: str | os.PathLike[str], subfolder: str | None = None)
         raise FileNotFoundError(f"The folder {str(folder)!r} has no config.json, so it holds no saved model.{hint}")
 
 
-def check_text_only(inputs: dict[str, Any]) -> None:
+def check_no_audio_or_video(inputs: Mapping[str, Any]) -> None:
     for name, value in inputs.items():
-        if name.startswith(_NOT_TEXT) and value is not None:
-            raise ValueError(f"A TiDAR model reads only text, and was given {name}. Use the stock model for that.")
+        if name.startswith(_AUDIO_OR_VIDEO) and value is not None:
+            raise ValueError(f"A TiDAR model reads no audio or video, and was given {name}. Use the stock model.")
 
 
 def drop_token_types(backbone: nn.Module, inputs: dict[str, Any]) -> None:

@@ -136,6 +136,8 @@ class TiDARConfig(PreTrainedConfig):
         draft_model: The same of a smaller model that guesses, or the name "self" or "auto". `drafter=` sets it.
         uses_small_model: Whether `drafter="auto"` has chosen its small model. That then guesses if it is in the cache.
         untrained_sample: A sample of the drafter's first weights, by which to tell that it has never been trained.
+        vision_language_config: The config of the model that the backbone came from, less its `text_config`, if that
+            reads images. Converting sets it.
         format_version: The version of the saved files. Loading converts older ones, so it is always the present one.
     """
 
@@ -173,6 +175,7 @@ class TiDARConfig(PreTrainedConfig):
         draft_model: dict[str, str] | None = None,
         uses_small_model: bool = False,
         untrained_sample: list[float] | None = None,
+        vision_language_config: dict[str, Any] | None = None,
         format_version: int = FORMAT_VERSION,
         **kwargs: Any,
     ) -> None:
@@ -217,6 +220,7 @@ class TiDARConfig(PreTrainedConfig):
         self.draft_model = draft_model
         self.uses_small_model = uses_small_model
         self.untrained_sample = untrained_sample
+        self.vision_language_config = vision_language_config
         self.format_version = FORMAT_VERSION
         self.check_settings()
         if training_mask == "full_context":
@@ -283,6 +287,7 @@ _WRITTEN_BY_US = (
     "draft_model",
     "uses_small_model",
     "untrained_sample",
+    "vision_language_config",
     "format_version",
 )
 SETTING_NAMES = tuple(name for name in TiDARConfig.__init__.__kwdefaults__ or () if name not in _WRITTEN_BY_US)

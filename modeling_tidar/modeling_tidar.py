@@ -17,16 +17,18 @@ from transformers.utils import can_return_tuple
 from .backbone.adapter import Backbone, unfrozen
 from .backbone.attention_masks import check_attention
 from .backbone.fingerprint import fingerprint
-from .checkpoints.carried_code import AUTO_MAP
+from .checkpoints.carried_code import AUTO_MAP, AUTO_MAP_FOR_IMAGES
 from .checkpoints.drafter_files import write_drafter
 from .checkpoints.model_files import save_checkpoint
 from .checkpoints.publishing import push_checkpoint, push_drafter
 from .checkpoints.renaming import present_names
 from .checkpoints.widening import NUMBERS, widened, with_whole_weights
-from .checks import check_text_only
+from .checks import check_no_audio_or_video, drop_token_types
 from .configuration_tidar import TiDARConfig
 from .generation.batch import BatchGenerationMixin
+from .generation.images import check_reads_images, has_placeholders
 from .generation.options import OPTION_NAMES
+from .generation.stock_images import check_cache_needs_no_images, forward_as_stock
 from .internals import CACHE, ModelOverrides, attention_of
 from .loading.build import build
 from .loading.plan import LoadPlan, plan_conversion, plan_pretrained
@@ -39,6 +41,9 @@ from .runners.native import library
 from .runners.native.weights.files import Reader, check_parts, saved_tensors, without_column_scales
 from .runners.native.weights.packed import PackedWeight, first_packed, is_packed
 from .runners.probe import check_backbone
+from .vision.inputs import image_inputs_in
+
+_NO_TRAINING_ON_IMAGES = "A TiDAR model cannot train on images. Train the stock model, and convert it afterwards."
 
 
 class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
@@ -183,8 +188,9 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
         """Converts a stock causal LM, and returns the result in eval mode.
 
         Args:
-            backbone: A Hub id, a folder, a GGUF file, `"repository:Q4_K_M"`, or a model, which is copied. Of a
-                multimodal model it takes the language model, and a PEFT adapter is merged into its base model.
+            backbone: A Hub id, a folder, a GGUF file, `"repository:Q4_K_M"`, or a model, which is copied. A PEFT
+                adapter is merged into its base model. Of a multimodal model it takes the language model and, where
+                that is of a family whose images we read, the vision tower.
             drafter: Where guesses come from. A folder or Hub id holds a drafter trained for this backbone, which may
                 be DFlash or DSpark, or a smaller causal LM with any tokenizer. "bundled" is our drafter, "mtp" the
                 head in the backbone's own files, and "self" a 4-bit copy of the backbone. "auto" is the first of those
@@ -235,6 +241,8 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
         `push_to_hub=True` then uploads those files, and no others.
         """
         self._update_fingerprint()
+        self.config.vision_language_config = self.tower.settings if self.tower else None
+        self.config.auto_map = self.config.auto_map | (AUTO_MAP_FOR_IMAGES if self.tower else {})
         if is_packed(self):
             kwargs["state_dict"] = saved_tensors(kwargs.get("state_dict") or self.state_dict())
             self.config.unscaled_weights = without_column_scales(kwargs["state_dict"])
@@ -341,10 +349,23 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
     ) -> TiDAROutput | SFTOutput:
         """Without `labels`, the backbone's own causal pass. With them, the rows and their blocks, and both losses.
 
-        `cache` and `past_key_values` are two names for one argument.
+        `cache` and `past_key_values` are two names for one argument. With images, it is the stock model's pass.
         """
-        check_text_only(kwargs)
+        check_no_audio_or_video(kwargs)
         cache = past_key_values if cache is None else cache
+        if pixels := image_inputs_in(kwargs):
+            check_reads_images(self, pixels)
+            if labels is not None or (self.training and torch.is_grad_enabled()):
+                raise ValueError(_NO_TRAINING_ON_IMAGES)
+            kwargs |= {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
+            kwargs |= {"inputs_embeds": inputs_embeds, CACHE: cache, "use_cache": use_cache}
+            return _output_of(forward_as_stock(self, logits_to_keep=logits_to_keep, return_dict=True, **kwargs))
+        if self.tower:
+            drop_token_types(self.backbone, kwargs)
+        if labels is not None and has_placeholders(self, input_ids):  # Trainer drops the columns with the images.
+            raise ValueError(_NO_TRAINING_ON_IMAGES)
+        if position_ids is None:
+            check_cache_needs_no_images(cache)
         embeds = self._embed(input_ids, inputs_embeds)
         if labels is not None:
             if cache is not None:
@@ -376,4 +397,8 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
             return_dict=True,
             **kwargs,
         )
-        return TiDAROutput(**{name: output.get(name) for name in ("logits", CACHE, "hidden_states", "attentions")})
+        return _output_of(output)
+
+
+def _output_of(stock: Any) -> TiDAROutput:
+    return TiDAROutput(**{name: stock.get(name) for name in ("logits", CACHE, "hidden_states", "attentions")})

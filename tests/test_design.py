@@ -30,7 +30,7 @@ LAYERS = [
     ["engine"],
     ["runners"],
     ["drafting"],
-    ["model"],
+    ["model", "vision"],
     ["backbone"],
     ["configuration_tidar"],
     ["layout", "checks", "internals", "namespace"],

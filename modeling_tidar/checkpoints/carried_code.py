@@ -14,6 +14,7 @@ AUTO_MAP = {
     "AutoModel": MODEL_CLASS,
     "AutoModelForCausalLM": MODEL_CLASS,
 }
+AUTO_MAP_FOR_IMAGES = AUTO_MAP | {"AutoModelForImageTextToText": MODEL_CLASS}
 _STAMP = "# Written by modeling-tidar. A later save replaces this file, unless it has changed. Checksum: "
 
 

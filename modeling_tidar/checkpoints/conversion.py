@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -29,27 +29,45 @@ def read_whole(
     return auto_class.from_pretrained(files.name, **options | {"output_loading_info": True})
 
 
-def read_backbone(
-    files: ModelFiles, options: dict[str, Any], reader: Reader = read_whole
-) -> tuple[PreTrainedModel, LoadingInfo]:
-    """Returns the causal LM in these files, with any adapter merged. `options` are for `from_pretrained`."""
+class Stock(NamedTuple):
+    """A stock model, with any adapter merged.
+
+    Attributes:
+        backbone: Its causal LM.
+        whole: That, or the multimodal model around it.
+        loading_info: What was found in its files.
+    """
+
+    backbone: PreTrainedModel
+    whole: PreTrainedModel
+    loading_info: LoadingInfo
+
+
+def nothing_missing() -> LoadingInfo:
+    return {"missing_keys": set(), "unexpected_keys": set(), "mismatched_keys": set(), "error_msgs": []}
+
+
+def read_backbone(files: ModelFiles, options: dict[str, Any], reader: Reader = read_whole) -> Stock:
+    """Returns the model in these files. `options` are for `from_pretrained`."""
     model, loading_info = _with_adapters(files, options, reader, adapted=set())
-    stock = language_model_of(merged(model))
-    note_loaded_from(stock, files.name, files.hub.get("subfolder"))
-    return stock, loading_info
+    whole = merged(model)
+    backbone = language_model_of(whole)
+    note_loaded_from(backbone, files.name, files.hub.get("subfolder"))
+    return Stock(backbone, whole, loading_info)
 
 
 def load_backbone(name: Name, options: dict[str, Any]) -> PreTrainedModel:
     """Does `read_backbone` for a folder or a Hub id."""
-    return read_backbone(resolve_repository(name, options), options)[0]
+    return read_backbone(resolve_repository(name, options), options).backbone
 
 
-def copy_backbone(model: nn.Module, attn_implementation: str | None) -> PreTrainedModel:
-    """Returns the causal LM in a loaded model, with any adapter merged, as a copy that nobody else holds."""
-    stock = language_model_of(merged(copy.deepcopy(model)))
+def copy_backbone(model: nn.Module, attn_implementation: str | None) -> Stock:
+    """Returns a copy of a loaded model, which nobody else holds."""
+    whole = merged(copy.deepcopy(model))
+    backbone = language_model_of(whole)
     if attn_implementation:
-        stock.set_attn_implementation(attn_implementation)
-    return stock
+        backbone.set_attn_implementation(attn_implementation)
+    return Stock(backbone, whole, nothing_missing())
 
 
 def _with_adapters(
@@ -94,7 +112,7 @@ def _read_stock(
 def _auto_class_for(config_dict: dict[str, Any], adapted: set[str]) -> Any:
     """Of some multimodal models Transformers loads the language model alone, but an adapter may name the whole."""
     has_causal_lm = config_dict.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    if "text_config" in config_dict and ("language_model" in adapted or not has_causal_lm):
+    if "text_config" in config_dict and (adapted & {"language_model", "visual"} or not has_causal_lm):
         return AutoModelForImageTextToText
     return AutoModelForCausalLM
 

@@ -130,6 +130,7 @@ def write_drafter(config: TiDARConfig, drafter: Drafter, folder: Path, int8: boo
             weights |= {name: (weights[name] / scale).round().to(torch.int8), name + _SCALE: scale}
     config = copy.deepcopy(config)
     vars(config).pop("auto_map", None)  # It names code, which only a checkpoint has.
+    config.vision_language_config = None  # The backbone's files have the tower.
     with replacing(folder, rf"config\.json|{DRAFTER_WEIGHTS}") as staging:
         config.to_json_file(staging / "config.json")
         save_file(weights, staging / DRAFTER_WEIGHTS, metadata={"format": "pt"})

@@ -11,12 +11,13 @@ from transformers import PreTrainedModel
 from ..internals import keep_custom_options
 from .carried_code import CODE_FILES, write_code
 from .publishing import hide_local_paths, upload_files
-from .saving import SOURCE_FILE, STAGING, check_replaceable, replacing
+from .saving import SOURCE_FILE, STAGING, TOWER_FILE, check_replaceable, replacing
+from .tower_files import write_tower
 
 _PUSH_OPTIONS = ("private", "token", "commit_message", "create_pr")
 
 
-def save_checkpoint(model: PreTrainedModel, folder: Path, is_main_process: bool, *args: Any, **kwargs: Any) -> None:
+def save_checkpoint(model: Any, folder: Path, is_main_process: bool, *args: Any, **kwargs: Any) -> None:
     """Does `save_pretrained`, whose arguments it takes."""
     pushes = kwargs.pop("push_to_hub", False)
     if pushes and kwargs.get("distributed_checkpoint"):
@@ -34,6 +35,8 @@ def save_checkpoint(model: PreTrainedModel, folder: Path, is_main_process: bool,
         with replacing(folder, pattern) as staging:
             PreTrainedModel.save_pretrained(model, staging, is_main_process, *args, **kwargs)
             write_code(staging)
+            if model.tower and (staging / "config.json").exists():  # An adapter is saved without its model.
+                write_tower(model.tower, staging, folder)
             _move_local_paths_out_of_config(staging)
             saved_files = [folder / name for name in os.listdir(staging)]
     else:
@@ -50,7 +53,8 @@ def _file_pattern(variant: str | None) -> str:
     """Returns a pattern for the files that a checkpoint writes or makes obsolete, however its weights are sharded."""
     infix = re.escape(f".{variant}") if variant else ""
     weights = rf"(shard-\d+-)?model{infix}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{infix}\.json"
-    return "|".join([weights, *map(re.escape, ["config.json", "generation_config.json", SOURCE_FILE, *CODE_FILES])])
+    others = "config.json", "generation_config.json", SOURCE_FILE, TOWER_FILE, *CODE_FILES
+    return "|".join([weights, *map(re.escape, others)])
 
 
 def _move_local_paths_out_of_config(folder: Path) -> None:

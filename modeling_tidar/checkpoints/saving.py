@@ -20,6 +20,7 @@ from .carried_code import MODEL_CLASS, MODEL_CLASS_UP_TO_FORMAT_4, files_needed_
 # Trainer uploads no name that starts with an underscore.
 STAGING = "_unfinished-save"
 SOURCE_FILE = "_local_sources.json"
+TOWER_FILE = "vision.safetensors"
 _SETTINGS = rf"(|generation_|adapter_)config\.json|model\.safetensors\.index.*\.json|{SOURCE_FILE}"
 # Without our config, "backbone." proves nothing: stock models such as Mamba keep their `layers` under it too.
 _ADAPTER_TENSOR = r"base_model\.model\.(drafter\.|input_projection\.|backbone\.(?!layers\.|embeddings\.))"
@@ -90,6 +91,8 @@ def _earlier_save(folder: Path) -> _EarlierSave:
 
     save.data = {name for name in os.listdir(folder) if re.fullmatch(_SETTINGS, name)}
     save.data |= {path.name for path in folder.glob("*.safetensors") if _holds_tensor(path, _OUR_TENSOR) is not False}
+    if config.get("vision_language_config") and (folder / TOWER_FILE).exists():
+        save.data.add(TOWER_FILE)
     if {_holds_tensor(path, _OUR_TENSOR) for path in folder.glob("sharded/*")} == {True}:
         save.data.add("sharded")  # Where Transformers 5.17 puts the pieces of a distributed checkpoint.
     return save

@@ -17,6 +17,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, is_peft_availab
 from ..backbone.adapter import Backbone
 from ..internals import forget_adapter
 from ..runners.probe import differ
+from ..vision.families import FAMILIES
 from .damage import naming_damage
 from .downloads import find_file
 
@@ -24,7 +25,10 @@ _QUANTIZED = ("hf_quantizer", "is_quantized", "quantization_method", "is_loaded_
 
 
 def say_left_out(model_type: str, parts: Iterable[str]) -> None:
-    if parts := sorted(parts):
+    if model_type in FAMILIES:
+        if parts := sorted(part for part in parts if "audio" in part):
+            warnings.warn(f"Using this {model_type} without its {', '.join(parts)}. It reads no audio.", stacklevel=4)
+    elif parts := sorted(parts):
         message = (
             f"Using only the language model of this {model_type}, without its {', '.join(parts)}. It reads only text."
         )

@@ -22,7 +22,7 @@ from transformers import (
 )
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
-from ..checks import check_number
+from ..checks import check_no_audio_or_video, check_number
 from ..drafting.options import Options
 from ..drafting.plan import Limits
 from ..engine.engine import Engine
@@ -35,7 +35,9 @@ from ..engine.stats import DraftStats
 from ..internals import processors_for
 from ..model.parts import ModelParts
 from ..runners.eval_mode import in_eval_mode
+from ..vision.inputs import image_inputs_in
 from .attachments import attachment_of
+from .images import placeholder_of
 from .mixin import RESCALED, TiDARGenerationMixin
 from .options import read_options
 from .requests import random_streams
@@ -43,6 +45,7 @@ from .requests import random_streams
 # The defaults of `max_requests_per_batch` and `max_batch_tokens`.
 _MAX_ROWS = 64
 MAX_PREFILL = 2048
+_NO_IMAGES = "generate_batch takes no images, and no prompt with their placeholders. Give generate a padded batch."
 
 
 @dataclass
@@ -174,6 +177,9 @@ class BatchGenerationMixin(TiDARGenerationMixin):
         `kwargs` may hold `max_new_tokens` and TiDAR's options. There is no manager to keep or to warm up.
         """
         self.runtime.suggest_drafter()
+        check_no_audio_or_video(kwargs)
+        if image_inputs_in(kwargs):
+            raise ValueError(_NO_IMAGES)
         if not len(inputs):
             return {}
         config = copy.deepcopy(generation_config or self.generation_config)
@@ -185,6 +191,8 @@ class BatchGenerationMixin(TiDARGenerationMixin):
         options, runner_name = read_options(config, model.drafter.block_size)
         prompts = [prompt.tolist() if isinstance(prompt, Tensor) else prompt for prompt in inputs]
         _check_batch(prompts, config, Limits.of(model, pads=False))
+        if self.tower and any(placeholder_of(self) in prompt for prompt in prompts):
+            raise ValueError(_NO_IMAGES)
         attachment, longest = attachment_of(model), longest_text(model, max(prompts, key=len), config)
         if obstacle := RESCALED if model.backbone.positions.rescales_at(longest) else attachment:
             self._decline(options, runner_name, obstacle, is_hidden=obstacle == attachment)

@@ -1,7 +1,7 @@
 """Puts what requests have written into the forms that stock `generate` returns, with `draft_stats`."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -57,6 +57,8 @@ class GenerateCall:
     reason: str | None = None  # Why it was left to stock decoding, if it was.
     prompt_length: int = 0  # The width of the prompts' ids, with which the output's sequences start.
     forwards: int = 0  # How many stock decoding has run.
+    images: dict[str, Any] = field(default_factory=dict)  # Its images and the types of its tokens, if it has images.
+    has_streamed_prompt: bool = False
 
     def with_stats(self, output: Any) -> Any:
         """Adds `draft_stats` to an output of stock decoding. Any other result is returned as it is."""

@@ -28,8 +28,10 @@ from ..runners.native.preparation import NativeRunners
 from ..runners.native.weights.copy_cache import CopyCache
 from ..runners.native.weights.packed import NEEDS_ORIGINALS, first_packed, is_packed
 from ..runners.native.weights.pages import MappedFiles
+from ..vision.tower import Tower
 from .attachments import autocast_of
 from .draft_runners import DraftRunners
+from .image_cache import ImageCache
 
 if TYPE_CHECKING:
     from ..runners.compiled.preparation import CompiledRunners
@@ -46,6 +48,8 @@ class Runtime:
     Attributes:
         weights: "int8" or "int4" if the native runner is to use quantized copies of the weights.
         draft_models: The other networks that guess for the model. At most one of them reads its hidden states.
+        image_cache: The embeddings of recent images.
+        image_verdicts: For a tower that has been probed, why the model cannot read images with it, or else None.
         why_plain: Why "auto" last meant the plain runner.
     """
 
@@ -58,6 +62,8 @@ class Runtime:
         self._native = NativeRunners()
         self.draft_models = draft_models
         self._assistants = Assistants()
+        self.image_cache = ImageCache()
+        self.image_verdicts = weakref.WeakKeyDictionary[Tower, str | None]()
         self.compiled: CompiledRunners | None = None
         # None where the model was optimized for the native runner, which leaves compiling until it is asked for.
         self._why_not_compiled: str | None = _NOT_OPTIMIZED

@@ -14,12 +14,13 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from ..backbone.adapter import Backbone, unfrozen
 from ..checkpoints import nemotron
-from ..checkpoints.conversion import LoadingInfo, cast, copy_backbone, note_loaded_from, read_backbone
+from ..checkpoints.conversion import LoadingInfo, Stock, cast, copy_backbone, note_loaded_from, nothing_missing, read_backbone
 from ..checkpoints.damage import check_none_missing, naming_damage
 from ..checkpoints.downloads import loading
 from ..checkpoints.resolving import ModelFiles
 from ..checkpoints.saving import SOURCE_FILE
 from ..checkpoints.tokenizer_files import read_tokenizer
+from ..checkpoints.tower_files import read_tower
 from ..configuration_tidar import TiDARConfig
 from ..internals import mark_initialized
 from ..model.drafter import renamed
@@ -28,11 +29,13 @@ from ..runners.native.weights.packed import is_packed
 from ..runners.native.weights.quantize import quantizing_in_place
 from ..runners.native.weights.reading import read_deferred
 from ..runners.probe import check_backbone
+from ..vision.tower import Tower
 from . import default_small_model
 from .draft_models import TokenizerLoader, check_can_run, load_default_small_model, load_draft_model
 from .guessers import OPTIONAL_COPY, Guessers
 from .loaded_model import LoadedModel
 from .plan import LoadPlan, only_device
+from .towers import tower_of
 
 _MEAN_OF_TOKENS = 1024  # A new mask starts from the mean embedding of so many tokens.
 
@@ -70,8 +73,15 @@ def _from_checkpoint(plan: LoadPlan, read_checkpoint: Callable[..., Any]) -> tup
         local_sources = Path(name, hub.get("subfolder", ""), SOURCE_FILE)
         if local_sources.is_file():
             model.config.update(json.loads(local_sources.read_bytes()))
+        if settings := model.config.vision_language_config:
+            model.tower = read_tower(_with_tower(plan.backbone), settings)
     _restore_draft_models(model, plan)
     return model, loading_info
+
+
+def _with_tower(files: ModelFiles) -> ModelFiles:
+    """An adapter's tower is among the files of its base model."""
+    return _with_tower(files.base) if files.base else files
 
 
 def _tokenizer_of_checkpoint(plan: LoadPlan, **hub: Any) -> PreTrainedTokenizerBase:
@@ -107,7 +117,7 @@ def _converted(plan: LoadPlan, model_class: Any) -> tuple[Any, Guessers, Loading
     if backbone_masks and backbone_masks.rank:
         settings["drafter_rank"] = backbone_masks.rank
     saved = guessers.drafter.read() if guessers.drafter else None
-    stock, loading_info = _stock_model(plan)
+    stock, tower, loading_info = _backbone_and_tower(plan)
     if saved and guessers.fallback and plan.strict_drafter and not saved.is_made_for(stock):
         guessers = guessers.fallback
         saved = None
@@ -121,6 +131,8 @@ def _converted(plan: LoadPlan, model_class: Any) -> tuple[Any, Guessers, Loading
         settings.setdefault("drafter_rank", 0)
         settings.setdefault("previous_token_head", "head_width" in settings or "head_reach" in settings)
     model = _around(stock, settings, plan, model_class)
+    model.tower = tower
+    model.config.vision_language_config = tower.settings if tower else None
 
     if saved:
         model.drafter.load_state_dict(renamed(saved.weights, model.drafter.updates))
@@ -138,23 +150,30 @@ def _masks_of_backbone(plan: LoadPlan) -> nemotron.Masks | None:
     return None
 
 
-def _stock_model(plan: LoadPlan) -> tuple[PreTrainedModel, LoadingInfo]:
+def _backbone_and_tower(plan: LoadPlan) -> tuple[PreTrainedModel, Tower | None, LoadingInfo]:
+    """Any modules that were loaded beside the backbone are freed here."""
+    stock = _stock_model(plan)
+    tower = None if plan.gguf else tower_of(plan.backbone, stock.whole, plan.options)
+    return stock.backbone, tower, stock.loading_info
+
+
+def _stock_model(plan: LoadPlan) -> Stock:
     """A model that is going to be quantized keeps its dtype until then, so that nothing is rounded twice."""
     backbone, options = plan.backbone, plan.options
     dtype = None if plan.weights else options.get("dtype")
     if isinstance(backbone, LoadedModel):
         stock = copy_backbone(backbone.model, options.get("attn_implementation"))
-        cast(stock, dtype)
-    elif backbone.gguf:
+        cast(stock.backbone, dtype)
+        return stock
+    if backbone.gguf:
         from ..runners.native.weights.gguf_weights import load_gguf  # Only this needs the package `gguf`.
 
-        stock = load_gguf(backbone.gguf, dtype, options.get("attn_implementation"))
-        stock = stock.to(only_device(options.get("device_map")))
-    elif plan.weights:
+        model = load_gguf(backbone.gguf, dtype, options.get("attn_implementation"))
+        model = model.to(only_device(options.get("device_map")))
+        return Stock(model, model, nothing_missing())
+    if plan.weights:
         return read_backbone(backbone, options, read_deferred)
-    else:
-        return read_backbone(backbone, options)
-    return stock, {"missing_keys": set(), "unexpected_keys": set(), "mismatched_keys": set(), "error_msgs": []}
+    return read_backbone(backbone, options)
 
 
 def _around(stock: PreTrainedModel, settings: dict[str, Any], plan: LoadPlan, model_class: Any) -> Any:

@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerContro
 
 from ..checkpoints.carried_code import write_code
 from ..checkpoints.publishing import upload
+from ..checkpoints.tower_files import FILES_FOR_IMAGES
 
 _MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json")
 
@@ -40,7 +41,7 @@ class PushToHub(TrainerCallback):
     def push(self, folder: Path, message: str) -> Future[None]:
         """Copies the model in `folder`, and uploads the copy in the background, after any earlier one."""
         staging = TemporaryDirectory()
-        for pattern in _MODEL_FILES:
+        for pattern in (*_MODEL_FILES, *FILES_FOR_IMAGES):
             for path in folder.glob(pattern):
                 shutil.copy(path, staging.name)
         self.tokenizer.save_pretrained(staging.name)

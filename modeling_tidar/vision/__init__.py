@@ -1,0 +1,1 @@
+"""What a vision-language model has beside its language model."""

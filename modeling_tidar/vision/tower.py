@@ -1,0 +1,174 @@
+"""`Tower`: Transformers' own modules that turn an image into embeddings, loaded when the first one comes."""
+
+import copy
+import threading
+import uuid
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
+
+from ..backbone.adapter import Backbone
+from ..backbone.view import View
+from ..internals import edits_of
+from .families import FAMILIES, Image
+from .weights import TowerWeights, stored_name
+
+_NOT_SETTINGS = ("_name_or_path", "quantization_config", "auto_map", "text_config", "transformers_version")
+
+
+def tower_settings(config_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns what the config of a vision-language model says beside its language model and its audio."""
+    settings = {name: copy.deepcopy(value) for name, value in config_dict.items() if name not in _NOT_SETTINGS}
+    settings.get("vision_config", {}).pop("_name_or_path", None)
+    if "audio_config" in settings:
+        settings["audio_config"] = None
+    return settings
+
+
+class _ReachedDecoder(Exception):
+    """Ends a stock forward where the language model would start. Its argument is the embeddings."""
+
+
+def _stop_at_decoder(*, inputs_embeds: Tensor, **_: Any) -> None:
+    raise _ReachedDecoder(inputs_embeds)
+
+
+class Tower:
+    """A vision-language model without its language model.
+
+    It is no module of the TiDAR model, so nothing trains, quantizes, shards or moves it. It takes the backbone's dtype
+    and device when it runs.
+
+    Attributes:
+        settings: What `tower_settings` gives.
+        weights: Those of the tower and the projector.
+        family: How its processor packs images.
+        processor_sources: Where the files of its processor may be: each a `name`, and any `revision` and `subfolder`.
+        last_saved_in: The folder of the latest save, which may have them too.
+    """
+
+    def __init__(self, settings: dict[str, Any], weights: TowerWeights, processor_sources: list[dict[str, str]]) -> None:
+        self.settings = settings
+        self.weights = weights
+        self.family = FAMILIES[settings["model_type"]]
+        self.processor_sources = list(processor_sources)
+        self.last_saved_in: str | None = None
+        self._identity = uuid.uuid4()
+        self._edits_at_loading = 0
+        self._lock = threading.RLock()
+        self._config: PreTrainedConfig | None = None
+        self._empty: Any = None  # The stock model on the meta device.
+        self._parts: dict[str, nn.Module] = {}
+        self._loaded_for: tuple[torch.dtype, torch.device] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.settings, self.weights, self.processor_sources)
+
+    @property
+    def is_loaded(self) -> bool:
+        return bool(self._parts)
+
+    def config(self, backbone: Backbone) -> Any:
+        """Returns the config of the whole stock model."""
+        if self._config is None:
+            settings = copy.deepcopy(self.settings)
+            text_config = type(backbone.config).from_dict(backbone.config.to_dict())
+            self._config = AutoConfig.for_model(**settings, text_config=text_config)
+        return self._config
+
+    def version(self, backbone: Backbone) -> bytes:
+        """Returns what changes whenever the same image may get other embeddings. It loads nothing."""
+        with self._lock:
+            edits = self._edits() - self._edits_at_loading
+        return f"{self._identity} {backbone.stock.dtype} {backbone.device} {edits}".encode()
+
+    def _edits(self) -> int:
+        return sum(edits_of(weight) for part in self._parts.values() for weight in part.parameters())
+
+    def why_unfit(self, backbone: Backbone) -> str | None:
+        """Returns what is wrong with the weights, if anything. It reads none of them."""
+        for key, tensor in self._empty_model(backbone).state_dict().items():
+            name = stored_name(key, self.family)
+            if name and (reason := self.weights.why_unfit(name, tuple(tensor.shape))):
+                return reason
+        return None
+
+    def stock_model(
+        self, backbone: Backbone, with_tower: bool = True, in_place_of_decoder: Callable[..., Any] | None = None
+    ) -> Any:
+        """Returns the stock vision-language model, made of the backbone's own modules. It is new for each call.
+
+        Args:
+            backbone: Its language model.
+            with_tower: False leaves the tower unloaded, for a model that gets no pixels.
+            in_place_of_decoder: A function that gets the arguments of the decoder's `forward`.
+        """
+        empty = self._empty_model(backbone)
+        names = {module: name for name, module in empty.named_modules()}
+        decoder = backbone.decoder
+        if in_place_of_decoder:
+            decoder = View(decoder).root  # type: ignore[assignment]
+            vars(decoder)["forward"] = in_place_of_decoder
+        view = View(empty)
+        view.put(names[empty.get_decoder()], decoder)
+        view.put(names[empty.get_output_embeddings()], backbone.output_layer)
+        for name in self.family.parts:
+            view.put(f"{names[empty.base_model]}.{name}", self._loaded(backbone)[name] if with_tower else nn.Identity())
+        config = copy.copy(empty.config)
+        config.text_config = backbone.config
+        for model in (view.root, view.module(names[empty.base_model])):
+            vars(model)["config"] = config
+        return view.root
+
+    @torch.no_grad()
+    def embed(self, backbone: Backbone, image: Image) -> Tensor:
+        """Returns the (tokens, width) embeddings that the stock model would hand its language model for an image."""
+        stock = self.stock_model(backbone, in_place_of_decoder=_stop_at_decoder)
+        ids = torch.full((1, image.num_tokens), stock.config.image_token_id, device=backbone.device)
+        positions = torch.arange(image.num_tokens, device=backbone.device)[None]
+        inputs = {name: tensor.to(backbone.device) for name, tensor in image.inputs.items()}
+        try:
+            stock(input_ids=ids, position_ids=positions, use_cache=False, **inputs)
+        except _ReachedDecoder as reached:
+            return reached.args[0][0]
+        raise RuntimeError(f"{type(stock).__name__} has not called its language model.")
+
+    def _empty_model(self, backbone: Backbone) -> Any:
+        with self._lock:
+            if self._empty is None:
+                self._empty = self._new_empty_model(backbone)
+            return self._empty
+
+    def _new_empty_model(self, backbone: Backbone) -> Any:
+        config = copy.deepcopy(self.config(backbone))
+        model_class: Any = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+        with torch.device("meta"):
+            return model_class(config).eval().requires_grad_(False)
+
+    def _loaded(self, backbone: Backbone) -> dict[str, nn.Module]:
+        """Returns the tower and the projector by name, in the backbone's dtype and on its device."""
+        target = backbone.stock.dtype, backbone.device
+        with self._lock, torch.inference_mode(False), torch.no_grad():
+            if self._loaded_for != target:
+                self._parts = {}
+                self._loaded_for = None
+                base = self._empty_model(backbone).base_model
+                self._parts = {name: self._filled(name, getattr(base, name), *target) for name in self.family.parts}
+                self._loaded_for = target
+                self._edits_at_loading = self._edits()
+            return self._parts
+
+    def _filled(self, name: str, empty: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.Module:
+        """Returns a copy of a module on the meta device, with its weights."""
+        part = copy.deepcopy(empty)
+        for module in part.modules():
+            for key, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, key, torch.empty_like(buffer, device="cpu"))
+        if isinstance(part, PreTrainedModel):
+            part.initialize_weights()  # It computes the buffers that no file holds, such as rotary frequencies.
+        names = {key: stored_name(f"{name}.{key}", self.family) or "" for key in part.state_dict()}
+        part.load_state_dict({key: self.weights.read(names[key]).to(device, dtype) for key in names}, assign=True)
+        return part.to(device)
