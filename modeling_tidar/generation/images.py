@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -89,30 +90,23 @@ def with_images(model: Any, prompts: list[Prompt], inputs: Mapping[str, Any], ca
     images = images_in(tower, backbone, image_inputs_in(inputs))
     texts = [torch.tensor(prompt.text, dtype=torch.long) for prompt in prompts]
     placeholder = placeholder_of(model)
-    is_placeholder = torch.nn.utils.rnn.pad_sequence([text == placeholder for text in texts], batch_first=True)
+    marks = [text == placeholder for text in texts]
+    if sum(prompt.tokens.count(placeholder) for prompt in prompts) == sum(image.num_tokens for image in images):
+        for prompt, mark in zip(prompts, marks, strict=True):
+            mark[: -len(prompt.tokens)] = False  # The images that a given cache holds need not come again.
     version = tower.version(backbone)
     is_two_way = sees_itself(tower, backbone)
     embedders = {image.digest: _embedder(model, image, version, cache_scope) for image in images}
 
     results = []
-    for prompt, text, runs in zip(prompts, texts, runs_of(is_placeholder, images), strict=True):
+    for prompt, text, runs in zip(prompts, texts, runs_of(marks, images), strict=True):
         own, images = images[: len(runs)], images[len(runs) :]
-        if tower.family.token_types and len(runs) != _count_runs(text == placeholder):
+        if tower.family.token_types and not _are_apart(runs):
             raise ValueError("This model needs a token between two images, and none within one.")
         cached = len(prompt.text) - len(prompt.tokens)
         spans = []
         for image, stretches in zip(own, runs, strict=True):
-            offset = 0
-            for stretch in stretches:
-                if is_two_way and stretch.start < cached < stretch.stop:
-                    raise ValueError("The given cache ends within an image whose tokens see each other.")
-                start = max(stretch.start, cached)
-                if start < stretch.stop:
-                    rows = slice(offset + start - stretch.start, offset + len(stretch))
-                    key = hashlib.sha256(version + image.digest + repr(rows).encode()).digest()
-                    embed = functools.partial(_part_of, embedders[image.digest], rows)
-                    spans.append(Span(start - cached, stretch.stop - start, key, embed, is_two_way))
-                offset += len(stretch)
+            spans += _spans_of(stretches, cached, version + image.digest, embedders[image.digest], is_two_way)
         positions = None
         if own and backbone.position_axes > 1:
             grids = [image.inputs["image_grid_thw"] for image in own]
@@ -121,8 +115,28 @@ def with_images(model: Any, prompts: list[Prompt], inputs: Mapping[str, Any], ca
     return results
 
 
-def _count_runs(is_placeholder: Tensor) -> int:
-    return int((is_placeholder.int().diff(prepend=torch.zeros(1, dtype=torch.int)) == 1).sum())
+def _spans_of(
+    stretches: list[range], cached: int, identity: bytes, embed: Callable[[], Tensor], is_two_way: bool
+) -> list[Span]:
+    """Returns the spans of an image that fills these `stretches` of a text, as far as they are not `cached`."""
+    spans = []
+    offset = 0
+    for stretch in stretches:
+        if is_two_way and stretch.start < cached < stretch.stop:
+            raise ValueError("The given cache ends within an image whose tokens see each other.")
+        start = max(stretch.start, cached)
+        rows = slice(offset + start - stretch.start, offset + len(stretch))
+        offset += len(stretch)
+        if start < stretch.stop:
+            key = hashlib.sha256(identity + repr(rows).encode()).digest()
+            spans.append(Span(start - cached, stretch.stop - start, key, functools.partial(_part_of, embed, rows), is_two_way))
+    return spans
+
+
+def _are_apart(runs: list[list[range]]) -> bool:
+    """Whether each image is one stretch, which touches no other. The stock model tells its images apart by that."""
+    are_whole = all(len(stretches) == 1 for stretches in runs)
+    return are_whole and all(first[0].stop < second[0].start for first, second in itertools.pairwise(runs))
 
 
 def _part_of(embed: Callable[[], Tensor], rows: slice) -> Tensor:

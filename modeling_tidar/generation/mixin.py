@@ -1,6 +1,7 @@
 """`generate`, as a client of the engine."""
 
 import functools
+import warnings
 from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any, Self
@@ -18,18 +19,22 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.generation.streamers import BaseStreamer
 
 from ..backbone.stock_cache import extend_cache
-from ..checks import check_text_only, drop_token_types
+from ..checks import check_no_audio_or_video, drop_token_types
 from ..drafting.options import Options
 from ..engine.sampler import Sampler
 from ..engine.scheduler import Policy
 from ..engine.stats import DraftStats
 from ..internals import CACHE, GenerationOverrides, is_users_cache, pad_token_of
 from ..model.parts import ModelParts
+from ..vision.inputs import TOKEN_TYPES, image_inputs_in, is_for_images
+from ..vision.tower import Tower
 from .attachments import attachment_of
+from .images import check_reads_images, has_placeholders, obstacle_in_images, with_images
 from .options import OPTION_NAMES, decline, option_values, read_options
 from .outputs import GenerateCall, output_of, sequences_of
 from .requests import make_requests, obstacle_in, paddings_of, prompts_of
 from .runtime import Runtime
+from .stock_images import LeftToStock, check_cache_needs_no_images, generate_as_stock
 
 RESCALED = "a text that may outgrow the original length of its scaled rotary positions"
 # `generate` passes nothing on to the methods that it calls, and several threads may be in it at once.
@@ -41,6 +46,7 @@ class TiDARGenerationMixin(GenerationOverrides):
 
     backbone: PreTrainedModel
     generation_config: GenerationConfig
+    tower: Tower | None = None
     _option_names = OPTION_NAMES
 
     @property
@@ -78,11 +84,30 @@ class TiDARGenerationMixin(GenerationOverrides):
         if call.assistant is not None:
             kwargs["assistant_model"] = None
             kwargs.pop("assistant_tokenizer", None)
+        check_no_audio_or_video(kwargs)
+        call.images = self._images_among(kwargs)
+        for_text = {name: value for name, value in kwargs.items() if name not in call.images}
         token = _CALL.set(call)
         try:
-            return call.with_stats(super().generate(*args, **kwargs))  # type: ignore[misc]
+            try:
+                return call.with_stats(super().generate(*args, **for_text))  # type: ignore[misc]
+            except LeftToStock:
+                pass  # Outside this clause, an error of the stock model does not seem to come of it.
+            return call.with_stats(generate_as_stock(self, call, args, kwargs))
         finally:
             _CALL.reset(token)
+
+    def _images_among(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Returns the arguments of `generate` that hold images, with those that mark their tokens."""
+        pixels = image_inputs_in(arguments)
+        if not pixels:
+            if arguments.get("position_ids") is None:
+                check_cache_needs_no_images(arguments.get(CACHE))
+            return {}
+        check_reads_images(self, pixels)
+        if arguments.get("custom_generate") is not None or arguments.get("cache_implementation") == "paged":
+            raise ValueError('Images cannot go with custom_generate or cache_implementation="paged".')
+        return pixels | {name: arguments[name] for name in TOKEN_TYPES if name in arguments}
 
     def prepare_inputs_for_generation(self, input_ids: Any, inputs_embeds: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
         _CALL.get(GenerateCall()).forwards += 1  # Each mode of stock decoding calls this once for each forward.
@@ -92,7 +117,8 @@ class TiDARGenerationMixin(GenerationOverrides):
         return option_values(given, config, self.generation_config)
 
     def _check_inputs(self, inputs: dict[str, Any]) -> None:
-        check_text_only(inputs)
+        for name in [name for name, value in inputs.items() if value is None and is_for_images(name)]:
+            del inputs[name]
         drop_token_types(self.backbone, inputs)
 
     def _check_prompts(self, prompts: Tensor, name: str, inputs: dict[str, Any]) -> None:
@@ -102,13 +128,20 @@ class TiDARGenerationMixin(GenerationOverrides):
             raise ValueError(f"The prompt is empty: it has the shape {tuple(prompts.shape)}. Give it a token or more.")
         if mask is not None and mask.ndim == 2 and (empty := (~mask.any(1).bool()).nonzero().flatten().tolist()):
             raise ValueError(f"The prompt in row {empty[0]} is empty: its attention_mask is all zeros.")
-        _CALL.get(GenerateCall()).prompt_length = 0 if ids is None else ids.shape[1]
+        call = _CALL.get(GenerateCall())
+        call.prompt_length = 0 if ids is None else ids.shape[1]
+        if not call.images and inputs.get(CACHE) is None and name == "input_ids" and has_placeholders(self, ids):
+            message = "The prompt has placeholders for an image, and no image was given. Pass all the processor's output."
+            warnings.warn(message, stacklevel=2)
 
     def _decline(self, options: Options, runner_name: str, obstacle: str, is_hidden: bool = False) -> None:
         """Raises if the call needs more than stock decoding, to which `obstacle` leaves it. See `decline`."""
         self.runtime.check_weights(obstacle)
         decline(options, runner_name, obstacle, is_hidden or obstacle == "use_cache=False")
-        _CALL.get(GenerateCall()).reason = obstacle
+        call = _CALL.get(GenerateCall())
+        call.reason = obstacle
+        if call.images:
+            raise LeftToStock
 
     def _check_mode(self, mode: str, config: GenerationConfig) -> None:
         options, runner_name = read_options(config, self.parts.drafter.block_size)
@@ -129,6 +162,8 @@ class TiDARGenerationMixin(GenerationOverrides):
         config = generation_config
         options, runner_name = read_options(config, self.parts.drafter.block_size)
         attachment = attachment_of(self.parts)
+        call = _CALL.get(GenerateCall())
+        call.has_streamed_prompt = True
         if obstacle := self._obstacle(input_ids, config, inputs, synced_gpus) or attachment:
             self._decline(options, runner_name, obstacle, is_hidden=obstacle == attachment)
             arguments = logits_processor, stopping_criteria, config, synced_gpus, streamer
@@ -147,6 +182,9 @@ class TiDARGenerationMixin(GenerationOverrides):
         )
         is_given = is_users_cache(inputs[CACHE])
         prompts = prompts_of(input_ids, None if embeds is None else self._embed(None, embeds), inputs)
+        if call.images:
+            copies = config.num_return_sequences or 1
+            prompts = [prompt for prompt in with_images(self, prompts[::copies], call.images, None) for _ in range(copies)]
         keeps_cache = bool(is_given or as_dict) and not self.parts.backbone.is_recurrent
         requests = make_requests(whole, prompts, options, keeps_cache)
         max_prefill = config.prefill_chunk_size and config.prefill_chunk_size * len(prompts)
@@ -154,7 +192,7 @@ class TiDARGenerationMixin(GenerationOverrides):
             requests[0].options,
             runner_name,
             Policy(max_prefill=max_prefill),
-            draft_model=_CALL.get(GenerateCall()).assistant,
+            draft_model=call.assistant,
         )
         for request in requests:
             engine.add(request)
@@ -190,4 +228,9 @@ class TiDARGenerationMixin(GenerationOverrides):
             return "a given cache with recurrent layers"
         if self.parts.backbone.reads_ids and inputs.get("inputs_embeds") is not None:
             return "inputs_embeds for a model whose layers read the ids of tokens"
+        if images := _CALL.get(GenerateCall()).images:
+            if inputs.get("inputs_embeds") is not None:
+                return "images beside inputs_embeds"
+            if obstacle := obstacle_in_images(self, ids[:: config.num_return_sequences or 1], images):
+                return obstacle
         return obstacle_in(config, inputs, width, synced_gpus)

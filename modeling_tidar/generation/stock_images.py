@@ -43,6 +43,7 @@ def generate_as_stock(model: Any, call: GenerateCall, args: tuple[Any, ...], kwa
         raise ValueError("Images cannot go with a replaced prepare_inputs_for_generation, as in prompt tuning.")
     stock = model.tower.stock_model(model.parts.backbone)
     stock.generation_config = model.generation_config
+    call.prompt_length = _prompt_length(args, kwargs)
     prepare = stock.prepare_inputs_for_generation
 
     @functools.wraps(prepare)
@@ -57,6 +58,11 @@ def generate_as_stock(model: Any, call: GenerateCall, args: tuple[Any, ...], kwa
     output = stock.generate(*args, **kwargs)
     mark_cache(model, getattr(output, CACHE, kwargs.get(CACHE)))
     return output
+
+
+def _prompt_length(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    ids = args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
+    return 0 if ids is None else ids.shape[1]
 
 
 def forward_as_stock(model: Any, **inputs: Any) -> Any:

@@ -13,12 +13,16 @@ from .families import Image
 from .tower import Tower
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
-_OF_IMAGES = ("pixel_", "image_", "mm_encoder_outputs")
+
+
+def is_for_images(name: str) -> bool:
+    """Whether a model's argument with this name holds images."""
+    return name.startswith(("pixel_", "image_", "mm_encoder_outputs"))
 
 
 def image_inputs_in(inputs: Mapping[str, Any]) -> dict[str, Any]:
     """Returns those of a model's inputs that hold images."""
-    return {name: value for name, value in inputs.items() if name.startswith(_OF_IMAGES) and value is not None}
+    return {name: value for name, value in inputs.items() if is_for_images(name) and value is not None}
 
 
 def unknown_input(tower: Tower, pixels: Mapping[str, Any]) -> str | None:
@@ -39,9 +43,10 @@ def images_in(tower: Tower, backbone: Backbone, pixels: Mapping[str, Any]) -> li
         ) from error
 
 
-def runs_of(is_placeholder: Tensor, images: list[Image]) -> list[list[list[range]]]:
-    """Returns for each row of a (rows, length) mask, and for each of its images, the stretches that the image fills."""
-    found, expected = int(is_placeholder.sum()), sum(image.num_tokens for image in images)
+def runs_of(marks: list[Tensor], images: list[Image]) -> list[list[list[range]]]:
+    """Returns for each text, and each of its images, the stretches that it fills. `marks` are true at placeholders."""
+    found = sum(int(mark.sum()) for mark in marks)
+    expected = sum(image.num_tokens for image in images)
     if found != expected:
         raise ValueError(
             f"The text has {found} placeholders for images, and the images need {expected}. Give the processor the "
@@ -49,8 +54,8 @@ def runs_of(is_placeholder: Tensor, images: list[Image]) -> list[list[list[range
         )
     waiting = iter(images)
     rows = []
-    for row in is_placeholder:
-        indices = row.nonzero().flatten().tolist()
+    for mark in marks:
+        indices = mark.nonzero().flatten().tolist()
         runs = []
         while indices:
             count = next(waiting).num_tokens
