@@ -1,10 +1,14 @@
 """The present names of tensors that were saved under others."""
 
+import re
+import warnings
 from collections.abc import Collection
 
 from torch import nn
 
 from ..model.drafter import Drafter
+from ..vision.tower import Tower
+from ..vision.weights import stored_name
 
 _ADAPTED = "base_model.model."  # PEFT's prefix for the names of tensors.
 
@@ -19,7 +23,16 @@ def present_names(saved: Collection[str], backbone: nn.Module, drafter: Drafter)
     our_prefixes = tuple(f"{_ADAPTED}backbone.{child}." for child in children)  # Mamba has a `backbone` too.
     renames = drafter.updates.renames(saved)
     for name in saved:
-        text_only = name.replace(".language_model.", ".", 1)
+        text_only = re.sub(r"\.(language|text)_model\.", ".", name, count=1)
         if text_only.startswith(stock_prefixes) and not name.startswith(our_prefixes):
             renames[name] = text_only.replace(_ADAPTED, f"{_ADAPTED}backbone.", 1)
     return renames
+
+
+def warn_of_adapted_tower(saved: Collection[str], tower: Tower) -> None:
+    """The tower is no module of the model, so an adapter's tensors for it find no place."""
+    if any(name.startswith(_ADAPTED) and stored_name(name, tower.family) for name in saved):
+        warnings.warn(
+            "This adapter also changes the vision tower, and that part is left out. from_backbone(adapter) merges all.",
+            stacklevel=2,
+        )

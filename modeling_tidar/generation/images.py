@@ -129,7 +129,9 @@ def _spans_of(
         offset += len(stretch)
         if start < stretch.stop:
             key = hashlib.sha256(identity + repr(rows).encode()).digest()
-            spans.append(Span(start - cached, stretch.stop - start, key, functools.partial(_part_of, embed, rows), is_two_way))
+            spans.append(
+                Span(start - cached, stretch.stop - start, key, functools.partial(_part_of, embed, rows), is_two_way)
+            )
     return spans
 
 

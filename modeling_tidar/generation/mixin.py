@@ -131,7 +131,9 @@ class TiDARGenerationMixin(GenerationOverrides):
         call = _CALL.get(GenerateCall())
         call.prompt_length = 0 if ids is None else ids.shape[1]
         if not call.images and inputs.get(CACHE) is None and name == "input_ids" and has_placeholders(self, ids):
-            message = "The prompt has placeholders for an image, and no image was given. Pass all the processor's output."
+            message = (
+                "The prompt has placeholders for an image, and no image was given. Pass all the processor's output."
+            )
             warnings.warn(message, stacklevel=2)
 
     def _decline(self, options: Options, runner_name: str, obstacle: str, is_hidden: bool = False) -> None:
@@ -184,7 +186,9 @@ class TiDARGenerationMixin(GenerationOverrides):
         prompts = prompts_of(input_ids, None if embeds is None else self._embed(None, embeds), inputs)
         if call.images:
             copies = config.num_return_sequences or 1
-            prompts = [prompt for prompt in with_images(self, prompts[::copies], call.images, None) for _ in range(copies)]
+            prompts = [
+                prompt for prompt in with_images(self, prompts[::copies], call.images, None) for _ in range(copies)
+            ]
         keeps_cache = bool(is_given or as_dict) and not self.parts.backbone.is_recurrent
         requests = make_requests(whole, prompts, options, keeps_cache)
         max_prefill = config.prefill_chunk_size and config.prefill_chunk_size * len(prompts)

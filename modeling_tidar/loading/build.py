@@ -14,7 +14,15 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from ..backbone.adapter import Backbone, unfrozen
 from ..checkpoints import nemotron
-from ..checkpoints.conversion import LoadingInfo, Stock, cast, copy_backbone, note_loaded_from, nothing_missing, read_backbone
+from ..checkpoints.conversion import (
+    LoadingInfo,
+    Stock,
+    cast,
+    copy_backbone,
+    note_loaded_from,
+    nothing_missing,
+    read_backbone,
+)
 from ..checkpoints.damage import check_none_missing, naming_damage
 from ..checkpoints.downloads import loading
 from ..checkpoints.resolving import ModelFiles

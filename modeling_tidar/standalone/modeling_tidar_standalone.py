@@ -14,7 +14,8 @@ guesses change the speed and never the text.
     7. The model               all of that, as a Transformers model
     8. The hand-over           where the package modeling-tidar is installed, its model takes the place of this one
 
-This code opens no connection of its own, and writes only into the folder that you give `save_pretrained`.
+This code has Transformers fetch only files of its own checkpoint, and writes only into the folder that you give
+`save_pretrained`.
 """
 
 import contextlib
@@ -26,6 +27,7 @@ import importlib.util
 import inspect
 import itertools
 import re
+import shutil
 import sys
 import tempfile
 import threading
@@ -55,7 +57,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.modeling_utils import load_state_dict
 from transformers.pytorch_utils import Conv1D
-from transformers.utils import can_return_tuple
+from transformers.utils import cached_file, can_return_tuple
 
 from .configuration_tidar import FORMAT_VERSION, TiDARConfig
 
@@ -766,6 +768,57 @@ def set_aside_other_code(folder: Path) -> None:
         warnings.warn(f"Code that this save would have replaced is now in {aside}.", stacklevel=3)
 
 
+TOWER_FILE = "vision.safetensors"
+# A save leaves out each group of which its folder already has a file.
+PROCESSOR_FILES = (
+    ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    ("chat_template.jinja", "chat_template.json"),
+    (
+        *("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "merges.txt"),
+        *("special_tokens_map.json", "added_tokens.json"),
+    ),
+)
+
+
+class VisionFiles:
+    """The vision tower and the processor of a checkpoint. Only the package runs them, but a save must keep them."""
+
+    def __init__(self, name: Any, options: dict[str, Any]) -> None:
+        hub = {key: options[key] for key in options.keys() & {"token", "cache_dir", "local_files_only", "revision"}}
+        hub.update(subfolder=options.get("subfolder") or "", _raise_exceptions_for_missing_entries=False)
+        found = {file: cached_file(name, file, **hub) for file in (TOWER_FILE, *itertools.chain(*PROCESSOR_FILES))}
+        self.paths = {file: Path(path).absolute() for file, path in found.items() if path}
+        tower = self.paths.get(TOWER_FILE)
+        # A mapped file takes no memory, and can still be read after it has been deleted.
+        self.tower = tower and torch.from_file(str(tower), size=tower.stat().st_size, dtype=torch.uint8)
+
+    def save(self, folder: Path) -> None:
+        tower = folder.absolute() / TOWER_FILE
+        if self.tower is not None and not (tower.exists() and tower == self.paths[TOWER_FILE]):
+            self.tower.numpy().tofile(folder / f"_{TOWER_FILE}")
+            (folder / f"_{TOWER_FILE}").replace(tower)
+        for group in PROCESSOR_FILES:
+            if not any((folder / file).exists() for file in group):
+                for file in self.paths.keys() & group:
+                    if self.paths[file].exists():
+                        self.paths[file] = shutil.copyfile(self.paths[file], folder.absolute() / file)
+                    else:
+                        warnings.warn(f"{self.paths[file]} is gone, so this checkpoint lacks it.", stacklevel=3)
+
+
+def refuse_images(model: Any, arguments: dict[str, Any], prompts: Any = ()) -> None:
+    """Raises for any input but text, and for `prompts` that have the placeholder of an image."""
+    for name, value in arguments.items():
+        if name.startswith(("pixel_", "image_", "mm_encoder_outputs")) and value is not None:
+            raise ValueError(f"Reading images, such as {name}, {NEEDS_PACKAGE}")
+        if name.startswith(("input_features", "input_values", "audio_", "video_")) and value is not None:
+            raise ValueError(f"A TiDAR model reads no audio or video, and was given {name}.")
+    settings = getattr(model.config, "vision_language_config", None) or {}
+    placeholder = settings.get("image_token_id", settings.get("image_token_index"))
+    if placeholder is not None and any(placeholder in prompt for prompt in prompts):
+        raise ValueError(f"This text has the placeholder of an image. Reading images {NEEDS_PACKAGE}")
+
+
 class TiDARForCausalLM(PreTrainedModel, GenerationMixin):
     """A causal LM that drafts by diffusion and checks its guesses autoregressively, in one forward."""
 
@@ -776,6 +829,7 @@ class TiDARForCausalLM(PreTrainedModel, GenerationMixin):
     accepts_loss_kwargs = True
     _supports_sdpa = True
     _auto_class: Any = "AutoModelForCausalLM"  # Has a save copy this file.
+    vision_files: VisionFiles | None = None
 
     def __init__(self, config: TiDARConfig) -> None:
         super().__init__(config)
@@ -808,6 +862,7 @@ class TiDARForCausalLM(PreTrainedModel, GenerationMixin):
         **kwargs: Any,
     ) -> TiDAROutput:
         """Without `labels`, the backbone's own causal pass. With them, the rows and their blocks, and both losses."""
+        refuse_images(self, kwargs, () if labels is None or input_ids is None else input_ids)
         cache = past_key_values if cache is None else cache
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
@@ -847,6 +902,7 @@ class TiDARForCausalLM(PreTrainedModel, GenerationMixin):
 
     def _prepare_generation_config(self, generation_config: Any, **kwargs: Any) -> Any:
         """Takes the package's options: from the arguments, or else from the given config, or else the saved one."""
+        refuse_images(self, kwargs)
         given = {name: kwargs.pop(name, None) for name in OPTION_NAMES}
         config, inputs = super()._prepare_generation_config(generation_config, **kwargs)  # type: ignore[misc]
         for name, value in given.items():
@@ -894,6 +950,10 @@ class TiDARForCausalLM(PreTrainedModel, GenerationMixin):
     def prepare_inputs_for_generation(self, input_ids: Any, inputs_embeds: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
         return self.backbone.prepare_inputs_for_generation(input_ids, inputs_embeds=inputs_embeds, **kwargs)
 
+    def generate_batch(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        refuse_images(self, kwargs, inputs)
+        return super().generate_batch(inputs, *args, **kwargs)  # type: ignore[misc]
+
     # Loading and saving.
 
     @classmethod
@@ -909,6 +969,8 @@ class TiDARForCausalLM(PreTrainedModel, GenerationMixin):
                 raise ValueError(f"This Transformers orders the layers of {name} otherwise. That {NEEDS_PACKAGE}")
         if model.config.freeze_backbone:
             model.backbone.requires_grad_(False)
+        if getattr(model.config, "vision_language_config", None) and model.name_or_path not in ("", "None"):
+            model.vision_files = VisionFiles(model.name_or_path, kwargs)
         return (model, report) if output_loading_info else model
 
     @staticmethod
@@ -944,6 +1006,9 @@ class TiDARForCausalLM(PreTrainedModel, GenerationMixin):
         # Trainer cannot resume from the older tensor names under which mixtures of experts are saved by default.
         kwargs.setdefault("save_original_format", False)
         super().save_pretrained(save_directory, is_main_process, *args, **kwargs)
+        is_whole = Path(save_directory, "config.json").exists()  # An adapter is saved without its model.
+        if self.vision_files and is_whole and self.should_save_on_this_rank(is_main_process):
+            self.vision_files.save(Path(save_directory))
 
     def to_backbone(self) -> PreTrainedModel:
         """Returns a copy of the AR side as the stock model, which any engine can load."""

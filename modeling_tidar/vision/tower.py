@@ -50,7 +50,9 @@ class Tower:
         last_saved_in: The folder of the latest save, which may have them too.
     """
 
-    def __init__(self, settings: dict[str, Any], weights: TowerWeights, processor_sources: list[dict[str, str]]) -> None:
+    def __init__(
+        self, settings: dict[str, Any], weights: TowerWeights, processor_sources: list[dict[str, str]]
+    ) -> None:
         self.settings = settings
         self.weights = weights
         self.family = FAMILIES[settings["model_type"]]

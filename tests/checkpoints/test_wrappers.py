@@ -1,6 +1,8 @@
 """Backbones within multimodal models, under adapters, and with quantized weights."""
 
+import contextlib
 import copy
+import functools
 
 import pytest
 import torch
@@ -57,20 +59,23 @@ def assert_drafts_as(model, stock):
 def test_a_multimodal_model_gives_its_language_model(tmp_path, kind, is_loaded):
     whole = multimodal(kind)
     whole.save_pretrained(tmp_path / "whole")
-    with pytest.warns(UserWarning, match="only the language model .* (vision|visual)"):
+    has_tower = kind != "llama4"
+    says_so = functools.partial(pytest.warns, UserWarning, match="only the language model .* vision")
+    with contextlib.nullcontext() if has_tower else says_so():
         model = TiDARForCausalLM.from_backbone(whole if is_loaded else tmp_path / "whole", freeze_backbone=True)
     assert assert_drafts_as(model, whole).runner == ("plain" if kind == "llama4" else "native")
     model.save_pretrained(tmp_path / "tidar")
     assert_drafts_as(AutoModel.from_pretrained(tmp_path / "tidar"), whole)
     if not is_loaded:
         model.save_drafter(tmp_path / "drafter")
-        with pytest.warns(UserWarning, match="only the language model"):
+        with contextlib.nullcontext() if has_tower else says_so():
             assert_drafts_as(AutoModel.from_pretrained(tmp_path / "drafter"), whole)
     ids = text(1, 4)
     assert torch.equal(
         model.generate(ids, token_type_ids=ids * 0, max_new_tokens=2), model.generate(ids, max_new_tokens=2)
     )
-    for call in (model, model.generate):
+    assert (model.tower is not None) == has_tower
+    for call in () if has_tower else (model, model.generate):
         with pytest.raises(ValueError, match="reads only text, and was given pixel_values"):
             call(text(1, 4), pixel_values=torch.zeros(1, 3, 16, 16))
 

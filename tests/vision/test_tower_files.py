@@ -1,0 +1,175 @@
+"""A vision tower on its way from a stock model's files into a checkpoint, and from one checkpoint into the next."""
+
+import copy
+import json
+import pickle
+import shutil
+
+import pytest
+import torch
+from carried import standalone
+from pictured import FIVE, idefics3_processor, inputs_for, picture, vision_model
+from safetensors.torch import load_file, save_file
+from tiny import convert, rows, trainer
+from torch.testing import assert_close
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from modeling_tidar import TiDARForCausalLM
+from modeling_tidar.generation.images import image_prompt, why_no_images
+
+TOWER = "vision.safetensors"
+pytestmark = pytest.mark.filterwarnings("ignore:The processor of this model was not found")
+
+
+def assert_reads_as(model, whole):
+    inputs = inputs_for(whole, [1, picture(), 2])
+    output = model.generate(**inputs, max_new_tokens=1, output_logits=True, return_dict_in_generate=True)
+    assert_close(output.logits[0], whole(**inputs).logits[:, -1], atol=5e-4, rtol=5e-4)
+
+
+@pytest.fixture
+def whole(tmp_path):
+    """A stock model, which is saved with its processor in the folder "stock"."""
+    whole = vision_model(vocab_size=64)
+    whole.save_pretrained(tmp_path / "stock")
+    idefics3_processor().save_pretrained(tmp_path / "stock")
+    return whole
+
+
+def assert_is_complete(folder, whole):
+    assert_reads_as(AutoModelForImageTextToText.from_pretrained(folder), whole)
+    chat = [{"role": "user", "content": [{"type": "image", "image": picture()}, {"type": "text", "text": "a b"}]}]
+    found, expected = (
+        processor.apply_chat_template(chat, tokenize=True, return_dict=True, return_tensors="pt")
+        for processor in (AutoProcessor.from_pretrained(folder), idefics3_processor())
+    )
+    assert_close(dict(found), dict(expected))
+
+
+@pytest.mark.parametrize("kind", FIVE)
+def test_a_tower_that_was_never_used_is_saved_also_in_place_and_after_its_files_are_gone(kind, tmp_path):
+    whole = vision_model(kind)
+    whole.save_pretrained(tmp_path / "stock", max_shard_size="50KB")
+    model = TiDARForCausalLM.from_pretrained(tmp_path / "stock")
+    shutil.rmtree(tmp_path / "stock")
+    model.save_pretrained(tmp_path / "saved")
+    again = TiDARForCausalLM.from_pretrained(tmp_path / "saved")
+    for _ in range(2):
+        again.save_pretrained(tmp_path / "saved")
+    assert not model.tower.is_loaded and not again.tower.is_loaded
+    assert str(tmp_path) not in (tmp_path / "saved/config.json").read_text()
+    for one in (model, again, TiDARForCausalLM.from_pretrained(tmp_path / "saved")):
+        assert_reads_as(one, whole)
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+@pytest.mark.parametrize("kind", FIVE)
+def test_quantized_weights_leave_the_tower_as_it_is(kind, is_loaded, tmp_path):
+    whole = vision_model(kind)
+    whole.save_pretrained(tmp_path / "stock")
+    model = TiDARForCausalLM.from_backbone(whole if is_loaded else tmp_path / "stock", weights="int8")
+    model.save_pretrained(tmp_path / "saved")
+    inputs = inputs_for(whole, [1, picture(), 2])
+    features = whole.model.get_image_features(**{name: inputs[name] for name in list(inputs)[2:] if "type" not in name})
+    expected = torch.cat([part.flatten(0, -2) for part in features.pooler_output])
+    for one in (model, TiDARForCausalLM.from_pretrained(tmp_path / "saved")):
+        assert_close(torch.cat([span.embed() for span in image_prompt(one, inputs).spans]), expected)
+        output = one.generate(**inputs, max_new_tokens=1, output_logits=True, return_dict_in_generate=True)
+        logits = whole(**inputs).logits[:, -1]
+        assert (output.logits[0] - logits).norm() < 0.05 * logits.norm()
+
+
+def test_a_checkpoint_has_the_processor_and_leaves_the_users_own_alone(whole, tmp_path):
+    model = TiDARForCausalLM.from_backbone(tmp_path / "stock")
+    model.save_pretrained(tmp_path / "saved")
+    assert_is_complete(tmp_path / "saved", whole)
+    edited = AutoProcessor.from_pretrained(tmp_path / "saved", do_image_splitting=False)
+    edited.save_pretrained(tmp_path / "saved")
+    model.save_pretrained(tmp_path / "saved")
+    assert not AutoProcessor.from_pretrained(tmp_path / "saved").image_processor.do_image_splitting
+    with pytest.warns(UserWarning, match="processor of this model was not found"):
+        TiDARForCausalLM.from_backbone(whole).save_pretrained(tmp_path / "bare")
+
+
+def test_a_trainer_keeps_the_tower_while_it_deletes_older_checkpoints(whole, tmp_path):
+    model = TiDARForCausalLM.from_backbone(tmp_path / "stock", freeze_backbone=True)
+    data = [{name: [token % 20 + 1 for token in ids] for name, ids in row.items()} for row in rows()]
+    saving = {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
+    trainer(model, tmp_path / "run", data, max_steps=1, **saving).train()
+    model = TiDARForCausalLM.from_pretrained(tmp_path / "run/checkpoint-1")
+    trainer(model, tmp_path / "run", data, max_steps=3, **saving).train(resume_from_checkpoint=True)
+    assert not (tmp_path / "run/checkpoint-1").exists()
+    assert_is_complete(tmp_path / "run/checkpoint-3", whole)
+
+
+def test_the_standalone_file_saves_the_tower_and_refuses_images(whole, tmp_path):
+    TiDARForCausalLM.from_backbone(tmp_path / "stock").save_pretrained(tmp_path / "saved")
+    model = standalone.TiDARForCausalLM.from_pretrained(tmp_path / "saved")
+    for name in ("saved", "again"):
+        model.save_pretrained(tmp_path / name)
+        assert_is_complete(tmp_path / name, whole)
+    shutil.rmtree(tmp_path / "saved")
+    model.save_pretrained(tmp_path / "last")
+    assert_is_complete(tmp_path / "last", whole)
+    inputs = inputs_for(whole, [1, picture(), 2])
+    ids = inputs["input_ids"]
+    calls = [lambda: model(**inputs), lambda: model.generate(**inputs, num_beams=2), lambda: model(ids, labels=ids)]
+    for call in (*calls, lambda: model.generate_batch(ids.tolist())):
+        with pytest.raises(ValueError, match="Reading images.* needs the package"):
+            call()
+
+
+def test_copies_and_a_drafter_saved_alone_read_images(whole, tmp_path):
+    model = TiDARForCausalLM.from_backbone(tmp_path / "stock", freeze_backbone=True)
+    model.save_drafter(tmp_path / "drafter")
+    alone = TiDARForCausalLM.from_pretrained(tmp_path / "drafter")
+    for one in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model)), alone):
+        assert_reads_as(one, whole)
+
+
+def test_a_loaded_model_is_copied_with_its_tower(whole):
+    given = copy.deepcopy(whole)
+    model = TiDARForCausalLM.from_backbone(given)
+    for weight in given.parameters():
+        weight.data.zero_()
+    assert_reads_as(model, whole)
+
+
+@pytest.mark.parametrize("kind", ["idefics3", "qwen3_5"])
+def test_an_adapter_of_the_tower_is_merged_or_else_named_as_left_out(kind, tmp_path):
+    peft = pytest.importorskip("peft")
+    vision_model(kind).save_pretrained(tmp_path / "stock")
+    settings = peft.LoraConfig(target_modules=["q_proj", "qkv"], init_lora_weights=False, lora_alpha=32)
+    lora = peft.get_peft_model(AutoModelForImageTextToText.from_pretrained(tmp_path / "stock"), settings).eval()
+    lora.save_pretrained(tmp_path / "adapter")
+    for source in (lora, tmp_path / "adapter"):
+        assert_reads_as(TiDARForCausalLM.from_backbone(source), lora.get_base_model())
+    with pytest.warns(UserWarning, match="also changes the vision tower"):
+        applied = peft.PeftModel.from_pretrained(
+            TiDARForCausalLM.from_backbone(tmp_path / "stock"), tmp_path / "adapter"
+        )
+    ids = torch.arange(1, 9)[None]
+    assert_close(applied(ids).logits, lora(input_ids=ids).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_a_lost_or_damaged_tower_is_named(whole, tmp_path):
+    folder = tmp_path / "saved"
+    TiDARForCausalLM.from_backbone(tmp_path / "stock").save_pretrained(folder)
+    tensors = load_file(folder / TOWER)
+    lost = tensors.popitem()[0]
+    save_file(tensors, tmp_path / TOWER)
+    (tmp_path / TOWER).replace(folder / TOWER)
+    assert why_no_images(TiDARForCausalLM.from_pretrained(folder)) == f"its weights lack {lost}"
+    (folder / TOWER).write_bytes((folder / TOWER).read_bytes()[:-9])
+    with pytest.raises(ValueError, match=f"{TOWER} is cut short"):
+        TiDARForCausalLM.from_pretrained(folder)
+    (folder / TOWER).unlink()
+    with pytest.warns(UserWarning, match=f"lacks its {TOWER}"):
+        assert "no vision tower" in why_no_images(TiDARForCausalLM.from_pretrained(folder))
+
+
+def test_a_model_of_text_that_is_saved_over_one_with_a_tower_leaves_none(whole, tmp_path):
+    TiDARForCausalLM.from_backbone(tmp_path / "stock").save_pretrained(tmp_path / "saved")
+    convert().save_pretrained(tmp_path / "saved")
+    assert not (tmp_path / "saved" / TOWER).exists()
+    assert json.loads((tmp_path / "saved/config.json").read_text())["vision_language_config"] is None
