@@ -23,7 +23,7 @@ NOT_CACHED = object()  # As a `cache_scope`, it keeps the images out of the cach
 
 
 def why_no_images(model: Any) -> str | None:
-    """Returns why a model reads no images, or None if it reads them. The first call runs a probe, and loads no tower."""
+    """Returns why a model reads no images, or None if it reads them. The first call runs the probe."""
     tower: Tower | None = model.tower
     if tower is None:
         return f"it has no vision tower. Only those of {FAMILY_NAMES} are kept, and not from a GGUF file"
@@ -42,7 +42,7 @@ def check_reads_images(model: Any, pixels: Mapping[str, Any]) -> None:
 def image_prompt(model: Any, inputs: Mapping[str, Any], cache_scope: Hashable = None) -> Prompt:
     """Returns the prompt for what the processor has made of one text. The tower runs when a span's `embed` is called.
 
-    Embeddings are shared only between calls with an equal `cache_scope`. Raises `ValueError` for inputs that do not fit.
+    Embeddings are shared only between calls with an equal `cache_scope`. Raises `ValueError` for unfit inputs.
     """
     check_no_audio_or_video(inputs)
     ids = torch.as_tensor(inputs["input_ids"])
@@ -74,9 +74,9 @@ def obstacle_in_images(model: Any, ids: Tensor, inputs: Mapping[str, Any]) -> st
     return None
 
 
-def placeholder_of(model: Any) -> int | None:
-    """Returns the id that stands for each token of an image, if the model has a tower."""
-    return model.tower.config(Backbone(model.backbone)).image_token_id if model.tower else None
+def placeholder_of(model: Any) -> int:
+    """Returns the id that stands for each token of an image, in a model with a tower."""
+    return model.tower.config(Backbone(model.backbone)).image_token_id
 
 
 def has_placeholders(model: Any, ids: Tensor | None) -> bool:

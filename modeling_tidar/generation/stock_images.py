@@ -39,7 +39,8 @@ def generate_as_stock(model: Any, call: GenerateCall, args: tuple[Any, ...], kwa
     """Does the `call`, whose arguments these are, with the stock model's `generate`."""
     if attachment_of(model.parts) and (is_hooked(model) or is_hooked(model.backbone)):
         raise ValueError("Images cannot go with a hook on the whole model or its backbone. Hook one of its layers.")
-    if getattr(model.prepare_inputs_for_generation, "__self__", None) is not model:
+    is_own = getattr(model.prepare_inputs_for_generation, "__self__", None) is model
+    if not is_own:
         raise ValueError("Images cannot go with a replaced prepare_inputs_for_generation, as in prompt tuning.")
     stock = model.tower.stock_model(model.parts.backbone)
     stock.generation_config = model.generation_config

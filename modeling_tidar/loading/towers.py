@@ -24,9 +24,7 @@ def tower_of(backbone: ModelFiles | LoadedModel, whole: PreTrainedModel, options
         name = str(whole.name_or_path)
         sources = [backbone.origin or {"name": name}] if name else []
     else:
-        weights = _in_files(backbone, family, options)
-        if weights is None:
-            weights = _held_by(whole, family)
+        weights = _in_files(backbone, family, options) or _held_by(whole, family)
         sources = processor_sources(backbone)
     config = whole.config if "text_config" in whole.config.sub_configs else backbone.config
     config_dict = config.to_dict()

@@ -790,7 +790,7 @@ class VisionFiles:
         self.paths = {file: Path(path).absolute() for file, path in found.items() if path}
         tower = self.paths.get(TOWER_FILE)
         # A mapped file takes no memory, and can still be read after it has been deleted.
-        self.tower = tower and torch.from_file(str(tower), size=tower.stat().st_size, dtype=torch.uint8)
+        self.tower = torch.from_file(str(tower), size=tower.stat().st_size, dtype=torch.uint8) if tower else None
 
     def save(self, folder: Path) -> None:
         tower = folder.absolute() / TOWER_FILE

@@ -26,7 +26,7 @@ def image_inputs_in(inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def unknown_input(tower: Tower, pixels: Mapping[str, Any]) -> str | None:
-    """Returns the name of one of the `image_inputs_in` a call that only the stock model understands, if there is one."""
+    """Returns the name of one of the `image_inputs_in` a call that only the stock model understands, if any."""
     return min(pixels.keys() - inspect.signature(tower.family.split).parameters, default=None)
 
 

@@ -1,9 +1,10 @@
 """`Tower`: Transformers' own modules that turn an image into embeddings, loaded when the first one comes."""
 
 import copy
+import functools
 import threading
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from ..backbone.adapter import Backbone
+from ..backbone.decoder_inputs import decoder_inputs, stopping_at_decoder
 from ..backbone.view import View
 from ..internals import edits_of
 from .families import FAMILIES, Image
@@ -26,14 +28,6 @@ def tower_settings(config_dict: Mapping[str, Any]) -> dict[str, Any]:
     if "audio_config" in settings:
         settings["audio_config"] = None
     return settings
-
-
-class _ReachedDecoder(Exception):
-    """Ends a stock forward where the language model would start. Its argument is the embeddings."""
-
-
-def _stop_at_decoder(*, inputs_embeds: Tensor, **_: Any) -> None:
-    raise _ReachedDecoder(inputs_embeds)
 
 
 class Tower:
@@ -98,24 +92,15 @@ class Tower:
                 return reason
         return None
 
-    def stock_model(
-        self, backbone: Backbone, with_tower: bool = True, in_place_of_decoder: Callable[..., Any] | None = None
-    ) -> Any:
-        """Returns the stock vision-language model, made of the backbone's own modules. It is new for each call.
+    def stock_model(self, backbone: Backbone, with_tower: bool = True) -> Any:
+        """Returns a new stock vision-language model, made of the backbone's own modules.
 
-        Args:
-            backbone: Its language model.
-            with_tower: False leaves the tower unloaded, for a model that gets no pixels.
-            in_place_of_decoder: A function that gets the arguments of the decoder's `forward`.
+        A model that is going to get no pixels can go without the tower, which then stays unloaded.
         """
         empty = self._empty_model(backbone)
         names = {module: name for name, module in empty.named_modules()}
-        decoder = backbone.decoder
-        if in_place_of_decoder:
-            decoder = View(decoder).root  # type: ignore[assignment]
-            vars(decoder)["forward"] = in_place_of_decoder
         view = View(empty)
-        view.put(names[empty.get_decoder()], decoder)
+        view.put(names[empty.get_decoder()], backbone.decoder)
         view.put(names[empty.get_output_embeddings()], backbone.output_layer)
         for name in self.family.parts:
             view.put(f"{names[empty.base_model]}.{name}", self._loaded(backbone)[name] if with_tower else nn.Identity())
@@ -128,15 +113,12 @@ class Tower:
     @torch.no_grad()
     def embed(self, backbone: Backbone, image: Image) -> Tensor:
         """Returns the (tokens, width) embeddings that the stock model would hand its language model for an image."""
-        stock = self.stock_model(backbone, in_place_of_decoder=_stop_at_decoder)
+        stock = self.stock_model(stopping_at_decoder(backbone))
         ids = torch.full((1, image.num_tokens), stock.config.image_token_id, device=backbone.device)
         positions = torch.arange(image.num_tokens, device=backbone.device)[None]
         inputs = {name: tensor.to(backbone.device) for name, tensor in image.inputs.items()}
-        try:
-            stock(input_ids=ids, position_ids=positions, use_cache=False, **inputs)
-        except _ReachedDecoder as reached:
-            return reached.args[0][0]
-        raise RuntimeError(f"{type(stock).__name__} has not called its language model.")
+        forward = functools.partial(stock, input_ids=ids, position_ids=positions, use_cache=False, **inputs)
+        return decoder_inputs(forward)["inputs_embeds"][0]
 
     def _empty_model(self, backbone: Backbone) -> Any:
         with self._lock:

@@ -46,8 +46,7 @@ def test_it_takes_the_same_arguments_with_the_same_defaults(stock, options):
 def test_it_takes_a_subfolder_a_multimodal_model_and_an_adapter(stock, tmp_path):
     assert_as_from_backbone(tmp_path, subfolder="stock")
     multimodal("mistral3").save_pretrained(tmp_path / "whole")
-    with pytest.warns(UserWarning, match="only the language model"):
-        assert_as_from_backbone(tmp_path / "whole")
+    assert_as_from_backbone(tmp_path / "whole")
     peft = pytest.importorskip("peft")
     lora = peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)
     peft.get_peft_model(AutoModelForCausalLM.from_pretrained(stock), lora).save_pretrained(tmp_path / "adapter")

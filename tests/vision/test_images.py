@@ -55,7 +55,7 @@ def test_it_drafts_after_an_image_and_writes_stock_text(kind):
     whole, model = pair(kind)
     inputs = inputs_for(whole, [1, picture(), *range(2, 14), 2, 3])
     copied = torch.cat([inputs["input_ids"], torch.arange(4, 12)[None]], 1)
-    stats = assert_as_stock(model, whole, inputs, forcing(copied), drafting="linear" if "qwen" in kind else "tree")
+    stats = assert_as_stock(model, whole, inputs, forcing(copied), drafting="auto")
     assert stats.forwards < 8
     for samples in (False, True):
         outputs = []
@@ -185,7 +185,7 @@ def test_the_probe_refuses_a_model_whose_stock_code_treats_images_otherwise(monk
     whole, model = pair("gemma3")
     module = "transformers.models.gemma3.modeling_gemma3"
     monkeypatch.setattr(f"{module}.get_block_sequence_ids_for_mask", lambda types, device: types * 0 - 1)
-    with pytest.raises(ValueError, match="its logits are not those of the stock model"):
+    with pytest.raises(ValueError, match="another attention_mask for full_attention"):
         model.generate(**inputs_for(whole, [1, picture(), 2]))
 
 

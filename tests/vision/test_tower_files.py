@@ -72,6 +72,7 @@ def test_quantized_weights_leave_the_tower_as_it_is(kind, is_loaded, tmp_path):
     inputs = inputs_for(whole, [1, picture(), 2])
     features = whole.model.get_image_features(**{name: inputs[name] for name in list(inputs)[2:] if "type" not in name})
     expected = torch.cat([part.flatten(0, -2) for part in features.pooler_output])
+    whole.get_decoder().load_state_dict(model.to_backbone().base_model.state_dict())  # With the rounded weights.
     for one in (model, TiDARForCausalLM.from_pretrained(tmp_path / "saved")):
         assert_close(torch.cat([span.embed() for span in image_prompt(one, inputs).spans]), expected)
         output = one.generate(**inputs, max_new_tokens=1, output_logits=True, return_dict_in_generate=True)
@@ -95,6 +96,7 @@ def test_a_trainer_keeps_the_tower_while_it_deletes_older_checkpoints(whole, tmp
     model = TiDARForCausalLM.from_backbone(tmp_path / "stock", freeze_backbone=True)
     data = [{name: [token % 20 + 1 for token in ids] for name, ids in row.items()} for row in rows()]
     saving = {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
+    saving["collator"] = lambda batch: {name: torch.tensor([batch[0][name]]) for name in batch[0]}
     trainer(model, tmp_path / "run", data, max_steps=1, **saving).train()
     model = TiDARForCausalLM.from_pretrained(tmp_path / "run/checkpoint-1")
     trainer(model, tmp_path / "run", data, max_steps=3, **saving).train(resume_from_checkpoint=True)
@@ -115,7 +117,7 @@ def test_the_standalone_file_saves_the_tower_and_refuses_images(whole, tmp_path)
     ids = inputs["input_ids"]
     calls = [lambda: model(**inputs), lambda: model.generate(**inputs, num_beams=2), lambda: model(ids, labels=ids)]
     for call in (*calls, lambda: model.generate_batch(ids.tolist())):
-        with pytest.raises(ValueError, match="Reading images.* needs the package"):
+        with pytest.raises(ValueError, match=r"Reading images.* needs the package"):
             call()
 
 
