@@ -369,3 +369,10 @@ def abandon_graph_pool(device: torch.device, pool: Any) -> None:
     except RuntimeError:  # The capture has got far enough to do that itself.
         return
     torch._C._cuda_releasePool(device.index, pool)
+
+
+def count_image_tokens(processor: Any, width: int, height: int) -> int:
+    """Returns how many embeddings a processor's model makes of an image of this size, or 0 if it does not say."""
+    if not hasattr(processor, "_get_num_multimodal_tokens"):
+        return 0
+    return int(processor._get_num_multimodal_tokens(image_sizes=[(height, width)]).num_image_tokens[0])

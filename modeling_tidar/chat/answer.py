@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ..data.batches import stops_of
+from ..engine.spans import Span
 from ..modeling_tidar import TiDARForCausalLM
 from .format import ChatFormat
 from .parsers import Parser, Part
@@ -92,6 +93,8 @@ class Answer:
         max_calls: It ends after this many tool calls.
         prediction: Tokens that it may well repeat, for lookup to guess from.
         privacy: Whose KV cache its prompt may reuse.
+        spans: The images in its prompt.
+        positions: The rotary positions of its prompt, if images have changed them.
         pieces: For each of its `tokens`, the reasoning and the content that came out with it.
         sources: Where each of its tokens came from, once it has ended.
         cached: How many tokens of the prompt needed no prefill.
@@ -110,6 +113,8 @@ class Answer:
     max_calls: int | None = None
     prediction: list[int] = field(default_factory=list)
     privacy: Privacy = field(default_factory=Privacy)
+    spans: tuple[Span, ...] = ()
+    positions: Tensor | None = None
 
     def __post_init__(self) -> None:
         self.tokens: list[int] = []

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..data.chats import Turn
+from ..data.parts import image_mark, image_numbers, with_images_replaced, with_texts_changed
 from ..data.rendering import MARK, Template, is_continued
 from .known import GRANITE, HERMES
 from .probe import CONTENT, NAMES, QUESTION, THOUGHT, USER, Probe, answer_with, result_with, tool_named
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 Tools = list[Any] | None
 _EXAMPLE = {"name": "the_name", "arguments": {"parameter": "value"}}
 _BEFORE_A_GREETING: Turn = {"role": "user", "content": "Hello."}
+_MOVED_IMAGE = "(The image follows.)"
 # The efforts of reasoning, from the least. A template that takes one knows the middle three, and any that it names.
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # How templates switch reasoning off, if not by `enable_thinking`.
@@ -46,6 +48,7 @@ class Abilities:
     any_id: bool = False
     results: bool = False
     user_after_result: bool = False
+    images_in_results: bool = False
     # Not an ability: Gemma 4 shows the text beside calls after their results, and then ends the model's turn.
     text_ends_turn: bool = False
 
@@ -170,6 +173,19 @@ def _results_in_order(turns: list[Turn]) -> Iterator[Turn]:
             yield turn
 
 
+def _images_after_results(turns: list[Turn]) -> Iterator[Turn]:
+    """Moves the images of tools' results to a message from the user after them."""
+    for are_results, run in itertools.groupby(turns, lambda turn: turn["role"] == "tool"):
+        if not are_results:
+            yield from run
+            continue
+        results = list(run)
+        for result in results:
+            yield result | {"content": with_images_replaced(result["content"], _MOVED_IMAGE)}
+        if numbers := image_numbers(results):
+            yield {"role": "user", "content": "".join(map(image_mark, numbers))}
+
+
 def _last_texts_as_reasoning(turns: list[Turn]) -> list[Turn]:
     """Makes the text beside each call since the user's last message a part of the reasoning before that call."""
     start = max((index for index, turn in enumerate(turns) if turn["role"] == "user"), default=0)
@@ -223,8 +239,8 @@ def _with_details(tool: dict[str, Any]) -> dict[str, Any]:
     return tool | {"function": function | {"parameters": parameters}}
 
 
-def _shows_all(template: Template, turns: list[Turn], tools: Tools) -> bool:
-    """Whether a template shows each text and each call of a chat. It raises `ValueError` if it refuses the chat."""
+def _shows_all(template: Template, turns: list[Turn], tools: Tools, image_token: str | None) -> bool:
+    """Whether a template shows each text, call and image of a chat. It raises `ValueError` if it refuses the chat."""
     marks: list[str] = []
 
     def new_mark() -> str:
@@ -234,11 +250,13 @@ def _shows_all(template: Template, turns: list[Turn], tools: Tools) -> bool:
     marked = [dict(turn) for turn in turns]
     for turn in marked:
         if turn["content"]:
-            turn["content"] = new_mark()
+            turn["content"] = with_texts_changed(turn["content"], lambda _: new_mark())
         if "tool_calls" in turn:
             calls = turn["tool_calls"]
             turn["tool_calls"] = [call | {"function": call["function"] | {"name": new_mark()}} for call in calls]
     text = template.render_unescaped(marked, tools, opens=True)
+    if image_token and template.render(marked, tools, opens=True).count(image_token) != len(image_numbers(turns)):
+        return False
     return set(re.findall(rf"{MARK}[0-9]+Z", text)) >= set(marks)
 
 
@@ -277,19 +295,24 @@ class Conversations:
                 turn = turn | {"content": self._probe.template.encoder.hiding(turn["content"], self._marks_that_cut)}
             yield turn
 
-    def fitted(self, template: Template, turns: list[Turn], tools: Tools) -> tuple[list[Turn], Tools]:
+    def fitted(
+        self, template: Template, turns: list[Turn], tools: Tools, image_token: str | None = None
+    ) -> tuple[list[Turn], Tools]:
         """Returns the messages and the tools to give the `template`, which has the request's variables.
 
         No sample tells all that a template demands. So each form is tried, and a plainer one follows if it fails.
+        For a chat with images, `image_token` is what the template must write for each.
         """
         known, turns = self._abilities, list(self._with_marks_kept(turns))
         plain = Abilities(system=known.system, tools=known.tools, tools_without_details=known.tools_without_details)
         ladder = [known, replace(known, tools=False), plain, replace(plain, tools=False), Abilities()]
+        if image_numbers(turn for turn in turns if turn["role"] == "tool"):
+            ladder = [replace(step, images_in_results=takes) for step in ladder for takes in (True, False)]
         forms, refusals = [], []
         for abilities in ladder:
             form = self._form(turns, tools, abilities)
             try:
-                if _shows_all(template, *form):
+                if _shows_all(template, *form, image_token):
                     return form
                 forms.append(form)
             except ValueError as error:
@@ -341,6 +364,8 @@ class Conversations:
             turns = _from_the_user(_without_repeats(turns, "system"), "system", start=int(able.system))
         if not able.results:
             turns = _from_the_user(turns, "tool", form="<tool_response>\n{}\n</tool_response>")
+        if not able.images_in_results:
+            turns = list(_images_after_results(turns))
         if not able.user_after_result:
             turns = _with_user_in_results(turns)
         if not able.user_twice:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..data.chats import Turn
+from ..data.parts import with_texts_changed
 from ..data.rendering import MARK, Template
 
 _START, _END = f"{MARK}0", f"{MARK}1"
@@ -50,11 +51,15 @@ class Privacy:
         return max((edge for edge in (*ends, *edges) if edge <= shared), default=0)
 
 
+def _between_marks(text: str) -> str:
+    """Puts marks around a text, within the white space that a template may trim."""
+    trimmed = text.strip()
+    return text.replace(trimmed, _START + trimmed + _END, 1) if trimmed else text
+
+
 def _marked(turn: Turn) -> Turn:
-    """Puts marks around a message's content, within the white space that a template may trim."""
-    if not (text := (turn["content"] or "").strip()):
-        return turn
-    return turn | {"content": turn["content"].replace(text, _START + text + _END, 1)}
+    """Marks a message's content. Where it has images, each text beside them counts as a message."""
+    return turn | {"content": with_texts_changed(turn["content"], _between_marks)} if turn["content"] else turn
 
 
 def message_edges(template: Template, turns: list[Turn], tools: list[Any] | None, tokens: list[bytes]) -> set[int]:

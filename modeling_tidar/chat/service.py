@@ -15,6 +15,7 @@ from ..generation.batch import MAX_PREFILL
 from ..generation.options import read_options
 from ..modeling_tidar import TiDARForCausalLM
 from .answer import Answer, Delta, TextRules
+from .images import positions_up_to
 from .prefixes import Prefixes
 from .sampling import new_sampler
 
@@ -123,7 +124,8 @@ class Service:
         model, tokens = self.model, answer.prompt + answer.tokens
         try:
             sampler = sampler or new_sampler(model.parts, model.generation_config, answer.prompt, answer.sampling)
-            prompt = Prompt(tokens, tokens, prediction=answer.prediction)
+            positions = None if answer.positions is None else positions_up_to(len(tokens), answer.positions)
+            prompt = Prompt(tokens, tokens, prediction=answer.prediction, spans=answer.spans, positions=positions)
             request = Request([prompt], sampler, self._options, group=answer.group)
             self._engine.add(request)
             self._answers[request] = answer

@@ -15,6 +15,8 @@ from .saving import SOURCE_FILE
 from .wrappers import base_of_adapter
 
 _CONFIG = "tokenizer_config.json"
+# Where an older model that reads images keeps the chat template that holds. Only its processor looks there.
+_PROCESSOR_TEMPLATE = "chat_template.json"
 _VOCABULARIES = "tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt", "spiece.model"
 
 
@@ -36,7 +38,11 @@ def read_tokenizer(name: str, hub: dict[str, Any], **options: Any) -> PreTrained
             return _tokenizer_of_backbone(name, config_dict, hub)
         # Transformers would offer to run the remote code of this config.
         config = nemotron.stock_config(config_dict) if nemotron.is_nemotron(config_dict) else None
-        return _load(name, hub, options | {"config": config})
+        tokenizer = _load(name, hub, options | {"config": config})
+        reads_images = config_dict.get("vision_config") or config_dict.get("vision_language_config")
+        if reads_images and (path := find_file(name, _PROCESSOR_TEMPLATE, **hub)):
+            tokenizer.chat_template = json.loads(Path(path).read_bytes())["chat_template"]
+        return tokenizer
 
 
 def _load(name: str, hub: dict[str, Any], options: dict[str, Any]) -> PreTrainedTokenizerBase:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save_file
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers import AutoProcessor, ProcessorMixin
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, is_torchvision_available
 
 from ..vision.families import FAMILIES, Family
 from ..vision.tower import Tower
@@ -56,6 +57,22 @@ def processor_sources(files: ModelFiles) -> list[dict[str, str]]:
     cache = {"cache_dir": str(files.hub["cache_dir"])} if files.hub.get("cache_dir") else {}
     own = [files.origin | cache] if files.origin else []
     return own + (processor_sources(files.base) if files.base else [])
+
+
+def load_processor(sources: list[dict[str, str]]) -> ProcessorMixin:
+    """Loads that of the first source that has one. Raises `ValueError` with the reason if it cannot."""
+    for source in sources:
+        hub = hub_options_in(source) | revision_and_subfolder(source)
+        try:
+            if find_file(source["name"], *_PROCESSOR_CONFIGS, **hub):
+                processor = AutoProcessor.from_pretrained(source["name"], trust_remote_code=False, **hub)
+                if isinstance(processor, ProcessorMixin):
+                    return processor
+        except (ImportError, OSError, TypeError, ValueError) as error:
+            reason = " ".join(str(error).split())
+            advice = "" if is_torchvision_available() else " Most processors need the package torchvision."
+            raise ValueError(f"The model's processor cannot be loaded: {reason}{advice}") from error
+    raise ValueError("The model has no processor for its images. Save one in its folder, by its save_pretrained.")
 
 
 def write_tower(tower: Tower, staging: Path, folder: Path) -> None:

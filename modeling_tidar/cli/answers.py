@@ -5,16 +5,18 @@ import logging
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
 from ..chat.answer import Answer
 from ..chat.format import check_response_template
+from ..chat.images import ChatPrompt, ImageReader
 from ..chat.service import Service
 from ..checks import check_number
 from ..data.chats import Turn
+from ..data.images import ImageFile
 from ..generation.options import option_values
 from .models import (
     add_answer_arguments,
@@ -65,12 +67,22 @@ def check_terminal_arguments(args: argparse.Namespace) -> None:
         check_number("--seed", args.seed, 0, 2**63, whole=True)
 
 
-def prompter(service: Service, args: argparse.Namespace) -> Callable[[list[Turn]], list[int]]:
-    """Returns a function from the messages of a chat to its prompt, with `--system` and `--no-think`."""
+def chat_prompt(
+    service: Service, args: argparse.Namespace, turns: list[Turn], images: Sequence[ImageFile] = ()
+) -> ChatPrompt:
+    """Returns the prompt of a chat, with `--system` and `--no-think`. Its image marks stand for `images`."""
     conversations = service.rules.chat.conversations
     template = service.rules.chat.template.having(**conversations.variables_for("none" if args.no_think else None))
     start: list[Turn] = [{"role": "system", "content": args.system}] if args.system else []
-    return lambda turns: template.prompt(*conversations.fitted(template, [*start, *turns], None))
+    if not images:
+        return ChatPrompt(template.prompt(*conversations.fitted(template, [*start, *turns], None)))
+    reader = ImageReader(service.model, service.rules.chat.template)
+    if reader.refusal:
+        raise ValueError(reader.refusal)
+    if (count := reader.least_tokens(images)) >= (limit := service.limits.positions.limit):
+        raise ValueError(f"The images take {count:,} tokens, and the model has {limit:,} positions.")
+    turns, tools = conversations.fitted(template, [*start, *turns], None, reader.image_token)
+    return reader.prompt(template, turns, tools, images)
 
 
 def _coloured(pieces: Iterable[str], sources: list[str]) -> str:

@@ -12,7 +12,7 @@ from ..chat.answer import Answer
 from ..chat.sampling import Sampling
 from ..chat.service import Service
 from ..data.chats import Turn
-from .answers import add_terminal_arguments, check_terminal_arguments, print_answer, prompter, start_service
+from .answers import add_terminal_arguments, chat_prompt, check_terminal_arguments, print_answer, start_service
 from .models import AddCommand
 
 _HELP = """/clear forgets the conversation, and /exit or Ctrl-D ends it.
@@ -70,7 +70,8 @@ def _answer(service: Service, prompt: list[int], max_tokens: int, args: argparse
 def run(args: argparse.Namespace) -> None:
     check_terminal_arguments(args)
     service = start_service(args, max_rows=1, cache_bytes=math.inf, cache_rows=1, chats=True)
-    prompt_for, limit, turns = prompter(service, args), service.limits.positions.limit, list[Turn]()
+    limit = service.limits.positions.limit
+    turns: list[Turn] = []
     for message in _messages():
         if message.strip() in ("/exit", "/quit", "/bye"):
             break
@@ -86,7 +87,7 @@ def run(args: argparse.Namespace) -> None:
             )
             continue
         asked = [*turns, {"role": "user", "content": message.encode(errors="replace").decode()}]
-        if len(prompt := prompt_for(asked)) >= limit:
+        if len(prompt := chat_prompt(service, args, asked).tokens) >= limit:
             print(f"That makes {len(prompt):,} tokens, and the model takes {limit:,}. Type /clear.", file=sys.stderr)
             continue
         answer = _answer(service, prompt, min(args.max_new_tokens, limit - len(prompt)), args)

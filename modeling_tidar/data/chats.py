@@ -16,6 +16,7 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "ai", "bot", "model", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function_response"), "tool"),
 }
+_MEDIA = ("image", "audio", "video")
 # A chat that ends with one of these waits for an answer.
 ASKING = ("user", "tool", "function", "ipython")
 
@@ -43,12 +44,21 @@ def _is_chat(value: object) -> bool:
     )
 
 
+def check_no_media(cells: dict[str, Any]) -> None:
+    """Refuses a row or a message with images, audio or video beside its text, which would lose its sense alone."""
+    for name, value in cells.items():
+        is_empty = value is None or (isinstance(value, str | list) and value in ("", "[]", []))
+        if name.strip().lower().removesuffix("s") in _MEDIA and not is_empty:
+            raise ValueError(f"only text can be trained on, and it has {name!r}. Remove that if the text stands alone.")
+
+
 def _content(value: object) -> str:
     if not isinstance(value, list):
         return text_of(value, "content")
     parts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in value]
     for part, text in zip(value, parts, strict=True):
-        if not isinstance(text, str):
+        is_media = isinstance(part, dict) and any(word in str(part.get("type")) for word in _MEDIA)
+        if is_media or not isinstance(text, str):
             raise ValueError(f"only text can be trained on, and a message holds {part!r:.80}.")
     return text_of("".join(parts), "content")
 
@@ -63,6 +73,7 @@ def _tool_call(call: object) -> dict[str, Any]:
 
 
 def _turn(saved: Turn) -> Turn:
+    check_no_media(saved)
     turn = {key.strip().lower(): value for key, value in saved.items() if value is not None}
     role = (turn.pop("from", "") or turn["role"]).strip().lower()
     content, calls = turn.pop("value", turn.get("content")), turn.pop("tool_calls", turn.pop("function_call", None))

@@ -32,11 +32,13 @@ def _any_of(words: Collection[str]) -> str:
 
 
 def _plain_chats(tokenizer: PreTrainedTokenizerBase) -> str:
-    """Returns the text of the short chats that the template takes. It shows how each role's turn begins and ends."""
+    """Returns the text of the short chats that the template takes. It shows what marks a turn, and what an image."""
+    orders = ("system", "user"), ("user", "assistant", "user"), ("user", "assistant", "tool")
+    chats: list[list[dict[str, Any]]] = [[{"role": role, "content": "a"} for role in roles] for roles in orders]
+    chats.append([{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "a"}]}])
     text = ""
-    for roles in (("system", "user"), ("user", "assistant", "user"), ("user", "assistant", "tool")):
-        with contextlib.suppress(jinja2.TemplateError, TypeError, ValueError):
-            turns = [{"role": role, "content": "a"} for role in roles]
+    for turns in chats:
+        with contextlib.suppress(jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError):
             text += str(tokenizer.apply_chat_template(turns, tokenize=False))
     return text
 
@@ -76,6 +78,9 @@ class ChatEncoder:
         if isinstance(value, list | tuple):
             return [self._escaped(item, pattern) for item in value]
         return pattern.sub(rf"\g<0>{self._escape}", value) if isinstance(value, str) else value
+
+    def is_control(self, token: int) -> bool:
+        return token in self._added and self._added[token].content in self._controls
 
     def hiding(self, text: str, words: Collection[str]) -> str:
         """Returns a text in which a template cannot find these words. `encode` still gives their tokens."""

@@ -13,6 +13,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from .chats import Chat, Turn
 from .encoding import ChatEncoder, Messages
+from .parts import as_parts, image_numbers
 
 # Stands for a message's content, to find where a template puts it.
 MARK = "Zq7Mark7qZ"
@@ -47,6 +48,18 @@ class Template:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, **variables: Any) -> None:
         self.tokenizer, self.variables, self.encoder = tokenizer, variables, ChatEncoder(tokenizer)
+        # Some templates of models that read images show a message's text only if it comes in a list of parts.
+        self._needs_parts = not self._shows(MARK) and self._shows(as_parts(MARK))
+
+    def _shows(self, content: Any) -> bool:
+        with contextlib.suppress(jinja2.TemplateError, TypeError, LookupError, AttributeError, ValueError):
+            return MARK in self.tokenizer.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
+        return False
+
+    def _shaped(self, turn: Turn) -> Turn:
+        if turn["content"] is not None and (self._needs_parts or image_numbers([turn])):
+            return turn | {"content": as_parts(turn["content"])}
+        return turn
 
     def having(self, /, **variables: Any) -> Self:
         """Returns a copy with more variables. Refuses a name that would change how the template is run."""
@@ -76,12 +89,13 @@ class Template:
         options: dict[str, Any] = self.variables | {"add_generation_prompt": opens}
         if opens and is_continued(turns):
             options |= {"add_generation_prompt": False, "continue_final_message": True}
+        turns = list(map(self._shaped, turns))
         try:
             # `apply_chat_template` drops a content of None, and R1's template shows a call only beside one.
             if any(turn["content"] is None for turn in turns):
                 options |= {"chat_template": tokenizer.get_chat_template(None, tools), **tokenizer.special_tokens_map}
-                return render_jinja_template([list(turns)], tools, **options)[0][0]
-            return str(tokenizer.apply_chat_template(list(turns), tools, tokenize=False, **options))
+                return render_jinja_template([turns], tools, **options)[0][0]
+            return str(tokenizer.apply_chat_template(turns, tools, tokenize=False, **options))
         except (jinja2.TemplateError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
             raise ValueError(f"the chat template refuses it: {error}") from error
 

@@ -4,8 +4,9 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import prometheus_client
 from starlette.applications import Starlette
@@ -13,7 +14,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
@@ -22,21 +23,31 @@ from ..chat.answer import Answer, Delta
 from ..chat.constraint import GrammarError
 from ..chat.service import Service
 from .access import Access
-from .apis.blocks import BlockReply
+from .apis.blocks import BlockReply, Json
 from .apis.completions import Reply
-from .apis.fields import Body, ChatBody, CompletionBody
+from .apis.fields import Body, ChatBody, CompletionBody, json_of
 from .apis.messages import Messages, error_response
 from .apis.responses import Responses
 from .errors import ApiError
 from .intake import Intake
 from .metrics import Metrics
+from .uploads import Uploads, check_text_beside
 
 logger = logging.getLogger(__name__)
-MAX_BODY_BYTES, MAX_UPLOAD_SECONDS = 2 * 1024**2, 30
 KEEP_ALIVE_SECONDS = 5.0
-# From a body and its API key, to what writes the response and its answers, or else to the response itself.
-_Prepare = Callable[[bytes, str | None], tuple[Reply | BlockReply, list[Answer]] | Response]
+# What writes a response and its answers, or else the response itself.
+_Prepared = tuple[Reply | BlockReply, list[Answer]] | Response
 _Inbox = asyncio.Queue[tuple[Answer, Delta]]
+
+
+class _Checked(NamedTuple):
+    """A request whose fields are in order, and what prepares it for the API key that it came with."""
+
+    body: Body
+    prepare: Callable[[str | None], _Prepared]
+
+
+_Check = Callable[[Json], _Checked]
 
 
 class App:
@@ -46,13 +57,15 @@ class App:
         self._service, self._intake, self._access = service, intake, access
         self._capacity, self._arriving = service.max_rows + max_queue, 0
         self._inboxes: dict[Answer, _Inbox] = {}  # For each answer that has not ended, that of its request.
+        self._uploads = Uploads()
+        self._turn_for_images = asyncio.Lock()
         self._metrics = Metrics(service, lambda: len(self._inboxes))
         self._card = {"id": intake.name, "created": int(time.time()), "object": "model", "owned_by": "tidar"}
         # The context length, under the names of vLLM, OpenRouter and Anthropic.
         self._card |= dict.fromkeys(("max_model_len", "context_length", "max_input_tokens"), intake.max_length)
-        ways: dict[str, _Prepare] = {
-            "chat/completions": partial(self._prepare, ChatBody, intake.chat),
-            "completions": partial(self._prepare, CompletionBody, intake.completion),
+        ways: dict[str, _Check] = {
+            "chat/completions": partial(self._check, ChatBody, intake.chat),
+            "completions": partial(self._check, CompletionBody, intake.completion),
             "responses": partial(self._translate, Responses),
             "messages": partial(self._translate, Messages),
             "messages/count_tokens": self._count_tokens,
@@ -87,16 +100,10 @@ class App:
         text = prometheus_client.generate_latest(self._metrics.registry)
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
-    async def _respond(self, prepare: _Prepare, request: Request) -> Response:
+    async def _respond(self, check: _Check, request: Request) -> Response:
         """Returns a stream of the answers' deltas, or waits for the only delta of each."""
-        key, raw = self._access.check_key(request.headers), await _receive_body(request)
-        self._check_room(1)
-        self._arriving += 1  # It holds a place in the queue while it is prepared.
-        try:
-            if isinstance(prepared := await run_in_threadpool(prepare, raw, key), Response):
-                return prepared
-        finally:
-            self._arriving -= 1
+        if isinstance(prepared := await self._prepare(check, request), Response):
+            return prepared
         reply, answers = prepared
         self._check_room(len(answers))
         self._inboxes |= dict.fromkeys(answers, inbox := _Inbox())
@@ -107,20 +114,55 @@ class App:
             return StreamingResponse(reply.events(deltas), 200, {"Cache-Control": "no-cache"}, "text/event-stream")
         return await run_in_threadpool(reply.whole, dict([item async for item in deltas if item]))
 
-    def _prepare(self, kind: type[Body], answers_for: Callable[..., list[Answer]], raw: bytes, key: str | None) -> Any:
-        answers = answers_for(body := kind.parse(raw), key)
-        return Reply(body, answers, self._intake.name, self._intake.vocabulary.bytes_of), answers
+    async def _prepare(self, check: _Check, request: Request) -> _Prepared:
+        key = self._access.check_key(request.headers)
+        no_images = "Only a chat can hold images." if request.url.path == "/v1/completions" else self._intake.no_images
+        async with self._uploads.received(request, no_images) as raw:
+            self._check_room(1)
+            self._arriving += 1  # It holds a place in the queue while it is prepared.
+            try:
+                checked = await run_in_threadpool(_parse, check, raw)
+                if checked.body.images and not no_images:
+                    return await self._prepare_with_images(partial(checked.prepare, key), request)
+                return await run_in_threadpool(checked.prepare, key)
+            finally:
+                self._arriving -= 1
 
-    def _translate(self, kind: type[BlockReply], raw: bytes, key: str | None) -> Any:
-        reply = kind(raw, self._intake.name)
-        try:
-            answers = self._intake.chat(reply.body, key)
-        except ApiError as error:
-            return reply.refusal(error)
-        return reply.answering(answers), answers
+    async def _prepare_with_images(self, prepare: Callable[[], _Prepared], request: Request) -> _Prepared:
+        """One request at a time has decoded images. It gets a new thread, since PyTorch's threads for it end with that.
 
-    def _count_tokens(self, raw: bytes, key: str | None) -> Response:
-        return JSONResponse({"input_tokens": self._intake.count_tokens(Messages(raw, self._intake.name).body)})
+        While there are more of those than cores, OpenMP lets the engine's sleep between the parts of a step.
+        """
+        async with self._turn_for_images:
+            if await request.is_disconnected():
+                raise ApiError("The client has left.", status=499)
+            thread = ThreadPoolExecutor(1, "images")
+            future = thread.submit(prepare)
+            thread.shutdown(wait=False)
+            return await asyncio.wrap_future(future)
+
+    def _check(self, kind: type[Body], answers_for: Callable[..., list[Answer]], given: Json) -> _Checked:
+        def prepare(key: str | None) -> _Prepared:
+            answers = answers_for(body, key)
+            return Reply(body, answers, self._intake.name, self._intake.vocabulary.bytes_of), answers
+
+        body = kind.checked(given)
+        return _Checked(body, prepare)
+
+    def _translate(self, kind: type[BlockReply], given: Json) -> _Checked:
+        def prepare(key: str | None) -> _Prepared:
+            try:
+                answers = self._intake.chat(reply.body, key)
+            except ApiError as error:
+                return reply.refusal(error)
+            return reply.answering(answers), answers
+
+        reply = kind(given, self._intake.name)
+        return _Checked(reply.body, prepare)
+
+    def _count_tokens(self, given: Json) -> _Checked:
+        body = Messages(given, self._intake.name).body
+        return _Checked(body, lambda _: JSONResponse({"input_tokens": self._intake.count_tokens(body)}))
 
     def _check_room(self, count: int) -> None:
         if count > self._capacity:
@@ -146,20 +188,12 @@ class App:
                     self._metrics.count(answer, "cancelled" if answer.is_cancelled else delta.finish or "error")
 
 
-async def _receive_body(request: Request) -> bytes:
-    too_large = ApiError(f"The body is over the limit of {MAX_BODY_BYTES:,} bytes.", status=413)
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(MAX_UPLOAD_SECONDS):  # A stalled client would otherwise hold up a shutdown.
-            async for part in request.stream():
-                body += part
-                if len(body) > MAX_BODY_BYTES:
-                    raise too_large
-    except (TimeoutError, ClientDisconnect):
-        raise ApiError(f"The body has not come within {MAX_UPLOAD_SECONDS} seconds.", status=408) from None
-    return bytes(body)
+def _parse(check: _Check, raw: bytearray) -> _Checked:
+    given = json_of(raw)
+    raw.clear()
+    checked = check(given)
+    check_text_beside(checked.body.images, given)
+    return checked
 
 
 async def _deltas(inbox: _Inbox, answers: list[Answer]) -> AsyncIterator[tuple[Answer, Delta] | None]:

@@ -14,6 +14,7 @@ from ..chat.call_grammar import Tool
 from ..chat.constraint import Constraint, Rules
 from ..chat.conversation import NO_REASONING
 from ..chat.grammars import Grammars, Trials
+from ..chat.images import ChatPrompt, ImageReader
 from ..chat.privacy import Privacy, message_edges
 from ..chat.sampling import Sampling
 from ..chat.scanner import Place
@@ -21,6 +22,8 @@ from ..chat.service import Service
 from ..chat.syntax import Syntax
 from ..chat.vocabulary import Vocabulary
 from ..data.chats import Turn
+from ..data.images import ImageFile, check_count
+from ..data.parts import image_mark
 from ..data.rendering import Template, is_continued
 from .apis.fields import MAX_CHOICES, Body, ChatBody, CompletionBody, Message
 from .errors import ApiError
@@ -55,20 +58,28 @@ def _arguments(text: str) -> Any:
     return parsed if isinstance(parsed, dict) else text
 
 
-def _turn(message: Message) -> Turn:
-    """Returns a message as chat templates take it."""
-    turn = message.model_dump(exclude_none=True, exclude={"refusal"})
-    turn["content"] = message.content or message.refusal or ""
+def _turn(message: Message, image_numbers: Iterator[int]) -> Turn:
+    """Returns a message as chat templates take it, but with a mark in the place of each image."""
+    turn = message.model_dump(exclude_none=True, exclude={"content", "refusal"})
+    texts = [part if isinstance(part, str) else image_mark(next(image_numbers)) for part in message.content or ()]
+    turn["content"] = "".join(texts) or message.refusal or ""
     for call in turn["tool_calls"] or turn.pop("tool_calls"):
         call["function"]["arguments"] = _arguments(call["function"]["arguments"])
     return turn
 
 
 def _turns(body: ChatBody) -> list[Turn]:
-    turns = list(map(_turn, body.messages))
+    image_numbers = itertools.count()
+    turns = [_turn(message, image_numbers) for message in body.messages]
     check_json(turns, "messages")  # Now with the arguments of their calls.
     has_nothing_to_continue = len(turns) > 1 and turns[-1] == {"role": "assistant", "content": ""}
     return turns[:-1] if has_nothing_to_continue else turns
+
+
+def _image_files(body: ChatBody) -> list[ImageFile]:
+    images = body.images
+    check_count(len(images))
+    return [ImageFile.from_base64(image.take(), f"image {number}") for number, image in enumerate(images, 1)]
 
 
 def _offered_tools(body: ChatBody) -> dict[str, Tool]:
@@ -87,20 +98,17 @@ def _is_forced(body: ChatBody) -> bool:
 
 
 class _Chat(NamedTuple):
-    """A request's chat as its `template` takes it."""
+    """A request's chat as its `template` takes it, and the `files` of its images."""
 
     template: Template
     turns: list[Turn]
     tools: list[Any] | None
+    files: list[ImageFile]
 
     @property
     def text(self) -> str:
         """It is for measuring, and is not safe to tokenize."""
         return self.template.text_to_measure(self.turns, self.tools)
-
-    @property
-    def prompt(self) -> list[int]:
-        return self.template.prompt(self.turns, self.tools)
 
 
 def _privacy(body: Body, key: str | None) -> Privacy:
@@ -110,6 +118,8 @@ def _privacy(body: Body, key: str | None) -> Privacy:
 class Intake:
     """Any thread may call it. Its methods raise `ApiError`, and take the API `key` that a request came with.
 
+    Only one chat with images may be in it at a time.
+
     Args:
         service: The one that will write the answers.
         name: What responses call the model.
@@ -117,6 +127,9 @@ class Intake:
         max_tokens: For requests that give none. None is as many as there is room for.
         temperature: For requests that give none.
         reasoning_effort: For requests that say nothing of reasoning. None leaves it to the chat template.
+
+    Attributes:
+        no_images: A sentence on why the model reads no images, or None if it reads them.
     """
 
     def __init__(
@@ -131,6 +144,8 @@ class Intake:
         self.name, self.max_length, self.max_tokens, self.temperature = name, max_length, max_tokens, temperature
         self.rules, self.tokenizer, self._format = service.rules, service.rules.tokenizer, service.rules.chat
         self._reasoning_effort = reasoning_effort
+        self._images = ImageReader(service.model, self._format.template)
+        self.no_images = self._images.refusal
         self._vocabulary_size = service.limits.vocabulary
         self.vocabulary = Vocabulary(self.tokenizer, self._vocabulary_size, self.rules.end_tokens)
         self._trials = Trials()
@@ -159,12 +174,13 @@ class Intake:
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
         chat = self._fitted(body)
+        privacy = _privacy(body, key)
         with _blaming("messages"):
-            self._check_text(chat.text, "messages")
-            prompt = chat.prompt
+            whole = self._prompt(chat, privacy.owner)
+        prompt = whole.tokens
         max_tokens = self._room(prompt, "messages", body.max_completion_tokens or body.max_tokens, self.max_tokens)
-        if not (privacy := _privacy(body, key)).has_secret:
-            edges = message_edges(*chat, list(map(self.vocabulary.bytes_of, prompt)))
+        if not privacy.has_secret:
+            edges = message_edges(chat.template, chat.turns, chat.tools, self._as_rendered(whole))
             privacy = dataclasses.replace(privacy, message_edges=edges)
         begun = chat.turns[-1]["content"] if is_continued(chat.turns) else ""
         if begun and _is_forced(body):
@@ -178,6 +194,7 @@ class Intake:
         shared: dict[str, Any] = {"stops": body.stop, "streams": body.stream, "privacy": privacy}
         prediction = self._prediction(body.prediction.content) if body.prediction else []
         shared |= {"max_calls": None if body.parallel_tool_calls else 1, "prediction": prediction}
+        shared |= {"spans": whole.spans, "positions": whole.positions}
         samplings = self._samplings(body, max_tokens, body.top_logprobs if body.logprobs else None, rules)
         allows = rules.allows if rules else None
         return [
@@ -190,15 +207,39 @@ class Intake:
         chat = self._fitted(body)
         with _blaming("messages"):
             text = chat.text
-            if self._tokens_past_the_limit(text) is None:
-                return len(chat.prompt)
-        return sum(self._tokens_by_piece(text))
+            of_images = self._images.least_tokens(chat.files) if chat.files else 0
+            if of_images > self.max_length or self._tokens_past_the_limit(text) is not None:
+                return sum(self._tokens_by_piece(text)) + of_images
+            if chat.files:
+                return self._images.count_tokens(*chat)
+            return len(chat.template.prompt(chat.turns, chat.tools))
+
+    def _prompt(self, chat: _Chat, owner: Hashable) -> ChatPrompt:
+        """One that is sure to be too long is refused before it is tokenized, and before any image is decoded."""
+        text = chat.text
+        self._check_text(text, "messages")
+        if not chat.files:
+            return ChatPrompt(chat.template.prompt(chat.turns, chat.tools))
+        of_images = self._images.least_tokens(chat.files)
+        least = of_images - len(chat.files) + len(chat.template.prompt(chat.turns, chat.tools))
+        if least >= self.max_length:
+            raise self._too_long("messages", least, f"about {least}, of which its images take {of_images}")
+        return self._images.prompt(*chat, owner)
+
+    def _as_rendered(self, prompt: ChatPrompt) -> list[bytes]:
+        """Returns what the chat template has written for each token. The first of an image stands for all of it."""
+        written = list(map(self.vocabulary.bytes_of, prompt.tokens))
+        for place in prompt.images:
+            written[place.start : place.stop] = [self._images.image_token.encode()] + [b""] * (len(place) - 1)
+        return written
 
     def _effort(self, body: ChatBody) -> str | None:
         has_switch = body.chat_template_kwargs.keys() & {"enable_thinking", "reasoning_effort", *NO_REASONING}
         return body.reasoning_effort or (None if has_switch else self._reasoning_effort)
 
     def _fitted(self, body: ChatBody) -> _Chat:
+        if body.images and self.no_images:
+            raise ApiError(self.no_images, "messages")
         if not self.tokenizer.chat_template:
             raise ApiError("This model has no chat template. Use /v1/completions.", "messages")
         if not body.add_generation_prompt and body.messages[-1].role != "assistant":
@@ -215,7 +256,9 @@ class Intake:
             variables = conversations.variables_for(self._effort(body)) | body.chat_template_kwargs
             template = self._format.template.having(**variables)
         with _blaming("messages"):
-            return _Chat(template, *conversations.fitted(template, _turns(body), tools))
+            files = _image_files(body)
+            image_token = self._images.image_token if files else None
+            return _Chat(template, *conversations.fitted(template, _turns(body), tools, image_token), files)
 
     def _rules(self, body: ChatBody, owner: Hashable, syntax: Syntax, prompt: list[int], place: Place) -> Rules | None:
         """Returns what a chat's answers are held to. They begin in this `place`."""

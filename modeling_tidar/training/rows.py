@@ -9,7 +9,7 @@ from typing import Any
 import datasets
 from transformers import PreTrainedTokenizerBase
 
-from ..data.chats import ASKING, chat_of
+from ..data.chats import ASKING, chat_of, check_no_media
 from ..data.digest import table_digest
 from ..data.files import file_format
 from ..data.tables import Cells, Stored, Table, cell_of, in_row, open_table, text_of
@@ -139,6 +139,7 @@ class TrainingRows:
 
     def _chat_rows(self, tokens: ChatTokens, cells: Cells, can_answer: bool) -> list[Row]:
         """Returns one row for a chat, and another wherever a prompt does not go on from the answer before it."""
+        check_no_media(cells)
         if not (chat := chat_of(self._cells(cells), self._note)):
             self.left_out["empty"] += 1
             return []

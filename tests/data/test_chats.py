@@ -302,6 +302,10 @@ def test_each_row_of_text_starts_as_a_text_does_in_use(tmp_path, name):
     ("row", "message"),
     [
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "only text can be trained on"),
+        ({"messages": [{"role": "user", "content": [{"type": "audio", "text": ""}]}]}, "only text can be trained on"),
+        ({"messages": [{"role": "user", "content": "a", "images": ["a.png"]}]}, "only text .* it has 'images'"),
+        ({"messages": chat("<image> a", "b"), "image": "a.png"}, "only text .* it has 'image'"),
+        ({"messages": chat("a", "b"), "Videos": ["a.mp4"]}, "only text .* it has 'Videos'"),
         ({"messages": [{"role": "user", "text": "a"}]}, "a message needs content"),
         ({"messages": [{"role": "Ann", "content": "a"}, {"role": "Bob", "content": "b"}]}, "the role 'bob'"),
         (
@@ -314,4 +318,4 @@ def test_each_row_of_text_starts_as_a_text_does_in_use(tmp_path, name):
 )
 def test_a_bad_chat_is_named(read, row, message):
     with pytest.raises(ValueError, match=f"Row 2: {message}"):
-        read([{"messages": chat("a", "b")}, row], chat_tokenizer("llama3"))
+        read([{"messages": chat("a", "b"), "images": []}, row], chat_tokenizer("llama3"))

@@ -217,7 +217,7 @@ def test_a_request_in_the_shape_of_claude_code(served):
     assert error["type"] == "error" and error["error"]["message"].startswith("prompt is too long: 9")
 
 
-IMAGE = [{"role": "user", "content": [{"type": "image", "source": {}}]}]
+IMAGE = [{"role": "user", "content": [{"type": "image", "source": {"type": "base64", "data": ""}}]}]
 
 
 @pytest.mark.parametrize(
@@ -225,12 +225,12 @@ IMAGE = [{"role": "user", "content": [{"type": "image", "source": {}}]}]
     [
         ("responses", {"input": "a", "previous_response_id": "a"}, "stores nothing"),
         ("responses", {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
-        ("responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "only parts of the type"),
+        ("responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "opens no address"),
         ("responses", {"input": "a", "grammar": "a"}, "cannot honour the field 'grammar'"),
         ("responses", {"input": 5}, "list of objects"),
         ("responses", {}, "lacks a field"),
         ("responses", {"input": "a", "reasoning": "high"}, "another type"),
-        ("messages", {"messages": IMAGE}, "block of the type 'image'"),
+        ("messages", {"messages": IMAGE}, "reads no images"),
         ("messages", {"messages": [{"role": "user", "content": "a"}], "temperature": "hot"}, "temperature"),
         ("messages", {"messages": [{"content": "a"}]}, "lacks a field"),
     ],

@@ -203,7 +203,7 @@ def test_a_schema_that_cannot_be_honoured_gets_its_reason(served):
 
 
 def test_a_stalled_upload_gets_a_408(served, monkeypatch):
-    monkeypatch.setattr("modeling_tidar.serve.app.MAX_UPLOAD_SECONDS", 0.05)
+    monkeypatch.setattr("modeling_tidar.serve.uploads.MAX_UPLOAD_SECONDS", 0.05)
     with socket.create_connection(("127.0.0.1", served.port), timeout=60) as connection:
         connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 50\r\n\r\n{")
         assert connection.recv(100).startswith(b"HTTP/1.1 408")

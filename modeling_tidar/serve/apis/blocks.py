@@ -11,7 +11,7 @@ from starlette.responses import JSONResponse, Response
 from ...chat.answer import Answer, Delta
 from ...chat.parsers import Part
 from ..errors import ApiError
-from .fields import ChatBody, json_of, note_ignored
+from .fields import ChatBody, note_ignored
 
 Json = dict[str, Any]
 
@@ -37,15 +37,18 @@ class BlockReply(ABC):
     # The fields that the chat endpoint takes as they are, and the others that `_as_chat` reads or that change nothing.
     same: tuple[str, ...]
     known: tuple[str, ...]
+    # The fields that the response repeats.
+    echoed: tuple[str, ...] = ()
 
-    def __init__(self, raw: bytes, model: str) -> None:
-        self._given, self._model = json_of(raw), model
+    def __init__(self, given: Json, model: str) -> None:
+        self._given, self._model = given, model
         note_ignored(self._given.keys() - {*self.same, *self.known, *ChatBody.refused})
         same = {name: self._given.get(name) for name in (*self.same, *ChatBody.refused)}
         try:
             self.body = ChatBody.checked(same | self._as_chat())
         except (AttributeError, LookupError, TypeError) as error:
             raise ApiError(f"The request lacks a field, or has one of another type: {error}") from None
+        self._given = {name: given[name] for name in given.keys() & self.echoed}  # The rest may hold large images.
         self._answer: Any = None
 
     def answering(self, answers: list[Answer]) -> Self:

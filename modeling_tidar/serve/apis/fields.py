@@ -11,6 +11,7 @@ from pydantic import Field
 
 from ..errors import ApiError
 from ..limits import check_json, too_deep
+from .content import InlineImage, parts_of, text_of
 
 logger = logging.getLogger(__name__)
 _logged: set[str] = set()
@@ -63,20 +64,6 @@ class _Object(pydantic.BaseModel):
         return {name: value for name, value in active if value is not None and value not in cls.refused.get(name, ())}
 
 
-def _joined(content: Any) -> Any:
-    """Returns the text of a list of parts."""
-    if not isinstance(content, list):
-        return content
-    kinds = [part.get("type") if isinstance(part, dict) else None for part in content]
-    texts = [part.get(kind) if kind in ("text", "refusal") else None for part, kind in zip(content, kinds, strict=True)]
-    if not all(isinstance(text, str) for text in texts):
-        raise ValueError("this server takes only parts of the type 'text'")
-    return "".join(map(str, texts))
-
-
-_Content = Annotated[str, pydantic.BeforeValidator(_joined)]
-
-
 class _Called(_Object):
     ignored = ("parsed_arguments",)
     name: str
@@ -93,9 +80,9 @@ class _ToolCall(_Object):
 class Message(_Object):
     # Clients send an answer back as they got it.
     ignored = ("annotations", "parsed", "reasoning")
-    refused = {"audio": (), "function_call": ()}
+    refused = {"audio": (), "function_call": (), "images": ([],)}  # Ollama's clients send images so.
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: _Content | None = None
+    content: Annotated[list[str | InlineImage], pydantic.PlainValidator(parts_of)] | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
     name: str | None = None
@@ -106,7 +93,13 @@ class Message(_Object):
     def _has_content(self) -> Self:
         if self.role != "assistant" and (self.content is None or self.tool_calls):
             raise ValueError(f"a {self.role} message needs content, and cannot have tool_calls")
+        if self.images and self.role not in ("user", "tool"):
+            raise ValueError("only a user's message or a tool's result can hold an image")
         return self
+
+    @property
+    def images(self) -> list[InlineImage]:
+        return [part for part in self.content or () if isinstance(part, InlineImage)]
 
 
 class _Function(_Object):
@@ -139,7 +132,7 @@ class _ResponseFormat(_Object):
 
 class _Prediction(_Object):
     type: Literal["content"]
-    content: _Content
+    content: Annotated[str, pydantic.PlainValidator(text_of)]
 
 
 class _StreamOptions(_Object):
@@ -181,20 +174,20 @@ class Body(_Object):
     safety_identifier: str | None = None
     cache_salt: Annotated[str, Field(min_length=1)] | None = None
 
-    @classmethod
-    def parse(cls, raw: bytes) -> Self:
-        """Raises `ApiError`, which names the first field at fault."""
-        return cls.checked(json_of(raw))
+    @property
+    def images(self) -> list[InlineImage]:
+        return []
 
     @classmethod
     def checked(cls, given: dict[str, Any]) -> Self:
+        """Raises `ApiError`, which names the first field at fault."""
         try:
             return cls.model_validate(given)
         except pydantic.ValidationError as error:
             raise _explained(error.errors(include_input=False)[0]) from None
 
 
-def json_of(raw: bytes) -> dict[str, Any]:
+def json_of(raw: bytes | bytearray) -> dict[str, Any]:
     """Returns a request's JSON object, or raises `ApiError`."""
     try:
         given = pydantic_core.from_json(raw, allow_inf_nan=False)
@@ -251,6 +244,10 @@ class ChatBody(Body):
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     chat_template_kwargs: dict[str, Any] = {}
     prediction: _Prediction | None = None
+
+    @property
+    def images(self) -> list[InlineImage]:
+        return [image for message in self.messages for image in message.images]
 
 
 def _prompts(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Anthropic's /v1/messages."""
 
+import itertools
 import json
 import secrets
 from collections.abc import Iterator
@@ -41,12 +42,25 @@ def _text_of(block: Json) -> str:
     if block["type"] == "tool_reference":  # A client's search for tools gives these. The model sees all tools anyway.
         return f"The tool {block['tool_name']} can be called."
     if block["type"] != "text":
-        raise ApiError(f"This server cannot honour a block of the type {block['type']!r:.80}.", "messages")
+        refusal = f"This server cannot honour a block of the type {block['type']!r:.80}."
+        raise ApiError(f"{refusal} It reads text and images, and no audio, video or documents.", "messages")
     return block["text"]
 
 
-def _text(blocks: list[Json]) -> str:
-    return "\n\n".join(text for text in map(_text_of, blocks) if not text.startswith(_BILLING))
+def _image(source: Json) -> Json:
+    url = "data:;base64," + source["data"] if source["type"] == "base64" else None
+    return {"type": "image_url", "image_url": url}
+
+
+def _parts(blocks: list[Json]) -> list[Json]:
+    """Returns content as the chat endpoint takes it. An empty line stands between two texts."""
+    parts: list[Json] = []
+    for are_images, run in itertools.groupby(blocks, lambda block: block["type"] == "image"):
+        if are_images:
+            parts += [_image(block["source"]) for block in run]
+        elif text := "\n\n".join(text for text in map(_text_of, run) if not text.startswith(_BILLING)):
+            parts.append({"type": "text", "text": text})
+    return parts
 
 
 def _messages(role: str, blocks: list[Json]) -> Iterator[Json]:
@@ -56,15 +70,17 @@ def _messages(role: str, blocks: list[Json]) -> Iterator[Json]:
     for block in blocks:
         by_kind.get(block["type"], rest).append(block)
     for result in by_kind["tool_result"]:
-        text = "Error: " * bool(result.get("is_error")) + _text(_blocks(result.get("content"), "messages"))
-        yield {"role": "tool", "tool_call_id": result["tool_use_id"], "content": text}
+        parts = _parts(_blocks(result.get("content"), "messages"))
+        if result.get("is_error"):
+            parts.insert(0, {"type": "text", "text": "Error: "})
+        yield {"role": "tool", "tool_call_id": result["tool_use_id"], "content": parts}
     calls = [
         {"id": call["id"], "function": {"name": call["name"], "arguments": json.dumps(call["input"])}}
         for call in by_kind["tool_use"]
     ]
     if rest or not by_kind["tool_result"]:
         reasoning = "".join(block["thinking"] for block in by_kind["thinking"]) or None
-        yield {"role": role, "content": _text(rest), "reasoning_content": reasoning, "tool_calls": calls}
+        yield {"role": role, "content": _parts(rest), "reasoning_content": reasoning, "tool_calls": calls}
 
 
 class Messages(BlockReply):
@@ -75,7 +91,7 @@ class Messages(BlockReply):
     def _as_chat(self) -> Json:
         given, config = self._given, self._given.get("output_config") or {}
         self._id, self._content, self._finish = f"msg_{secrets.token_hex(12)}", list[Json](), ""
-        system = _text(_blocks(given.get("system"), "system"))
+        system = _parts(_blocks(given.get("system"), "system"))
         messages = [{"role": "system", "content": system}] if system else []
         for message in listed(given["messages"], "messages"):
             messages += _messages(message["role"], _blocks(message["content"], "messages"))

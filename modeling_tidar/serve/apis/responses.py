@@ -21,11 +21,15 @@ _MORE_TOOLS = "additional_tools"  # Codex sends its tools as such an item of the
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
-def _text(content: Any) -> Any:
-    """Returns content as the chat endpoint takes it, which refuses any part that is not text."""
-    if not isinstance(content, list):
-        return content
-    return [part | {"type": "text"} if part["type"].endswith("_text") else part for part in content]
+def _part(part: Json) -> Json:
+    if part["type"] == "input_image":
+        return {"type": "image_url", "image_url": part.get("image_url")}
+    return part | {"type": "text"} if part["type"].endswith("_text") else part
+
+
+def _content(content: Any) -> Any:
+    """Returns content as the chat endpoint takes it, which refuses any part that is no text and no image."""
+    return list(map(_part, content)) if isinstance(content, list) else content
 
 
 def _flat_name(item: Json) -> str:
@@ -37,7 +41,7 @@ def _messages(items: list[Json]) -> Iterator[Json]:
     for item in items:
         kind = item.get("type") or "message"
         if kind == "message":
-            yield {"role": item["role"], "content": _text(item["content"])}
+            yield {"role": item["role"], "content": _content(item["content"])}
         elif kind == "reasoning":
             text = "".join(part["text"] for part in item.get("content") or item.get("summary") or ())
             yield {"role": "assistant", "reasoning_content": text}
@@ -46,7 +50,7 @@ def _messages(items: list[Json]) -> Iterator[Json]:
             call = {"id": item["call_id"], "function": {"name": _flat_name(item), "arguments": arguments}}
             yield {"role": "assistant", "tool_calls": [call]}
         elif kind in ("function_call_output", "custom_tool_call_output"):
-            yield {"role": "tool", "tool_call_id": item["call_id"], "content": _text(item["output"])}
+            yield {"role": "tool", "tool_call_id": item["call_id"], "content": _content(item["output"])}
         elif kind != _MORE_TOOLS:
             raise ApiError(f"This server cannot honour an item of the type {kind!r:.80}.", "input")
 
@@ -70,6 +74,7 @@ class Responses(BlockReply):
     same += ("top_k", "min_p", "seed", "chat_template_kwargs")  # type: ignore[assignment]
     known = ("model", "input", "instructions", "tools", "tool_choice", "text", "reasoning", "max_output_tokens")
     known += ("store", "include", "metadata", "prompt_cache_key", "service_tier", *_STORED)  # type: ignore[assignment]
+    echoed = ("tools", "tool_choice")
 
     def _as_chat(self) -> Json:
         given = self._given
