@@ -67,6 +67,8 @@ def processor_for(kind):
         return transformers.Idefics3Processor(**parts, image_seq_len=4)
     if kind == "gemma3":
         return transformers.Gemma3Processor(**parts, image_seq_length=4)
+    if kind == "qwen3_5" and "video_processor" not in transformers.Qwen3VLProcessor.get_attributes():
+        return transformers.Qwen3VLProcessor(**parts)
     pytest.importorskip("torchvision")
     if kind == "mistral3":
         return transformers.PixtralProcessor(**parts, patch_size=4, spatial_merge_size=2)
@@ -76,9 +78,9 @@ def processor_for(kind):
     return transformers.Gemma4Processor(**parts, **others, video_processor=transformers.Gemma4VideoProcessor())
 
 
-def save_pictured(folder, kind="idefics3", processor=None):
+def save_pictured(folder, kind="idefics3"):
     """Returns the stock model, and its processor as a user loads it."""
-    processor = processor or processor_for(kind)
+    processor = processor_for(kind)
     sizes = {"vocab_size": VOCABULARY, "max_position_embeddings": 600}
     if "vocab_size_per_layer_input" in KINDS[kind][1]:
         sizes["vocab_size_per_layer_input"] = VOCABULARY

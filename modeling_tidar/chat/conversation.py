@@ -23,6 +23,7 @@ Tools = list[Any] | None
 _EXAMPLE = {"name": "the_name", "arguments": {"parameter": "value"}}
 _BEFORE_A_GREETING: Turn = {"role": "user", "content": "Hello."}
 _MOVED_IMAGE = "(The image follows.)"
+_BEFORE_MOVED_IMAGES = "Let me see it."
 # The efforts of reasoning, from the least. A template that takes one knows the middle three, and any that it names.
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # How templates switch reasoning off, if not by `enable_thinking`.
@@ -173,7 +174,7 @@ def _results_in_order(turns: list[Turn]) -> Iterator[Turn]:
             yield turn
 
 
-def _images_after_results(turns: list[Turn]) -> Iterator[Turn]:
+def _images_after_results(turns: list[Turn], needs_answer_between: bool) -> Iterator[Turn]:
     """Moves the images of tools' results to a message from the user after them."""
     for are_results, run in itertools.groupby(turns, lambda turn: turn["role"] == "tool"):
         if not are_results:
@@ -183,6 +184,8 @@ def _images_after_results(turns: list[Turn]) -> Iterator[Turn]:
         for result in results:
             yield result | {"content": with_images_replaced(result["content"], _MOVED_IMAGE)}
         if numbers := image_numbers(results):
+            if needs_answer_between:
+                yield answer_with(_BEFORE_MOVED_IMAGES)
             yield {"role": "user", "content": "".join(map(image_mark, numbers))}
 
 
@@ -365,7 +368,7 @@ class Conversations:
         if not able.results:
             turns = _from_the_user(turns, "tool", form="<tool_response>\n{}\n</tool_response>")
         if not able.images_in_results:
-            turns = list(_images_after_results(turns))
+            turns = list(_images_after_results(turns, needs_answer_between=not able.user_after_result))
         if not able.user_after_result:
             turns = _with_user_in_results(turns)
         if not able.user_twice:

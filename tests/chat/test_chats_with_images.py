@@ -8,6 +8,8 @@ import torch
 from pictured import FIVE, PLACEHOLDER, picture
 from pictured_chats import file_of, processor_for, save_pictured, stock_inputs, stock_logprobs
 from scripted import byte_tokenizer
+from transformers import Qwen3VLProcessor
+from transformers.utils import is_torchvision_available
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.chat.answer import Answer
@@ -23,9 +25,9 @@ from modeling_tidar.generation.images import image_prompt
 
 
 class Pictured:
-    def __init__(self, folder, kind="idefics3", processor=None):
+    def __init__(self, folder, kind="idefics3"):
         self.folder = folder
-        self.stock, self.processor = save_pictured(folder, kind, processor)
+        self.stock, self.processor = save_pictured(folder, kind)
         model = TiDARForCausalLM.from_backbone(folder, drafter=None)
         self.service = Service(model, read_tokenizer(str(folder), {}), max_rows=1, cache_bytes=0)
         self.template = self.service.rules.chat.template
@@ -61,7 +63,10 @@ def pictured(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", FIVE)
-def test_a_chat_has_the_processors_tokens_and_the_stock_answer(kind, tmp_path):
+def test_a_chat_has_the_processors_tokens_and_the_stock_answer(kind, tmp_path, monkeypatch):
+    if kind == "qwen3_5" and not is_torchvision_available():
+        # Only its processor for video needs that package.
+        monkeypatch.setattr(Qwen3VLProcessor, "get_attributes", classmethod(lambda _: ["image_processor", "tokenizer"]))
     own = Pictured(tmp_path, kind)
     wide, tall = file_of(picture(32, 16)), file_of(picture(16, 40), "JPEG")
     turns = ("system", "Look."), ("user", "a\n", wide, tall, "\nb"), ("assistant", "c"), ("user", wide)
@@ -137,6 +142,7 @@ def test_an_owners_image_is_decoded_once_while_there_is_room(pictured, monkeypat
 def fitted_with_results(source, image_token):
     """Returns the prompt and the order of the images, for a chat in which two tools give one each."""
     tokenizer = byte_tokenizer(source)
+    tokenizer.add_tokens([image_token], special_tokens=True)
     chat = ChatFormat(tokenizer, [tokenizer.eos_token_id])
     calls = [{"id": f"call_{i}", "type": "function", "function": {"name": "look", "arguments": {}}} for i in (0, 1)]
     turns = [{"role": "user", "content": f"Word0{image_mark(0)}"}]
@@ -175,7 +181,7 @@ def test_released_templates_show_the_images_of_results(name, image_token):
     if "LLAMA_CPP_SOURCE" not in os.environ:
         pytest.skip("needs llama.cpp's source")
     source = Path(os.environ["LLAMA_CPP_SOURCE"], "models", "templates", f"{name}.jinja").read_text()
-    fitted_with_results(source + "{# [IMG] #}", image_token)
+    assert "You may use these tools" not in fitted_with_results(source, image_token)
 
 
 def test_generate_shows_the_model_its_images(pictured, tmp_path, capsys, monkeypatch):

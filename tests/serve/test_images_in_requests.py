@@ -19,6 +19,7 @@ anthropic = pytest.importorskip("anthropic")
 pytest.importorskip("openai")
 pytest.importorskip("llguidance")
 CHAT = "/v1/chat/completions"
+TILES = 5  # The processor makes so many of a picture, and the tower takes them one by one.
 
 
 @pytest.fixture(scope="module")
@@ -109,13 +110,13 @@ def test_a_client_without_a_key_reuses_earlier_turns_and_their_images(seeing):
     assert cached(*start, ("user", other, "Two?")) == 0
     later = *start, ("user", other, "3?")
     assert cached(*later) == length_before("3", *later)
-    assert seeing.towers == 2
+    assert seeing.towers == 2 * TILES
     # Half of a message is no match, and neither is another image with the same placeholders.
     assert cached(("user", "See", image, "only")) == length_before("l", ("user", "See", image, "l"))
     assert cached(("user", "See", other, "one")) <= len(ids_of(seeing, ("user", "See")))
-    assert seeing.towers == 2
+    assert seeing.towers == 2 * TILES
     assert cached(*later, user="another") == 0
-    assert seeing.towers == 4
+    assert seeing.towers == 4 * TILES
 
 
 def test_a_phones_photo_is_within_the_limits(seeing):
@@ -213,7 +214,7 @@ def test_others_are_answered_while_the_tower_runs(seeing, monkeypatch):
 
     monkeypatch.setattr(Tower, "embed", slow)
     monkeypatch.setattr("modeling_tidar.serve.uploads.MAX_HELD_BYTES", 3_000_000)
-    large = {"messages": messages_of(("user", file_of() + bytes(3_000_000)))}
+    large = {"messages": messages_of(("user", file_of() + bytes(3_000_000))), "user": "has sent no image yet"}
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(seeing.http.post, CHAT, json=large)
         try:
