@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 from accelerate import cpu_offload
+from pictured import PLACEHOLDER, picture
+from pictured_chats import processor_for
 from processes import run_python
 from safetensors.torch import load_file, save_file
 from tiny import convert, noise, stock_model
@@ -273,3 +275,9 @@ def test_a_tensor_without_storage_sees_casts_and_can_be_replaced_in_arguments():
     ones, casts = internals.without_storage(Ones, (2, 3), torch.float32), []
     assert torch.cat([ones, ones]).sum() == 12 and ones.to(torch.float64).sum() == 6
     assert casts == [False, True]
+
+
+def test_a_processor_says_how_many_tokens_an_image_takes():
+    processor = processor_for("idefics3")
+    ids = processor(text="<image>", images=[picture(32, 16)])["input_ids"][0]
+    assert internals.count_image_tokens(processor, 32, 16) == ids.count(PLACEHOLDER) == 12

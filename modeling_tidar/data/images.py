@@ -64,6 +64,8 @@ class ImageFile:
     def decode(self) -> Image.Image:
         """Returns the RGB pixels that Transformers reads from the file. Of an animation that is the first frame."""
         with self._opened() as image:
+            if image.mode == "I;16":  # Converting would clip its greys at 255, and leave it white.
+                return load_image(image.point(lambda value: value / 256))
             return load_image(image)
 
     def _too_large(self, pixels: str) -> ValueError:

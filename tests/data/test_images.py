@@ -61,6 +61,11 @@ def test_a_photo_stands_upright():
     assert (file.size, file.decode().size) == ((24, 16), (16, 24))
 
 
+def test_greys_in_16_bits_are_scaled():
+    greys = Image.fromarray(np.array([[0, 300, 32768, 65535]], np.uint16))
+    assert np.array(ImageFile(file_of(greys), "it").decode())[0, :, 0].tolist() == [0, 1, 128, 255]
+
+
 def test_base64_may_come_in_lines():
     text = in_base64(data := file_of())
     assert ImageFile.from_base64(f"{text[:76]}\r\n{text[76:]}\n", "it").digest() == ImageFile(data, "it").digest()
