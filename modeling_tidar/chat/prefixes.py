@@ -45,6 +45,15 @@ class _Text:
         return self.privacy.allowed(earlier.privacy, int(differences[0]) if len(differences) else length, earlier.ends)
 
 
+def _keyed(tokens: list[int], answer: Answer) -> np.ndarray:
+    """Returns tokens in which each image's placeholders are a negative number made from its key."""
+    keyed = np.array(tokens, np.int64)
+    for span in answer.spans:
+        assert span.key is not None
+        keyed[span.start : span.end] = -1 - int.from_bytes(span.key[:8]) // 2
+    return keyed
+
+
 class Prefixes:
     """The engine's `PrefixCache`. Past `max_bytes` or `max_rows`, the parked row that was used longest ago goes.
 
@@ -74,7 +83,7 @@ class Prefixes:
         frequencies = 0
         if positions.rescales_at(len(tokens)):
             frequencies = len(tokens) if positions.rope_type == "dynamic" else 1
-        text = _Text(np.array(tokens), answer.privacy, (len(answer.prompt),), frequencies)
+        text = _Text(_keyed(tokens, answer), answer.privacy, (len(answer.prompt),), frequencies)
         earlier = [(row, parked, parked.computed) for row, parked in self._parked.items()]
         earlier += [(other.rows[0].number, self._admitted[other], other.rows[0].computed) for other in running]
         length = row = coming = 0
@@ -99,7 +108,8 @@ class Prefixes:
         """Parks a finished row, unless another holds all that it does. Closes those that it makes needless."""
         answer = self._answers[request]
         # A step may have gone on past the stop string or the token that ended the answer.
-        tokens = np.array(answer.prompt + answer.tokens if answer.delta.is_last else request.sampler.ids[0].tolist())
+        written = answer.prompt + answer.tokens if answer.delta.is_last else request.sampler.ids[0].tolist()
+        tokens = _keyed(written, answer)
         ends = len(answer.prompt), max(len(answer.prompt), len(tokens) - 1)
         admitted = self._admitted.pop(request)
         text = _Text(tokens, answer.privacy, ends, admitted.frequencies, self._runner.length(row))

@@ -57,7 +57,7 @@ class Template:
         return False
 
     def _shaped(self, turn: Turn) -> Turn:
-        if turn["content"] is not None and (self._needs_parts or image_numbers([turn])):
+        if isinstance(turn["content"], str) and (self._needs_parts or image_numbers([turn])):
             return turn | {"content": as_parts(turn["content"])}
         return turn
 
