@@ -284,9 +284,17 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
     def cuda(self, *args: Any, **kwargs: Any) -> Any:
         return self.to("cuda") if is_packed(self) else super().cuda(*args, **kwargs)
 
-    def to_backbone(self) -> PreTrainedModel:
-        """Returns a copy of the AR side as the stock model, which any engine can load, and so never quantized."""
-        stock = unfrozen(copy.deepcopy(self.backbone))
+    def to_backbone(self, *, with_tower: bool = False) -> PreTrainedModel:
+        """Returns a copy of the AR side as the stock model, which any engine can load, and so never quantized.
+
+        That is a causal LM, or `with_tower` the whole vision-language model.
+        """
+        stock = self.backbone
+        if with_tower:
+            if self.tower is None:
+                raise ValueError("with_tower=True needs a model that has a vision tower.")
+            stock = self.tower.stock_model(Backbone(self.backbone))
+        stock = unfrozen(copy.deepcopy(stock))
         stock.generation_config = copy.deepcopy(self.generation_config)
         for name in OPTION_NAMES:
             vars(stock.generation_config).pop(name, None)

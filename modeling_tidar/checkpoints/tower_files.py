@@ -76,9 +76,14 @@ def load_processor(sources: list[dict[str, str]]) -> ProcessorMixin:
 
 
 def write_tower(tower: Tower, staging: Path, folder: Path) -> None:
-    """Puts into `staging` the tower, and those parts of its processor that the `folder` of the save does not have."""
+    """Puts into `staging` the tower, and its processor as `write_processor` does."""
     tensors = {name: tensor.cpu().contiguous() for name, tensor in tower.weights.read_all().items()}
     save_file(tensors, staging / TOWER_FILE, metadata={"format": "pt"})
+    write_processor(tower, staging, folder)
+
+
+def write_processor(tower: Tower, staging: Path, folder: Path) -> None:
+    """Puts into `staging` those parts of a tower's processor that the `folder` of the save does not have."""
     groups = _PROCESSOR_FILES, _TOKENIZER_FILES, _TEMPLATE_FILES
     wanted = [name for group in groups if not any((folder / name).exists() for name in group) for name in group]
     found = _processor_files(tower, wanted) if wanted else {}
@@ -86,7 +91,7 @@ def write_tower(tower: Tower, staging: Path, folder: Path) -> None:
         shutil.copyfile(path, staging / name)
     if not any(name in found or (folder / name).exists() for name in _PROCESSOR_CONFIGS):
         advice = f"Save it there too, with processor.save_pretrained({str(folder)!r})."
-        warnings.warn(f"The processor of this model was not found, so the checkpoint has none. {advice}", stacklevel=4)
+        warnings.warn(f"The processor of this model was not found, so it was not saved. {advice}", stacklevel=4)
     # A trainer deletes its older checkpoints, and the model may have come from one.
     tower.last_saved_in = str(folder.absolute())
 

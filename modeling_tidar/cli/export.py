@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..checkpoints.drafter_files import DRAFTER_SUBFOLDER
 from ..checkpoints.saving import STAGING, replacing
+from ..checkpoints.tower_files import write_processor
 from ..loading.plan import plan_saved
 from ..modeling_tidar import TiDARForCausalLM
 from .models import AddCommand, find_model
@@ -45,7 +46,10 @@ def run(args: argparse.Namespace) -> None:
         return
     with replacing(folder, r"config\.json") as staging:
         plan.backbone.load_tokenizer().save_pretrained(staging)
-        model.to_backbone().save_pretrained(staging)
+        tower = None if args.vllm else model.tower  # The plug-in takes no multimodal model.
+        if tower:
+            write_processor(tower, staging, folder)
+        model.to_backbone(with_tower=tower is not None).save_pretrained(staging)
         if args.vllm:
             # From here on it is the drafter of a fixed model: the one that was just written.
             model.config.freeze_backbone = True

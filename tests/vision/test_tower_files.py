@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from modeling_tidar import TiDARForCausalLM
+from modeling_tidar.cli import main
 from modeling_tidar.generation.images import image_prompt, why_no_images
 
 TOWER = "vision.safetensors"
@@ -127,6 +128,20 @@ def test_copies_and_a_drafter_saved_alone_read_images(whole, tmp_path):
     alone = TiDARForCausalLM.from_pretrained(tmp_path / "drafter")
     for one in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model)), alone):
         assert_reads_as(one, whole)
+
+
+@pytest.mark.parametrize("kind", FIVE)
+def test_to_backbone_gives_the_whole_stock_model_back(kind, tmp_path):
+    whole = vision_model(kind)
+    TiDARForCausalLM.from_backbone(whole).to_backbone(with_tower=True).save_pretrained(tmp_path)
+    assert_close(type(whole).from_pretrained(tmp_path).state_dict(), whole.state_dict(), atol=0, rtol=0)
+
+
+def test_an_export_has_the_tower_and_the_processor(whole, tmp_path):
+    TiDARForCausalLM.from_backbone(tmp_path / "stock").save_pretrained(tmp_path / "saved")
+    assert main(["export", str(tmp_path / "saved"), str(tmp_path / "exported")]) == 0
+    assert type(AutoModelForImageTextToText.from_pretrained(tmp_path / "exported")) is type(whole)
+    assert_is_complete(tmp_path / "exported", whole)
 
 
 def test_a_loaded_model_is_copied_with_its_tower(whole):
