@@ -16,6 +16,7 @@ from ..backbone.decoder_inputs import decoder_inputs, stopping_at_decoder
 from ..backbone.view import View
 from ..internals import edits_of
 from .families import FAMILIES, Image
+from .products import fastest_products
 from .weights import TowerWeights, stored_name
 
 _NOT_SETTINGS = ("_name_or_path", "quantization_config", "auto_map", "text_config", "transformers_version")
@@ -118,7 +119,9 @@ class Tower:
         positions = torch.arange(image.num_tokens, device=backbone.device)[None]
         inputs = {name: tensor.to(backbone.device) for name, tensor in image.inputs.items()}
         forward = functools.partial(stock, input_ids=ids, position_ids=positions, use_cache=False, **inputs)
-        return decoder_inputs(forward)["inputs_embeds"][0]
+        # A caller's autocast would make the embeddings differ from one call to the next.
+        with torch.autocast(backbone.device.type, enabled=False), fastest_products(backbone.device):
+            return decoder_inputs(forward)["inputs_embeds"][0]
 
     def _empty_model(self, backbone: Backbone) -> Any:
         with self._lock:

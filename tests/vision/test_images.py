@@ -181,6 +181,18 @@ def test_a_prompt_and_the_probe_load_no_tower(kind):
     assert not model.tower.is_loaded
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("kind", FIVE)
+def test_onednn_gives_the_embeddings_that_mkl_gives(kind, monkeypatch):
+    whole, model = pair(kind)
+    inputs = inputs_for(whole, [1, picture(), 2])
+    embeds = []
+    for is_amd in (False, True):
+        monkeypatch.setattr("modeling_tidar.vision.products._is_amd", mock.Mock(return_value=is_amd))
+        embeds.append([span.embed() for span in image_prompt(model, inputs, is_amd).spans])
+    assert_close(*embeds, atol=1e-4, rtol=1e-4)
+
+
 def test_the_probe_refuses_a_model_whose_stock_code_treats_images_otherwise(monkeypatch):
     whole, model = pair("gemma3")
     module = "transformers.models.gemma3.modeling_gemma3"
