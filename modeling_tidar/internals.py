@@ -372,7 +372,10 @@ def abandon_graph_pool(device: torch.device, pool: Any) -> None:
 
 
 def count_image_tokens(processor: Any, width: int, height: int) -> int:
-    """Returns how many embeddings a processor's model makes of an image of this size, or 0 if it does not say."""
+    """Returns the tokens of an image of this size, or 0 if the processor does not say.
+
+    Transformers 5.17 counts those that mark its tiles and rows too, and 5.27 only the placeholders.
+    """
     if not hasattr(processor, "_get_num_multimodal_tokens"):
         return 0
     return int(processor._get_num_multimodal_tokens(image_sizes=[(height, width)]).num_image_tokens[0])

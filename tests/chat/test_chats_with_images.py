@@ -75,7 +75,7 @@ def test_a_chat_has_the_processors_tokens_and_the_stock_answer(kind, tmp_path, m
     prompt = own.reader.prompt(*chat)
     assert prompt.tokens == inputs["input_ids"][0].tolist()
     assert own.reader.count_tokens(*chat) == len(prompt.tokens)
-    assert own.reader.least_tokens(chat[-1]) == prompt.tokens.count(PLACEHOLDER)
+    assert prompt.tokens.count(PLACEHOLDER) <= own.reader.least_tokens(chat[-1]) <= sum(map(len, prompt.images))
     if kind == "qwen3_5":
         assert torch.equal(prompt.positions, image_prompt(own.service.model, inputs).positions)
     tokens, logprobs = own.write(prompt, 6)
@@ -219,6 +219,14 @@ def test_generate_says_what_is_wrong_with_an_image(chat_folder, tmp_path, monkey
     Path("image.png").write_bytes(file_of())
     assert main(["generate", "a", "--model", str(chat_folder), "--image", name]) == 1
     assert reason in capsys.readouterr().err
+
+
+def test_a_saved_checkpoint_in_int8_reads_images(pictured, tmp_path, capsys):
+    TiDARForCausalLM.from_backbone(pictured.folder, drafter=None, weights="int8").save_pretrained(tmp_path / "saved")
+    (tmp_path / "a.png").write_bytes(file_of())
+    flags = ["--model", str(tmp_path / "saved"), "--image", str(tmp_path / "a.png"), "--max-new-tokens", "1"]
+    assert main(["generate", "Which?", *flags]) == 0
+    assert "1 tokens" in capsys.readouterr().err
 
 
 def test_a_model_without_its_processor_says_so(pictured, tmp_path):

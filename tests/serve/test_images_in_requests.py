@@ -1,6 +1,7 @@
 """Images on the three APIs, as the real clients send them, and what is refused."""
 
 import json
+import re
 import select
 import socket
 import threading
@@ -185,7 +186,8 @@ def test_a_damaged_image_is_named(seeing):
 def test_images_that_take_too_many_tokens_are_never_decoded(seeing, monkeypatch):
     monkeypatch.setattr(ImageFile, "decode", None)
     body = asking(*[block_of(file_of(picture(4, 4)))] * 40)
-    assert refusal_of(seeing, body, "/v1/messages").startswith("prompt is too long: 8")
+    refusal = refusal_of(seeing, body, "/v1/messages")
+    assert int(re.fullmatch(r"prompt is too long: (\d+) tokens > 599 maximum", refusal)[1]) > 800
     assert seeing.anthropic.messages.count_tokens(model="a", **body).input_tokens > 800
 
 
