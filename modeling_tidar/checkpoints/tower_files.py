@@ -70,7 +70,7 @@ def load_processor(sources: list[dict[str, str]]) -> ProcessorMixin:
                     return processor
         except (ImportError, OSError, TypeError, ValueError) as error:
             reason = " ".join(str(error).split())
-            advice = "" if is_torchvision_available() else " Most processors need the package torchvision."
+            advice = "" if is_torchvision_available() else " Many need torchvision, which the extra `images` installs."
             raise ValueError(f"The model's processor cannot be loaded: {reason}{advice}") from error
     raise ValueError("The model has no processor for its images. Save one in its folder, by its save_pretrained.")
 
