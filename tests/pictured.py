@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from tiny import ROLLS_BACK, left_padded, make_tokenizer, stock_model
+from PIL import Image
+from tiny import ROLLS_BACK, left_padded, stock_model
+from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
 
 PLACEHOLDER = 23
@@ -77,13 +79,15 @@ def vision_model(kind="idefics3", **text_settings):
 
 def picture(width=24, height=16):
     pixels = torch.randint(256, (height, width, 3)).numpy().astype(np.uint8)
-    return pytest.importorskip("PIL.Image").fromarray(pixels)
+    return Image.fromarray(pixels)
 
 
 def image_processor(kind):
-    pytest.importorskip("PIL")
     *_, name, settings = KINDS[kind]
-    return getattr(transformers, f"{name}ImageProcessorPil")(**settings)
+    try:
+        return getattr(transformers, f"{name}ImageProcessorPil")(**settings)
+    except ImportError:
+        pytest.skip("in this Transformers, the image processor needs torchvision")
 
 
 def _pixels(whole, pictures):
@@ -121,13 +125,11 @@ def inputs_for(whole, *texts):
 
 
 def idefics3_processor():
-    """Returns a whole processor. Its tokenizer has 64 ids, of which `<image>` is `PLACEHOLDER`."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
+    """Returns a whole processor. Its ids are below 64, and `<image>` is `PLACEHOLDER`."""
     words = ["<pad>", "<end>", "?", ":", *"abcdefghijklmnopqrs", "<image>"]
     backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="?"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = type(make_tokenizer())(tokenizer_object=backend, pad_token="<pad>", padding_side="left")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", padding_side="left")
     template = (
         "{% for m in messages %}: {% for part in m.content %}"
         "{{ '<image>' if part.type == 'image' else part.text }} {% endfor %}<end> {% endfor %}"

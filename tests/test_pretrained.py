@@ -52,6 +52,7 @@ def test_the_bundled_drafters_are_refused_by_another_model():
     [
         ("README.md", None),
         ("docs/generating.md", None),
+        ("docs/images.md", None),
         ("docs/quantized.md", "smol-int4/model.safetensors"),
         ("docs/drafter.md", "my-drafter/drafter.safetensors"),
         ("docs/fine-tuning.md", "my-merged-model/model.safetensors"),

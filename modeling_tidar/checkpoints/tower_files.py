@@ -35,7 +35,8 @@ def stock_tower_weights(files: ModelFiles, family: Family, options: dict[str, An
     names = [SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME]
     if variant := options.get("variant"):
         names = [f".{variant}.".join(name.rsplit(".", 1)) for name in names]
-    paths = download_weights(files.name, names, files.hub | {"local_files_only": True, "force_download": False})
+    cached = revision_and_subfolder(files.origin or {}) | {"local_files_only": True, "force_download": False}
+    paths = download_weights(files.name, names, files.hub | cached)
     return TowerWeights.in_files(paths, family) if paths else None
 
 
