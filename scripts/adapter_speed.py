@@ -8,6 +8,7 @@ import json
 import multiprocessing
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
@@ -108,13 +109,23 @@ class Rollouts(TrainerCallback):
         self._turns.send(self._report)
 
 
-def brevity(completion_ids: list[list[int]], **_: Any) -> list[float]:
+class QuickTrainer(GRPOTrainer):
+    """Learns from one answer of each step. The weights still change, and the part that is not timed is short."""
+
+    def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        best = inputs["advantages"].argmax()[None]
+        rows = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor) and value.ndim}
+        return super().compute_loss(model, inputs | {name: rows[name][best] for name in rows}, *args, **kwargs)
+
+
+def repetition(completion_ids: list[list[int]], **_: Any) -> list[float]:
     """A reward that differs between answers, so that each step changes the weights."""
     return [-float(len(set(ids))) for ids in completion_ids]
 
 
 def train(args: argparse.Namespace, folder: str, is_stock: bool, turns: Connection) -> None:
     """Trains without a LoRA and then with one. Given a name, `GRPOTrainer` too loads the model in float32."""
+    warnings.filterwarnings("ignore", "The trainer tagged")
     tokenizer = AutoTokenizer.from_pretrained(args.grpo_model)
     rows = [{"prompt": [{"role": "user", "content": text}]} for _, text in default_prompts()]
     for lora in (None, lora_config()):
@@ -124,9 +135,9 @@ def train(args: argparse.Namespace, folder: str, is_stock: bool, turns: Connecti
             model = TiDARForCausalLM.from_backbone(args.grpo_model, drafter="bundled", dtype=torch.float32)
             model.backbone.requires_grad_(True)
         settings = {"max_steps": args.steps, "max_completion_length": args.max_new_tokens}
-        trainer = GRPOTrainer(
+        trainer = QuickTrainer(
             model,
-            brevity,
+            repetition,
             GRPOConfig(folder, use_cpu=True, save_strategy="no", disable_tqdm=True, **settings),
             train_dataset=Dataset.from_list(rows),
             processing_class=tokenizer,

@@ -5,7 +5,8 @@ import warnings
 
 import pytest
 import torch
-from tiny import convert, fit, left_padded, stock_model, text
+from tiny import fit, left_padded, stock_model, text
+from variants import variant
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.runners.native import preparation
@@ -75,11 +76,21 @@ def test_a_lora_runs_natively_and_follows_training(guesser, kind):
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize(
-    ("family", "targets"),
-    [("gpt2", "all-linear"), ("phi3", "all-linear"), ("qwen2", "all-linear"), ("mixtral", ["o_proj", "k_proj"])],
+    "name", ["llama odd widths", "gpt2", "phi3", "gemma4_text small", "qwen2_moe", "lfm2", "qwen3_5_text", "bamba"]
 )
-def test_other_families(family, targets):
-    assert stats_of(adapted(convert(family, drafter_rank=4), target_modules=targets)).runner == "native"
+def test_other_families(name):
+    assert stats_of(adapted(variant(name)), drafting="auto").runner == "native"
+
+
+def test_a_lora_on_a_router_gets_the_plain_runner():
+    stats = stats_of(adapted(variant("gemma4_text experts")))
+    assert stats.runner == "plain" and "adds no LoRA to backbone.model.layers.0.router.proj" in stats.reason
+
+
+def test_guesses_change_no_bit_of_the_logits(guesser):
+    model, prompt = adapted(copy.deepcopy(guesser).bfloat16()), text(1, 7)
+    off, tree = (model.generate(prompt, **OPTIONS | {"drafting": way}) for way in ("off", "tree"))
+    assert tree.draft_stats.runner == "native" and torch.equal(torch.cat(off.logits), torch.cat(tree.logits))
 
 
 def test_a_stock_models_adapter_gives_its_tokens_by_either_way_of_loading(guesser, tmp_path):
@@ -153,8 +164,9 @@ def test_training_a_lora_prepares_nothing_again(guesser, calls):
     assert native_of(model) is native and native_of(model.eval()) is native and not calls
 
 
-@pytest.mark.parametrize(("weights", "tolerance"), [("int8", 0.03), ("int4", 0.03)])
-def test_a_lora_over_a_model_that_has_only_quantized_weights(tmp_path, weights, tolerance):
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_a_lora_over_a_model_that_has_only_quantized_weights(tmp_path, weights):
+    tolerance = 0.03  # Both sides have the same weights, and only the native runner rounds their inputs.
     stock_model().save_pretrained(tmp_path)
     base = TiDARForCausalLM.from_backbone(tmp_path, weights=weights)
     model = adapted(base)

@@ -9,6 +9,7 @@
 #include "kernels/elementwise.h"
 #include "kernels/float_tile.h"
 #include "kernels/int_tile.h"
+#include "kernels/narrow.h"
 #include "kernels/quantize.h"
 #include "kernels/recurrence.h"
 #ifdef TIDAR_AMX
@@ -147,6 +148,7 @@ extern const Kernels TIDAR_SET = {
     .pack = pack,
     .arranger = arranger,
     .multiply = multiply,
+    .add_narrow = add_narrow,
     .task_bytes = task_bytes,
     .quantize = quantize,
     .widen = widen,

@@ -132,6 +132,9 @@ struct Kernels {
   void (*pack)(const float* values, int slot, const Inputs&);
   Arrange (*arranger)(Format);
   void (*multiply)(const Weights&, int first_row, const Inputs&, const Outputs&, const Ahead&, const Update&);
+  // Adds a task of a product in float32, whose floating-point weights have few columns. `inputs` has a plain line for
+  // each slot, and `outputs` starts at the task's first row.
+  void (*add_narrow)(const Weights&, int first_row, const float* inputs, int slots, float* outputs, size_t stride);
 
   // Quantized weights lie task by task. `quantize` writes the `task_bytes` of the task that starts at `first_row`.
   size_t (*task_bytes)(Format, int columns);

@@ -37,14 +37,9 @@ const Matrix* any_up(const Lora& lora) {
   return found == lora.ups.end() ? nullptr : &*found;
 }
 
-// Scales what a LoRA's `down` has made of `count` slots, from the slot `first` on, and packs it for its `ups`.
-void pack_reduced(const Lora& lora, float* reduced, int first, int count, const Inputs& packed) {
-  const Kernels& kernels = *lora.down.kernels();
-  const int rank = lora.down.rows();
-  for (int slot = 0; slot < count; ++slot, reduced += rank) {
-    if (lora.scale != 1) kernels.scale(reduced, rank, lora.scale, 0);
-    kernels.pack(reduced, first + slot, packed);
-  }
+// Asks for the start of some memory. The CPU goes on by itself once that is read.
+void prefetch(const Ahead& ahead) {
+  for (size_t at = 0; at < std::min<size_t>(ahead.bytes, 4096); at += 64) __builtin_prefetch(ahead.data + at, 0, 2);
 }
 
 bool are_alike(const Matrix& one, const Matrix& other) {
@@ -72,6 +67,8 @@ void Projection::check(const Lora& lora) {
   require(!lora.is_for_masks || &lora == loras_.data(), "Only the first LoRA may be for masks.");
   require(are_alike(lora.down, first()) && !lora.down.scales(), "A LoRA does not take the input of its layers.");
   require(lora.ups.size() == layers_.size() && any_up(lora), "A LoRA does not name its layers.");
+  require(lora.is_for_masks || !(lora.down.is_quantized() || any_up(lora)->is_quantized()),
+          "An adapter's LoRA cannot be quantized.");
   make_room_for(lora.down);
   for (size_t index = 0; index < layers_.size(); ++index) {
     const Matrix& up = lora.ups[index];
@@ -100,17 +97,19 @@ void Projector::project(ThreadPool& pool, const Projection& projection, int slot
   if (reduced_.size() < loras.size()) reduced_.resize(loras.size());
   for (size_t at = 0; at < loras.size(); ++at) {
     const Lora& lora = loras[at];
-    reduced_[at].packed = reduced_[at].inputs.start(pool, *any_up(lora), lora.is_for_masks ? masks : slots);
+    reduced_[at].slots = lora.is_for_masks ? masks : slots;
+    reduced_[at].lines.reserve(size_t(reduced_[at].slots) * lora.down.rows());
     // Arranged inputs come in grains too large for `pack`, so `down` gets a turn of its own at them.
     reduced_[at].shares_inputs = lora.down.format() == inputs.format && kernels.arranger(inputs.format);
   }
+  const bool changes_masks = masks && projection.has_lora_for_masks();
+  if (changes_masks) packed_masks_ = mask_inputs_.start(pool, *any_up(loras[0]), masks);
   if (projection.gathered_bytes()) gathered_.reserve(pool.size() * projection.gathered_bytes());
   pack(pool, projection, loras, source, inputs);
   inputs_.finish(pool);
-  for (size_t at = 0; at < loras.size(); ++at) {
-    if (reduced_[at].shares_inputs) reduce(pool, projection, loras[at], reduced_[at].packed);
-    reduced_[at].inputs.finish(pool);
-  }
+  for (size_t at = 0; at < loras.size(); ++at)
+    if (reduced_[at].shares_inputs) reduce(pool, projection, loras[at], reduced_[at]);
+  if (changes_masks) mask_inputs_.finish(pool);
 
   const size_t stride = projection.outputs();
   const std::span<const Lora> next_loras = next ? next->loras_for(masks) : std::span<const Lora>();
@@ -124,46 +123,61 @@ void Projector::project(ThreadPool& pool, const Projection& projection, int slot
       kernels.widen(layer->bias, row, rows, outputs + slot * stride + output + row);
     const Inputs arranged = inputs_.for_thread(thread);
     const Outputs results{outputs + output, stride, layer->bias.data != nullptr};
-    const auto up_of = [&, at = layer - projection.layers().data()](size_t lora) -> const Matrix& {
-      return loras[lora].ups[at];
-    };
-    // A tile may add the masks' LoRA as it goes. That is another order of sums, so no token's LoRA is added so.
-    size_t done = 0;
-    if (masks && projection.has_lora_for_masks() && up_of(0) && up_of(0).is_dense() && layer->weight.is_dense()) {
-      const Update update{up_of(0).weights(), reduced_[0].inputs.for_thread(thread), up_of(0).memory_of(index + 1)};
+    const size_t place = layer - projection.layers().data(), first_adapter = changes_masks ? 1 : 0;
+    for (size_t at = first_adapter; at < loras.size(); ++at)
+      if (const Matrix& up = loras[at].ups[place]) prefetch(up.memory_of(index));
+
+    const Matrix* mask_up = changes_masks && loras[0].ups[place] ? &loras[0].ups[place] : nullptr;
+    if (mask_up && mask_up->is_dense() && layer->weight.is_dense()) {
+      const Update update{mask_up->weights(), mask_inputs_.for_thread(thread), mask_up->memory_of(index + 1)};
       kernels.multiply(layer->weight.weights(), row, arranged, results, ahead, update);
-      done = 1;
     } else {
       multiply(projection, thread, layer->weight, index, arranged, results, ahead);
+      if (mask_up)
+        multiply(projection, thread, *mask_up, index, mask_inputs_.for_thread(thread), {results.data, stride, true},
+                 {});
     }
-    for (size_t at = done; at < loras.size(); ++at)
-      if (const Matrix& up = up_of(at))
-        multiply(projection, thread, up, index, reduced_[at].inputs.for_thread(thread), {results.data, stride, true},
-                 up.memory_of(index + 1));
+    for (size_t at = first_adapter; at < loras.size(); ++at)
+      if (const Matrix& up = loras[at].ups[place]) {
+        const auto [weights, first] = rows_of(projection, thread, up, index);
+        kernels.add_narrow(weights, first, reduced_[at].lines.data(), slots, results.data + row, stride);
+      }
   });
+}
+
+Projector::Rows Projector::rows_of(const Projection& projection, int thread, const Matrix& matrix, int task) {
+  if (matrix.is_dense()) return {matrix.weights(), task * kTaskRows};
+  return {matrix.gather(task, gathered_.data() + thread * projection.gathered_bytes()), 0};
 }
 
 void Projector::multiply(const Projection& projection, int thread, const Matrix& matrix, int task, const Inputs& inputs,
                          const Outputs& outputs, const Ahead& ahead) {
-  const Kernels& kernels = *matrix.kernels();
-  const int row = task * kTaskRows;
-  if (matrix.is_dense()) return kernels.multiply(matrix.weights(), row, inputs, outputs, ahead, {});
-  const Weights gathered = matrix.gather(task, gathered_.data() + thread * projection.gathered_bytes());
-  kernels.multiply(gathered, 0, inputs, {outputs.data + row, outputs.stride, outputs.adds}, ahead, {});
+  const auto [weights, first] = rows_of(projection, thread, matrix, task);
+  const Outputs shifted{outputs.data + task * kTaskRows - first, outputs.stride, outputs.adds};
+  matrix.kernels()->multiply(weights, first, inputs, shifted, ahead, {});
 }
 
-// Fills `packed` with what a LoRA's `down` makes of `inputs_`. Threads that have no part in it arrange those.
-void Projector::reduce(ThreadPool& pool, const Projection& projection, const Lora& lora, const Inputs& packed) {
+// Makes `count` lines of `reduced`, from the slot `first` on, ready for the LoRA's `ups`.
+void Projector::finish(const Lora& lora, const Reduced& reduced, int first, int count) {
+  const Kernels& kernels = *lora.down.kernels();
   const size_t rank = lora.down.rows();
-  float* reduced = room_.reserve(packed.slots * rank);
+  for (int slot = first; slot < first + count; ++slot) {
+    float* line = reduced.lines.data() + slot * rank;
+    if (lora.scale != 1) kernels.scale(line, rank, lora.scale, 0);
+    if (lora.is_for_masks) kernels.pack(line, slot, packed_masks_);
+  }
+}
+
+// Fills `reduced` from `inputs_`. Threads that have no part in it arrange those.
+void Projector::reduce(ThreadPool& pool, const Projection& projection, const Lora& lora, const Reduced& reduced) {
   pool.each(std::max(lora.down.tasks(), pool.size()), [&](int task, int thread) {
     Inputs inputs = inputs_.for_thread(thread);
-    inputs.slots = packed.slots;
+    inputs.slots = reduced.slots;
     if (task < lora.down.tasks())
-      multiply(projection, thread, lora.down, task, inputs, {reduced, rank, false},
+      multiply(projection, thread, lora.down, task, inputs, {reduced.lines.data(), size_t(lora.down.rows()), false},
                first_memory(pool, projection, thread));
   });
-  pack_reduced(lora, reduced, 0, packed.slots, packed);
+  finish(lora, reduced, 0, reduced.slots);
 }
 
 // Fills `inputs` from `source`, and `reduced_` for each of `loras` that does not share those.
@@ -173,17 +187,15 @@ void Projector::pack(ThreadPool& pool, const Projection& projection, std::span<c
   // Up to four slots share cache lines, so one thread packs them.
   constexpr int kMostSlots = 4;
   const int grain = std::clamp(kernels.slot_grain(inputs.format), 2, kMostSlots);
-  size_t most_rank = 0, down_bytes = 0;
-  for (const Lora& lora : loras) {
-    most_rank = std::max<size_t>(most_rank, lora.down.rows());
+  size_t down_bytes = 0;
+  for (const Lora& lora : loras)
     down_bytes = std::max(down_bytes, (kernels.input_bytes(lora.down.format(), grain, inputs.columns) / 128 + 1) * 128);
-  }
-  const size_t line = round_up(inputs.columns, 32), room_size = round_up(grain * (line + most_rank), 32);
+  const size_t line = round_up(inputs.columns, 32), room_size = grain * line;
   room_.reserve(pool.size() * room_size);
   down_inputs_.reserve(pool.size() * 2 * down_bytes);
   pool.each(tasks_for(inputs.slots, grain), [&](int task, int thread) {
     const int first = task * grain;
-    float *room = room_.data() + thread * room_size, *reduced = room + grain * line;
+    float* room = room_.data() + thread * room_size;
     const float* values[kMostSlots] = {};
     for (int slot = 0; slot < std::min(inputs.slots - first, grain); ++slot) {
       values[slot] = source(first + slot, room + slot * line);
@@ -192,7 +204,7 @@ void Projector::pack(ThreadPool& pool, const Projection& projection, std::span<c
     Inputs down_inputs;  // The next LoRA reads them too, if it can.
     for (size_t at = 0; at < loras.size(); ++at) {
       const Matrix& down = loras[at].down;
-      const int count = std::min(reduced_[at].packed.slots - first, grain);
+      const int count = std::min(reduced_[at].slots - first, grain);
       if (count <= 0 || reduced_[at].shares_inputs) continue;
       if (down_inputs.slots != count || down_inputs.format != down.format()) {
         down_inputs = {down_inputs_.data() + thread * 2 * down_bytes, down.format(), count, inputs.columns};
@@ -204,10 +216,11 @@ void Projector::pack(ThreadPool& pool, const Projection& projection, std::span<c
       }
       const Ahead after =
           at + 1 < loras.size() ? loras[at + 1].down.memory_of(0) : first_memory(pool, projection, thread);
+      const Outputs lines{reduced_[at].lines.data() + size_t(first) * down.rows(), size_t(down.rows()), false};
       for (int part = 0; part < down.tasks(); ++part)
-        multiply(projection, thread, down, part, down_inputs, {reduced, size_t(down.rows()), false},
+        multiply(projection, thread, down, part, down_inputs, lines,
                  part + 1 < down.tasks() ? down.memory_of(part + 1) : after);
-      pack_reduced(loras[at], reduced, first, count, reduced_[at].packed);
+      finish(loras[at], reduced_[at], first, count);
     }
   });
 }

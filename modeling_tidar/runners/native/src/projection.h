@@ -17,7 +17,7 @@ struct Linear {
   Vector bias;
 };
 
-// Adds `up(down(input) * scale)` to the outputs of some of a projection's layers.
+// Adds `up(down(input) * scale)` to the outputs of some of a projection's layers. Only one for masks may be quantized.
 struct Lora {
   Matrix down;
   std::vector<Matrix> ups;  // One for each layer, which is empty if the LoRA leaves that layer alone.
@@ -71,21 +71,29 @@ class Projector {
                float* outputs, const Projection* next = nullptr);
 
  private:
-  // The inputs of a LoRA's `ups`.
+  // The rows of a task, as the kernels can read them.
+  struct Rows {
+    Weights weights;
+    int first;
+  };
+  // What a LoRA's `down` makes of the slots that it acts on.
   struct Reduced {
-    ProductInputs inputs;
-    Inputs packed;
+    Buffer<float> lines;
+    int slots = 0;
     bool shares_inputs = false;  // Whether `down` reads the very inputs of the layers.
   };
 
   void pack(ThreadPool& pool, const Projection& projection, std::span<const Lora> loras, const Source& source,
             const Inputs& inputs);
-  void reduce(ThreadPool& pool, const Projection& projection, const Lora& lora, const Inputs& packed);
+  void reduce(ThreadPool& pool, const Projection& projection, const Lora& lora, const Reduced& reduced);
+  void finish(const Lora& lora, const Reduced& reduced, int first, int count);
+  Rows rows_of(const Projection& projection, int thread, const Matrix& matrix, int task);
   // As `Kernels::multiply`, for a task of any matrix.
   void multiply(const Projection& projection, int thread, const Matrix& matrix, int task, const Inputs& inputs,
                 const Outputs& outputs, const Ahead& ahead);
 
-  ProductInputs inputs_;
+  ProductInputs inputs_, mask_inputs_;  // Those of the layers, and those of the `ups` of the LoRA for masks.
+  Inputs packed_masks_;
   std::vector<Reduced> reduced_;  // One for each LoRA that acts.
   Buffer<char> down_inputs_, gathered_;
   Buffer<float> room_;

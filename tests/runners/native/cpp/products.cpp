@@ -175,6 +175,7 @@ TEST(every_slot_gets_the_loras_of_adapters_and_the_same_bits_beside_masks) {
                                 {Format::exact_bf16, Format::exact_bf16},
                                 {Format::bf16, Format::f32},
                                 {Format::bf16, Format::bf16},
+                                {Format::f16, Format::f16},
                                 {Format::int8, Format::f32}}) {
     const Numbers weights = random_numbers(kRows * kColumns), inputs = random_numbers(kSlots * kColumns);
     const Numbers plain = product(weights, inputs, kColumns);
@@ -189,7 +190,7 @@ TEST(every_slot_gets_the_loras_of_adapters_and_the_same_bits_beside_masks) {
       for (int at = 0; at < (is_for_masks ? kMasks : kSlots) * kRows; ++at)
         expected[(at / kRows * 2 + layer) * kRows + at % kRows] += scale * change[at];
     };
-    add(8, 0, 1, true), add(3, 0, 2.5, false), add(40, 1, -0.5, false), add(16, 0, 1, false);
+    add(8, 0, 1, true), add(3, 0, 2.5, false), add(75, 1, -0.5, false), add(16, 0, 1, false);
     const Linear layer{matrix_of(kernels, weights, kRows, stored), {}};
     const Projection projection({layer, layer}, loras);
     const Numbers found = projected(projection, inputs, kSlots, kMasks);

@@ -25,21 +25,6 @@ TIDAR_INLINE void shape_tiles() {
   if (memcmp(found, &kShapes, sizeof found)) _tile_loadconfig(&kShapes);
 }
 
-// Turns 16 vectors into their columns.
-TIDAR_INLINE void transpose(Floats* lines) {
-  TIDAR_UNROLLED
-  for (int round = 0; round < 4; ++round) {
-    Floats mixed[16];
-    TIDAR_UNROLLED
-    for (int i = 0; i < 8; ++i) {
-      mixed[2 * i] = shuffled(lines[i], lines[i + 8], [](int lane) { return lane / 2 + lane % 2 * 16; });
-      mixed[2 * i + 1] = shuffled(lines[i], lines[i + 8], [](int lane) { return lane / 2 + lane % 2 * 16 + 8; });
-    }
-    TIDAR_UNROLLED
-    for (int i = 0; i < 16; ++i) lines[i] = mixed[i];
-  }
-}
-
 // A `Prefetcher` for longer steps. Intel's cores read faster from several places at once than from one.
 struct Streams {
   static constexpr int kCount = 8;

@@ -90,6 +90,23 @@ TIDAR_INLINE Floats swapped(Floats values) {
   return shuffled(values, values, [](int lane) { return lane ^ distance; });
 }
 
+// Transposes `kLanes` lines of as many words.
+TIDAR_INLINE void transpose(Floats* lines) {
+  constexpr int kHalf = kLanes / 2;
+  TIDAR_UNROLLED
+  for (int round = 1; round < kLanes; round *= 2) {
+    Floats mixed[kLanes];
+    TIDAR_UNROLLED
+    for (int i = 0; i < kHalf; ++i) {
+      const Floats a = lines[i], b = lines[i + kHalf];
+      mixed[2 * i] = shuffled(a, b, [](int lane) { return lane / 2 + lane % 2 * kLanes; });
+      mixed[2 * i + 1] = shuffled(a, b, [](int lane) { return lane / 2 + lane % 2 * kLanes + kLanes / 2; });
+    }
+    TIDAR_UNROLLED
+    for (int i = 0; i < kLanes; ++i) lines[i] = mixed[i];
+  }
+}
+
 // Where a lane is NaN, these two keep that of `a`.
 TIDAR_INLINE Floats larger(Floats a, Floats b) { return b > a ? b : a; }
 TIDAR_INLINE Floats smaller(Floats a, Floats b) { return b < a ? b : a; }
