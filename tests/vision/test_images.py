@@ -144,6 +144,17 @@ def test_a_second_question_on_a_picture_runs_no_tower(tower_runs):
         assert tower_runs.call_count == runs
 
 
+def test_salts_share_no_embeddings_and_a_call_without_the_prefix_cache_frees_them(tower_runs):
+    whole, model = pair("gemma3")
+    same = picture()
+    calls = [({"cache_salt": "a"}, 1), ({"cache_salt": "b"}, 2), ({}, 3), ({"cache_salt": "a"}, 3)]
+    calls += [({"prefix_cache": False}, 4), ({"prefix_cache": False}, 5)]
+    for first_token, (options, runs) in enumerate(calls, 1):
+        model.generate(**inputs_for(whole, [first_token, same, 2]), max_new_tokens=1, **options)
+        assert tower_runs.call_count == runs
+    assert model.runtime.image_cache.nbytes == 0
+
+
 def test_embeddings_are_computed_anew_when_the_tower_changes():
     whole, model = pair("gemma3")
     inputs = inputs_for(whole, [1, picture(), 2])

@@ -4,11 +4,14 @@ import copy
 import json
 import pickle
 import shutil
+import threading
 
 import pytest
 import torch
 from carried import standalone
+from hub_server import Hub
 from pictured import FIVE, idefics3_processor, inputs_for, picture, vision_model
+from processes import run_python
 from safetensors.torch import load_file, save_file
 from tiny import convert, rows, trainer
 from torch.testing import assert_close
@@ -19,6 +22,11 @@ from modeling_tidar.cli import main
 from modeling_tidar.generation.images import image_prompt, why_no_images
 
 TOWER = "vision.safetensors"
+THROUGH_THE_HUB = """
+from modeling_tidar import TiDARForCausalLM
+TiDARForCausalLM.from_backbone("me/stock").push_to_hub("me/converted")
+TiDARForCausalLM.from_pretrained("me/converted").save_pretrained("pulled")
+"""
 pytestmark = pytest.mark.filterwarnings("ignore:The processor of this model was not found")
 
 
@@ -120,6 +128,20 @@ def test_the_standalone_file_saves_the_tower_and_refuses_images(whole, tmp_path)
     for call in (*calls, lambda: model.generate_batch(ids.tolist())):
         with pytest.raises(ValueError, match=r"Reading images.* needs the package"):
             call()
+
+
+def test_the_tower_and_the_processor_go_to_the_hub_and_back(whole, tmp_path):
+    whole.save_pretrained(tmp_path / "stock", max_shard_size="100KB")
+    (tmp_path / "stock/model.safetensors").unlink(missing_ok=True)
+    with Hub() as hub:
+        hub.repos["me/stock"] = {path.name: path.read_bytes() for path in (tmp_path / "stock").iterdir()}
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        settings = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1", "HF_TOKEN": "hf_test"}
+        try:
+            run_python("-c", THROUGH_THE_HUB, folder=tmp_path, **settings)
+        finally:
+            hub.shutdown()
+    assert_is_complete(tmp_path / "pulled", whole)
 
 
 def test_copies_and_a_drafter_saved_alone_read_images(whole, tmp_path):
