@@ -132,7 +132,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     processor = AutoProcessor.from_pretrained(arguments.model, do_image_splitting=False)
-    models = {"stock": AutoModelForImageTextToText.from_pretrained(arguments.model, dtype=torch.float32)}
+    stock = AutoModelForImageTextToText.from_pretrained(arguments.model, dtype=torch.float32)
+    models: dict[str, Any] = {"stock": stock}
     for weights in (None, *arguments.weights):
         models[f"TiDAR, {weights or 'float32'}"] = TiDARForCausalLM.from_backbone(
             arguments.model, drafter=arguments.drafter, weights=weights, dtype=torch.float32
