@@ -118,7 +118,7 @@ class QuickTrainer(GRPOTrainer):
         return super().compute_loss(model, inputs | {name: rows[name][best] for name in rows}, *args, **kwargs)
 
 
-def repetition(completion_ids: list[list[int]], **_: Any) -> list[float]:
+def repetition(completion_ids: list[list[int]], **_: Any) -> list[float | None]:
     """A reward that differs between answers, so that each step changes the weights."""
     return [-float(len(set(ids))) for ids in completion_ids]
 
@@ -128,6 +128,7 @@ def train(args: argparse.Namespace, folder: str, is_stock: bool, turns: Connecti
     warnings.filterwarnings("ignore", "The trainer tagged")
     tokenizer = AutoTokenizer.from_pretrained(args.grpo_model)
     rows = [{"prompt": [{"role": "user", "content": text}]} for _, text in default_prompts()]
+    model: Any
     for lora in (None, lora_config()):
         if is_stock:
             model = AutoModelForCausalLM.from_pretrained(args.grpo_model, dtype=torch.float32)

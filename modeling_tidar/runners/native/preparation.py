@@ -80,7 +80,7 @@ class NativeRunners:
             choices, adapted = (library.instruction_set(), weights), self._adapted
             is_current = adapted and adapted.watch.has_same_modules() and adapted.watch.has_same_weights(model)
             if not (adapted and is_current and self._prepared and self._prepared.choices == choices):
-                del adapted
+                del adapted  # It would keep old weights in memory while new copies are made.
                 self._adapted = adapted = self._update(model, choices, has_passed)
         return NativeRunner(adapted.native, model.taps)
 
