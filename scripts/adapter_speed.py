@@ -133,8 +133,9 @@ def train(args: argparse.Namespace, folder: str, is_stock: bool, turns: Connecti
         if is_stock:
             model = AutoModelForCausalLM.from_pretrained(args.grpo_model, dtype=torch.float32)
         else:
-            model = TiDARForCausalLM.from_backbone(args.grpo_model, drafter="bundled", dtype=torch.float32)
-            model.backbone.requires_grad_(True)
+            model = TiDARForCausalLM.from_backbone(
+                args.grpo_model, drafter="bundled", dtype=torch.float32, freeze_backbone=False
+            )
         settings = {"max_steps": args.steps, "max_completion_length": args.max_new_tokens}
         trainer = QuickTrainer(
             model,

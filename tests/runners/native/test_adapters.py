@@ -174,6 +174,9 @@ def test_a_lora_over_a_model_that_has_only_quantized_weights(tmp_path, weights):
     ids = text(1, 5)
     with_lora, without = (one.generate(ids, **OPTIONS).logits[0] for one in (model, base))
     assert (with_lora - without).norm() > 3 * tolerance * without.norm()
+    model.save_pretrained(tmp_path / "adapter")
+    base.load_adapter(tmp_path / "adapter")
+    assert torch.equal(base.generate(ids, **OPTIONS).logits[0], with_lora)
     with pytest.raises(ValueError, match="needs the original weights"):
         model.merge_adapter()
 
