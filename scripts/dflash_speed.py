@@ -49,7 +49,8 @@ def main() -> None:
         engine = model.runtime.engine(Options.checked(model.config.block_size, "tree"), "native")
         runner, proposer = engine.runner, engine.guesser.proposers[0]
         assert isinstance(proposer, DFlashProposer)
-        row = engine.scheduler.store.open(RowStart([]), None)
+        row = runner.open()
+        proposer.open(row, RowStart([]))
 
         def run(plan: Plan, path: list[int]) -> None:
             (output,) = runner.run(plan)

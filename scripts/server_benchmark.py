@@ -63,7 +63,7 @@ def generate(model: Any, tokenizer: Any, max_tokens: int, prompt: str) -> Answer
     start, watch = time.perf_counter(), Stopwatch(time.perf_counter)
     chat = [{"role": "user", "content": prompt}]
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-    ids = model.generate(**inputs, max_new_tokens=max_tokens, do_sample=False, streamer=watch)
+    ids = model.generate(**inputs, max_new_tokens=max_tokens, do_sample=False, streamer=watch, prefix_cache=False)
     return Answer(ids.shape[1] - inputs["input_ids"].shape[1], watch.readings[0] - start)
 
 

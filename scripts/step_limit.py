@@ -5,7 +5,7 @@ import statistics
 import time
 from typing import Any, NamedTuple
 
-from modeling_tidar.bench.engines import WAYS, Stopwatch
+from modeling_tidar.bench.engines import COLD, WAYS, Stopwatch
 from modeling_tidar.bench.machine import describe_machine
 from modeling_tidar.bench.prompts import default_prompts
 from modeling_tidar.cli import models
@@ -26,7 +26,7 @@ class Decode(NamedTuple):
 def time_decode(model: Any, options: dict[str, Any], prompt: list[int]) -> Decode:
     watch = Stopwatch(lambda: (time.perf_counter(), diagnostics.seconds_inside()))
     inputs = left_padded([prompt], model.device)
-    stats = model.generate(**inputs, **options, streamer=watch, return_dict_in_generate=True).draft_stats
+    stats = model.generate(**inputs, **options, **COLD, streamer=watch, return_dict_in_generate=True).draft_stats
     (start, native_start), (end, native_end) = watch.readings
     return Decode(sum(stats.accepted_histogram) - 1, stats.tokens - 1, end - start, native_end - native_start)
 

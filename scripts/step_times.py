@@ -38,7 +38,7 @@ def answer_seconds(model: TiDARForCausalLM, prompt_tokens: int, new_tokens: int)
     prompt, watch = torch.randint(100, 10_000, (1, prompt_tokens)), Stopwatch()
     options = {"max_new_tokens": new_tokens, "eos_token_id": None, "do_sample": False, "drafting": "off"}
     start = time.perf_counter()
-    model.generate(prompt, streamer=watch, **options)
+    model.generate(prompt, streamer=watch, prefix_cache=False, **options)
     first, last = watch.readings
     return first - start, last - first
 

@@ -116,7 +116,7 @@ def faults(model: Any, stock: Any, ids: torch.Tensor, expected: Any) -> list[str
         pairs["reloaded loss"] = loaded(input_ids=ids, labels=ids).loss, output.loss
         tree = "linear" if model.parts.backbone.is_recurrent else "tree"
         for name, drafting, rows in (("tree", tree, 1), ("batch", "quadratic", 2), ("causal", "off", 1)):
-            found = loaded.generate(ids.expand(rows, -1), drafting=drafting, **OPTIONS).logits
+            found = loaded.generate(ids.expand(rows, -1), drafting=drafting, prefix_cache=False, **OPTIONS).logits
             pairs[name] = torch.stack(found)[:, :1], torch.stack(expected.logits)
         layout, _ = hang_blocks(model.config, ids, None, None, training=False)
         block = model.parts.backbone.head()(

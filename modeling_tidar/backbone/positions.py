@@ -55,6 +55,18 @@ class Positions:
         """Whether a text of `length` tokens changes the rotary frequencies, for every row in its forward."""
         return self.rope_type in _RESCALING and length > self.drafting_limit
 
+    def frequencies_at(self, length: int) -> int:
+        """Tells apart the rotary frequencies of texts. LongRoPE has two sets, and dynamic RoPE one for each length."""
+        if not self.rescales_at(length):
+            return 0
+        return length if self.rope_type == "dynamic" else 1
+
+    def prefilled_with(self, prompt_length: int, length: int) -> int:
+        """Returns the length whose frequencies a prompt's keys have, once its text has grown to `length` tokens."""
+        if self.recomputes_at is not None and length >= self.recomputes_at:
+            return max(prompt_length, self.recomputes_at)
+        return prompt_length
+
     def check(self, length: int, what: str) -> None:
         """Raises `ValueError` if `length` tokens are too many. `what` names them in the message."""
         if length > self.limit:

@@ -17,6 +17,8 @@ from ..draft_models.small_model import SmallModel
 from ..internals import CACHE, compile_on_any_device, frozen_weights
 from ..modeling_tidar import TiDARForCausalLM
 
+# Each prompt is timed several times, and must be prefilled each time.
+COLD = {"prefix_cache": False}
 # For each name that `--with` takes: its description, and its arguments of `generate`.
 WAYS: dict[str, tuple[str, dict[str, Any]]] = {
     "stock": ("stock generate", {}),
@@ -115,4 +117,4 @@ def make_engine(
         options = _assistant_options(model)
     if way in STOCK_WAYS:
         return functools.partial(generate_answers, model.backbone, sampling | options)
-    return functools.partial(generate_answers, model, sampling | (drafting or {}) | options)
+    return functools.partial(generate_answers, model, sampling | (drafting or {}) | options | COLD)

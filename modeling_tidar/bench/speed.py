@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..modeling_tidar import TiDARForCausalLM
-from .engines import WAYS, Answers, make_engine
+from .engines import COLD, WAYS, Answers, make_engine
 from .lineup import Lineup
 from .measure import Batch, Table, measure, speed, summarize, tokens_per_forward
 
@@ -29,7 +29,7 @@ def time_engines(lineup: Lineup, ways: Iterable[str], batches: list[Batch]) -> T
 
 def _at_once(model: TiDARForCausalLM, options: dict[str, Any], prompts: list[list[int]], length: int) -> Answers:
     config = copy.deepcopy(model.generation_config)
-    vars(config).update({name: value for name, value in options.items() if value is not None})
+    vars(config).update({name: value for name, value in options.items() if value is not None} | COLD)
     results: list[Any] = list(model.generate_batch(prompts, config, max_new_tokens=length).values())
     for result in results:
         if result.error:

@@ -12,10 +12,10 @@ from transformers import PreTrainedTokenizerBase
 
 from ..data.batches import stops_of
 from ..engine.spans import Span
+from ..engine.prefix_cache.privacy import Privacy
 from ..modeling_tidar import TiDARForCausalLM
 from .format import ChatFormat
 from .parsers import Parser, Part
-from .privacy import Privacy
 from .sampling import Sampling
 from .text import Detokenizer, TextFilter
 

@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from ..chat.service import Service
 from ..checks import check_number
 from ..data.chats import Turn
 from ..data.images import ImageFile
+from ..engine.prefix_cache.folder import PrefixFolder
 from ..generation.options import option_values
 from .models import (
     add_answer_arguments,
@@ -32,10 +34,37 @@ from .models import (
 
 _COLOURS = {"model": "\033[0m", "mask": "\033[32m", "draft": "\033[33m", "lookup": "\033[36m"}
 _DIM = "\033[2m"
+_FOLDER_GB = 20
+
+
+def add_cache_folder_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--cache-dir", metavar="FOLDER", help="keep prompts and their KV cache there, for later runs; default: nowhere")
+    add("--cache-dir-gb", type=float, metavar="N", help=f"the most that it may take; default: {_FOLDER_GB}")
+
+
+def _cache_folder(args: argparse.Namespace) -> PrefixFolder | None:
+    if args.cache_dir is None:
+        if args.cache_dir_gb is not None:
+            raise ValueError("--cache-dir-gb needs --cache-dir.")
+        return None
+    if not args.cache_dir:
+        raise ValueError("--cache-dir needs the name of a folder.")
+    gigabytes = _FOLDER_GB if args.cache_dir_gb is None else args.cache_dir_gb
+    check_number("--cache-dir-gb", gigabytes, 0)
+    try:
+        return PrefixFolder(Path(args.cache_dir).expanduser(), gigabytes * 1e9, _say)
+    except OSError as error:
+        raise OSError(f"--cache-dir: cannot use {args.cache_dir} as a folder: {error.strerror}") from None
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr)
 
 
 def start_service(args: argparse.Namespace, chats: bool = False, **options: Any) -> Service:
     """Loads a model, and returns its `Service` with these `options`. One that `chats` needs a chat template."""
+    cache_folder = _cache_folder(args)
     plan, tokenizer = with_tokenizer(plan_of(args))
     tokenizer.clean_up_tokenization_spaces = False  # It would change an answer's text, or warn that it does not.
     if response_template := options.get("response_template"):
@@ -47,7 +76,7 @@ def start_service(args: argparse.Namespace, chats: bool = False, **options: Any)
     model = load_model(plan, args)
     prepare(model, plan, args)
     vars(model.generation_config).update(option_values(drafting_options(args), model.generation_config))
-    return Service(model, tokenizer, **options)
+    return Service(model, tokenizer, cache_folder=cache_folder, **options)
 
 
 def add_terminal_arguments(parser: argparse.ArgumentParser, max_new_tokens: int, raw: bool = False) -> None:
@@ -57,6 +86,7 @@ def add_terminal_arguments(parser: argparse.ArgumentParser, max_new_tokens: int,
     parser.add_argument(
         "--show-drafts", action="store_true", help="print the finished answer, coloured by where each token came from"
     )
+    add_cache_folder_arguments(parser)
     add_tune_argument(parser)
     add_answer_arguments(add_model_arguments(parser), max_new_tokens, raw)
 
@@ -126,4 +156,6 @@ def print_answer(service: Service, answer: Answer, show_drafts: bool) -> str:
         show(*(_coloured((piece[side] for piece in answer.pieces), answer.sources) for side in (0, 1)))
         print("\n\n" + "  ".join(colour + source for source, colour in _COLOURS.items()), end=_COLOURS["model"])
     print(flush=True)
+    for hint in service.take_hints():
+        _say(hint)
     return f"{count / max(1, answer.steps):.2f} tokens a forward, {count / seconds:.1f} tokens a second"

@@ -68,4 +68,5 @@ def run(args: argparse.Namespace) -> None:
     speed = print_answer(service, answer, args.show_drafts)
     if answer.is_cancelled:
         raise KeyboardInterrupt
-    print(f"\n{len(answer.tokens)} tokens, {speed}, {service.runner_name} runner", file=sys.stderr)
+    cached = f"{answer.cached} of the prompt's {len(answer.prompt)} cached, " if args.cache_dir else ""
+    print(f"\n{len(answer.tokens)} tokens, {speed}, {cached}{service.runner_name} runner", file=sys.stderr)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..checks import check_number
-from .answers import start_service
+from .answers import add_cache_folder_arguments, start_service
 from .models import AddCommand, add_model_arguments, add_tune_argument, drafting_options
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ def add_to(add_command: AddCommand) -> None:
     add("--max-rows", type=int, default=32, metavar="N", help="answers that are written at once; default: %(default)s")
     add("--max-queue", type=int, default=256, metavar="N", help="answers that may wait; default: %(default)s")
     add("--cache-mb", type=int, metavar="N", help="memory for cached prefixes; default: 1024, besides the longest one")
+    add_cache_folder_arguments(parser)
     add_tune_argument(parser)
     add = add_model_arguments(parser)
     add("--max-new-tokens", type=int, metavar="N", help="for requests without max_tokens; default: all that fit")

@@ -15,7 +15,7 @@ from ..checkpoints.resolving import read_config_dict
 from ..checkpoints.tensor_files import TensorFiles
 from ..drafting.constants import DRAFT_CANDIDATES
 from ..drafting.plan import Embedded, Likely, Plan, likely_tokens
-from ..drafting.proposer import Draft, Prefix, Proposer, RowStart
+from ..drafting.proposer import Draft, Proposer
 from ..drafting.tree import Guess, Tree
 from ..internals import CACHE
 from ..model.parts import ModelParts
@@ -24,7 +24,7 @@ from ..runners.spans import put_spans
 from .base import DraftModel, Network, Target, draft_precision, follow, without_masks
 from .dflash_format import DFlashFormat
 from .dflash_module import DFlashModule
-from .line_proposer import MOST_WAITING, LineProposer, LineRow
+from .tap_proposer import TapProposer, TapRow
 
 
 @contextlib.contextmanager
@@ -104,14 +104,10 @@ class _BlockRunner(PlainRunner):
         return body.model.norm(hidden)
 
 
-class _Row(LineRow):
+class _Row(TapRow):
     """The drafter's view of a row.
 
     Attributes:
-        skipped: How many of the row's first tokens it has no hidden states of.
-        waiting: Tapped states that its KV cache lacks.
-        number: The row of its runner, once it has one.
-        length: The tokens in that.
         states: (guesses, width) The hidden states of this step's block.
         logits: (guesses, vocabulary) Their logits.
         memories: What DSpark's head remembers of the line to each guess.
@@ -121,15 +117,11 @@ class _Row(LineRow):
     logits: Tensor
 
     def __init__(self, skipped: int) -> None:
-        super().__init__()
-        self.skipped = skipped
-        self.waiting: list[Tensor] = []
-        self.number: int | None = None
-        self.length = 0
+        super().__init__(skipped)
         self.memories: dict[Guess | None, Tensor] = {}
 
 
-class DFlashProposer(LineProposer[_Row]):
+class DFlashProposer(TapProposer[_Row]):
     """Runs one block for each row, all in one forward."""
 
     def __init__(self, drafter: DFlash, target: Target) -> None:
@@ -137,43 +129,18 @@ class DFlashProposer(LineProposer[_Row]):
         self._unused_slots = 0 if drafter.module.format.is_shifted else 1  # The root's slot may predict nothing.
         super().__init__(drafter, target, drafter.module.format.block_size - self._unused_slots)
 
-    def open(self, row: int, start: RowStart) -> None:
-        self.states[row] = _Row(start.given)
+    def new_row(self, skipped: int) -> _Row:
+        return _Row(skipped)
 
-    def copy(self, row: int, start: RowStart, prefix: Prefix) -> None:
-        original = self.states[prefix.row]
-        self._catch_up(original)
-        state = self.states[row] = _Row(min(prefix.length, original.skipped))
-        if original.number is not None:
-            state.length = prefix.length - state.skipped
-            state.number = self.target.network.runner.copy(original.number, state.length)
-
-    def park(self, row: int) -> int:
-        state = self.states[row]
-        self._catch_up(state)
-        return 0 if state.number is None else self.target.network.runner.park(state.number)
-
-    def close(self, row: int) -> None:
-        state = self.states.pop(row)
-        if state.number is not None:
-            self.target.network.runner.close(state.number)
-
-    def read_taps(self, row: int, tokens: list[int], taps: Tensor) -> None:
-        state = self.states[row]
-        state.waiting.append(taps)
-        if sum(map(len, state.waiting)) >= MOST_WAITING:
-            self._catch_up(state)
-
-    def _catch_up(self, state: _Row) -> None:
-        if not state.waiting:
+    def catch_up(self, state: _Row) -> None:
+        if not state.taps:
             return
         runner, _, products = self.target.network
-        taps = torch.cat(state.waiting)
         if state.number is None:
             state.number = runner.open()
-        runner.append(state.number, self._module.entries(taps, state.length, products))
-        state.waiting = []
-        state.length += len(taps)
+        runner.append(state.number, self._module.entries(torch.stack(state.taps), state.length, products))
+        state.length += len(state.taps)
+        state.tokens, state.taps = [], []
 
     def seconds_for(self, depth: int, context: int, rows: int) -> float:
         slots = rows * (self._unused_slots + depth)
@@ -184,7 +151,7 @@ class DFlashProposer(LineProposer[_Row]):
         runner, plan = self.target.network.runner, Plan()
         for draft in drafts:
             state = self.states[draft.row]
-            self._catch_up(state)
+            self.catch_up(state)
             if state.number is None:
                 state.number = runner.open()
             embeds = self._module.block(draft.root.token, self._unused_slots + state.depth)

@@ -1,7 +1,7 @@
 """The proposer for a drafter that decides once in a step how far to guess."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import TypeVar
 
 from ..drafting.constants import DRAFT_HITS_ELSEWHERE, DRAFT_PRIOR_STEPS, PUBLISHED_HITS, PUBLISHED_SHARPNESS
@@ -11,9 +11,6 @@ from ..drafting.record import DecayingRate
 from ..drafting.tree import Guess
 from .base import DraftModel, Target
 from .pooling import sharpened, under_noise
-
-# A drafter that reads hidden states takes them in when it is to guess, or when this many are waiting.
-MOST_WAITING = 128
 
 
 class LineRow:
@@ -49,6 +46,10 @@ class LineProposer(Proposer[Row]):
         self.target = target
         self._draft_model = draft_model
         self._most_guesses = most_guesses
+
+    @property
+    def key(self) -> Hashable:
+        return self._draft_model
 
     @abstractmethod
     def seconds_for(self, depth: int, context: int, rows: int) -> float:

@@ -1,7 +1,8 @@
 """The proposer that has a causal LM guess: a 4-bit copy of the model, or a smaller model with any tokens."""
 
 import itertools
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from ..drafting.constants import (
 from ..drafting.plan import Plan, RowOutput
 from ..drafting.proposer import Draft, Offer, Outcome, Prefix, Proposer, RowStart
 from ..drafting.tree import Guess, Tree
-from ..engine.shared_starts import common_length
+from ..runners.interface import Growth, Parked
 from .base import Target
 from .lookahead import lookahead
 from .payoff import Payoff, Tally
@@ -72,6 +73,18 @@ class _Row:
         return self.tally.steps > 0
 
 
+class _ParkedWindow(NamedTuple):
+    """The draft model's KV cache of its `tokens`. `_Row` explains the rest."""
+
+    window: int
+    first: int
+    tokens: list[int]
+    kv: Parked
+
+    def bytes(self) -> int:
+        return self.kv.bytes()
+
+
 @dataclass
 class _Step:
     """A row's part in a step of the draft model: its `tree` follows the tokens `before`, and holds these `lines`."""
@@ -109,29 +122,32 @@ class LanguageModelProposer(Proposer[_Row]):
         self._sharpness = sharpness
         self._is_copy = is_copy
 
+    @property
+    def key(self) -> Hashable:
+        return self._payoff  # Each draft model has its own.
+
     def open(self, row: int, start: RowStart) -> None:
         self.states[row] = _Row(start.text, self._payoff.for_row(), start.shift if self._is_copy else 0)
 
     def copy(self, row: int, start: RowStart, prefix: Prefix) -> None:
         self.open(row, start)
-        state, original = self.states[row], self.states[prefix.row]
-        if self._is_copy or original.reader is None or original.number is None:
+        state = self.states[row]
+        original: _ParkedWindow | None = prefix.state
+        if original is None or not self._target.network.runner.can_copy(original.kv):
             return
         state.window = original.window
         reader = self._reader(state)
         if state.first == original.first:
             allowed = self._new_reader(start.text[state.first : start.text_within(prefix.length)]).settled
-            theirs = original.reader.settled[: original.held] + original.ahead
-            state.held = min(common_length(reader.settled, theirs), len(allowed))
-            state.number = self._target.network.runner.copy(original.number, state.held)
+            state.held = min(_common_length(reader.settled, original.tokens), len(allowed))
+            state.number = self._target.network.runner.copy(original.kv, state.held)
 
-    def park(self, row: int) -> int:
+    def park(self, row: int) -> _ParkedWindow | None:
         state = self.states[row]
-        if self._is_copy:
-            self._close_network_row(state)
-        if state.reader is not None:
-            state.reader.forget()
-        return 0 if state.number is None else self._target.network.runner.park(state.number)
+        if self._is_copy or state.reader is None or state.number is None:
+            return None
+        tokens = state.reader.settled[: state.held] + state.ahead
+        return _ParkedWindow(state.window, state.first, tokens, self._target.network.runner.park(state.number))
 
     def close(self, row: int) -> None:
         self._close_network_row(self.states.pop(row))
@@ -224,7 +240,11 @@ class LanguageModelProposer(Proposer[_Row]):
         costs, context = self._target.network.costs, self._context(draft, reader)
         step_seconds = costs(rows, rows * context, rows * context) / rows + DRAFT_HOST_SECONDS
         missing = 0 if self._is_copy else len(reader.settled) - state.held - len(state.ahead)
-        prefill_seconds = costs(missing, 0, missing * context // 2) if missing > 2 * DRAFT_LOOKAHEAD else 0.0
+        prefill_seconds = 0.0
+        if missing > 2 * DRAFT_LOOKAHEAD:
+            if not self._target.network.runner.has_room([Growth(0, missing)] * rows):
+                return ()
+            prefill_seconds = costs(missing, 0, missing * context // 2)
         return line if state.payoff.pays(draft, depth, chance, elsewhere, step_seconds, prefill_seconds) else ()
 
     def _context(self, draft: Draft, reader: Reader) -> int:
@@ -266,7 +286,7 @@ class LanguageModelProposer(Proposer[_Row]):
         elif state.number is None:
             state.number = runner.open()
         wanted = [*reader.settled[state.held :], *line]
-        same = common_length(state.ahead, wanted)
+        same = _common_length(state.ahead, wanted)
         runner.truncate(state.number, runner.length(state.number) - len(state.ahead) + same)
         state.held = len(reader.settled)
         state.ahead = list(line)
@@ -314,6 +334,10 @@ class LanguageModelProposer(Proposer[_Row]):
             state.reader.extend(outcome.new_tokens)
         state.favourites = {}
         state.tally = Tally()
+
+
+def _common_length(one: Sequence[int], other: Sequence[int]) -> int:
+    return sum(itertools.takewhile(bool, map(operator.eq, one, other)))
 
 
 def _favourite(offer: Offer) -> int | None:

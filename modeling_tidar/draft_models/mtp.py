@@ -15,11 +15,11 @@ from ..checkpoints.downloads import revision_and_subfolder
 from ..checkpoints.tensor_files import TensorFiles
 from ..drafting.constants import DRAFT_CANDIDATES, DRAFT_LEAST_CHANCE, MTP_MOST_GUESSES
 from ..drafting.plan import Embedded, Likely, Plan, RowOutput
-from ..drafting.proposer import Draft, Prefix, Proposer, RowStart
+from ..drafting.proposer import Draft, Proposer
 from ..drafting.tree import Guess, Tree
 from ..model.parts import ModelParts
 from .base import DraftModel, Network, Target, draft_precision, follow, with_output_layer, without_masks
-from .line_proposer import MOST_WAITING, LineProposer, LineRow
+from .tap_proposer import TapProposer, TapRow
 
 _COUNTS = "mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_layers"
 # By where a file has the head's layer: the start of each tensor's name there, and what it becomes. None drops it.
@@ -116,70 +116,31 @@ class Mtp(DraftModel):
         return MtpProposer(self, target)
 
 
-class _Row(LineRow):
+class _Row(TapRow):
     """The head's view of a row. The entry for a hidden state needs the token after it, so the last state always waits.
 
     Attributes:
-        skipped: How many of the row's first tokens it has no hidden states of.
-        number: The row of its runner, once it has one.
-        length: The entries in that.
-        tokens: Those that have no entries yet.
-        states: Their hidden states.
         guess_states: The head's state for each guess that it has run in this step, and the model's last for None.
     """
 
     def __init__(self, skipped: int) -> None:
-        super().__init__()
-        self.skipped = skipped
-        self.number: int | None = None
-        self.length = 0
-        self.tokens: list[int] = []
-        self.states: list[Tensor] = []
+        super().__init__(skipped)
         self.guess_states: dict[Guess | None, Tensor] = {}
 
 
-class MtpProposer(LineProposer[_Row]):
+class MtpProposer(TapProposer[_Row]):
     """Each level is one step of the head, over the whole tree so far of each row."""
 
     def __init__(self, drafter: Mtp, target: Target) -> None:
         super().__init__(drafter, target, MTP_MOST_GUESSES)
         self._module = drafter.module
 
-    def open(self, row: int, start: RowStart) -> None:
-        self.states[row] = _Row(start.given)
+    def new_row(self, skipped: int) -> _Row:
+        return _Row(skipped)
 
-    def copy(self, row: int, start: RowStart, prefix: Prefix) -> None:
-        """If the copy goes on with another token, its last entry stays that of the original. It only guesses."""
-        original = self.states[prefix.row]
-        self._catch_up(original)
-        state = self.states[row] = _Row(min(prefix.length, original.skipped))
-        length = prefix.length - state.skipped
-        if original.number is not None:
-            state.length = min(length, original.length)
-            state.number = self.target.network.runner.copy(original.number, state.length)
-        state.tokens = original.tokens[: length - state.length]
-        state.states = original.states[: length - state.length]
-
-    def park(self, row: int) -> int:
-        state = self.states[row]
-        self._catch_up(state)
-        return 0 if state.number is None else self.target.network.runner.park(state.number)
-
-    def close(self, row: int) -> None:
-        state = self.states.pop(row)
-        if state.number is not None:
-            self.target.network.runner.close(state.number)
-
-    def read_taps(self, row: int, tokens: list[int], taps: Tensor) -> None:
-        state = self.states[row]
-        state.tokens += tokens
-        state.states += taps
-        if len(state.tokens) >= MOST_WAITING:
-            self._catch_up(state)
-
-    def _catch_up(self, state: _Row) -> None:
+    def catch_up(self, state: _Row) -> None:
         if len(state.tokens) > 1:
-            state.guess_states = {None: state.states[-1]}
+            state.guess_states = {None: state.taps[-1]}
             self._run([(state, Tree.chain([0]))])
 
     def _run(self, trees: list[tuple[_Row, Tree]]) -> list[RowOutput]:
@@ -188,9 +149,9 @@ class MtpProposer(LineProposer[_Row]):
         for state, tree in trees:
             if state.number is None:
                 state.number = runner.open()
-            before_guesses = [state.guess_states[guess.parent].to(state.states[-1]) for guess in tree.guesses]
+            before_guesses = [state.guess_states[guess.parent].to(state.taps[-1]) for guess in tree.guesses]
             tokens = state.tokens[1:] + [guess.token for guess in tree.guesses]
-            embeds = self._module(tokens, torch.stack([*state.states[:-1], *before_guesses]))
+            embeds = self._module(tokens, torch.stack([*state.taps[:-1], *before_guesses]))
             plan.add(state.number, tree, state.tokens[1:], [Embedded(0, embeds)], likely=DRAFT_CANDIDATES)
         outputs = runner.run(plan)
         runner.keep([[0] if part.root else [] for part in plan.rows])
@@ -198,7 +159,7 @@ class MtpProposer(LineProposer[_Row]):
             state.length += part.root
             runner.truncate(part.row, state.length)
             state.tokens = state.tokens[-1:]
-            state.states = [state.states[-1].clone()]
+            state.taps = [state.taps[-1].clone()]
         return outputs
 
     def seconds_for(self, depth: int, context: int, rows: int) -> float:
@@ -211,7 +172,7 @@ class MtpProposer(LineProposer[_Row]):
         for draft, guesses in chosen.items():
             state = self.states[draft.row]
             if not draft.depth:
-                state.guess_states = {None: state.states[-1]}
+                state.guess_states = {None: state.taps[-1]}
             trees.append((state, Tree.of(draft.root, [*filter(None, state.guess_states), *guesses], [])))
         outputs = self._run(trees)
         for (state, tree), output in zip(trees, outputs, strict=True):
@@ -228,6 +189,6 @@ class MtpProposer(LineProposer[_Row]):
     def _worth_running(self, draft: Draft) -> list[Guess]:
         state = self.states[draft.row]
         if not draft.depth:
-            return draft.level if state.states else []
+            return draft.level if state.taps else []
         ran = state.guess_states
         return [guess for guess in draft.level if guess.chance >= DRAFT_LEAST_CHANCE and guess.parent in ran]

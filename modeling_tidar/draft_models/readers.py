@@ -73,11 +73,6 @@ class Reader(ABC):
         """The n-grams of the settled tokens."""
         return NGramTable(self.settled)
 
-    def forget(self) -> None:
-        """Frees all but the tokens."""
-        self.predictions = {}
-        vars(self).pop("table", None)
-
     def _settle(self, line: Line) -> Line:
         """Takes in the line of the text so far, and returns the part of it that it has settled."""
         count = max(0, len(line) - _UNSETTLED)
@@ -153,10 +148,6 @@ class TextReader(Reader):
         self._unsettled_text += self._model.text_of(tokens)
         self._last_tokens = (*self._last_tokens, *tokens)[-_CONTEXT:]
         self._settle_text()
-
-    def forget(self) -> None:
-        super().forget()
-        self._first_tokens.clear()
 
     def _settle_text(self) -> None:
         self._lines.clear()

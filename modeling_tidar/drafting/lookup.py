@@ -1,6 +1,7 @@
 """Lookup: guesses that the text will go on as it did the last time it ended like this."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from .constants import LOOKUP_RELIABILITY
 from .proposer import Draft, Offer, Outcome, Prefix, Proposer, RowStart
@@ -41,9 +42,17 @@ class NGramTable:
         return {}
 
 
+class _ParkedTable(NamedTuple):
+    sequels: dict[Gram, tuple[int, bool]]
+
+    def bytes(self) -> int:
+        return _BYTES_PER_GRAM * len(self.sequels)
+
+
 class _Row:
-    def __init__(self, table: NGramTable) -> None:
+    def __init__(self, table: NGramTable, has_prediction: bool = False) -> None:
         self.table = table
+        self.has_prediction = has_prediction  # Whether the table holds text from outside the conversation.
         self.endings: dict[Guess | None, Gram] = {}  # How the text would end after each guess of the last level.
 
 
@@ -52,19 +61,20 @@ class LookupProposer(Proposer[_Row]):
 
     def open(self, row: int, start: RowStart) -> None:
         if start.uses_lookup:
-            self.states[row] = _Row(NGramTable([*start.prediction, *start.text]))
+            self.states[row] = _Row(NGramTable([*start.prediction, *start.text]), bool(start.prediction))
 
     def copy(self, row: int, start: RowStart, prefix: Prefix) -> None:
         """A row starts from the table of a trusted prefix, and adds only the rest of its text."""
-        if not (start.uses_lookup and prefix.is_trusted and prefix.row in self.states) or start.prediction:
+        if not (start.uses_lookup and prefix.is_trusted and prefix.state) or start.prediction:
             self.open(row, start)
             return
         table = NGramTable(start.text[max(0, start.text_within(prefix.length) - LONGEST_GRAM) :])
-        table.sequels = self.states[prefix.row].table.sequels | table.sequels
+        table.sequels = prefix.state.sequels | table.sequels
         self.states[row] = _Row(table)
 
-    def park(self, row: int) -> int:
-        return _BYTES_PER_GRAM * len(self.states[row].table.sequels) if row in self.states else 0
+    def park(self, row: int) -> _ParkedTable | None:
+        state = self.states.get(row)
+        return _ParkedTable(dict(state.table.sequels)) if state and not state.has_prediction else None
 
     def propose(self, drafts: Sequence[Draft]) -> list[list[Offer]]:
         return [self._offers(draft) if draft.row in self.states else draft.nothing for draft in drafts]

@@ -2,9 +2,9 @@
 
 import bisect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -42,14 +42,22 @@ class RowStart:
         return length - bisect.bisect_left(self.left_out, length)
 
 
-class Prefix(NamedTuple):
-    """The first `length` tokens of the runner's `row`, from which another row may start.
+class ParkedState(Protocol):
+    """What a proposer sets aside of a row, for copies of it. It never changes, and may outlive the engine."""
 
-    `is_trusted` is whether guesses may also come from the rest of that row's text. Their speed would show that text.
+    def bytes(self) -> int: ...
+
+
+class Prefix(NamedTuple):
+    """The first `length` tokens of a parked row, from which another row starts.
+
+    Attributes:
+        state: What a proposer with the same `key` has parked of that row, if anything.
+        is_trusted: Whether guesses may also come from the rest of that row's text. Their speed would show that text.
     """
 
-    row: int
     length: int
+    state: Any = None
     is_trusted: bool = False
 
 
@@ -161,6 +169,11 @@ class Proposer(ABC, Generic[State]):
     def __init__(self) -> None:
         self.states: dict[int, State] = {}
 
+    @property
+    def key(self) -> Hashable:
+        """It is the same for the proposers, in any engine, that can use each other's parked states."""
+        return type(self)
+
     @abstractmethod
     def open(self, row: int, start: RowStart) -> None:
         """Starts to follow a row."""
@@ -169,10 +182,9 @@ class Proposer(ABC, Generic[State]):
         """Starts to follow a row that begins with a part of another."""
         self.open(row, start)
 
-    def park(self, row: int) -> int:
-        """Sets aside a row that from now on is only copied or closed. Returns the bytes that its state takes."""
-        self.close(row)
-        return 0
+    def park(self, row: int) -> ParkedState | None:
+        """Returns what a copy of a row could use of its state. The row stays open."""
+        return None
 
     def close(self, row: int) -> None:
         """Frees all that it holds of a row."""

@@ -1,6 +1,6 @@
 """The engine: requests join and leave between any two steps. A step guesses, plans, runs, walks and keeps."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from time import perf_counter
 from typing import NamedTuple
 
@@ -14,9 +14,10 @@ from ..drafting.planner import Candidates, Prices, plan_trees, search_for
 from ..drafting.proposer import Draft, Outcome, Proposer
 from ..drafting.tree import Tree
 from ..runners.interface import Runner
+from .prefix_cache.cache import CacheSettings, PrefixCache
 from .request import Request
 from .row_store import RowStore
-from .scheduler import Policy, PrefixCache, Scheduled, Scheduler
+from .scheduler import Policy, Scheduled, Scheduler
 
 
 class _Planned(NamedTuple):
@@ -36,7 +37,7 @@ class Engine:
         costs: What its steps cost. Without them, requests with the layout "auto" are refused.
         policy: How it shares out its rows and its steps.
         draft_models: The proposers that it has besides those of every model.
-        new_prefix_cache: Makes what keeps finished rows for later requests, if anything is to.
+        prefix_cache: Lets its rows start from earlier ones.
 
     Attributes:
         forwards: The number of steps so far.
@@ -48,13 +49,13 @@ class Engine:
         costs: Costs | None,
         policy: Policy,
         draft_models: Sequence[Proposer] = (),
-        new_prefix_cache: Callable[[RowStore], PrefixCache] | None = None,
+        prefix_cache: PrefixCache | None = None,
     ) -> None:
         self.runner = runner
         self.costs = costs
         self.guesser = Guesser(runner.limits, runner.head, draft_models)
         store = RowStore(runner, self.guesser.proposers)
-        self.scheduler = Scheduler(store, policy, new_prefix_cache(store) if new_prefix_cache else None)
+        self.scheduler = Scheduler(store, policy, prefix_cache or PrefixCache(CacheSettings(max_bytes=0)))
         self.forwards = 0
 
     @property
@@ -90,18 +91,22 @@ class Engine:
         failed = self.scheduler.admit()
         if not self.running:
             return failed
+        began = perf_counter()
         lengths = {request: request.rows[0].length for request in self.running}
-        groups = [[part for part in group if self._embed_spans(part, failed)] for group in self.scheduler.schedule()]
-        if not any(groups):
+        decoding, prefilling = self.scheduler.schedule()
+        prefilling = [part for part in prefilling if self._embed_spans(part, failed)]
+        decoding = [part for part in decoding if self._embed_spans(part, failed)]
+        if not (decoding or prefilling):
             return failed
         plan = Plan()
-        planned = [part for group in groups if group for part in self._plan(group, plan)]
+        planned = [part for group in (decoding, prefilling) if group for part in self._plan(group, plan)]
         outputs = iter(self._run(plan))
         has_guesses = any(part.drafts for part in plan.rows)
         outcomes = [outcome for part in planned for outcome in self._walk(part, outputs, has_guesses)]
         self.runner.keep([outcome.path for outcome in outcomes])
         self._pass_taps(plan, outcomes)
         self.forwards += 1
+        self.scheduler.note_step(decoding, prefilling, perf_counter() - began)
         for part in planned:
             self._finish_step(part.scheduled.request, lengths[part.scheduled.request])
         return failed + [part.scheduled.request for part in planned]

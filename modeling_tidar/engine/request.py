@@ -37,6 +37,8 @@ class Request:
         error: What stopped it, if it failed.
         has_overflowed: Whether one of its forwards was not finite. It has made no guesses since.
         kv: The keys and values of each row that has finished.
+        cached: How many tokens of each row's prompt needed no prefill.
+        withheld: How many more would have needed none, had it come with a secret.
         guesses: How many guesses it has had checked.
         hints: What is known of its next tokens.
         outcomes: Those of its rows in its last step. The runner may write over their tensors in the next one.
@@ -56,6 +58,8 @@ class Request:
         self.returns_kv = returns_kv
         self.group = group
         self.likely = likely
+        self.cached = [0] * len(prompts)
+        self.withheld = 0
         self.hints = SamplingHints()
         self.outcomes: list[Outcome] = []
         self.rows = [Row(index, prompt) for index, prompt in enumerate(prompts)]
@@ -81,7 +85,8 @@ class Request:
     @property
     def stats(self) -> DraftStats:
         histogram = [self._accepted[count] for count in range(max(self._accepted, default=-1) + 1)]
-        return DraftStats(sum(map(len, self._sources)), self._forwards, histogram, self._sources, self._runner_name)
+        counts = sum(map(len, self._sources)), self._forwards, histogram
+        return DraftStats(*counts, self._sources, self._runner_name, cached_tokens=sum(self.cached))
 
     def chunk_end(self, count: int) -> int:
         """Rounds a count of its `pending` tokens up, so that no row's chunk ends within a span that sees itself.

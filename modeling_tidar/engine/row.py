@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..backbone.positions import Positions
 from ..drafting.hints import SamplingHints
 from ..drafting.options import Options
 from ..drafting.plan import Embedded, Limits, Plan, SamplingParams, spans_between
@@ -13,6 +14,7 @@ from ..drafting.planner import RowState
 from ..drafting.proposer import Draft, Outcome, RowStart, Search
 from ..drafting.record import Record
 from ..drafting.tree import Guess, Tree
+from .prefix_cache.privacy import Privacy
 from .spans import Span, check_spans, outside_spans
 
 
@@ -28,6 +30,7 @@ class Prompt:
         spans: The runs of `tokens` that come as embeddings, in order.
         positions: (axes, length) The rotary positions of `tokens`, if those are not their indices. The text then goes
             on from the largest of them plus 1, on all axes.
+        privacy: Whose KV cache it may reuse, and who may reuse its own. With None, it shares nothing.
     """
 
     text: list[int]
@@ -36,6 +39,7 @@ class Prompt:
     prediction: Sequence[int] = ()
     spans: tuple[Span, ...] = ()
     positions: Tensor | None = None
+    privacy: Privacy | None = None
 
     @property
     def given(self) -> int:
@@ -75,6 +79,7 @@ class Row:
         computed: How many of `tokens` the KV cache holds.
         number: The runner's number for it, while its request runs.
         record: How its guesses have fared, once its request has been admitted.
+        stops: The places where a chunk of its prefill is to end, so that its recurrent state can be kept there.
     """
 
     number: int
@@ -83,6 +88,7 @@ class Row:
     def __init__(self, index: int, prompt: Prompt) -> None:
         self.index, self.prompt, self.computed = index, prompt, 0
         self.tokens = list(prompt.tokens)
+        self.stops: set[int] = set()
         self._given, self._seconds = prompt.given, 0.0
         self._shift = 0 if prompt.positions is None else int(prompt.positions.max()) + 1 - self.length
         self._embedded: list[Embedded] = []  # The spans that its next step reaches.
@@ -102,6 +108,15 @@ class Row:
     def output_tokens(self) -> list[int]:
         """The tokens after its prompt."""
         return self.tokens[len(self.prompt.tokens) :]
+
+    def rotated_for(self, positions: Positions) -> int:
+        """Returns the length of text whose rotary frequencies its next pending token gets, or got before a pause."""
+        prompt_length = self._given + len(self.prompt.tokens)
+        return max(self._given + self.computed + 1, positions.prefilled_with(prompt_length, self.length))
+
+    def cut(self, count: int) -> None:
+        """Drops all but the first `count` tokens after its prompt, from a row that is about to be closed."""
+        del self.tokens[len(self.prompt.tokens) + count :]
 
     def start(self, options: Options, limits: Limits) -> RowStart:
         """Returns what proposers need to know when it is opened, also after a pause."""

@@ -1,12 +1,15 @@
 """Decides which requests run, which share the next step, and how much of their prompts it prefills."""
 
 from collections import Counter, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from ..drafting.constants import BATCH_FAIRNESS
-from ..drafting.proposer import Prefix
+from ..runners.interface import UNSETTLED, Growth
+from .pace import Pace
+from .prefix_cache.cache import PrefixCache
+from .prefix_cache.reuse import Reuse, Start
 from .request import Request
 from .row import Row
 from .row_store import RowStore
@@ -23,6 +26,8 @@ class Policy:
         max_rows: The most requests that run at once. Others wait, as they do while the KV cache is full.
         max_prefill: The most prompt tokens in one step. A longer prompt is prefilled in chunks, while others decode.
         fairness: How much the planner favours rows that lag behind. See `Prices`.
+        max_pause: If set, a step in which rows decode takes only as much of a prompt as makes it this many times as
+            long as a step without any.
         turn_tokens: If set, groups of requests share the rows evenly: the group with the fewest comes next, and one
             with two more gives way to it. One with one more does so once a request has written this many tokens.
     """
@@ -31,22 +36,11 @@ class Policy:
     max_prefill: int | None = None
     fairness: float = BATCH_FAIRNESS
     turn_tokens: int | None = None
+    max_pause: float | None = None
 
 
-class PrefixCache(Protocol):
-    """Lets a request of one row start from the KV cache of another row. The server has one."""
-
-    def find(self, request: Request, running: Sequence[Request]) -> Prefix | None:
-        """Returns the prefix to copy, which may be empty and must leave the root.
-
-        None has the request wait, as for a prefix that one of `running` is about to compute.
-        """
-
-    def keep(self, request: Request, row: int) -> None:
-        """Takes over the runner's row of a request that has ended or paused. It must park or close it."""
-
-    def evict(self) -> bool:
-        """Closes one of its rows, to make room. Returns False if it has none."""
+class NoRoomError(MemoryError):
+    """A request's texts would not fit into the KV cache even alone."""
 
 
 class Scheduled(NamedTuple):
@@ -71,32 +65,32 @@ class Scheduler:
         running: The others, in the order of their admission.
     """
 
-    def __init__(self, store: RowStore, policy: Policy, prefix_cache: PrefixCache | None) -> None:
-        self.store = store
+    def __init__(self, store: RowStore, policy: Policy, prefix_cache: PrefixCache) -> None:
         self.runner = store.runner
         self.policy = policy
         self.prefix_cache = prefix_cache
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
+        self._reuse = Reuse(store, prefix_cache)
+        self._pace = None if policy.max_pause is None else Pace(policy.max_pause)
         self._turns: dict[Request, None] = {}  # The running requests, starting with the one that stepped longest ago.
         self._admitted_at: dict[Request, int] = {}  # The length of each running request's text when it was admitted.
 
     def admit(self) -> list[Request]:
         """Starts as many requests as there is room for, and returns those that have failed on the way."""
         failed, passed_over = [], []
-        while self.running and not self._has_room(self.running):
+        while self.running and not self._make_room([]):
             self.preempt(self.running[-1])
         self._take_turns()
-        while self.waiting and not self._is_full():
-            has_room = self._has_room([*self.running, self.waiting[0]])
-            if self.running and not has_room:
-                break
+        has_room = True
+        while self.waiting and has_room and not self._is_full():
             request = self.waiting.popleft()
             try:
-                if not has_room:
-                    length = max(row.length for row in request.rows)
-                    raise MemoryError(f"The device has no room for the KV cache of a text of {length} tokens.")
-                if not self._open(request):
+                starts = self._starts(request)
+                has_room = starts is None or self._has_room_for(request, starts)
+                if starts is not None and has_room:
+                    self._open(request, starts)
+                else:
                     passed_over.append(request)
             except Exception as error:
                 request.error, request.rows = error, []
@@ -115,37 +109,21 @@ class Scheduler:
         first = min(self.waiting, key=lambda request: shares[request.group])
         self.waiting.remove(first)
         self.waiting.appendleft(first)
-        tokens_in_turn = {
-            request: request.rows[0].length - self._admitted_at[request]
-            for request in self.running
-            if self._can_pause(request)
-        }
-        if not (tokens_in_turn and self._is_full()):
+        if not self._is_full():
             return
+        tokens_in_turn = {request: request.rows[0].length - self._admitted_at[request] for request in self.running}
         ahead = max(tokens_in_turn, key=lambda request: (shares[request.group], tokens_in_turn[request]))
         lead = shares[ahead.group] - shares[first.group]
         if lead > 1 or (lead == 1 and tokens_in_turn[ahead] >= self.policy.turn_tokens):
             for row in reversed(ahead.rows):
-                self._hand_over(ahead, row)
+                self._reuse.close(row, keeps=True)
             self._stop(ahead)
             self.waiting.append(ahead)
-
-    def _can_pause(self, request: Request) -> bool:
-        """Past its original length, dynamic RoPE would give a text that is prefilled again other keys."""
-        positions = self.runner.limits.positions
-        return not (positions.rope_type == "dynamic" and positions.rescales_at(request.rows[0].length))
-
-    def _hand_over(self, request: Request, row: Row) -> None:
-        """Gives a row that its request no longer needs to the prefix cache, if there is one."""
-        if self.prefix_cache is None or request.error is not None:
-            self.store.close(row.number)
-        else:
-            self.prefix_cache.keep(request, row.number)
 
     def preempt(self, request: Request) -> None:
         """Frees a running request's rows. It is the next to be admitted, and then prefills its whole text again."""
         for row in reversed(request.rows):
-            self.store.close(row.number)
+            self._reuse.close(row, keeps=False)
         self._stop(request)
         self.waiting.appendleft(request)
 
@@ -156,7 +134,7 @@ class Scheduler:
             request.rows.remove(row)
             if request.returns_kv and not is_cut_off:
                 request.kv[row.index] = self.runner.read_kv(row.number)
-            self._hand_over(request, row)
+            self._reuse.close(row, keeps=request.error is None)
         if request.is_done:
             self._stop(request)
 
@@ -165,34 +143,65 @@ class Scheduler:
         kind = self._kind(next(iter(self._turns)))
         requests = [request for request in self._turns if self._kind(request) == kind]
         decoding = [request for request in requests if request.pending == 1]
-        prefilling = self._prefill_chunks([request for request in requests if request.pending > 1])
+        most = self.policy.max_prefill
+        if self._pace is not None and decoding:
+            most = min(most or self._pace.chunk, self._pace.chunk)
+        prefilling = [] if most == 0 else self._prefill_chunks([one for one in requests if one.pending > 1], most)
         for request in (*decoding, *(part.request for part in prefilling)):
             self._turns[request] = self._turns.pop(request)
         return [Scheduled(request, dict.fromkeys(request.rows, 1), True) for request in decoding], prefilling
 
-    def _has_room(self, requests: list[Request]) -> bool:
-        """Whether the KV cache can hold the texts of `requests` and a step more. Cached prefixes make way."""
-        most = self.runner.limits.slots
-        lengths = [row.length + min(request.options.slots, most) for request in requests for row in request.rows]
-        while not self.runner.has_room(lengths):
-            if self.prefix_cache is None or not self.prefix_cache.evict():
+    def note_step(self, decoding: list[Scheduled], prefilling: list[Scheduled], seconds: float) -> None:
+        """To be called once the runner has kept a step, which took so many `seconds`."""
+        for part in (*decoding, *prefilling):
+            for row in part.counts:
+                self._reuse.note_step(row)
+        if self._pace is not None:
+            self._pace.note_step(len(decoding), sum([sum(part.counts.values()) for part in prefilling]), seconds)
+
+    def _starts(self, request: Request) -> list[Start] | None:
+        """Returns how each of a request's rows is to start, or None if it had better wait for a prefix."""
+        starts = []
+        for row in request.rows:
+            if (start := self._reuse.find(request, row)) is None:
+                return None
+            starts.append(start)
+        return starts
+
+    def _length_after_step(self, request: Request, row: Row) -> int:
+        return row.length + min(request.options.slots, self.runner.limits.slots)
+
+    def _has_room_for(self, request: Request, starts: list[Start]) -> bool:
+        """Raises `NoRoomError` if waiting would not help."""
+        lengths = [self._length_after_step(request, row) for row in request.rows]
+        if self.runner.could_hold(lengths):
+            if self._make_room([Growth(start.length, length) for start, length in zip(starts, lengths, strict=True)]):
+                return True
+            if self.running:
+                return False
+        texts = "a text" if len(lengths) == 1 else f"{len(lengths)} texts"
+        longest = max(row.length for row in request.rows)
+        raise NoRoomError(f"The free memory has no room for the KV cache of {texts} of {longest:,} tokens.")
+
+    def _make_room(self, new_rows: list[Growth]) -> bool:
+        """Whether the KV cache can hold the running texts and a step more, and `new_rows`. Cached rows make way."""
+        rows = new_rows + [
+            Growth(row.length - row.pending, self._length_after_step(request, row))
+            for request in self.running
+            for row in request.rows
+        ]
+        while not self.runner.has_room(rows):
+            if not self.prefix_cache.evict():
                 return False
         return True
 
-    def _open(self, request: Request) -> bool:
-        """Gives a request its rows in the runner, unless the prefix cache has it wait."""
-        prefix = Prefix(0, 0) if self.prefix_cache is None else self.prefix_cache.find(request, self.running)
-        if prefix is None:
-            return False
+    def _open(self, request: Request, starts: list[Start]) -> None:
         request.prepare(self.runner)
-        for row in request.rows:
-            start = row.start(request.options, self.runner.limits)
-            row.computed = prefix.length
-            row.number = self.store.copy(start, prefix) if prefix.length else self.store.open(start, row.prompt.kv)
+        for row, start in zip(request.rows, starts, strict=True):
+            self._reuse.open(request, row, start)
         self._admitted_at[request] = request.rows[0].length
         self.running.append(request)
         self._turns[request] = None
-        return True
 
     def _stop(self, request: Request) -> None:
         self.running.remove(request)
@@ -205,29 +214,43 @@ class Scheduler:
         the rotary frequencies of all: LongRoPE has two sets, and dynamic RoPE one for each length.
         """
         positions = self.runner.limits.positions
-        is_rescaled = positions.rescales_at(request.rows[0].length)
+        is_rescaled = positions.rescales_at(request.rows[0].rotated_for(positions))
         return request.has_overflowed, request if is_rescaled and positions.rope_type == "dynamic" else is_rescaled
 
-    def _prefill_chunks(self, requests: list[Request]) -> list[Scheduled]:
-        """Takes a chunk of the first request's prompt, and of each other one's that still fits into `max_prefill`."""
+    def _prefill_chunks(self, requests: list[Request], most: int | None) -> list[Scheduled]:
+        """Takes a chunk of the first request's prompt, and of each other one's that still fits into `most` tokens."""
         counts: dict[Request, int] = {}
         rows = longest = slots = 0
         for request in requests:
-            count, more_rows = self._chunk(request), rows + len(request.rows)
+            count, more_rows = self._chunk(request, most), rows + len(request.rows)
             padded, packed = more_rows * max(longest, count), slots + len(request.rows) * count
             needed = padded if self.runner.limits.pads else packed
-            if not counts or self.policy.max_prefill is None or needed <= self.policy.max_prefill:
+            if not counts or most is None or needed <= most:
                 counts[request], rows, longest, slots = count, more_rows, max(longest, count), needed
         return [_scheduled(request, count, slots <= SHORT_PROMPTS) for request, count in counts.items()]
 
-    def _chunk(self, request: Request) -> int:
-        """Returns how many tokens each row of a request may prefill in one step."""
-        pending, length, positions = request.pending, request.rows[0].length, self.runner.limits.positions
-        count = pending if self.policy.max_prefill is None else max(1, self.policy.max_prefill // len(request.rows))
-        if positions.rescales_at(length):  # A chunk must reach far enough to get the frequencies of the whole prompt.
-            left_over = 0 if positions.rope_type == "dynamic" else length - positions.drafting_limit - 1
-            count = max(count, pending - left_over)
-        return request.chunk_end(min(count, pending))
+    def _chunk(self, request: Request, most: int | None) -> int:
+        """Returns how many tokens each row of a request may prefill in one step, if all together may take `most`."""
+        pending = request.pending
+        count = pending if most is None else min(pending, max(1, most // len(request.rows)))
+        if self.runner.limits.is_recurrent:
+            if pending - count < UNSETTLED:  # A state can go back only within the last chunk.
+                count = pending
+            left = [len(row.tokens) - stop for row in request.rows for stop in row.stops if stop > row.computed]
+            count = min(count, pending - max(left, default=0))
+        return request.chunk_end(self._with_its_frequencies(request.rows[0], count))
+
+    def _with_its_frequencies(self, row: Row, count: int) -> int:
+        """A chunk's end sets its rotary frequencies. Changes a count so that a pause or a chunk changes no key."""
+        positions = self.runner.limits.positions
+        if not positions.rescales_at(row.length):
+            return count
+        done, length = row.length - row.pending, row.rotated_for(positions)
+        if not positions.rescales_at(length):
+            return min(count, positions.drafting_limit - done)
+        if positions.rope_type == "dynamic":
+            return length - done
+        return max(count, positions.drafting_limit + 1 - done)
 
 
 def _scheduled(request: Request, count: int, is_short: bool) -> Scheduled:

@@ -18,6 +18,7 @@ class DraftStats:
             guess, otherwise "model". "lookup" is any source that `draft_lookup` switches on.
         runner: The runner that computed the model, or "stock" where the call was left to Transformers' own decoding.
         reason: Why the call got "stock" or, without asking for it, "plain".
+        cached_tokens: The tokens of prompts, over all rows, that the prefix cache has saved from being prefilled.
     """
 
     tokens: int
@@ -26,6 +27,7 @@ class DraftStats:
     sources: list[list[str]]
     runner: str = field(default="stock", compare=False)
     reason: str | None = field(default=None, compare=False)
+    cached_tokens: int = field(default=0, compare=False)
 
     @property
     def tokens_per_forward(self) -> float:
@@ -38,4 +40,5 @@ class DraftStats:
         counts = itertools.zip_longest(*(part.accepted_histogram for part in parts), fillvalue=0)
         sources = [row for part in parts for row in part.sources]
         tokens = sum(part.tokens for part in parts)
-        return cls(tokens, forwards, list(map(sum, counts)), sources, parts[0].runner, reason)
+        cached_tokens = sum(part.cached_tokens for part in parts)
+        return cls(tokens, forwards, list(map(sum, counts)), sources, parts[0].runner, reason, cached_tokens)

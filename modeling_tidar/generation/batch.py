@@ -1,6 +1,7 @@
 """`generate_batch` on our engine: prompts of any lengths join as others finish."""
 
 import copy
+import dataclasses
 import time
 import warnings
 from collections.abc import Sequence
@@ -30,7 +31,6 @@ from ..engine.request import Request
 from ..engine.row import Prompt
 from ..engine.sampler import Sampler
 from ..engine.scheduler import Policy
-from ..engine.shared_starts import SharedStarts
 from ..engine.stats import DraftStats
 from ..internals import processors_for
 from ..model.parts import ModelParts
@@ -41,6 +41,7 @@ from .images import placeholder_of
 from .mixin import RESCALED, TiDARGenerationMixin
 from .options import read_options
 from .requests import random_streams
+from .reuse import ReuseOptions
 
 # The defaults of `max_requests_per_batch` and `max_batch_tokens`.
 _MAX_ROWS = 64
@@ -116,6 +117,7 @@ def _requests_for(
     config: GenerationConfig,
     options: Options,
     batching: ContinuousBatchingConfig,
+    reuse: ReuseOptions,
 ) -> dict[Request, TiDARBatchOutput]:
     """Returns a request for each result, longest prompt first: those of like length waste the least on padding."""
     count, requests = len(results), {}
@@ -123,7 +125,7 @@ def _requests_for(
     for result, stream in zip(results, streams, strict=True):
         prompt, logprobs = result.prompt_ids, list[float]() if batching.return_logprobs else None
         sampler = sampler_for(model, prompt, config, stream, logprobs=logprobs)
-        requests[Request([Prompt(prompt, prompt)], sampler, options)] = result
+        requests[Request([reuse.with_privacy(Prompt(prompt, prompt))], sampler, options, group=id(results))] = result
     return dict(sorted(requests.items(), key=lambda pair: -len(pair[1].prompt_ids)))
 
 
@@ -189,6 +191,9 @@ class BatchGenerationMixin(TiDARGenerationMixin):
         batching = continuous_batching_config or config.continuous_batching_config or ContinuousBatchingConfig()
         model = self.parts
         options, runner_name = read_options(config, model.drafter.block_size)
+        reuse = self._reuse_options(config)
+        if not batching.allow_block_sharing:
+            reuse = dataclasses.replace(reuse, is_on=False)
         prompts = [prompt.tolist() if isinstance(prompt, Tensor) else prompt for prompt in inputs]
         _check_batch(prompts, config, Limits.of(model, pads=False))
         if self.tower and any(placeholder_of(self) in prompt for prompt in prompts):
@@ -201,8 +206,7 @@ class BatchGenerationMixin(TiDARGenerationMixin):
         max_rows = batching.max_requests_per_batch or _MAX_ROWS
         max_prefill = min(filter(None, [batching.max_batch_tokens or MAX_PREFILL, config.prefill_chunk_size]))
         with in_eval_mode(model.whole):  # Transformers' own call switches dropout off too.
-            prefix_cache = SharedStarts if batching.allow_block_sharing else None
-            engine = self.runtime.engine(options, runner_name, Policy(max_rows, max_prefill), prefix_cache)
+            engine = self.runtime.engine(options, runner_name, Policy(max_rows, max_prefill), reuse.settings)
             results = _new_results(prompts, config.num_return_sequences or 1, record_timestamps)
-            _finish(engine, _requests_for(model, results, config, options, batching), progress_bar)
+            _finish(engine, _requests_for(model, results, config, options, batching, reuse), progress_bar)
         return {result.request_id: result for result in results}

@@ -29,10 +29,11 @@ from ..model.parts import ModelParts
 from ..vision.inputs import TOKEN_TYPES, image_inputs_in, is_for_images
 from ..vision.tower import Tower
 from .attachments import attachment_of
-from .images import check_reads_images, has_placeholders, obstacle_in_images, with_images
+from .images import NOT_CACHED, check_reads_images, has_placeholders, obstacle_in_images, with_images
 from .options import OPTION_NAMES, decline, option_values, read_options
 from .outputs import GenerateCall, output_of, sequences_of
 from .requests import make_requests, obstacle_in, paddings_of, prompts_of
+from .reuse import ReuseOptions
 from .runtime import Runtime
 from .stock_images import LeftToStock, check_cache_needs_no_images, generate_as_stock
 
@@ -42,7 +43,7 @@ _CALL: ContextVar[GenerateCall] = ContextVar("call")
 
 
 class TiDARGenerationMixin(GenerationOverrides):
-    """Generation with the options `drafting`, `draft_lookup`, `draft_slots`, `beta` and `runner`."""
+    """Generation with the options in `OPTION_NAMES`."""
 
     backbone: PreTrainedModel
     generation_config: GenerationConfig
@@ -145,8 +146,17 @@ class TiDARGenerationMixin(GenerationOverrides):
         if call.images:
             raise LeftToStock
 
+    def _reuse_options(self, config: GenerationConfig) -> ReuseOptions:
+        """Returns those of a call, and frees the caches of prefixes and images if they turn those off."""
+        reuse = ReuseOptions.of(config, self.generation_config)
+        if not reuse.is_on:
+            self.runtime.prefixes.clear()
+            self.runtime.image_cache.clear()
+        return reuse
+
     def _check_mode(self, mode: str, config: GenerationConfig) -> None:
         options, runner_name = read_options(config, self.parts.drafter.block_size)
+        self._reuse_options(config)
         if mode not in ("greedy_search", "sample"):
             self._decline(options, runner_name, mode)
 
@@ -184,11 +194,12 @@ class TiDARGenerationMixin(GenerationOverrides):
         )
         is_given = is_users_cache(inputs[CACHE])
         prompts = prompts_of(input_ids, None if embeds is None else self._embed(None, embeds), inputs)
+        reuse = self._reuse_options(config)
         if call.images:
             copies = config.num_return_sequences or 1
-            prompts = [
-                prompt for prompt in with_images(self, prompts[::copies], call.images, None) for _ in range(copies)
-            ]
+            prompts = with_images(self, prompts[::copies], call.images, reuse.salt if reuse.is_on else NOT_CACHED)
+            prompts = [prompt for prompt in prompts for _ in range(copies)]
+        prompts = list(map(reuse.with_privacy, prompts))
         keeps_cache = bool(is_given or as_dict) and not self.parts.backbone.is_recurrent
         requests = make_requests(whole, prompts, options, keeps_cache)
         max_prefill = config.prefill_chunk_size and config.prefill_chunk_size * len(prompts)
@@ -196,7 +207,8 @@ class TiDARGenerationMixin(GenerationOverrides):
             requests[0].options,
             runner_name,
             Policy(max_prefill=max_prefill),
-            draft_model=call.assistant,
+            reuse.settings,
+            call.assistant,
         )
         for request in requests:
             engine.add(request)

@@ -10,7 +10,7 @@ from ..checks import check_choice
 from ..drafting.options import Options
 
 _DRAFTING_NAMES = ("drafting", "draft_lookup", "draft_slots", "beta")
-OPTION_NAMES = (*_DRAFTING_NAMES, "runner")
+OPTION_NAMES = (*_DRAFTING_NAMES, "runner", "prefix_cache", "cache_salt")
 RUNNERS = ("auto", "plain", "native", "compiled")
 
 

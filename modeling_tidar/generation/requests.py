@@ -92,7 +92,7 @@ def make_requests(whole: Sampler, prompts: list[Prompt], options: Options, retur
         return [Request(prompts, whole, options, returns_kv)]
     generators = random_streams(len(prompts), whole.ids.device) if whole.samples else [None] * len(prompts)
     return [
-        Request([prompt], _sampler_for(whole, row, generator), options, returns_kv)
+        Request([prompt], _sampler_for(whole, row, generator), options, returns_kv, group=id(whole))
         for row, (prompt, generator) in enumerate(zip(prompts, generators, strict=True))
     ]
 

@@ -3,7 +3,6 @@
 import functools
 import warnings
 import weakref
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,8 +13,9 @@ from ..draft_models.base import DraftModel, PreparedNetwork, Target
 from ..drafting.costs import Costs
 from ..drafting.options import Options
 from ..engine.engine import Engine
-from ..engine.row_store import RowStore
-from ..engine.scheduler import Policy, PrefixCache
+from ..engine.prefix_cache.cache import CacheSettings
+from ..engine.prefix_cache.keeper import PrefixKeeper
+from ..engine.scheduler import Policy
 from ..model.parts import ModelParts
 from ..runners.chain import plain_runner
 from ..runners.eval_mode import in_eval_mode
@@ -41,7 +41,7 @@ _NOT_OPTIMIZED = "optimize_for_generation() has not been called"
 
 
 class Runtime:
-    """Owns a model's prepared runners, their costs and its draft models, and makes engines from them.
+    """Owns a model's prepared runners, their costs, its draft models and its prefix cache, and makes engines from them.
 
     A copy keeps the choice of `weights` and the draft models, and prepares the rest again.
 
@@ -50,6 +50,7 @@ class Runtime:
         draft_models: The other networks that guess for the model. At most one of them reads its hidden states.
         image_cache: The embeddings of recent images.
         image_verdicts: For a tower that has been probed, why the model cannot read images with it, or else None.
+        prefixes: Holds its prefix cache.
         why_plain: Why "auto" last meant the plain runner.
     """
 
@@ -64,6 +65,7 @@ class Runtime:
         self._assistants = Assistants()
         self.image_cache = ImageCache()
         self.image_verdicts = weakref.WeakKeyDictionary[Tower, str | None]()
+        self.prefixes = PrefixKeeper()
         self.compiled: CompiledRunners | None = None
         # None where the model was optimized for the native runner, which leaves compiling until it is asked for.
         self._why_not_compiled: str | None = _NOT_OPTIMIZED
@@ -91,7 +93,7 @@ class Runtime:
         options: Options,
         runner_name: str = "auto",
         policy: Policy | None = None,
-        new_prefix_cache: Callable[[RowStore], PrefixCache] | None = None,
+        cache: CacheSettings | None = None,
         draft_model: DraftModel | None = None,
     ) -> Engine:
         """Returns an engine without requests. Raises `ValueError` if the runner that was asked for cannot run.
@@ -100,7 +102,7 @@ class Runtime:
             options: Those that its requests will have.
             runner_name: As users pass it for `runner=`.
             policy: How its scheduler shares out rows and steps.
-            new_prefix_cache: Makes its prefix cache.
+            cache: What its prefix cache keeps. With None it keeps nothing, and only rows that run together share.
             draft_model: Takes the place of the model's own.
         """
         runner = self.runner(runner_name, options.beta)
@@ -109,7 +111,8 @@ class Runtime:
         if options.layout in ("auto", "tree"):
             for guessing in [draft_model] if draft_model else self.draft_models:
                 proposers.append(guessing.proposer(self._target(guessing, runner)))
-        return Engine(runner, costs, policy or Policy(), list(filter(None, proposers)), new_prefix_cache)
+        prefix_cache = None if cache is None else self.prefixes.cache_for(runner, self.model, cache)
+        return Engine(runner, costs, policy or Policy(), list(filter(None, proposers)), prefix_cache)
 
     def _target(self, draft_model: DraftModel, runner: Runner) -> Target:
         """Returns what a draft model needs to know of this model, and of one of its runners."""

@@ -6,7 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .memory import cache_budget
+
 _GRAIN = 256  # The capacity is a multiple of this many tokens.
+
+
+def _capacity_for(length: int) -> int:
+    """A quarter to spare makes growing take linear time."""
+    return (length * 5 // 4 // _GRAIN + 1) * _GRAIN
 
 
 class KVCache:
@@ -22,6 +29,21 @@ class KVCache:
         self.lengths: dict[int, int] = {}
         self._rows: list[int] = []  # The open rows, in the order of their cache rows.
         self._numbers = itertools.count()
+
+    def has_room(self, rows: int, length: int) -> bool:
+        """Whether so many rows of this length are within the budget of the first layer's device.
+
+        One row always gets its try, as in Transformers. So do all before the first keys have told their size.
+        """
+        if rows == 1 or not self.buffers:
+            return True
+        device = self.buffers[0].device
+        buffers = [buffer for buffer in self.buffers if buffer.device == device]
+        held = sum(buffer.nbytes for buffer in buffers)
+        per_token = sum(buffer.shape[1] * buffer.shape[3] * buffer.itemsize for buffer in buffers)
+        needed = rows * _capacity_for(length) * per_token
+        is_held = rows <= len(buffers[0]) and length < buffers[0].shape[2]
+        return is_held or needed <= cache_budget(device, held)
 
     def open(self, kv: Sequence[Tensor] = ()) -> int:
         row = next(self._numbers)
@@ -97,8 +119,8 @@ class KVCache:
         self._rows[one], self._rows[other] = self._rows[other], self._rows[one]
 
     def _needed(self) -> tuple[int, int]:
-        """Returns the cache rows and the capacity to have. A quarter to spare makes growing take linear time."""
-        return len(self._rows), (max(self.lengths.values(), default=0) * 5 // 4 // _GRAIN + 1) * _GRAIN
+        """Returns the cache rows and the capacity to have."""
+        return len(self._rows), _capacity_for(max(self.lengths.values(), default=0))
 
     def _make_room(self, like: Sequence[Tensor] = ()) -> None:
         self.buffers = self.buffers or [new[:0, :, :0] for new in like]

@@ -8,7 +8,19 @@ from torch import Tensor
 from ..backbone.chains import Chains, Point, State
 from ..drafting.options import LAYOUTS
 from ..model.parts import ModelParts
-from .plain import Batch, PlainRunner
+from .interface import Parked
+from .plain import Batch, ParkedTensors, PlainRunner
+
+
+@dataclasses.dataclass(eq=False)
+class _ParkedStates(ParkedTensors):
+    states: dict[str, State]
+
+    def reusable(self, length: int) -> int:
+        return self.length if length >= self.length else 0
+
+    def bytes(self) -> int:
+        return super().bytes() + sum(tensor.nbytes for state in self.states.values() for tensor in state.values())
 
 
 class ChainRunner(PlainRunner):
@@ -19,28 +31,22 @@ class ChainRunner(PlainRunner):
         layouts = tuple(layout for layout in LAYOUTS if layout != "tree")
         self.limits = dataclasses.replace(self.limits, layouts=layouts, is_recurrent=True)
         self._states: dict[int, dict[str, State]] = {}
-        self._lengths: dict[int, int] = {}  # Of the parked rows.
 
     def close(self, row: int) -> None:
         super().close(row)
         self._states.pop(row, None)
-        self._lengths.pop(row, None)
 
-    def reusable(self, row: int, length: int) -> int:
-        return length if length == (self._lengths.get(row) or self.length(row)) else 0
+    def park(self, row: int) -> _ParkedStates:
+        parked = super().park(row)
+        return _ParkedStates(parked.length, parked.kv, parked.kind, self._states.get(row, {}))
 
-    def copy(self, row: int, length: int) -> int:
-        if length != self.reusable(row, length):
+    def copy(self, parked: Parked, length: int) -> int:
+        assert isinstance(parked, _ParkedStates)
+        if length != parked.reusable(length):
             raise ValueError("A recurrent state cannot go back, so only a whole row can be copied.")
-        twin = super().copy(row, length)
-        self._states[twin], self.cache.lengths[twin] = self._states.get(row, {}), length
-        return twin
-
-    def park(self, row: int) -> int:
-        states, length = self._states.get(row, {}), self.length(row)
-        size = super().park(row)
-        self._states[row], self._lengths[row] = states, length
-        return size + sum(tensor.nbytes for state in states.values() for tensor in state.values())
+        row = super().copy(parked, length)
+        self._states[row], self.cache.lengths[row] = parked.states, length
+        return row
 
     def _forward(self, batch: Batch) -> Tensor:
         size = self.limits.block_size

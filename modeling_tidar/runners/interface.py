@@ -1,11 +1,38 @@
 """The interface of a runner: what the engine needs of whatever computes the model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ..drafting.head import Head
 from ..drafting.plan import Limits, Plan, RowOutput
+
+# A recurrent state can go back by this many tokens from the end of a prompt, on a runner where it can at all. A chat
+# template often writes the start of an answer in one way for the next answer, and in another for past ones.
+UNSETTLED = 16
+
+
+class Growth(NamedTuple):
+    """A row that is to reach `length` tokens. The KV cache has the first `held` already, perhaps for another row."""
+
+    held: int
+    length: int
+
+
+class Parked(ABC):
+    """What a row held at one moment, set aside to be copied. It never changes, and is freed with its last reference."""
+
+    length: int
+
+    def reusable(self, length: int) -> int:
+        """Returns how many of its first `length` tokens `copy` can give. A recurrent state cannot go far back."""
+        return min(length, self.length)
+
+    @abstractmethod
+    def bytes(self) -> int:
+        """Returns the memory that it takes now."""
 
 
 class Runner(ABC):
@@ -30,8 +57,12 @@ class Runner(ABC):
     def length(self, row: int) -> int:
         """Returns how many tokens a row's KV cache holds."""
 
-    def has_room(self, lengths: list[int]) -> bool:
-        """Whether its KV cache can hold open rows of these lengths at once, beside the parked ones."""
+    @abstractmethod
+    def has_room(self, rows: Sequence[Growth]) -> bool:
+        """Whether its KV cache can hold all these rows at once, beside the parked ones."""
+
+    def could_hold(self, lengths: Sequence[int]) -> bool:
+        """Whether it may have room for rows of these lengths once all others have gone."""
         return True
 
     @abstractmethod
@@ -64,17 +95,20 @@ class Runner(ABC):
         """
         return self.open(other.read_kv(row))
 
-    def expect_copies(self) -> None:  # noqa: B027
-        """Has rows keep, from now on, what lets `copy` go back to the ends of their prompts."""
+    def mark(self, row: int, is_fork: bool) -> None:  # noqa: B027
+        """Has a row with recurrent layers keep its present state, so that a copy can later start from here.
 
-    def reusable(self, row: int, length: int) -> int:
-        """Returns how many of a row's first `length` tokens `copy` can give. A recurrent state cannot go far back."""
-        return length
-
-    @abstractmethod
-    def copy(self, row: int, length: int) -> int:
-        """Opens a row that starts with the first `length` tokens of another."""
+        It keeps only a few: of those at a fork, where prompts part, and apart from them of those at a prompt's end.
+        """
 
     @abstractmethod
-    def park(self, row: int) -> int:
-        """Sets aside a row that from now on is only copied or closed. Returns the bytes that it takes."""
+    def park(self, row: int) -> Parked:
+        """Returns what a row holds now. The row stays open."""
+
+    @abstractmethod
+    def can_copy(self, parked: Parked) -> bool:
+        """Whether a row that another runner has parked lies in memory as its own rows do."""
+
+    @abstractmethod
+    def copy(self, parked: Parked, length: int) -> int:
+        """Opens a row that starts with the first `length` tokens of a parked one, which must be `reusable`."""

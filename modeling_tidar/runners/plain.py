@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..layout import tree_layout
 from ..model.masked_decoder import MaskedDecoder
 from ..model.parts import ModelParts
 from .cache import KVCache
-from .interface import Runner
+from .interface import Growth, Parked, Runner
 from .spans import put_spans, rotary_positions, span_ends
 
 
@@ -40,6 +40,18 @@ class Batch:
     fresh: list[Tensor]
     chains: Chains | None = None
     taps: Tensor | None = None
+
+
+@dataclass(eq=False)
+class ParkedTensors(Parked):
+    """A copy of a row's `kv`, since in the buffers it would be padded to the longest row. `kind` is the model's."""
+
+    length: int
+    kv: list[Tensor]
+    kind: tuple[torch.device, torch.dtype]
+
+    def bytes(self) -> int:
+        return sum(part.nbytes for part in self.kv)
 
 
 @contextlib.contextmanager
@@ -72,7 +84,6 @@ class PlainRunner(Runner):
         self._decoder, self._output_head = MaskedDecoder(model, **recording), model.backbone.head()
         self.head = TensorHead(model, self._output_head)
         self.cache = KVCache()
-        self._parked: dict[int, list[Tensor]] = {}
         # The rows of the last plan, and its batches.
         self._ran: list[int] = []
         self._batches: list[Batch] = []
@@ -82,8 +93,7 @@ class PlainRunner(Runner):
 
     def close(self, row: int) -> None:
         self._batches = []
-        if self._parked.pop(row, None) is None:
-            self.cache.close(row)
+        self.cache.close(row)
 
     def length(self, row: int) -> int:
         return self.cache.lengths[row]
@@ -97,15 +107,22 @@ class PlainRunner(Runner):
     def truncate(self, row: int, length: int) -> None:
         self.cache.truncate(row, length)
 
-    def copy(self, row: int, length: int) -> int:
-        kv = self._parked[row] if row in self._parked else self.read_kv(row)
-        return self.open([part[:, :length] for part in kv])
+    def has_room(self, rows: Sequence[Growth]) -> bool:
+        return self.cache.has_room(len(rows), max(row.length for row in rows))
 
-    def park(self, row: int) -> int:
-        kv = self.read_kv(row)
-        self.close(row)  # In the buffers it would be padded to the longest row.
-        self._parked[row] = kv
-        return sum(part.nbytes for part in kv)
+    def park(self, row: int) -> ParkedTensors:
+        return ParkedTensors(self.length(row), self.read_kv(row), self._kind)
+
+    def can_copy(self, parked: Parked) -> bool:
+        return isinstance(parked, ParkedTensors) and parked.kind == self._kind
+
+    def copy(self, parked: Parked, length: int) -> int:
+        assert isinstance(parked, ParkedTensors)
+        return self.open([part[:, :length] for part in parked.kv])
+
+    @property
+    def _kind(self) -> tuple[torch.device, torch.dtype]:
+        return self.device, self.model.backbone.stock.dtype
 
     def run(self, plan: Plan) -> list[RowOutput]:
         self._ran, self._batches = [part.row for part in plan.rows], []

@@ -22,6 +22,7 @@ from starlette.types import Receive, Scope, Send
 from ..chat.answer import Answer, Delta
 from ..chat.constraint import GrammarError
 from ..chat.service import Service
+from ..engine.scheduler import NoRoomError
 from .access import Access
 from .apis.blocks import BlockReply, Json
 from .apis.completions import Reply
@@ -210,6 +211,8 @@ async def _deltas(inbox: _Inbox, answers: list[Answer]) -> AsyncIterator[tuple[A
             raise error
         if isinstance(error, GrammarError):
             raise ApiError(str(error))
+        if isinstance(error, NoRoomError):
+            raise ApiError(f"{error} Send a shorter prompt.", code="context_length_exceeded")
         if error is not None:
             logger.error("A request has failed.", exc_info=error)
             raise ApiError(f"The answer has failed: {str(error) or type(error).__name__}", status=500)

@@ -15,7 +15,7 @@ from ..chat.constraint import Constraint, Rules
 from ..chat.conversation import NO_REASONING
 from ..chat.grammars import Grammars, Trials
 from ..chat.images import ChatPrompt, ImageReader
-from ..chat.privacy import Privacy, message_edges
+from ..chat.message_edges import message_edges
 from ..chat.sampling import Sampling
 from ..chat.scanner import Place
 from ..chat.service import Service
@@ -25,6 +25,7 @@ from ..data.chats import Turn
 from ..data.images import ImageFile, check_count
 from ..data.parts import image_mark
 from ..data.rendering import Template, is_continued
+from ..engine.prefix_cache.privacy import Privacy
 from .apis.fields import MAX_CHOICES, Body, ChatBody, CompletionBody, Message
 from .errors import ApiError
 from .limits import check_json, too_deep

@@ -1,6 +1,7 @@
 """Runs the HTTP server beside the service."""
 
 import asyncio
+import logging
 import socket
 import threading
 import time
@@ -10,6 +11,7 @@ import uvicorn
 from ..chat.service import Service
 from .app import App
 
+logger = logging.getLogger(__name__)
 MAX_STALL_SECONDS = 30
 
 
@@ -34,6 +36,8 @@ class Server:
         while not self._is_over:
             if deltas := self._service.step():
                 loop.call_soon_threadsafe(self._app.deliver, deltas)
+            for hint in self._service.take_hints():
+                logger.warning(hint)
         thread.join()
         runner.close()
 

@@ -20,6 +20,7 @@ from .rows import Row, awaits_answer
 # From this many prompts on, the compiled runner saves more time than compiling it takes.
 _WORTH_TUNING = 500
 NO_END = 1 << 30  # Stands for the end-of-text token of a model that has none, of which `generate_batch` would warn.
+SALT = "training"  # All prompts are one user's, so they may share any common start.
 
 
 class AnswerFile(dict[tuple[int, ...], list[int]]):
@@ -56,6 +57,7 @@ def greedy_config(model: TiDARForCausalLM, max_new_tokens: int) -> GenerationCon
     config = copy.deepcopy(model.generation_config)
     # In a large batch no slot is free, so guesses would not pay.
     vars(config).update(do_sample=False, num_beams=1, num_return_sequences=1, drafting="off", draft_lookup=False)
+    vars(config).update(cache_salt=SALT)
     config.max_new_tokens, config.eos_token_id = max_new_tokens, sorted(stops_of(model)) or NO_END
     return config
 
@@ -64,6 +66,7 @@ def answer(model: TiDARForCausalLM, prompts: list[list[int]], max_new_tokens: in
     """Returns a greedy answer for each prompt."""
     config = greedy_config(model, max_new_tokens)
     results = model.generate_batch(prompts, config, ContinuousBatchingConfig(max_requests_per_batch=batch_size))
+    model.runtime.prefixes.clear()  # Training needs the memory.
     for result in results.values():
         if result.error:
             raise ValueError(f"The backbone could not answer a prompt: {result.error}")

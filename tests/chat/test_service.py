@@ -1,17 +1,18 @@
 """The service without HTTP: the prefix cache, and long texts."""
 
 import _thread
+import dataclasses
 import signal
 import threading
 import time
 
 import pytest
 import torch
+from modeling_tidar.engine.prefix_cache.privacy import Privacy
 from tiny import convert, make_tokenizer, stock_model, text
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.chat.answer import Answer
-from modeling_tidar.chat.privacy import Privacy
 from modeling_tidar.chat.sampling import Sampling
 from modeling_tidar.chat.service import Service
 
@@ -68,10 +69,10 @@ def test_past_the_budget_the_prefix_that_was_used_longest_ago_goes(guesser, each
     assert budget / 2 < service.prefixes.size <= budget
 
 
-def test_by_default_a_conversation_stays_that_alone_is_past_the_budget(guesser, monkeypatch):
+def test_by_default_a_conversation_stays_that_alone_is_past_the_budget(guesser):
     long, short = ([token, *text(1, length)[0].tolist()] for token, length in ((2, 100), (3, 20)))
     write(service := Service(guesser, make_tokenizer(), max_rows=1, cache_bytes=None), [long])
-    monkeypatch.setattr("modeling_tidar.chat.prefixes._USUAL_BYTES", service.prefixes.size - 1)
+    service.prefixes.settings = dataclasses.replace(service.prefixes.settings, max_bytes=service.prefixes.size - 1)
     assert cached(service, short, long, short, long) == [0, 100, 20, 100]
 
 
@@ -129,7 +130,7 @@ def test_lookup_keeps_its_table_with_a_cached_prefix_and_shows_it_to_no_stranger
         )
         while not service.step():
             pass
-        return answer, lookup.states[list(service.prefixes._parked)[-1]].table.sequels
+        return answer, service.prefixes.entries[-1].row.guesses[lookup.key].sequels
 
     first, _ = write(start)
     answer, table = write([*start, (first.tokens[0] + 1) % 24, 0])

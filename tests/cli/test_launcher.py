@@ -5,6 +5,7 @@ import torch
 from processes import run_python
 
 from modeling_tidar.cli import main
+from modeling_tidar.runners.control_groups import cpu_quota
 from modeling_tidar.runners.native import library
 
 HELP = """
@@ -35,7 +36,7 @@ def test_the_quota_is_the_least_of_a_process_s_control_groups(groups, files, exp
     for name, content in files.items():
         (path := (tmp_path / "sys/fs/cgroup" / name).resolve()).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(content + "\n")
-    assert library.cpu_quota(tmp_path) == (expected or library.cpu_quota(tmp_path / "nothing"))
+    assert cpu_quota(tmp_path) == (expected or cpu_quota(tmp_path / "nothing"))
 
 
 def test_threads_follow_the_quota_unless_they_are_given(monkeypatch, capsys):

@@ -129,7 +129,7 @@ def test_a_long_prompt_is_prefilled_in_chunks_within_the_steps_of_others(model):
 def test_requests_wait_or_are_preempted_while_the_kv_cache_is_full_and_keep_their_text(model):
     engine, rng, used, opened = new_engine(model), random.Random(0), [], []
     runner, run, open_row = engine.runner, engine.runner.run, engine.runner.open
-    runner.has_room = lambda lengths: sum(lengths) <= 150
+    runner.has_room = lambda rows: sum(row.length for row in rows) <= 150
     runner.open = lambda kv: opened.append(open_row(kv)) or opened[-1]
     runner.run = lambda plan: used.append(sum(runner.length(p.row) + p.slots(4) for p in plan.rows)) or run(plan)
     prompts, seeds = [text(1, length) for length in (5, 9, 2, 30)], [rng.randrange(1000) for _ in range(4)]

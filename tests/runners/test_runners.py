@@ -148,7 +148,7 @@ def test_a_stock_cache_goes_in_and_comes_out(model, runner):
 def test_a_copy_of_a_row_goes_on_from_a_prefix_and_leaves_the_original(model, runner, length):
     text, tree = noise(1, 9)[0].tolist(), random_tree(random.Random(1))
     row = read(runner, text)
-    twin = runner.copy(row, length)
+    twin = runner.copy(runner.park(row), length)
     assert_right(model, runner.run(Plan().add(twin, tree))[0], text[:length], tree)
     runner.keep([[0]])
     assert_right(model, runner.run(Plan().add(row, tree))[0], text, tree)
@@ -156,8 +156,10 @@ def test_a_copy_of_a_row_goes_on_from_a_prefix_and_leaves_the_original(model, ru
 
 def test_a_parked_row_can_be_copied_while_others_run(model, runner):
     text = noise(1, 9)[0].tolist()
-    parked, other = read(runner, text), read(runner, text[::-1])
-    assert runner.park(parked) >= 9 * 2 * 2 * 32 * 4
+    row, other = read(runner, text), read(runner, text[::-1])
+    parked = runner.park(row)
+    runner.close(row)
+    assert parked.bytes() >= 9 * 2 * 2 * 32 * 4
     outputs = runner.run(Plan().add(other, root(3)).add(runner.copy(parked, 6), root(3)))
     assert_right(model, outputs[0], text[::-1], root(3))
     assert_right(model, outputs[1], text[:6], root(3))

@@ -37,6 +37,15 @@ class PagedCache:
         self._users = np.ones(_RESERVED, np.int32)  # How many rows hold each page.
         self._numbers = itertools.count()
 
+    @property
+    def used(self) -> int:
+        """The number of pages that rows hold."""
+        return int(np.count_nonzero(self._users)) - _RESERVED
+
+    def bytes(self, row: int) -> int:
+        """Counts each of a row's pages by its share among the rows that hold it."""
+        return int((self.page_bytes / self._users[self.pages[row]]).sum())
+
     def has_room(self, tokens: int) -> bool:
         """Whether so many tokens are within the budget. The device is slow to ask, so a yes covers some more."""
         if tokens > self._granted:
@@ -82,7 +91,8 @@ class PagedCache:
         self.pages[row] = self.pages[row][:length]
 
     def close(self, row: int) -> None:
-        self._users[self.pages.pop(row)] -= 1
+        if row in self.pages:  # The garbage collector may have freed its runner first, which clears all.
+            self._users[self.pages.pop(row)] -= 1
 
     def clear(self, frees: bool) -> None:
         """Closes all rows. With `frees`, it gives its memory back too."""

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from ...drafting.head import TensorHead
 from ...drafting.plan import Likely, Limits, Plan, RowOutput, RowPlan, likely_tokens
 from ...model.parts import ModelParts
-from ..interface import Runner
+from ..interface import Growth, Parked, Runner
 from .cache import PagedCache
 from .decoder import Decode
 from .forward import forward, pack
@@ -34,6 +35,19 @@ class Workspace:
     graphs: Graphs | None
 
 
+class _ParkedRow(Parked):
+    """A row of the runner's cache, which closes when this is freed. Until then the runner keeps that cache."""
+
+    def __init__(self, runner: "CompiledRunner", row: int) -> None:
+        self.runner = runner
+        self.row = row
+        self.length = runner.length(row)
+        weakref.finalize(self, runner.cache.close, row).atexit = False
+
+    def bytes(self) -> int:
+        return self.runner.cache.bytes(self.row)
+
+
 class CompiledRunner(Runner):
     """With CUDA graphs it rounds each pass up to one of a few shapes, and picks tokens on the device."""
 
@@ -46,21 +60,19 @@ class CompiledRunner(Runner):
         self.head = head
         if self._graphs:
             self.limits = dataclasses.replace(self.limits, slots=_MOST_TREE_SLOTS, shape=rounded, picks_on=self.device)
-        self._parked: dict[int, int] = {}  # The length of each.
         self._ran: list[Segment] = []
 
     def open(self, kv: list[Tensor] | None = None) -> int:
         return self.cache.open(self.cache.write(kv) if kv else np.empty(0, np.int64))
 
     def close(self, row: int) -> None:
-        self._parked.pop(row, None)
         self.cache.close(row)
 
     def length(self, row: int) -> int:
         return len(self.cache.pages[row])
 
-    def has_room(self, lengths: list[int]) -> bool:
-        return self.cache.has_room(sum(lengths) + sum(self._parked.values()))
+    def has_room(self, rows: Sequence[Growth]) -> bool:
+        return self.cache.has_room(self.cache.used + sum([row.length - row.held for row in rows]))
 
     def read_kv(self, row: int) -> list[Tensor]:
         return self.cache.read(row)
@@ -71,12 +83,15 @@ class CompiledRunner(Runner):
     def truncate(self, row: int, length: int) -> None:
         self.cache.truncate(row, length)
 
-    def copy(self, row: int, length: int) -> int:
-        return self.cache.open(self.cache.pages[row][:length])
+    def park(self, row: int) -> Parked:
+        return _ParkedRow(self, self.cache.open(self.cache.pages[row]))
 
-    def park(self, row: int) -> int:
-        self._parked[row] = self.length(row)
-        return self.length(row) * self.cache.page_bytes
+    def can_copy(self, parked: Parked) -> bool:
+        return isinstance(parked, _ParkedRow) and parked.runner is self
+
+    def copy(self, parked: Parked, length: int) -> int:
+        assert isinstance(parked, _ParkedRow)
+        return self.cache.open(self.cache.pages[parked.row][:length])
 
     def keep(self, paths: list[list[int]]) -> None:
         for (part, _, pages), path in zip(self._ran, paths, strict=True):

@@ -1,16 +1,13 @@
 """The C++ extension, if the install could build it, and the choice of its instruction set and its threads."""
 
-import contextlib
 import importlib
-import math
 import os
-import sys
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from ...checks import check_choice
+from ..control_groups import cpu_quota
 
 VARIABLE = "TIDAR_INSTRUCTIONS"
 
@@ -31,23 +28,6 @@ def instruction_set() -> str:
     name = os.environ.get(VARIABLE) or available[0]
     check_choice(f"On this machine, {VARIABLE}", name, available)
     return name
-
-
-def cpu_quota(root: Path = Path("/")) -> int:
-    """Returns for how many cores this process's control groups allow time, rounded up."""
-    folders, quotas = [], [sys.maxsize]
-    with contextlib.suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, kinds, group = line.split(":", 2)
-            if not kinds or "cpu" in kinds.split(","):  # In a container, its own group may be the top one.
-                innermost = Path(group[1:])
-                folders += [root / "sys/fs/cgroup" / kinds / path for path in (innermost, *innermost.parents)]
-    for folder in folders:
-        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-            with contextlib.suppress(OSError, ValueError):  # Without a quota it is "max", or -1.
-                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
-                quotas += [math.ceil(quota / period)] * (quota > 0)
-    return min(quotas)
 
 
 most_threads = cpu_quota()

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ...model.drafter import LoRA
@@ -61,6 +61,11 @@ class Matrices:
         """Returns a small weight in float32, for a caller that will keep a copy of it."""
         self.exact_copies[id(weight)] = weight
         return weight.detach().float()
+
+    def copied_ids(self, stock: nn.Module) -> frozenset[int]:
+        """Returns the ids of the weights that a step does not read where they lie, or whose copies are watched."""
+        tables = {id(module.weight) for module in stock.modules() if isinstance(module, nn.Embedding)}
+        return frozenset(self.exact_copies.keys() | (self._quantized_copies.keys() - tables))
 
     def vector(self, values: Tensor | None) -> Any:
         return cpp.Vector() if values is None else cpp.Vector(values.detach().flatten().contiguous())

@@ -1,5 +1,6 @@
 """Prepares a model for the native runner, and keeps that up to date."""
 
+import dataclasses
 import threading
 import warnings
 from dataclasses import dataclass
@@ -133,7 +134,9 @@ class NativeRunners:
             _refuse(probe.fault_in_description() if probe else None, instructions)
             if weights and files:
                 matrices = Matrices(instructions, quantized_copies(model, weights, self.cache, files))
-            outcome = describe(model, matrices, weights)
+            outcome = dataclasses.replace(
+                describe(model, matrices, weights), copied=matrices.copied_ids(backbone.stock)
+            )
             _refuse(probe.fault_in(outcome, weights) if probe else None, instructions)
         except NotImplementedError as error:
             outcome = str(error)

@@ -1,7 +1,7 @@
 """The native runner: a whole step in one call into C++."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,17 +12,19 @@ from torch import Tensor
 from ...drafting.head import Head, Lines
 from ...drafting.hints import Noise
 from ...drafting.plan import Embedded, Limits, Plan, RowOutput, RowPlan, spans_between, uncut
-from ..interface import Runner
+from ..interface import UNSETTLED, Growth, Parked, Runner
+from ..memory import Budget
 from . import library
 from .library import cpp
+from .parked import ParkedPages
 from .rotary import RotaryTables
-from .snapshots import UNSETTLED, Snapshots
+from .snapshots import Snapshot, Snapshots, up_to
 
 # One call into C++ prefills at most this many tokens, and the rest of a span that sees itself. That bounds the working
 # memory, and lets Ctrl-C through.
 _CHUNK = 240
-# How many states of its recurrent layers a row keeps for a prefix cache, from the ends of its prompts.
-_SNAPSHOTS = 3
+# The budget counts a row's recurrent state this many times, for the copies that steps and marks make of it.
+_STATES_IN_A_ROW = 4
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class NativeModel:
         projections: The names of the linear layers in each projection, in the order of `Model::with_loras`.
         adapters: What PEFT adds to the backbone: a layer's name, an adapter's name and its scale, for each LoRA that
             acts. An adapter's own copy of a whole module, from `modules_to_save`, has None for a scale.
+        copied: The ids of the weights that it reads only copies of. An edit of one either replaces it or is not seen.
     """
 
     core: Any
@@ -49,6 +52,7 @@ class NativeModel:
     dtype: torch.dtype
     projections: list[list[str]]
     adapters: tuple[tuple[str, str, float | None], ...] = ()
+    copied: frozenset[int] = frozenset()
 
     def tables(self, length: int, slots_end: int) -> list[np.ndarray]:
         """See `RotaryTables.up_to`."""
@@ -136,10 +140,17 @@ class NativeRunner(Runner):
         self.snapshots = Snapshots(model.core)
         self._numbers = itertools.count()
         self._ran = Plan()
+        self._budget = Budget(torch.device("cpu"))
+        empty = self.new_cache()
+        self._page_bytes, self._state_bytes = empty.page_bytes, empty.state.usual_bytes(UNSETTLED)
+
+    def new_cache(self) -> Any:
+        """Returns the C++ code's cache for a row without tokens."""
+        return cpp.Cache(self.model.core)
 
     def open(self, kv: list[Tensor] | None = None) -> int:
         row = next(self._numbers)
-        self._caches[row], self._lengths[row] = cpp.Cache(self.model.core), 0
+        self._caches[row], self._lengths[row] = self.new_cache(), 0
         if kv:
             self.append(row, kv)
         return row
@@ -164,20 +175,45 @@ class NativeRunner(Runner):
         layers = (cache.read(layer, length, threads) for layer in range(self.model.core.kv_layers if length else 0))
         return [part for layer in layers for part in torch.from_numpy(layer).to(self.model.dtype)]
 
-    def reusable(self, row: int, length: int) -> int:
-        return self.snapshots.reusable(row, self._caches[row], length)
+    def has_room(self, rows: Sequence[Growth]) -> bool:
+        size, held = cpp.page_entries, cpp.Cache.live_bytes()
+        pages = sum([-(-row.length // size) - row.held // size for row in rows])  # A last page may have to be copied.
+        return self._budget.allows(held + self._bytes_of(pages, len(rows)), held)
 
-    def copy(self, row: int, length: int) -> int:
-        twin, cache = next(self._numbers), self._caches[row].prefix(length)
-        self.snapshots.copy(row, self._caches[row], twin, cache, length)
-        self._caches[twin], self._lengths[twin] = cache, length
-        return twin
+    def could_hold(self, lengths: Sequence[int]) -> bool:
+        pages = sum(-(-length // cpp.page_entries) for length in lengths)
+        return self._budget.allows(self._bytes_of(pages, len(lengths)), cpp.Cache.live_bytes())
+
+    def _bytes_of(self, pages: int, rows: int) -> int:
+        return pages * self._page_bytes + rows * _STATES_IN_A_ROW * self._state_bytes
+
+    def mark(self, row: int, is_fork: bool) -> None:
+        self.snapshots.mark(row, self._caches[row], self._lengths[row], is_fork)
+
+    def park(self, row: int) -> ParkedPages:
+        cache, length = self._caches[row], self._lengths[row]
+        snapshots = None
+        if self.model.core.has_mixers:
+            snapshots = [*self.snapshots.kept.get(row, []), Snapshot(cpp.MixerState(cache.state), length)]
+        return ParkedPages(length, cache.prefix(length), snapshots)
+
+    def can_copy(self, parked: Parked) -> bool:
+        return isinstance(parked, ParkedPages) and parked.cache.fits(self.model.core)
+
+    def copy(self, parked: Parked, length: int) -> int:
+        assert isinstance(parked, ParkedPages)
+        if parked.reusable(length) != length:
+            raise ValueError(f"A recurrent state cannot go back to {length} tokens.")
+        row, cache = next(self._numbers), parked.cache.prefix(length)
+        if parked.snapshots is not None and length:
+            snapshots = up_to(parked.snapshots, length)
+            cache.state = max(snapshots, key=lambda snapshot: snapshot.end).state
+            self.snapshots.inherit(row, snapshots)
+        self._caches[row], self._lengths[row] = cache, length
+        return row
 
     def truncate(self, row: int, length: int) -> None:
         self._lengths[row] = length
-
-    def expect_copies(self) -> None:
-        self.snapshots.most = _SNAPSHOTS
 
     def share(self, other: Runner, row: int) -> int:
         """The new row writes only past the end of the other, where that one's next step writes again."""
@@ -187,9 +223,6 @@ class NativeRunner(Runner):
         self._caches[twin], self._lengths[twin] = other._caches[row], other._lengths[row]
         self._shared[twin] = self._lengths[twin]
         return twin
-
-    def park(self, row: int) -> int:
-        return self._caches[row].bytes() + self.snapshots.bytes(row)
 
     def run(self, plan: Plan) -> list[RowOutput]:
         core, size, threads = self.model.core, self.limits.block_size, library.threads()
@@ -236,8 +269,6 @@ class NativeRunner(Runner):
 
     def _run_prompts(self, parts: list[_Part], forward: Callable[[dict[int, _Part]], Any]) -> None:
         """Runs prompt tokens in calls of their own until the rest fits one call, and takes them out of `parts`."""
-        for part in parts:
-            part.cache.reserve(part.start + len(part.tokens) + len(part.anchors) * self.limits.block_size)
         done = [0] * len(parts)
         ends = [uncut(part.spans, part.root)[0] for part in parts]
         while sum(ends) - sum(done) > _CHUNK:
@@ -269,6 +300,6 @@ class NativeRunner(Runner):
                 self._caches[part.row].keep(self._lengths[part.row] + part.root, path, library.threads())
             self._lengths[part.row] += part.root + len(path) if path else 0
             if path and part.root:
-                self.snapshots.after_prompt(part.row, self._caches[part.row], self._lengths[part.row])
+                self.snapshots.after_prompt(part.row)
         self.snapshots.undo()
         self._ran = Plan()

@@ -8,7 +8,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedT
 from ...data.batches import stops_of
 from ...data.rendering import MARK
 from ...modeling_tidar import TiDARForCausalLM
-from ..answers import NO_END, batch_size_on
+from ..answers import SALT, NO_END, batch_size_on
 
 # Left to itself, a model asks for the same few things. So most prompts get one of these as their start, with a random
 # word of the model's vocabulary for each `{}` and a random number for each `#`.
@@ -57,13 +57,13 @@ class PromptWriter:
         draw, tokenizer = random.Random(seed), self.tokenizer
         openings = [self._opening(draw) for _ in range(count)]
         starts = tokenizer([self.before + text for text in openings], add_special_tokens=not self.before)["input_ids"]
-        sampling = {"do_sample": True, "temperature": 0.8, "top_k": 50, "drafting": "off"}
+        sampling = {"do_sample": True, "temperature": 0.8, "top_k": 50, "drafting": "off", "cache_salt": SALT}
         config = GenerationConfig(max_new_tokens=self.longest, eos_token_id=sorted(self.stops) or NO_END, **sampling)
         batching = ContinuousBatchingConfig(seed=seed, max_requests_per_batch=batch_size_on(self.model.device))
+        results = self.model.generate_batch(starts, config, batching).values()
+        self.model.runtime.prefixes.clear()  # Training needs the memory.
         prompts = []
-        for opening, start, result in zip(
-            openings, starts, self.model.generate_batch(starts, config, batching).values(), strict=True
-        ):
+        for opening, start, result in zip(openings, starts, results, strict=True):
             # Decoded alone, the first new token may lose its space.
             tokens = [token for token in result.generated_tokens if token not in self.stops]
             both = [start[-1:], start[-1:] + tokens]

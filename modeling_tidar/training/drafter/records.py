@@ -14,10 +14,10 @@ from torch import Tensor
 
 from ...drafting.options import NO_GUESSES
 from ...drafting.proposer import Outcome
+from ...engine.prefix_cache.privacy import Privacy
 from ...engine.request import Request
 from ...engine.row import Prompt
 from ...engine.scheduler import Policy
-from ...engine.shared_starts import SharedStarts
 from ...generation.batch import sampler_for
 from ...modeling_tidar import TiDARForCausalLM
 from ..answers import greedy_config
@@ -78,8 +78,10 @@ class Records:
         answers = {}
         for prompt in prompts:
             sampler = sampler_for(model.parts, prompt, config, None)
-            answers[Request([Prompt(prompt, prompt)], sampler, NO_GUESSES, likely=_LIKELY)] = _Answer()
-        engine = model.runtime.engine(NO_GUESSES, "auto", Policy(max_prefill=_PREFILL), SharedStarts)
+            answers[Request([Prompt(prompt, prompt, privacy=Privacy())], sampler, NO_GUESSES, likely=_LIKELY)] = (
+                _Answer()
+            )
+        engine = model.runtime.engine(NO_GUESSES, "auto", Policy(max_prefill=_PREFILL))
         before = self.tokens
         for request in answers:
             engine.add(request)

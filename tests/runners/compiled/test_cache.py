@@ -102,8 +102,10 @@ def test_a_request_without_room_fails_alone(small):
 def test_parked_rows_count_against_the_budget(small):
     runner = small.runtime.runner("compiled")
     row = runner.open([torch.zeros(1, 100, 32)] * 4)
-    assert runner.has_room([100, 50])
-    runner.park(row)
-    assert runner.has_room([50]) and not runner.has_room([51])
+    assert runner.has_room([Growth(100, 100), Growth(0, 50)])
+    parked = runner.park(row)
     runner.close(row)
-    assert runner.has_room([150])
+    assert runner.has_room([Growth(0, 50)]) and not runner.has_room([Growth(0, 51)])
+    assert runner.has_room([Growth(100, 125)] * 2)  # They share the parked row's pages.
+    del parked
+    assert runner.has_room([Growth(0, 150)])

@@ -9,28 +9,34 @@
 
 namespace tidar {
 
+// The keys and values lie in pages of `kPageEntries` entries, which rows with a common start share. A row that is to
+// write into a shared page first gets a copy of it.
+//
 // It does not know the row's length. A step writes its fresh entries past that, and `keep` moves the path together.
 class Cache {
  public:
-  explicit Cache(std::shared_ptr<const Model> model)
-      : state(model->mixer_shapes), model_(std::move(model)), layers_(model_->kv_shapes.size()) {}
+  // It keeps none of the model's weights alive.
+  explicit Cache(const Model& model);
 
-  const Model& model() const { return *model_; }
-  // Whether `other` lays its keys and values out in the same way, as a quantized copy of the model does.
-  bool fits(const Model& other) const {
-    return other.kernels == model_->kernels && other.kv_shapes == model_->kv_shapes &&
-           other.mixer_shapes == model_->mixer_shapes && other.cache_format == model_->cache_format;
-  }
-  int capacity() const { return capacity_; }
+  // The bytes of all pages in this process.
+  static size_t live_bytes();
+
+  // Whether `model` lays its keys and values out in the same way, as a quantized copy of the cache's model does.
+  bool fits(const Model& model) const;
+  const std::vector<KvShape>& shapes() const { return layout_->shapes; }
+  int capacity() const { return int(pages_.size()) * kPageEntries; }
+  size_t page_bytes() const { return layout_->strips.back(); }
+  // Counts each page by its share among the caches that hold it, so that a sum over them counts it once.
   size_t bytes() const;
+  const std::shared_ptr<char>& page(int index) const;
   Entries entries(int layer, int head) const;
 
-  // Makes room for `count` entries, and keeps what it holds.
-  void reserve(int count);
+  // Lets the entries from `start` to `end` be written, and keeps what it holds.
+  void reserve(int start, int end);
   // Moves the entry at `start + indices[i]` to `start + i`. The indices must rise.
   void keep(ThreadPool& pool, int start, const std::vector<int>& indices);
-  // Returns a cache with the first `length` keys and values, to the bit, and nothing of the others. Its mixers start
-  // afresh there, until it is given a `state`.
+  // Returns a cache that shares the pages with the first `length` keys and values. Its mixers start afresh there, until
+  // it is given a `state`.
   Cache prefix(int length) const;
   // Copy `length` entries of a layer from or to floats of the shape (keys and values, heads, length, width).
   void write(int layer, int start, int length, const float* from);
@@ -39,12 +45,23 @@ class Cache {
   MixerState state;
 
  private:
-  size_t strip_bytes(int layer, int capacity) const;
+  // A page has a strip for each head of each layer, with its keys and then its values.
+  struct Layout {
+    const Kernels* kernels;
+    Format format;
+    std::vector<KvShape> shapes;
+    std::vector<int> first_strips;  // Of each layer.
+    std::vector<size_t> strips;     // The bytes before each, and then those of all.
+  };
 
-  std::shared_ptr<const Model> model_;
-  // For each layer a strip for the keys, and one for the values, of each head.
-  std::vector<std::shared_ptr<char>> layers_;
-  int capacity_ = 0;
+  Cache(std::shared_ptr<const Layout> layout, const std::vector<MixerShape>& mixer_shapes);
+  static std::shared_ptr<const Layout> layout_of(const Model& model);
+  std::shared_ptr<char> new_page() const;
+  void put_page(size_t index, std::shared_ptr<char> page);
+
+  std::shared_ptr<const Layout> layout_;
+  std::vector<std::shared_ptr<char>> pages_;
+  std::vector<std::vector<char*>> strips_;  // Where each strip lies in each page.
 };
 
 }  // namespace tidar

@@ -12,8 +12,8 @@ namespace tidar {
 
 // A product is split into tasks of this many rows of its matrix.
 constexpr int kTaskRows = 32;
-// A cache's capacity is a multiple of the first, and the room that it gives the values of one head of the second.
-constexpr int kCacheGrain = 64, kHeadGrain = 32;
+// A page of a cache holds so many entries. The room that it gives an entry of one head is a multiple of the second.
+constexpr int kPageEntries = 64, kHeadGrain = 32;
 constexpr int kMostQueries = 48;
 // The matrix of a recurrent head is kept in strips of this many columns, each of which fits into the first cache.
 constexpr int kStripColumns = 64;
@@ -91,7 +91,8 @@ struct StripStep {
 
 // The keys and values of one head in one layer of a row's cache.
 struct Entries {
-  char *keys, *values;
+  char* const* pages;  // Where its keys start in each page. Its values start `keys_bytes` later.
+  size_t keys_bytes;
   Format format;  // f32 or bf16
   int width;
 };

@@ -1,6 +1,7 @@
 // What the convolutional and recurrent sublayers, the mixers, remember of one row.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "model.h"
@@ -15,7 +16,13 @@ class MixerState {
   explicit MixerState(const std::vector<MixerShape>& shapes);
 
   int settled() const { return settled_; }
+  const std::vector<MixerShape>& shapes() const { return shapes_; }
   size_t bytes() const;
+  // What it takes once it has run, with so many lines in its log.
+  size_t usual_bytes(int lines) const;
+  // A state as bytes, for a file. `load` throws unless they are those of a state with its shapes.
+  std::vector<char> saved() const;
+  void load(std::span<const char> bytes);
   bool fits(const Model& model) const { return shapes_ == model.mixer_shapes; }
   // Has a state that is still empty begin after `length` tokens.
   void start_at(int length) { settled_ = end_ = length; }
@@ -46,6 +53,8 @@ class MixerState {
     std::vector<StripRow> rows;
     std::vector<float> log;
   };
+
+  size_t log_size(int mixer, int lines) const;
 
   std::vector<MixerShape> shapes_;
   std::vector<Layer> layers_;

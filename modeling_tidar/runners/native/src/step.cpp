@@ -42,7 +42,7 @@ Step::Step(const Model& model, const std::vector<Part>& parts, const std::vector
       slot_angles_.push_back(slots_.angles(slot, parts[slots_[slot].part], angles, table));
   for (int number = 0; number < int(parts.size()); ++number) {
     const Part& part = parts[number];
-    part.cache->reserve(part.start + int(slots_.of_part(number).size()));
+    part.cache->reserve(part.start, part.start + int(slots_.of_part(number).size()));
     part.cache->state.reserve(part.settled, part.start + int(part.tokens.size()));
   }
   const size_t count = slots_.size();

@@ -126,7 +126,7 @@ class CopyCache:
                 create_private_folder(self.folder)
                 stack.enter_context(lock_of(path))
             make_all_private(self.folder)
-            key = _key_of(stock, files)
+            key = key_of(stock, files)
             saved = SavedCopy()
             with contextlib.ExitStack() as reading:  # Windows cannot replace a file that is open.
                 with contextlib.suppress(Exception):
@@ -181,7 +181,7 @@ def _build() -> str:
     return _hash(Path(cpp.__file__).read_bytes())
 
 
-def _key_of(stock: PreTrainedModel, files: MappedFiles) -> bytes:
+def key_of(stock: PreTrainedModel, files: MappedFiles) -> bytes:
     """Returns a hash of all that a copy is made from. It reads only the weights that no file vouches for."""
     parts: list[object] = [_build(), transformers.__version__, stock.config.to_json_string()]
     for name, weight in stock.named_parameters():

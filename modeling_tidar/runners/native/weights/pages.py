@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-# A mapping of a file (its inode is not 0), and how much of it this process has changed, in memory and in swap.
-_MAPPING = r"(?ms)^(\w+)-(\w+) \S+ (\w+) \S+ ([1-9]\d*) +([^\n]*).*?^Anonymous: +(\d+).*?^Swap: +(\d+)"
+# A private mapping of a file (its inode is not 0), and how much of it this process has changed, in memory and in swap.
+_MAPPING = r"(?ms)^(\w+)-(\w+) \S+p (\w+) \S+ ([1-9]\d*) +([^\n]*).*?^Anonymous: +(\d+).*?^Swap: +(\d+)"
 
 
 class _Mapping(NamedTuple):

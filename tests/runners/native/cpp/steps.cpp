@@ -15,14 +15,17 @@ constexpr int kWidth = 22, kHeadWidth = 72, kVocabulary = 37, kPositions = 128;
 struct Head {
   const Kernels& kernels;
   int capacity;
-  std::shared_ptr<char> memory;
+  std::vector<std::shared_ptr<char>> memory;
+  std::vector<char*> pages;
   Entries entries;
 
   Head(const Kernels& kernels, Format format, int width, int capacity) : kernels(kernels), capacity(capacity) {
-    const size_t bytes = round_up(capacity, kCacheGrain) * round_up(width, kHeadGrain) * bytes_of(format);
-    memory = allocate(2 * bytes);
-    std::fill_n(memory.get(), 2 * bytes, 0xff);
-    entries = {memory.get(), memory.get() + bytes, format, width};
+    const size_t bytes = kPageEntries * round_up(width, kHeadGrain) * bytes_of(format);
+    for (int first = 0; first < capacity; first += kPageEntries) {
+      pages.push_back(memory.emplace_back(allocate(2 * bytes)).get());
+      std::fill_n(pages.back(), 2 * bytes, 0xff);
+    }
+    entries = {pages.data(), bytes, format, width};
   }
 
   void attend(const std::vector<Query>& queries, float scale, float cap) const {
@@ -222,7 +225,7 @@ TEST(any_layout_gives_the_same_bits) {
     const auto model = random_model(kernels, format);
     std::vector<int> text(36);
     for (int& token : text) token = rng() % kVocabulary;
-    Cache whole(model), stepped(model), other(model);
+    Cache whole(*model), stepped(*model), other(*model);
     const Ran expected = run(*model, {chain(whole, 0, text, {33})}, 1);
 
     Part prompt = chain(stepped, 0, {text.begin(), text.begin() + 30});
@@ -236,7 +239,7 @@ TEST(any_layout_gives_the_same_bits) {
     EXPECT(have_same_bits({found.states.begin() + 3 * kWidth, found.states.end()}, expected.states));
     EXPECT(found.are_finite == std::vector<bool>(2, true));
     ThreadPool::run(2, [&](ThreadPool& pool) { stepped.keep(pool, 30, {0, 3, 5, 6}); });
-    stepped.reserve(1000);
+    stepped.reserve(34, 1000);
     EXPECT(have_same_bits(run(*model, {chain(stepped, 34, {text[34]})}).logits, expected.line(34)));
 
     Numbers entries(2 * 35 * kHeadWidth);
@@ -257,7 +260,7 @@ TEST(a_span_takes_the_place_of_its_tokens_embeddings) {
   Numbers embeds(2 * kWidth);
   for (int line : {0, 1}) model->embeddings.read_row(text[2 + line], &embeds[line * kWidth]);
   for (float& value : embeds) value *= model->token_scale;
-  Cache cache(model), same(model), other(model);
+  Cache cache(*model), same(*model), other(*model);
   const Ran expected = run(*model, {chain(cache, 0, text)});
   Part part = chain(same, 0, text);
   part.spans = {{2, embeds}};
@@ -273,7 +276,7 @@ TEST(a_span_takes_the_place_of_its_tokens_embeddings) {
 TEST(a_span_sees_itself_past_the_window_and_only_where_a_sublayer_allows_it) {
   const auto model = random_model(kernels, Format::f32);
   const Numbers embeds(5 * kWidth);
-  Cache cache(model);
+  Cache cache(*model);
   Part part = chain(cache, 0, std::vector(8, 1));
   part.spans = {{2, embeds, true}};
   const Slots slots(*model, {part});
@@ -292,7 +295,7 @@ TEST(a_span_that_sees_itself_gives_the_same_bits_in_any_call_that_holds_it) {
   for (Format format : {Format::f32, Format::bf16}) {
     const auto model = random_model(kernels, format);
     const Numbers embeds = random_numbers(40 * kWidth);
-    Cache whole(model), stepped(model), other(model);
+    Cache whole(*model), stepped(*model), other(*model);
     Part all = chain(whole, 0, std::vector(70, 1)), middle = chain(stepped, 20, std::vector(45, 1));
     all.spans = {{25, embeds, true}}, middle.spans = {{5, embeds, true}};
     const Ran expected = run(*model, {all});
@@ -307,7 +310,7 @@ TEST(tokens_with_their_own_angles_turn_as_shifted_ones_do) {
   const auto model = random_model(kernels, Format::f32);
   const RotaryTable table;
   const auto ran = [&](int shift, const std::vector<Angles>& angles) {
-    Cache cache(model);
+    Cache cache(*model);
     Part part = chain(cache, 0, {3, 1, 4, 1, 5}, {4});
     part.shift = shift, part.angles = angles;
     return run(*model, {part});
@@ -331,11 +334,30 @@ TEST(bad_spans_and_angles_are_refused) {
       [&](Part& part) { part.angles = {table.lines(0, 2)}, part.angles[0].pairs -= 1; },
   };
   for (const auto& fault : faults) {
-    Cache cache(model);
+    Cache cache(*model);
     Part part = chain(cache, 0, {1, 2, 3});
     fault(part);
     EXPECT(is_refused([&] { run(*model, {part}); }));
   }
+}
+
+TEST(rows_share_pages_until_they_write) {
+  const auto model = random_model(kernels, Format::f32);
+  std::vector<int> text(100);
+  for (int i = 0; i < 100; ++i) text[i] = i * 7 % kVocabulary;
+  const size_t before = Cache::live_bytes();
+  Cache alone(*model), original(*model);
+  const Ran expected = run(*model, {chain(alone, 0, text)});
+  run(*model, {chain(original, 0, {text.begin(), text.begin() + 90})});
+  const auto pages = [&] { return (Cache::live_bytes() - before) / original.page_bytes(); };
+  Cache twin = original.prefix(70);
+  twin.state.load(original.state.saved());
+  EXPECT(pages() == 4 && twin.bytes() + original.bytes() == 2 * original.page_bytes());
+  EXPECT(have_same_bits(run(*model, {chain(twin, 70, {text[70], 1, 2, 3})}).line(0), expected.line(70)));
+  EXPECT(pages() == 5 && twin.page(0) == original.page(0));
+  EXPECT(have_same_bits(run(*model, {chain(original, 90, {text[90]})}).logits, expected.line(90)));
+  const std::vector<char> saved = original.state.saved();
+  EXPECT(is_refused([&] { twin.state.load({saved.data(), saved.size() - 1}); }));
 }
 
 TEST(all_instruction_sets_agree) {
@@ -343,7 +365,7 @@ TEST(all_instruction_sets_agree) {
   for (auto [format, tolerance] : {std::pair{Format::f32, 1e-5}, {Format::bf16, 0.03}, {Format::int8, 0.1}}) {
     const auto model = random_model(kernels, format);
     for (int first = 0; first < 5; ++first) {
-      Cache one(exact), other(model);
+      Cache one(*exact), other(*model);
       const Ran expected = run(*exact, {chain(one, 0, {first, 1, 4, 1, 5}, {4})});
       const Ran found = run(*model, {chain(other, 0, {first, 1, 4, 1, 5}, {4})});
       EXPECT(distance(found.logits, expected.logits) < tolerance);
@@ -354,8 +376,8 @@ TEST(all_instruction_sets_agree) {
 
 TEST(bad_parts_are_refused) {
   const auto model = random_model(kernels, Format::f32);
-  Cache cache(model), foreign(random_model(kernels, Format::bf16));
-  cache.reserve(kPositions);
+  Cache cache(*model), foreign(*random_model(kernels, Format::bf16));
+  cache.reserve(0, kPositions);
   const std::function<void(Part&)> faults[] = {
       [](Part& part) { part.cache = nullptr; },    [&](Part& part) { part.cache = &foreign; },
       [](Part& part) { part.start = -1; },         [](Part& part) { part.start = kPositions - 1; },

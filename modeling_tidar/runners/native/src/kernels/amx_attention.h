@@ -1,7 +1,7 @@
 // Attention over a bfloat16 cache on AMX, for up to 16 queries.
 //
-// The cache is made of pages of 32 entries, which hold tiles. A word of the keys has two dimensions of one entry, and
-// a word of the values one dimension of two entries.
+// Here a page has 32 entries, half a page of the cache, and holds tiles. A word of the keys has two dimensions of one
+// entry, and a word of the values one dimension of two entries.
 //
 // AMX sums the values of each whole page of a slot's list, and the vector units those of the rest. So a page that the
 // list takes from several places must first be gathered.
@@ -46,11 +46,11 @@ struct AmxPages {
 
   // An entry's keys have a word in each line from here on. Each half of a page has its own lines.
   static char* keys_of(const Entries& entries, int index) {
-    return entries.keys + index / kLanes * (page_bytes(entries) / 2) + index % kLanes * 4;
+    return page_keys(entries, index) + index % kPageEntries / kLanes * (page_bytes(entries) / 2) + index % kLanes * 4;
   }
   // Its values have a line in each tile from here on, and there the half `index % 2` of each word.
   static char* values_of(const Entries& entries, int index) {
-    return entries.values + index / kPage * page_bytes(entries) + index % kPage / 2 * 64;
+    return page_values(entries, index) + index % kPageEntries / kPage * page_bytes(entries) + index % kPage / 2 * 64;
   }
 
   TIDAR_INLINE static Words pairs_at(const float* values, int first, int count, float factor = 1) {
@@ -98,18 +98,19 @@ struct AmxPages {
     finish_stores(scores);
   }
 
-  // Adds 32 or 64 dimensions of the `values` of some pages, times their bfloat16 `weights`, to `sums`.
-  static void mix(const char* weights, const char* values, size_t page_bytes, int pages, int dimensions, float* sums,
-                  size_t stride) {
+  // Adds 32 or 64 dimensions of the values of some pages, times their bfloat16 `weights`, to `sums`.
+  static void mix(const char* weights, const auto& values_in, int pages, int dimensions, float* sums, size_t stride) {
     const bool is_wide = dimensions > 32;
-    finish_stores(weights), finish_stores(values), finish_stores(sums);
+    finish_stores(weights), finish_stores(sums);
     _tile_loadd(0, sums, stride);
     _tile_loadd(1, sums + 16, stride);
     if (is_wide) {
       _tile_loadd(2, sums + 32, stride);
       _tile_loadd(3, sums + 48, stride);
     }
-    for (int page = 0; page < pages; ++page, values += page_bytes) {
+    for (int page = 0; page < pages; ++page) {
+      const char* values = values_in(page);
+      finish_stores(values);
       _tile_loadd(4, weights + page * 64, stride);
       _tile_loadd(5, values, 64);
       _tile_dpbf16ps(0, 4, 5);
@@ -145,7 +146,8 @@ struct AmxPages {
         }
         const Words pairs = pairs_at(weights + index, 0, kPage);
         // With no stride, all lines of a tile are this query's.
-        mix(reinterpret_cast<const char*>(&pairs), page[0], 0, 1, dimensions, sums + first, 0);
+        const auto gathered = [&](int) { return page[0]; };
+        mix(reinterpret_cast<const char*>(&pairs), gathered, 1, dimensions, sums + first, 0);
       }
     for (int first = 0; first < room; first += 32) {
       Floats a = load<Floats>(sums + first), b = load<Floats>(sums + first + kLanes);
@@ -184,9 +186,10 @@ struct AmxPages {
               is_shared ? pairs_at(scores + q * stride + index, 0, kPage) : Words{});
       }
     }
-    for (int i = 0; i < room; i += 64)
-      mix(reinterpret_cast<const char*>(weights), values_of(entries, begin) + i * 64, page_bytes(entries), pages,
-          room - i, outputs + i, 4 * stride);
+    for (int i = 0; i < room; i += 64) {
+      const auto values_in = [&](int page) { return values_of(entries, begin + page * kPage) + i * 64; };
+      mix(reinterpret_cast<const char*>(weights), values_in, pages, room - i, outputs + i, 4 * stride);
+    }
     for (int q = 0; q < count; ++q) {
       const Sight& sight = queries[q].sight;
       float* output = outputs + q * stride;

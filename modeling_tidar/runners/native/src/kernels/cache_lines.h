@@ -12,21 +12,27 @@ namespace {
 
 constexpr int kLine = 2 * kLanes;
 
+// These two return where the keys, or the values, start in the page with an entry.
+TIDAR_INLINE char* page_keys(const Entries& entries, unsigned index) { return entries.pages[index / kPageEntries]; }
+TIDAR_INLINE char* page_values(const Entries& entries, int index) {
+  return page_keys(entries, index) + entries.keys_bytes;
+}
+
 // Where lines of `bytes` bytes lie, if each is shared by `depth` dimensions of keys, or by as many entries of values.
 template <int bytes, int depth>
 struct LinePlaces {
   static constexpr int kBytes = bytes, kDepth = depth;
-  // Values lie in pages. Within one, a strip has the same dimensions of all entries.
-  static constexpr int kPage = kCacheGrain, kStripBytes = kPage / kDepth * kBytes;
+  // Within a page, a strip has the same dimensions of the values of all entries.
+  static constexpr int kPage = kPageEntries, kStripBytes = kPage / kDepth * kBytes;
 
   static size_t page_bytes(const Entries& entries) { return parts_of(entries.width, kLine) * kStripBytes; }
 
   // These two return the first line with an entry's keys, or with its values.
   static char* keys_of(const Entries& entries, int index) {
-    return entries.keys + size_t(index / kLine) * parts_of(entries.width, kDepth) * kBytes;
+    return page_keys(entries, index) + size_t(index % kPage / kLine) * parts_of(entries.width, kDepth) * kBytes;
   }
   static char* values_of(const Entries& entries, int index) {
-    return entries.values + index / kPage * page_bytes(entries) + index % kPage / kDepth * kBytes;
+    return page_values(entries, index) + index % kPage / kDepth * kBytes;
   }
 };
 

@@ -162,8 +162,8 @@ NewArray project(Workspace& workspace, const Projection& projection, const Float
 }
 
 KvShape shape_of(const Cache& cache, size_t layer) {
-  require(layer < cache.model().kv_shapes.size(), "There is no such layer.");
-  return cache.model().kv_shapes[layer];
+  require(layer < cache.shapes().size(), "There is no such layer.");
+  return cache.shapes()[layer];
 }
 
 void write_layer(Cache& cache, int layer, const FloatArray<4>& entries, int start) {
@@ -179,6 +179,18 @@ NewArray read_layer(const Cache& cache, int layer, size_t length, int threads) {
   Result entries(2 * heads * length * width);
   compute(threads, [&](ThreadPool& pool) { cache.read(pool, layer, length, entries.data()); });
   return entries.as_array({2, heads, length, width});
+}
+
+// Returns a page's own memory. Writing to it is only for a page that `reserve` has just made.
+nb::ndarray<nb::numpy, uint8_t> page_of(const Cache& cache, int index) {
+  const std::shared_ptr<char>& page = cache.page(index);
+  const auto release = [](void* held) noexcept { delete static_cast<std::shared_ptr<char>*>(held); };
+  return {page.get(), {cache.page_bytes()}, nb::capsule(new std::shared_ptr<char>(page), release)};
+}
+
+nb::bytes saved(const MixerState& state) {
+  const std::vector<char> bytes = state.saved();
+  return nb::bytes(bytes.data(), bytes.size());
 }
 
 void keep(Cache& cache, int start, const Ints& indices, int threads) {
@@ -207,18 +219,26 @@ void bind_running(nb::module_& module) {
   nb::class_<MixerState>(module, "MixerState")
       .def(nb::init<const MixerState&>())
       .def_prop_ro("settled", &MixerState::settled)
-      .def("bytes", &MixerState::bytes);
+      .def("bytes", &MixerState::bytes)
+      .def("usual_bytes", &MixerState::usual_bytes)
+      .def("saved", &saved)
+      .def("load", [](MixerState& state, const nb::bytes& bytes) { state.load({bytes.c_str(), bytes.size()}); });
   nb::class_<Cache>(module, "Cache")
-      .def(nb::init<std::shared_ptr<const Model>>(), "model"_a)
+      .def(nb::init<const Model&>(), "model"_a)
+      .def_static("live_bytes", &Cache::live_bytes)
       .def_prop_rw(
           "state", [](Cache& cache) -> MixerState& { return cache.state; },
           [](Cache& cache, const MixerState& state) {
-            require(state.fits(cache.model()), "The state is of another model.");
+            require(state.shapes() == cache.state.shapes(), "The state is of another model.");
             cache.state = state;
           })
       .def("reserve", &Cache::reserve)
       .def("bytes", &Cache::bytes)
-      .def("prefix", &Cache::prefix, nb::call_guard<nb::gil_scoped_release>())
+      .def("fits", &Cache::fits)
+      .def_prop_ro("capacity", &Cache::capacity)
+      .def_prop_ro("page_bytes", &Cache::page_bytes)
+      .def("page", &page_of)
+      .def("prefix", &Cache::prefix)
       .def("keep", &keep)
       .def("write", &write_layer)
       .def("read", &read_layer);
@@ -240,6 +260,7 @@ void bind_running(nb::module_& module) {
       .def("start_from", [](Block& block, const FloatArray<1>& state) { block.start_from(span_of(state)); })
       .def("offer", &offer, "workspace"_a, "known"_a, "parents"_a, "tokens"_a, "width"_a, "uniforms"_a.none(),
            "weight"_a, "threads"_a);
+  module.attr("page_entries") = kPageEntries;
   module.def("likely_tokens", &likely);
   module.def("read_weights", &read_weights);
   module.def("seconds_inside", [] { return seconds_inside; });

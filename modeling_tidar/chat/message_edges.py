@@ -1,14 +1,8 @@
-"""Decides how much of one prompt's KV cache another may reuse.
-
-A client can tell from `cached_tokens`, or from the time, how far its prompt matched. If a match could end at any token,
-it could so find another's prompt one token at a time.
-"""
+"""Finds where the messages of a chat lie in its prompt. A match in the prefix cache may end there. See `Privacy`."""
 
 import itertools
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from ..data.chats import Turn
@@ -17,38 +11,6 @@ from ..data.rendering import MARK, Template
 
 _START, _END = f"{MARK}0", f"{MARK}1"
 _SPACES = b" \t\r\n"
-
-
-@dataclass(frozen=True)
-class Privacy:
-    """Who has sent a prompt, and where its messages lie.
-
-    Attributes:
-        owner: Prompts of different owners share nothing.
-        has_secret: Whether only the owner can claim to be the owner. Then a match may end at any token.
-        message_edges: For a chat, the positions at which the content of a message starts or ends.
-    """
-
-    owner: Hashable = None
-    has_secret: bool = True
-    message_edges: set[int] | None = None
-
-    def allowed(self, earlier: "Privacy", shared: int, ends: Sequence[int]) -> int:
-        """Returns how many tokens a prompt may reuse, of the `shared` ones that it starts with like an earlier text.
-
-        `ends` has the positions at which that text's prompt and answer end.
-        """
-        if self.owner != earlier.owner:
-            return 0
-        if self.has_secret:
-            return shared
-        edges = earlier.message_edges or set()
-        if self.message_edges is not None:
-            # The earlier text may be a guess at half a message of this chat, and /metrics would show that it was used.
-            if earlier.message_edges is None:
-                return 0
-            edges = edges & self.message_edges
-        return max((edge for edge in (*ends, *edges) if edge <= shared), default=0)
 
 
 def _between_marks(text: str) -> str:
