@@ -11,8 +11,8 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ..data.batches import stops_of
-from ..engine.spans import Span
 from ..engine.prefix_cache.privacy import Privacy
+from ..engine.spans import Span
 from ..modeling_tidar import TiDARForCausalLM
 from .format import ChatFormat
 from .parsers import Parser, Part

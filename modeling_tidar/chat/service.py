@@ -8,7 +8,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from ..engine.prefix_cache.cache import CacheSettings
-from ..engine.prefix_cache.folder import PrefixFolder
+from ..generation.prefixes.folder import PrefixFolder
 from ..engine.request import Request
 from ..engine.row import Prompt
 from ..engine.sampler import Sampler

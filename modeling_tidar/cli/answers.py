@@ -18,7 +18,7 @@ from ..chat.service import Service
 from ..checks import check_number
 from ..data.chats import Turn
 from ..data.images import ImageFile
-from ..engine.prefix_cache.folder import PrefixFolder
+from ..generation.prefixes.folder import PrefixFolder
 from ..generation.options import option_values
 from .models import (
     add_answer_arguments,

@@ -41,7 +41,7 @@ from .images import placeholder_of
 from .mixin import RESCALED, TiDARGenerationMixin
 from .options import read_options
 from .requests import random_streams
-from .reuse import ReuseOptions
+from .prefixes.options import ReuseOptions
 
 # The defaults of `max_requests_per_batch` and `max_batch_tokens`.
 _MAX_ROWS = 64

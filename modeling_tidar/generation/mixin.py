@@ -33,7 +33,7 @@ from .images import NOT_CACHED, check_reads_images, has_placeholders, obstacle_i
 from .options import OPTION_NAMES, decline, option_values, read_options
 from .outputs import GenerateCall, output_of, sequences_of
 from .requests import make_requests, obstacle_in, paddings_of, prompts_of
-from .reuse import ReuseOptions
+from .prefixes.options import ReuseOptions
 from .runtime import Runtime
 from .stock_images import LeftToStock, check_cache_needs_no_images, generate_as_stock
 

@@ -14,7 +14,7 @@ from ..drafting.costs import Costs
 from ..drafting.options import Options
 from ..engine.engine import Engine
 from ..engine.prefix_cache.cache import CacheSettings
-from ..engine.prefix_cache.keeper import PrefixKeeper
+from .prefixes.keeper import PrefixKeeper
 from ..engine.scheduler import Policy
 from ..model.parts import ModelParts
 from ..runners.chain import plain_runner

@@ -8,13 +8,13 @@ import time
 
 import pytest
 import torch
-from modeling_tidar.engine.prefix_cache.privacy import Privacy
 from tiny import convert, make_tokenizer, stock_model, text
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.chat.answer import Answer
 from modeling_tidar.chat.sampling import Sampling
 from modeling_tidar.chat.service import Service
+from modeling_tidar.engine.prefix_cache.privacy import Privacy
 
 
 def write(service, prompts, count=8, eos=1):

@@ -4,14 +4,14 @@ import itertools
 
 import pytest
 from chat_formats import TEMPLATES, chat_tokenizer
-from modeling_tidar.chat.message_edges import message_edges
-from modeling_tidar.engine.prefix_cache.privacy import Privacy
 from served import serving, user
 
 from modeling_tidar.chat.answer import Answer
+from modeling_tidar.chat.message_edges import message_edges
 from modeling_tidar.chat.sampling import Sampling
 from modeling_tidar.chat.service import Service
 from modeling_tidar.data.rendering import MARK, Template
+from modeling_tidar.engine.prefix_cache.privacy import Privacy
 
 pytest.importorskip("openai")
 pytest.importorskip("llguidance")

@@ -3,10 +3,21 @@
 import dataclasses
 import threading
 from dataclasses import dataclass
+from typing import Protocol
 
+from ...runners.interface import Parked, Runner
 from ..row_store import ParkedRow
-from .folder import PrefixFolder
 from .text import Text
+
+
+class Folder(Protocol):
+    """Keeps rows for later processes. `identity` is that of a `PrefixCache`."""
+
+    def read(self, identity: str, text: Text, runner: Runner, known: Parked | None, length: int) -> Parked | None:
+        """Returns a prefix of `text`, if it has one that is longer than the first `length` tokens of `known`."""
+
+    def save(self, identity: str, text: Text, row: Parked) -> None:
+        """Has a row written in the background."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +36,7 @@ class CacheSettings:
     spares_largest: bool = False
     max_rows: int = 256
     needs_same_bits: bool = True
-    folder: PrefixFolder | None = None
+    folder: Folder | None = None
 
     def fit(self, sizes: list[int]) -> bool:
         spared = max(sizes, default=0) if self.spares_largest else 0

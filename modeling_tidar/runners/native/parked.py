@@ -14,18 +14,24 @@ class ParkedPages(Parked):
 
     Attributes:
         cache: Shares the row's pages.
-        snapshots: The states of its recurrent layers. None for a model without such layers.
+        last: The state of its recurrent layers, if it has any.
+        marked: Their earlier states that it has kept.
     """
 
     length: int
     cache: Any
-    snapshots: Sequence[Snapshot] | None = None
+    last: Snapshot | None = None
+    marked: Sequence[Snapshot] = ()
+
+    @property
+    def snapshots(self) -> list[Snapshot]:
+        return [] if self.last is None else [*self.marked, self.last]
 
     def reusable(self, length: int) -> int:
         length = min(length, self.length)
-        if self.snapshots is None:
+        if self.last is None:
             return length
         return max([snapshot.end for snapshot in up_to(self.snapshots, length)], default=0)
 
     def bytes(self) -> int:
-        return self.cache.bytes() + sum(snapshot.state.bytes() for snapshot in self.snapshots or ())
+        return self.cache.bytes() + sum(snapshot.state.bytes() for snapshot in self.snapshots)

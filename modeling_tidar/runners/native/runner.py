@@ -192,10 +192,8 @@ class NativeRunner(Runner):
 
     def park(self, row: int) -> ParkedPages:
         cache, length = self._caches[row], self._lengths[row]
-        snapshots = None
-        if self.model.core.has_mixers:
-            snapshots = [*self.snapshots.kept.get(row, []), Snapshot(cpp.MixerState(cache.state), length)]
-        return ParkedPages(length, cache.prefix(length), snapshots)
+        last = Snapshot(cpp.MixerState(cache.state), length) if self.model.core.has_mixers else None
+        return ParkedPages(length, cache.prefix(length), last, self.snapshots.kept.get(row, ()))
 
     def can_copy(self, parked: Parked) -> bool:
         return isinstance(parked, ParkedPages) and parked.cache.fits(self.model.core)
@@ -205,10 +203,9 @@ class NativeRunner(Runner):
         if parked.reusable(length) != length:
             raise ValueError(f"A recurrent state cannot go back to {length} tokens.")
         row, cache = next(self._numbers), parked.cache.prefix(length)
-        if parked.snapshots is not None and length:
-            snapshots = up_to(parked.snapshots, length)
-            cache.state = max(snapshots, key=lambda snapshot: snapshot.end).state
-            self.snapshots.inherit(row, snapshots)
+        if parked.snapshots and length:
+            cache.state = max(up_to(parked.snapshots, length), key=lambda snapshot: snapshot.end).state
+            self.snapshots.inherit(row, up_to(parked.marked, length))
         self._caches[row], self._lengths[row] = cache, length
         return row
 

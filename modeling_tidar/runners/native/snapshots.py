@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from .library import cpp
 
-# How many states a row keeps from the ends of its prompts and answers, besides its first and its latest fork.
+# How many states a row keeps from the ends of its prompts, besides its first and its latest fork.
 _PROMPT_ENDS = 2
 
 
@@ -19,7 +19,7 @@ class Snapshot(NamedTuple):
 
 def up_to(snapshots: Iterable[Snapshot], length: int) -> list[Snapshot]:
     """Returns what is left of snapshots in a row that is cut to `length` tokens."""
-    return [kept._replace(end=min(kept.end, length)) for kept in snapshots if kept.state.settled <= length]
+    return [Snapshot(state, min(end, length), is_fork) for state, end, is_fork in snapshots if state.settled <= length]
 
 
 class Snapshots:

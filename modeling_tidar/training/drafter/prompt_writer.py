@@ -8,7 +8,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedT
 from ...data.batches import stops_of
 from ...data.rendering import MARK
 from ...modeling_tidar import TiDARForCausalLM
-from ..answers import SALT, NO_END, batch_size_on
+from ..answers import NO_END, SALT, batch_size_on
 
 # Left to itself, a model asks for the same few things. So most prompts get one of these as their start, with a random
 # word of the model's vocabulary for each `{}` and a random number for each `#`.

@@ -25,8 +25,9 @@ from ...runners.native.library import cpp
 from ...runners.native.parked import ParkedPages
 from ...runners.native.runner import NativeRunner
 from ...runners.native.snapshots import Snapshot
+from ...engine.prefix_cache.cache import Folder
 from .files import MAGIC, UNFINISHED, DamagedFileError, PrefixFile, SavedState
-from .text import Text
+from ...engine.prefix_cache.text import Text
 
 _SUFFIX = ".prefix"
 _NAME = re.compile(rf"[0-9a-f]{{32}}-[0-9a-f]{{16}}(\{_SUFFIX}|\{UNFINISHED})")
@@ -64,7 +65,7 @@ def _chain(matches: list[_Match], start: int) -> list[_Match]:
     return chain
 
 
-class PrefixFolder:
+class PrefixFolder(Folder):
     """Threads and processes may share it. It writes on a thread of its own, which ends before the process does.
 
     Args:
@@ -84,7 +85,6 @@ class PrefixFolder:
         self._places = threading.Semaphore(_MOST_WAITING)
 
     def read(self, identity: str, text: Text, runner: Runner, known: Parked | None, length: int) -> Parked | None:
-        """Returns a prefix of `text`, if it has one that is longer than the first `length` tokens of `known`."""
         assert isinstance(runner, NativeRunner)
         if length and len(text.tokens) - length < _WORTH_READING:
             return None
@@ -124,19 +124,18 @@ class PrefixFolder:
             start = end
             if end == length:
                 break
-        snapshots = None
+        last = None
         if states:
             end, source, index = max(states, key=lambda state: state[0])
             state = cpp.MixerState(runner.new_cache().state)
             with source.opened() as file:
                 state.load(source.read_state(file, index))
-            snapshots = [Snapshot(state, end, source.states[index].is_fork)]
+            last = Snapshot(state, end, source.states[index].is_fork)
             _note_use([source])
         _note_use([match.file for match in chain])
-        return ParkedPages(length, cache, snapshots)
+        return ParkedPages(length, cache, last, [last] if last and last.is_fork else ())
 
     def save(self, identity: str, text: Text, row: Parked) -> None:
-        """Has a row written in the background."""
         assert isinstance(row, ParkedPages)
         if self._places.acquire(blocking=False):
             self._writer.submit(self._save_or_say, identity, text, row)
@@ -160,7 +159,7 @@ class PrefixFolder:
         chain = _chain(matches, 0)
         _note_use([match.file for match in chain])
         held = min(length, chain[-1].reach) if chain else 0
-        snapshots = [snapshot for snapshot in row.snapshots or () if not _has_state(matches, snapshot)]
+        snapshots = [snapshot for snapshot in row.snapshots if not _has_state(matches, snapshot)]
         has_ends = any(match.common >= length and {*text.ends} <= {*match.file.text.ends} for match in matches)
         if held == length and has_ends and not snapshots:
             return

@@ -7,10 +7,10 @@ from typing import Self
 import torch
 from transformers import GenerationConfig
 
-from ..engine.prefix_cache.cache import CacheSettings
-from ..engine.prefix_cache.privacy import Privacy
-from ..engine.row import Prompt
-from .options import option_values
+from ...engine.prefix_cache.cache import CacheSettings
+from ...engine.prefix_cache.privacy import Privacy
+from ...engine.row import Prompt
+from ..options import option_values
 
 
 @dataclass(frozen=True)

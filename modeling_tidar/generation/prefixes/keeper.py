@@ -7,7 +7,7 @@ from ...model.parts import ModelParts
 from ...runners.interface import Runner
 from ...runners.native.identity import WeightsState, identity_across_processes
 from ...runners.native.runner import NativeRunner
-from .cache import CacheSettings, PrefixCache
+from ...engine.prefix_cache.cache import CacheSettings, PrefixCache
 
 
 class PrefixKeeper:

@@ -15,8 +15,8 @@ from typing import Any, BinaryIO, NamedTuple, Self
 import numpy as np
 
 from ...checkpoints.permissions import open_privately
-from .privacy import Privacy
-from .text import Text
+from ...engine.prefix_cache.privacy import Privacy
+from ...engine.prefix_cache.text import Text
 
 MAGIC = b"TiDAR prefix 1\n"
 UNFINISHED = ".unfinished"
