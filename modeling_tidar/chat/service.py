@@ -8,13 +8,13 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from ..engine.prefix_cache.cache import CacheSettings
-from ..generation.prefixes.folder import PrefixFolder
 from ..engine.request import Request
 from ..engine.row import Prompt
 from ..engine.sampler import Sampler
 from ..engine.scheduler import Policy
 from ..generation.batch import MAX_PREFILL
 from ..generation.options import read_options
+from ..generation.prefixes.folder import PrefixFolder
 from ..modeling_tidar import TiDARForCausalLM
 from .answer import Answer, Delta, TextRules
 from .sampling import new_sampler

@@ -18,8 +18,8 @@ from ..chat.service import Service
 from ..checks import check_number
 from ..data.chats import Turn
 from ..data.images import ImageFile
-from ..generation.prefixes.folder import PrefixFolder
 from ..generation.options import option_values
+from ..generation.prefixes.folder import PrefixFolder
 from .models import (
     add_answer_arguments,
     add_model_arguments,

@@ -73,6 +73,9 @@ class Scheduler:
         self.running: list[Request] = []
         self._reuse = Reuse(store, prefix_cache)
         self._pace = None if policy.max_pause is None else Pace(policy.max_pause)
+        # The rows that are opened once another of their request has prefilled the same prompt. Until then they are
+        # not among the request's `rows`.
+        self._followers: dict[Request, list[Row]] = {}
         self._turns: dict[Request, None] = {}  # The running requests, starting with the one that stepped longest ago.
         self._admitted_at: dict[Request, int] = {}  # The length of each running request's text when it was admitted.
 
@@ -86,7 +89,7 @@ class Scheduler:
         while self.waiting and has_room and not self._is_full():
             request = self.waiting.popleft()
             try:
-                starts = self._starts(request)
+                starts = self._reuse.starts_of(request)
                 has_room = starts is None or self._has_room_for(request, starts)
                 if starts is not None and has_room:
                     self._open(request, starts)
@@ -156,17 +159,10 @@ class Scheduler:
         for part in (*decoding, *prefilling):
             for row in part.counts:
                 self._reuse.note_step(row)
+            if part.request in self._followers and part.request.pending == 1:
+                self._open_followers(part.request)
         if self._pace is not None:
             self._pace.note_step(len(decoding), sum([sum(part.counts.values()) for part in prefilling]), seconds)
-
-    def _starts(self, request: Request) -> list[Start] | None:
-        """Returns how each of a request's rows is to start, or None if it had better wait for a prefix."""
-        starts = []
-        for row in request.rows:
-            if (start := self._reuse.find(request, row)) is None:
-                return None
-            starts.append(start)
-        return starts
 
     def _length_after_step(self, request: Request, row: Row) -> int:
         return row.length + min(request.options.slots, self.runner.limits.slots)
@@ -174,7 +170,7 @@ class Scheduler:
     def _has_room_for(self, request: Request, starts: list[Start]) -> bool:
         """Raises `NoRoomError` if waiting would not help."""
         lengths = [self._length_after_step(request, row) for row in request.rows]
-        if self.runner.could_hold(lengths):
+        if self.runner.could_hold(max(lengths)):
             if self._make_room([Growth(start.length, length) for start, length in zip(starts, lengths, strict=True)]):
                 return True
             if self.running:
@@ -188,7 +184,7 @@ class Scheduler:
         rows = new_rows + [
             Growth(row.length - row.pending, self._length_after_step(request, row))
             for request in self.running
-            for row in request.rows
+            for row in (*request.rows, *self._followers.get(request, ()))
         ]
         while not self.runner.has_room(rows):
             if not self.prefix_cache.evict():
@@ -197,13 +193,34 @@ class Scheduler:
 
     def _open(self, request: Request, starts: list[Start]) -> None:
         request.prepare(self.runner)
+        followers = []
         for row, start in zip(request.rows, starts, strict=True):
-            self._reuse.open(request, row, start)
+            if start.follows:
+                row.computed = start.length
+                followers.append(row)
+            else:
+                self._reuse.open(request, row, start)
+        if followers:
+            self._followers[request] = followers
+            request.rows = [row for row in request.rows if row not in followers]
         self._admitted_at[request] = request.rows[0].length
         self.running.append(request)
         self._turns[request] = None
 
+    def _open_followers(self, request: Request) -> None:
+        for row in self._followers[request]:
+            start = self._reuse.find(request, row)
+            assert start is not None
+            self._reuse.open(request, row, start)
+        self._take_back_followers(request)
+
+    def _take_back_followers(self, request: Request) -> None:
+        request.rows = sorted([*request.rows, *self._followers.pop(request, ())], key=lambda row: row.index)
+
     def _stop(self, request: Request) -> None:
+        if request.rows:
+            self._take_back_followers(request)
+        self._followers.pop(request, None)
         self.running.remove(request)
         del self._turns[request], self._admitted_at[request]
 
@@ -238,6 +255,8 @@ class Scheduler:
                 count = pending
             left = [len(row.tokens) - stop for row in request.rows for stop in row.stops if stop > row.computed]
             count = min(count, pending - max(left, default=0))
+        if request in self._followers:  # They need the root to run too.
+            count = min(count, pending - 1)
         return request.chunk_end(self._with_its_frequencies(request.rows[0], count))
 
     def _with_its_frequencies(self, row: Row, count: int) -> int:

@@ -40,8 +40,8 @@ from .attachments import attachment_of
 from .images import placeholder_of
 from .mixin import RESCALED, TiDARGenerationMixin
 from .options import read_options
-from .requests import random_streams
 from .prefixes.options import ReuseOptions
+from .requests import random_streams
 
 # The defaults of `max_requests_per_batch` and `max_batch_tokens`.
 _MAX_ROWS = 64

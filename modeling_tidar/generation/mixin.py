@@ -32,8 +32,8 @@ from .attachments import attachment_of
 from .images import NOT_CACHED, check_reads_images, has_placeholders, obstacle_in_images, with_images
 from .options import OPTION_NAMES, decline, option_values, read_options
 from .outputs import GenerateCall, output_of, sequences_of
-from .requests import make_requests, obstacle_in, paddings_of, prompts_of
 from .prefixes.options import ReuseOptions
+from .requests import make_requests, obstacle_in, paddings_of, prompts_of
 from .runtime import Runtime
 from .stock_images import LeftToStock, check_cache_needs_no_images, generate_as_stock
 

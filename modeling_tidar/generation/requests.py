@@ -2,15 +2,14 @@
 
 import copy
 import dataclasses
-from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, DynamicLayer, GenerationConfig, LogitsProcessorList, MaxLengthCriteria, StoppingCriteriaList
+from transformers import DynamicCache, DynamicLayer, GenerationConfig, LogitsProcessorList
 
 from ..backbone.stock_cache import row_of_cache
-from ..drafting.options import NO_GUESSES, Options
+from ..drafting.options import Options
 from ..engine.request import Request
 from ..engine.row import Prompt
 from ..engine.sampler import Sampler
@@ -96,23 +95,6 @@ def make_requests(whole: Sampler, prompts: list[Prompt], options: Options, retur
         Request([prompt], _sampler_for(whole, row, generator), options, returns_kv, group=id(whole))
         for row, (prompt, generator) in enumerate(zip(prompts, generators, strict=True))
     ]
-
-
-def shared_prefills(requests: list[Request]) -> list[Request]:
-    """Returns a request that only prefills, for each prompt that one request has several times.
-
-    Such a request's rows open together, so none of them can start from another. They can from these.
-    """
-    prefills = []
-    for request in requests:
-        prompts = [row.prompt for row in request.rows if row.prompt.privacy and not row.prompt.given]
-        counts = Counter(tuple(prompt.tokens) for prompt in prompts if not prompt.spans)
-        for prompt in prompts:
-            if counts.pop(tuple(prompt.tokens), 0) > 1:
-                ids = torch.tensor([prompt.tokens], device=request.sampler.device)
-                criteria = StoppingCriteriaList([MaxLengthCriteria(ids.shape[1] + 1)])
-                prefills.append(Request([prompt], Sampler(ids, LogitsProcessorList(), criteria), NO_GUESSES))
-    return prefills
 
 
 def random_streams(count: int, device: torch.device, seed: int | None = None) -> list[torch.Generator | None]:

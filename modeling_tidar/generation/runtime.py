@@ -14,7 +14,6 @@ from ..drafting.costs import Costs
 from ..drafting.options import Options
 from ..engine.engine import Engine
 from ..engine.prefix_cache.cache import CacheSettings
-from .prefixes.keeper import PrefixKeeper
 from ..engine.scheduler import Policy
 from ..model.parts import ModelParts
 from ..runners.chain import plain_runner
@@ -32,6 +31,7 @@ from ..vision.tower import Tower
 from .attachments import autocast_of
 from .draft_runners import DraftRunners
 from .image_cache import ImageCache
+from .prefixes.keeper import PrefixKeeper
 
 if TYPE_CHECKING:
     from ..runners.compiled.preparation import CompiledRunners

@@ -61,8 +61,8 @@ class Runner(ABC):
     def has_room(self, rows: Sequence[Growth]) -> bool:
         """Whether its KV cache can hold all these rows at once, beside the parked ones."""
 
-    def could_hold(self, lengths: Sequence[int]) -> bool:
-        """Whether it may have room for rows of these lengths once all others have gone."""
+    def could_hold(self, length: int) -> bool:
+        """Whether it may have room for a row of this length once all others have gone."""
         return True
 
     @abstractmethod

@@ -15,6 +15,7 @@ from modeling_tidar.engine.prefix_cache.cache import CacheSettings
 from modeling_tidar.generation.prefixes.options import ReuseOptions
 from modeling_tidar.internals import CACHE
 from modeling_tidar.runners.native.library import cpp
+from modeling_tidar.runners.native.runner import NativeRunner
 
 END = VOCAB - 1
 OUTPUTS = {"max_new_tokens": 6, "min_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True}
@@ -77,13 +78,11 @@ def test_the_samples_of_a_prompt_share_its_prefill_and_its_pages(model, processo
 
     def sample(**more):
         torch.manual_seed(1)
-        before, run = cpp.Cache.live_bytes(), cpp.Cache.live_bytes
-        runner = type(model.runtime.runner())
-        keep = runner.keep
+        before, keep = cpp.Cache.live_bytes(), NativeRunner.keep
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(runner, "keep", lambda *given: (keep(*given), pages.append(run() - before)))
+            patch.setattr(NativeRunner, "keep", lambda *given: (keep(*given), pages.append(cpp.Cache.live_bytes())))
             output = model.generate(prompt, **OUTPUTS, **options, **more)
-        most = max(pages)
+        most = max(pages) - before
         pages.clear()
         return output, most
 

@@ -116,3 +116,14 @@ def test_no_edge_lies_within_a_message_and_one_follows_the_system_prompt(family,
     assert not [start for start in starts for first, end in spans if first < len(start) < end]
     for (_, end), (first, _) in itertools.pairwise([*sorted(spans), (len(whole), 0)]):
         assert any(end <= len(start) <= first for start in starts) or (family == "mistral" and first == spans[3][0])
+
+
+def test_the_log_says_once_that_a_secret_would_have_saved_a_long_prefill(chat_folder, caplog, monkeypatch):
+    monkeypatch.setattr("modeling_tidar.chat.service._LONG_PREFILL", 50)
+    with serving(chat_folder) as server:
+        for ending in (1, 2):
+            server.complete([9] * 60 + [ending], max_tokens=1, extra_body={"cache_salt": "a"})
+        assert "--api-key" not in caplog.text
+        for ending in (1, 2, 3):
+            server.complete([9] * 60 + [ending], max_tokens=1)
+    assert caplog.text.count("--api-key") == caplog.text.count("--cache-dir") == 1

@@ -27,6 +27,7 @@ class Start:
         is_trusted: Whether guesses may also come from the rest of that row's text. See `Prefix`.
         matched: Where its text parts from the nearest one, as far as privacy lets it know.
         common: The same, whatever privacy says.
+        follows: Whether it is not to be opened yet, since another row of its request will compute those tokens.
     """
 
     text: Text | None = None
@@ -35,6 +36,7 @@ class Start:
     is_trusted: bool = False
     matched: int = 0
     common: int = 0
+    follows: bool = False
 
 
 class _Running(NamedTuple):
@@ -54,6 +56,20 @@ class Reuse:
         self._is_recurrent = store.runner.limits.is_recurrent
         self._running: dict[Row, _Running] = {}
         self._unmarked: set[Row] = set()  # The rows whose state is to be kept once their prefill ends.
+
+    def starts_of(self, request: Request) -> list[Start] | None:
+        """Returns how each of a request's rows is to start, or None if it had better wait for a prefix."""
+        starts, texts = [], set[bytes]()
+        for row in request.rows:
+            if (start := self.find(request, row)) is None:
+                return None
+            if len(request.rows) > 1 and start.text is not None:
+                all_but_root, tokens = start.text.usable(row.length), start.text.tokens.tobytes()
+                if tokens in texts and all_but_root == row.length - 1 >= start.length + _WORTH_SHARING:
+                    start = Start(length=all_but_root, follows=True)
+                texts.add(tokens)
+            starts.append(start)
+        return starts
 
     def find(self, request: Request, row: Row) -> Start | None:
         """Returns the longest prefix in memory. None has the request wait for one that another row is computing."""
@@ -96,7 +112,8 @@ class Reuse:
 
     def _are_twins(self, request: Request, row: Row, other: Row) -> bool:
         """Whether two rows are choices of one call for the same prompt."""
-        is_one_call = request.group is not None and request.group == self._running[other].request.group
+        theirs = self._running[other].request
+        is_one_call = request is theirs or (request.group is not None and request.group == theirs.group)
         return is_one_call and row.prompt.tokens == other.prompt.tokens
 
     def open(self, request: Request, row: Row, start: Start) -> None:

@@ -20,14 +20,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...checkpoints.permissions import belongs_to_user, create_private_folder
+from ...engine.prefix_cache.cache import Folder
+from ...engine.prefix_cache.text import Text
 from ...runners.interface import Parked, Runner
 from ...runners.native.library import cpp
 from ...runners.native.parked import ParkedPages
 from ...runners.native.runner import NativeRunner
 from ...runners.native.snapshots import Snapshot
-from ...engine.prefix_cache.cache import Folder
 from .files import MAGIC, UNFINISHED, DamagedFileError, PrefixFile, SavedState
-from ...engine.prefix_cache.text import Text
 
 _SUFFIX = ".prefix"
 _NAME = re.compile(rf"[0-9a-f]{{32}}-[0-9a-f]{{16}}(\{_SUFFIX}|\{UNFINISHED})")

@@ -3,11 +3,11 @@
 import dataclasses
 import threading
 
+from ...engine.prefix_cache.cache import CacheSettings, PrefixCache
 from ...model.parts import ModelParts
 from ...runners.interface import Runner
 from ...runners.native.identity import WeightsState, identity_across_processes
 from ...runners.native.runner import NativeRunner
-from ...engine.prefix_cache.cache import CacheSettings, PrefixCache
 
 
 class PrefixKeeper:

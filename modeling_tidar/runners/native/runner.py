@@ -180,9 +180,8 @@ class NativeRunner(Runner):
         pages = sum([-(-row.length // size) - row.held // size for row in rows])  # A last page may have to be copied.
         return self._budget.allows(held + self._bytes_of(pages, len(rows)), held)
 
-    def could_hold(self, lengths: Sequence[int]) -> bool:
-        pages = sum(-(-length // cpp.page_entries) for length in lengths)
-        return self._budget.allows(self._bytes_of(pages, len(lengths)), cpp.Cache.live_bytes())
+    def could_hold(self, length: int) -> bool:
+        return self._budget.allows(self._bytes_of(-(-length // cpp.page_entries), 1), cpp.Cache.live_bytes())
 
     def _bytes_of(self, pages: int, rows: int) -> int:
         return pages * self._page_bytes + rows * _STATES_IN_A_ROW * self._state_bytes

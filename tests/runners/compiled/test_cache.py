@@ -9,11 +9,11 @@ from recorded import recorded_graphs
 from tiny import text
 from transformers import GenerationConfig
 
-from modeling_tidar.runners.interface import Growth
 from modeling_tidar.engine.scheduler import Scheduler
 from modeling_tidar.runners.compiled import cache as cache_module
 from modeling_tidar.runners.compiled.cache import PagedCache, free_memory
 from modeling_tidar.runners.compiled.runner import CompiledRunner
+from modeling_tidar.runners.interface import Growth
 
 pytestmark = pytest.mark.usefixtures("without_native")
 GB = 10**9
