@@ -50,7 +50,7 @@ class Restarts:
             found, expected = finish(self.service, answers(self.service)), finish(self._cold, answers(self._cold))
         for answer, cold in zip(found, expected, strict=True):
             assert cold.cached == 0 and len(cold.values) == count
-            assert (answer.tokens, answer.values) == (cold.tokens, cold.values)
+            assert (answer.tokens, answer.values) == (cold.tokens, cold.values), (len(answer.prompt), answer.cached)
         return found
 
     def answer(self, prompt, privacy=None):

@@ -250,7 +250,7 @@ class Scheduler:
         """Returns how many tokens each row of a request may prefill in one step, if all together may take `most`."""
         pending = request.pending
         count = pending if most is None else min(pending, max(1, most // len(request.rows)))
-        if self.runner.limits.is_recurrent:
+        if self.runner.has_states:
             if pending - count < UNSETTLED:  # A state can go back only within the last chunk.
                 count = pending
             left = [len(row.tokens) - stop for row in request.rows for stop in row.stops if stop > row.computed]

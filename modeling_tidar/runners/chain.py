@@ -26,6 +26,8 @@ class _ParkedStates(ParkedTensors):
 class ChainRunner(PlainRunner):
     """A forward leaves the recurrent state after each guess, and `keep` takes the one where the path ends."""
 
+    has_states = True
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         layouts = tuple(layout for layout in LAYOUTS if layout != "tree")

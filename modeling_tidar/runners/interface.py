@@ -44,6 +44,7 @@ class Runner(ABC):
     name: str  # What `runner=` and `draft_stats.runner` call it.
     limits: Limits  # The layouts and sizes that it takes.
     head: Head  # The fastest way to read guesses from the hidden states that it returns.
+    has_states = False  # Whether its rows have recurrent or convolutional layers, whose states cannot go far back.
 
     @abstractmethod
     def open(self, kv: list[Tensor] | None = None) -> int:

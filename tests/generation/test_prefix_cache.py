@@ -22,8 +22,8 @@ OUTPUTS = {"max_new_tokens": 6, "min_new_tokens": 6, "return_dict_in_generate": 
 
 
 def words(length):
-    """Returns random tokens, none of which is the end token."""
-    return (noise(1, length)[0] % END).tolist()
+    """Returns random tokens, none of which is the end token or padding."""
+    return (1 + noise(1, length)[0] % (END - 1)).tolist()
 
 
 @pytest.fixture
@@ -96,7 +96,11 @@ def test_each_row_of_a_padded_batch_finds_its_own_prefix(model):
     model.generate(**left_padded([torch.tensor(one), torch.tensor(other)]), **OUTPUTS, pad_token_id=0)
     inputs = left_padded([torch.tensor([*other, END, 1]), torch.tensor([*one, END])])
     for processors in ([], [lambda ids, scores: scores]):
-        options = OUTPUTS | {"pad_token_id": 0, "logits_processor": LogitsProcessorList(processors)}
+        options = OUTPUTS | {
+            "pad_token_id": 0,
+            "eos_token_id": END,
+            "logits_processor": LogitsProcessorList(processors),
+        }
         found = model.generate(**inputs, **options)
         assert found.draft_stats.cached_tokens >= 70
         assert torch.equal(found.sequences, model.backbone.generate(**inputs, **options).sequences)
@@ -212,10 +216,10 @@ def test_turning_it_off_frees_it(model, way):
 
 
 def test_it_keeps_no_model_alive():
-    model = TiDARForCausalLM.from_backbone(stock_model(), drafter=stock_model())
+    model = TiDARForCausalLM.from_backbone(stock_model())
     gc.collect()
     before = cpp.Cache.live_bytes()
-    model.generate(noise(1, 40), max_new_tokens=9, drafting="tree")
+    model.generate(noise(1, 40), max_new_tokens=9, drafting="tree", assistant_model=stock_model())
     weight = weakref.ref(model.backbone.lm_head.weight)
     del model
     gc.collect()
@@ -247,7 +251,7 @@ def test_threads_share_it(model):
     for thread in threads:
         thread.join()
     for token in range(4):
-        stock = model.backbone.generate(torch.tensor([[*start, token]]), **OUTPUTS)
+        stock = model.backbone.generate(torch.tensor([[*start, token]]), **OUTPUTS, eos_token_id=END)
         assert torch.equal(found[token].sequences, stock.sequences) and found[token].draft_stats.cached_tokens == 100
 
 

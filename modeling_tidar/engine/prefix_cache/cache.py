@@ -3,18 +3,25 @@
 import dataclasses
 import threading
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ...runners.interface import Parked, Runner
 from ..row_store import ParkedRow
 from .text import Text
 
 
+class Found(NamedTuple):
+    """A row from a folder, if there was one worth reading, and how far its texts have `matched`, as in `Start`."""
+
+    row: Parked | None
+    matched: int
+
+
 class Folder(Protocol):
     """Keeps rows for later processes. `identity` is that of a `PrefixCache`."""
 
-    def read(self, identity: str, text: Text, runner: Runner, known: Parked | None, length: int) -> Parked | None:
-        """Returns a prefix of `text`, if it has one that is longer than the first `length` tokens of `known`."""
+    def read(self, identity: str, text: Text, runner: Runner, known: Parked | None, length: int) -> Found:
+        """Looks for a prefix of `text` that is longer than the first `length` tokens of `known`."""
 
     def save(self, identity: str, text: Text, row: Parked) -> None:
         """Has a row written in the background."""

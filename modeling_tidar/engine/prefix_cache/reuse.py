@@ -53,7 +53,6 @@ class Reuse:
         self.cache = cache
         self._store = store
         self._runner = store.runner
-        self._is_recurrent = store.runner.limits.is_recurrent
         self._running: dict[Row, _Running] = {}
         self._unmarked: set[Row] = set()  # The rows whose state is to be kept once their prefill ends.
 
@@ -82,7 +81,7 @@ class Reuse:
         computed = {other: text.usable(min(match, other.computed)) for other, match in matches.items()}
         if max(coming.values(), default=0) >= max([start.length, *computed.values()]) + _WORTH_SHARING:
             leader = max(coming, key=coming.__getitem__)
-            if self._is_recurrent:
+            if self._runner.has_states:
                 leader.stops.add(coming[leader])
             return None
         start.matched = max([start.matched, *matches.values()])
@@ -121,7 +120,9 @@ class Reuse:
         text, folder = start.text, self.cache.settings.folder
         if text is not None and folder is not None:
             known = start.source.kv if start.source else None
-            if found := folder.read(self.cache.identity, text, self._runner, known, start.length):
+            found, matched = folder.read(self.cache.identity, text, self._runner, known, start.length)
+            start.matched = max(start.matched, matched)
+            if found is not None:
                 start.source, start.length = ParkedRow(found, {}), found.length
         about = row.start(request.options, self._runner.limits)
         if start.source is None:
@@ -135,7 +136,7 @@ class Reuse:
         if text is None:
             return
         self._running[row] = _Running(request, text)
-        if self._is_recurrent and row.pending > 1:
+        if self._runner.has_states and row.pending > 1:
             row.stops = _forks(text, start)
             self._unmarked.add(row)
 

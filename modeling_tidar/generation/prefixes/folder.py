@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...checkpoints.permissions import belongs_to_user, create_private_folder
-from ...engine.prefix_cache.cache import Folder
+from ...engine.prefix_cache.cache import Folder, Found
 from ...engine.prefix_cache.text import Text
 from ...runners.interface import Parked, Runner
 from ...runners.native.library import cpp
@@ -84,14 +84,15 @@ class PrefixFolder(Folder):
         self._writer = ThreadPoolExecutor(1, "tidar-prefixes")
         self._places = threading.Semaphore(_MOST_WAITING)
 
-    def read(self, identity: str, text: Text, runner: Runner, known: Parked | None, length: int) -> Parked | None:
+    def read(self, identity: str, text: Text, runner: Runner, known: Parked | None, length: int) -> Found:
         assert isinstance(runner, NativeRunner)
         if length and len(text.tokens) - length < _WORTH_READING:
-            return None
+            return Found(None, 0)
         matches = self._matches(identity, text)
+        matched = text.usable(max([match.allowed for match in matches], default=0))
         while True:
             try:
-                return self._read(matches, text, runner, known, length)
+                return Found(self._read(matches, text, runner, known, length), matched)
             except DamagedFileError as error:
                 _delete(error.path)  # So that its text is saved again.
                 matches = [match for match in matches if match.file.path != error.path]
@@ -103,7 +104,7 @@ class PrefixFolder(Folder):
             return None
         length = text.usable(min(chain[-1].reach, max(match.allowed for match in matches)))
         states = []
-        if runner.limits.is_recurrent:
+        if runner.has_states:
             states = [
                 (min(state.end, match.common, length), match.file, index)
                 for match in matches

@@ -32,13 +32,13 @@ class WeightsState:
         self._native = weakref.ref(native)
         parameters = model.backbone.stock.parameters()
         weights = [weight for weight in parameters if id(weight) not in native.copied]
-        self._values = _values_of([weight for weight in weights if not isinstance(weight, PackedWeight)])
+        self._hashes = _hashes_of([weight for weight in weights if not isinstance(weight, PackedWeight)])
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, WeightsState) and self._native() is other._native() and self._values == other._values
+        return isinstance(other, WeightsState) and self._native() is other._native() and self._hashes == other._hashes
 
 
-def _values_of(weights: list[Tensor]) -> list[object]:
+def _hashes_of(weights: list[Tensor]) -> list[object]:
     """Returns a hash of each weight, unless a file that it is mapped from, and that is unchanged, vouches for it."""
     if sum(weight.nbytes for weight in weights) < _LARGE:
         return list(map(digest, weights))

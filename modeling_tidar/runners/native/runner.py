@@ -132,6 +132,7 @@ class NativeRunner(Runner):
     def __init__(self, model: NativeModel, taps: tuple[int, ...] = ()) -> None:
         self.model, self.limits = model, model.limits
         self._taps = [[0, *model.layer_ends][tap] for tap in taps]  # In sublayers.
+        self.has_states = model.core.has_mixers
         self._workspace = cpp.Workspace()
         self.head = _NativeHead(model.core, self._workspace)
         self._caches: dict[int, Any] = {}
@@ -191,7 +192,7 @@ class NativeRunner(Runner):
 
     def park(self, row: int) -> ParkedPages:
         cache, length = self._caches[row], self._lengths[row]
-        last = Snapshot(cpp.MixerState(cache.state), length) if self.model.core.has_mixers else None
+        last = Snapshot(cpp.MixerState(cache.state), length) if self.has_states else None
         return ParkedPages(length, cache.prefix(length), last, self.snapshots.kept.get(row, ()))
 
     def can_copy(self, parked: Parked) -> bool:

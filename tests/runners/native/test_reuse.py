@@ -37,7 +37,7 @@ def test_a_fuzz_with_evictions_pauses_and_restarts_gives_the_bits_of_cold_runs(n
     restarts = Restarts(model, tmp_path, max_rows=2, cache_bytes=rng.choice([1e9, 12 * page_bytes]))
     restarts.restart()
     longest = min(150, restarts.service.limits.positions.limit - 10)
-    texts, reused = [noise(1, 70)[0].tolist()], 0
+    texts, reused = [noise(1, length)[0].tolist() for length in (35, 70)], 0
 
     def prompt():
         text = rng.choice(texts)
