@@ -23,8 +23,8 @@ from modeling_tidar.draft_models.payoff import Payoff
 from modeling_tidar.drafting.costs import Costs
 from modeling_tidar.drafting.options import Options
 from modeling_tidar.drafting.plan import Limits
-from modeling_tidar.drafting.proposer import Prefix
 from modeling_tidar.engine.engine import Engine
+from modeling_tidar.engine.prefix_cache.privacy import Privacy
 from modeling_tidar.engine.request import Request
 from modeling_tidar.engine.row import Prompt, Row
 from modeling_tidar.engine.sampler import Sampler
@@ -157,8 +157,8 @@ def case(request):
         if runner == "compiled":
             model = copy.deepcopy(model).optimize_for_generation()
 
-        def new_engine(new_prefix_cache=None, **policy):
-            return Engine(model.runtime.runner(runner), COSTS, Policy(**policy), (), new_prefix_cache)
+        def new_engine(**policy):
+            return Engine(model.runtime.runner(runner), COSTS, Policy(**policy))
 
         yield new_engine, examples
 
@@ -232,30 +232,19 @@ def test_a_request_goes_on_after_preemptions(case):
     assert_as_stock(request, example)
 
 
-class FirstRow:
-    """A prefix cache that gives the second request all that the first has computed."""
-
-    def __init__(self, store):
-        self.store = store
-
-    def find(self, request, running):
-        return Prefix(running[0].rows[0].number, running[0].rows[0].computed, True) if running else Prefix(0, 0)
-
-    def keep(self, request, row):
-        self.store.close(row)
-
-
 @pytest.mark.parametrize(("length", "embedded"), [(13, [14]), (30, [])])
 def test_a_copied_row_embeds_only_the_images_after_its_prefix(case, length, embedded):
     new_engine, (example, *_) = case
-    engine = new_engine(FirstRow, max_prefill=length)
-    engine.add(request_for([example.prompt]))
+    engine, shared = new_engine(max_prefill=length), dataclasses.replace(example.prompt, privacy=Privacy())
+    engine.add(first := request_for([shared]))
+    engine.scheduler.admit()
+    first.rows[0].stops = {length}  # A hybrid would finish a prompt that is this near its end.
     engine.step()
-    prompt, calls = counted(example.prompt)
+    prompt, calls = counted(shared)
     request = request_for([prompt])
     finish(engine, request)
     assert_as_stock(request, example)
-    assert calls == embedded
+    assert calls == embedded and request.cached == [length]
 
 
 def test_a_runners_own_chunks_keep_an_image_whole(case, monkeypatch):

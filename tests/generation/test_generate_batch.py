@@ -123,6 +123,7 @@ def test_a_common_start_is_prefilled_once(guesser, monkeypatch, shares):
     start, counts, add_to = prompts([60])[0], [], Row.add_to
     inputs = [start + own for own in prompts([3, 9, 1])] + [start, start[:40]]
     monkeypatch.setattr(Row, "add_to", lambda *args: counts.append(args[2] - 1) or add_to(*args))
-    results = guesser.generate_batch(inputs, config(), ContinuousBatchingConfig(allow_block_sharing=shares))
+    batching = ContinuousBatchingConfig(allow_block_sharing=shares)
+    results = guesser.generate_batch(inputs, config(), batching, cache_salt="one user")
     assert [result.generated_tokens for result in results.values()] == [alone(guesser, own) for own in inputs]
     assert sum(counts) < 75 if shares else sum(counts) == sum(map(len, inputs)) - len(inputs)

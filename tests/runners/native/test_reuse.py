@@ -19,11 +19,11 @@ from modeling_tidar.runners.native.library import cpp
 
 
 def limit_pages(monkeypatch, model, pages):
-    """Has the memory seem to hold so many pages, besides those that other tests have left."""
+    """Has the memory seem to hold so many pages, and to be free of those that other tests have left."""
     gc.collect()
-    runner = model.runtime.runner()
-    empty = runner.new_cache()
-    budget = cpp.Cache.live_bytes() + pages * empty.page_bytes + 12 * empty.state.usual_bytes(16)
+    budget, live_bytes = pages * model.runtime.runner().new_cache().page_bytes, cpp.Cache.live_bytes
+    others = live_bytes()
+    monkeypatch.setattr(cpp.Cache, "live_bytes", lambda: live_bytes() - others)
     monkeypatch.setattr("modeling_tidar.runners.memory.cache_budget", lambda device, held: budget)
     return budget
 
@@ -51,8 +51,9 @@ def test_a_fuzz_with_evictions_pauses_and_restarts_gives_the_bits_of_cold_runs(n
             restarts.restart()
         if rng.random() < 0.3:
             restarts.service.prefixes.evict()
-        answers = restarts.write([prompt() for _ in range(rng.randint(1, 3))], count=rng.randint(1, 9))
-        texts += [answer.prompt + answer.tokens for answer in answers]
+        prompts = [prompt() for _ in range(rng.randint(1, 3))] + texts[-2:-1]  # The last has been asked before.
+        answers = restarts.write(prompts, count=rng.randint(1, 9))
+        texts += [text for answer in answers for text in (answer.prompt, answer.prompt + answer.tokens)]
         reused += sum(answer.cached for answer in answers)
     restarts.folder.wait()
     assert restarts.service.runner_name == "native" and reused > 100
