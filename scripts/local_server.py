@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 
@@ -32,6 +33,16 @@ class LocalServer:
     def _kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):  # It has failed to start.
             os.killpg(self._process.pid, signal.SIGKILL)
+
+    def end(self) -> None:
+        """Lets it finish its work, as after Ctrl-C."""
+        self._process.terminate()
+        self._process.wait()
+
+    def peak_bytes(self) -> int:
+        """Returns the most memory that it has held. That needs Linux."""
+        status = Path(f"/proc/{self._process.pid}/status").read_text()
+        return 1024 * int(status.partition("VmHWM:")[2].split()[0])
 
     def _is_up(self) -> bool:
         with contextlib.suppress(ConnectionError), self.request("/health") as response:

@@ -4,6 +4,7 @@ python scripts/tool_tasks.py http://127.0.0.1:8000/v1
 """
 
 import json
+import os
 import sys
 from typing import Any
 
@@ -36,7 +37,7 @@ def _tool(name: str, description: str, properties: dict[str, Any]) -> dict[str, 
 
 
 def main(base_url: str) -> None:
-    client = openai.OpenAI(base_url=base_url, api_key="none")
+    client = openai.OpenAI(base_url=base_url, api_key=os.environ.get("OPENAI_API_KEY", "none"))
     tools = [_tool(name, *details) for name, details in _TOOLS.items()]
     fields: dict[str, Any] = {"model": "any", "tools": tools, "temperature": 0, "reasoning_effort": "none"}
     right_calls = right_answers = 0

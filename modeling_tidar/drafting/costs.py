@@ -44,7 +44,7 @@ class Costs:
         are not.
         """
         expected = self(slots)
-        attention = self(slots, cached, pairs) - expected
+        attention = cached * self.per_cached + pairs * self.per_pair
         observed = seconds - attention
         if not self.is_correctable or observed >= _QUICKER * expected or attention > _MOST_ATTENTION * seconds:
             return
