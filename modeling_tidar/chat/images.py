@@ -21,13 +21,13 @@ from ..data.rendering import Template
 from ..data.text import special_tokens_around
 from ..engine.row import Prompt
 from ..engine.spans import Span
-from ..generation.images import image_prompt, why_no_images
+from ..generation.image_cache import ImageCache
+from ..generation.images import NOT_CACHED, image_prompt, why_no_images
 from ..internals import count_image_tokens
 from ..modeling_tidar import TiDARForCausalLM
 
 # The embeddings of the latest images. Those of a photo take between 1 and 100 MB.
 _KEPT_BYTES = 512 * 1024**2
-_KEPT_IMAGES = 1024
 
 
 @dataclass(frozen=True)
@@ -77,8 +77,8 @@ class ImageReader:
         self._template = template
         reason = why_no_images(model)
         self.refusal = reason and f"This model reads no images: {reason}."
-        # By owner and digest, each image as a prompt of its own, and its bytes. The last was used last.
-        self._kept: dict[tuple[Hashable, bytes], tuple[Prompt, int]] = {}
+        # Each image as a prompt of its own. The model's cache goes by pixels, so a hit there would still need decoding.
+        self._kept = ImageCache[Prompt](_KEPT_BYTES)
 
     @functools.cached_property
     def _processor(self) -> Any:
@@ -161,20 +161,18 @@ class ImageReader:
 
     def _embedded(self, file: ImageFile, owner: Hashable) -> Prompt:
         """Returns the prompt that is one image alone. Its spans hold their embeddings, and no pixels."""
-        key = owner, file.digest()
-        if key in self._kept:
-            self._kept[key] = self._kept.pop(key)
-            return self._kept[key][0]
-        prompt = image_prompt(self._model, self._processed(file), owner)
+        assert self._model.tower is not None
+        key = owner, self._model.tower.version(self._model.parts.backbone), file.digest()
+        if kept := self._kept.get(key):
+            return kept
+        prompt = image_prompt(self._model, self._processed(file), NOT_CACHED)
         embeds = [span.embed() for span in prompt.spans]
         spans = [
             replace(span, embed=functools.partial(_constant, its))
             for span, its in zip(prompt.spans, embeds, strict=True)
         ]
         prompt = replace(prompt, spans=tuple(spans))
-        self._kept[key] = prompt, sum(its.nbytes for its in embeds)
-        while sum(size for _, size in self._kept.values()) > _KEPT_BYTES or len(self._kept) > _KEPT_IMAGES:
-            del self._kept[next(iter(self._kept))]
+        self._kept.put(key, prompt, sum(its.nbytes for its in embeds))
         return prompt
 
     @functools.cached_property

@@ -3,36 +3,40 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable
+from typing import Generic, TypeVar
 
-from torch import Tensor
+_Embedded = TypeVar("_Embedded")
+_MAX_BYTES = 64 << 20  # That is 26 of SmolVLM's pictures in 17 tiles, or 24 of the largest Gemma 3's.
+_MAX_ENTRIES = 1024
 
-MAX_BYTES = 64 << 20  # That is 26 of SmolVLM's pictures in 17 tiles, or 24 of the largest Gemma 3's.
 
+class ImageCache(Generic[_Embedded]):
+    """Drops the least recently used entries beyond `max_bytes`, but never the latest. Threads may share it."""
 
-class ImageCache:
-    """Drops the least recently used embeddings beyond `MAX_BYTES`. Threads may share it."""
-
-    def __init__(self) -> None:
-        self._embeds = OrderedDict[Hashable, Tensor]()
-        self._lock = threading.Lock()
+    def __init__(self, max_bytes: int = _MAX_BYTES) -> None:
+        self.max_bytes = max_bytes
         self.nbytes = 0
+        self._entries = OrderedDict[Hashable, tuple[_Embedded, int]]()
+        self._lock = threading.Lock()
 
-    def get(self, key: Hashable) -> Tensor | None:
+    def get(self, key: Hashable) -> _Embedded | None:
         with self._lock:
-            if key in self._embeds:
-                self._embeds.move_to_end(key)
-            return self._embeds.get(key)
+            if key not in self._entries:
+                return None
+            self._entries.move_to_end(key)
+            return self._entries[key][0]
 
-    def put(self, key: Hashable, embeds: Tensor) -> None:
+    def put(self, key: Hashable, embedded: _Embedded, nbytes: int) -> None:
         with self._lock:
-            if key in self._embeds or embeds.nbytes > MAX_BYTES:
+            if key in self._entries:
                 return
-            self._embeds[key] = embeds
-            self.nbytes += embeds.nbytes
-            while self.nbytes > MAX_BYTES:
-                self.nbytes -= self._embeds.popitem(last=False)[1].nbytes
+            self._entries[key] = embedded, nbytes
+            self.nbytes += nbytes
+            while len(self._entries) > (1 if self.nbytes > self.max_bytes else _MAX_ENTRIES):
+                _, (_, freed) = self._entries.popitem(last=False)
+                self.nbytes -= freed
 
     def clear(self) -> None:
         with self._lock:
-            self._embeds.clear()
+            self._entries.clear()
             self.nbytes = 0

@@ -26,7 +26,10 @@ def why_no_images(model: Any) -> str | None:
     """Returns why a model reads no images, or None if it reads them. The first call runs the probe."""
     tower: Tower | None = model.tower
     if tower is None:
-        return f"it has no vision tower. Only those of {FAMILY_NAMES} are kept, and not from a GGUF file"
+        return (
+            f"it has no vision tower. Only those of {FAMILY_NAMES} are kept, and not from a GGUF file. "
+            "A checkpoint from before format 5 has none either, so convert its stock model again"
+        )
     verdicts = model.runtime.image_verdicts
     if tower not in verdicts:
         verdicts[tower] = tower.why_unfit(model.parts.backbone) or why_images_differ(tower, model.parts)
@@ -157,7 +160,7 @@ def _embedder(model: Any, image: Image, version: bytes, cache_scope: Hashable) -
         embeds = cache.get(key)
         if embeds is None:
             embeds = tower.embed(backbone, image)
-            cache.put(key, embeds)
+            cache.put(key, embeds, embeds.nbytes)
         return embeds
 
     return embed

@@ -63,7 +63,7 @@ class Runtime:
         self._native = NativeRunners()
         self.draft_models = draft_models
         self._assistants = Assistants()
-        self.image_cache = ImageCache()
+        self.image_cache = ImageCache[torch.Tensor]()
         self.image_verdicts = weakref.WeakKeyDictionary[Tower, str | None]()
         self.prefixes = PrefixKeeper()
         self.compiled: CompiledRunners | None = None

@@ -1,6 +1,5 @@
 """The vision-language models whose images we read, and how each one's processor packs several images together."""
 
-import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from .digests import digest_of
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,7 @@ class Image:
 
     @cached_property
     def digest(self) -> bytes:
-        hashed = hashlib.sha256()
-        for name, tensor in self.inputs.items():
-            hashed.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-            hashed.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-        return hashed.digest()
+        return digest_of(self.inputs.items())
 
 
 def _tiles(config: Any, pixel_values: Tensor, pixel_attention_mask: Tensor | None = None) -> list[Image]:

@@ -2,12 +2,14 @@
 
 import copy
 import functools
+import json
 import threading
 import uuid
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
 
@@ -15,11 +17,13 @@ from ..backbone.adapter import Backbone
 from ..backbone.decoder_inputs import decoder_inputs, stopping_at_decoder
 from ..backbone.view import View
 from ..internals import edits_of
+from .digests import digest_of
 from .families import FAMILIES, Image
 from .products import fastest_products
 from .weights import TowerWeights, stored_name
 
 _NOT_SETTINGS = ("_name_or_path", "quantization_config", "auto_map", "text_config", "transformers_version")
+_SAMPLES = 16
 
 
 def tower_settings(config_dict: Mapping[str, Any]) -> dict[str, Any]:
@@ -53,8 +57,8 @@ class Tower:
         self.family = FAMILIES[settings["model_type"]]
         self.processor_sources = list(processor_sources)
         self.last_saved_in: str | None = None
-        self._identity = uuid.uuid4()
-        self._edits_at_loading = 0
+        self._last_edit: uuid.UUID | None = None  # Stands for weights that are no longer the stored ones.
+        self._last_seen: object = None
         self._lock = threading.RLock()
         self._config: PreTrainedConfig | None = None
         self._empty: Any = None  # The stock model on the meta device.
@@ -77,13 +81,26 @@ class Tower:
         return self._config
 
     def version(self, backbone: Backbone) -> bytes:
-        """Returns what changes whenever the same image may get other embeddings. It loads nothing."""
-        with self._lock:
-            edits = self._edits() - self._edits_at_loading
-        return f"{self._identity} {backbone.stock.dtype} {backbone.device} {edits}".encode()
+        """Returns what changes whenever the same image may get other embeddings. It keeps no weight in memory.
 
-    def _edits(self) -> int:
-        return sum(edits_of(weight) for part in self._parts.values() for weight in part.parameters())
+        It is the same in each process, unless the loaded modules were edited.
+        """
+        settings = json.dumps(self.settings, sort_keys=True, default=str)
+        with self._lock:
+            self._notice_edits()
+            state = self.weights.digest, self._last_edit
+        return repr((state, settings, transformers.__version__, backbone.stock.dtype, backbone.device)).encode()
+
+    def _notice_edits(self) -> None:
+        if self._parts and (seen := self._glance()) != self._last_seen:
+            self._last_edit = uuid.uuid4()
+            self._last_seen = seen
+
+    def _glance(self) -> object:
+        """Returns each weight's count of edits and a few of its values, which can miss a small edit through `.data`."""
+        weights = [weight for part in self._parts.values() for weight in part.parameters()]
+        samples = [weight.detach().flatten()[:: weight.numel() // _SAMPLES | 1] for weight in weights]
+        return list(map(edits_of, weights)), digest_of([("samples", torch.cat(samples))])
 
     def why_unfit(self, backbone: Backbone) -> str | None:
         """Returns what is wrong with the weights, if anything. It reads none of them."""
@@ -140,12 +157,13 @@ class Tower:
         target = backbone.stock.dtype, backbone.device
         with self._lock, torch.inference_mode(False), torch.no_grad():
             if self._loaded_for != target:
+                self._notice_edits()
                 self._parts = {}
                 self._loaded_for = None
                 base = self._empty_model(backbone).base_model
                 self._parts = {name: self._filled(name, getattr(base, name), *target) for name in self.family.parts}
                 self._loaded_for = target
-                self._edits_at_loading = self._edits()
+                self._last_seen = self._glance()
             return self._parts
 
     def _filled(self, name: str, empty: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.Module:

@@ -1,6 +1,8 @@
 """The weights of a tower and a projector, which stay in their files until they are needed."""
 
 import functools
+import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -8,6 +10,7 @@ from typing import Any, Self
 from safetensors import safe_open
 from torch import Tensor
 
+from .digests import digest_of
 from .families import Family
 
 
@@ -16,6 +19,32 @@ class _Stored:
     shape: tuple[int, ...]
     is_quantized: bool
     read: Callable[[], Tensor]
+
+
+class _OpenFile:
+    """A safetensors file, which can be read even after it was moved or deleted, or a save has replaced it."""
+
+    def __init__(self, path: str) -> None:
+        self.tensors = safe_open(path, "pt", backend="pread")
+        self._path = os.path.abspath(path)
+        self._opened = os.stat(path)
+
+    def read(self, key: str) -> Tensor:
+        # A mere `touch` looks the same, and an error would keep a trained model from being saved.
+        if self._was_written_to():
+            warnings.warn(
+                f"{self._path} was written to after the model was loaded, so the vision tower may get wrong weights. "
+                "Unless only its date has changed, load the model again.",
+                stacklevel=1,
+            )
+        return self.tensors.get_tensor(key)
+
+    def _was_written_to(self) -> bool:
+        try:
+            now = os.stat(self._path)
+        except OSError:
+            return False
+        return os.path.samestat(now, self._opened) and now.st_mtime_ns != self._opened.st_mtime_ns
 
 
 def stored_name(name: str, family: Family) -> str | None:
@@ -36,15 +65,15 @@ class TowerWeights:
 
     @classmethod
     def in_files(cls, paths: Iterable[str], family: Family) -> Self:
-        """The files stay open, so they can be read even after a save has replaced them."""
+        """The files stay open."""
         stored = {}
         for path in paths:
-            file = safe_open(path, "pt", backend="pread")
-            for key in list(file.keys()):
+            file = _OpenFile(path)
+            for key in list(file.tensors.keys()):
                 if name := stored_name(key, family):
-                    header = file.get_slice(key)
+                    header = file.tensors.get_slice(key)
                     is_quantized = header.get_dtype() not in ("F64", "F32", "F16", "BF16")
-                    read = functools.partial(file.get_tensor, key)
+                    read = functools.partial(file.read, key)
                     stored[name] = _Stored(tuple(header.get_shape()), is_quantized, read)
         return cls(stored)
 
@@ -65,6 +94,11 @@ class TowerWeights:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).in_memory, (self.read_all(),)
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        """It is the same in each process. Only one tensor at a time is in memory for it."""
+        return digest_of((name, self.read(name)) for name in sorted(self._stored))
 
     def read(self, name: str) -> Tensor:
         return self._stored[name].read()

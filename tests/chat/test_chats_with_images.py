@@ -1,6 +1,8 @@
 """A chat with images has the tokens that the processor gives it, and the stock model's answer."""
 
 import os
+import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -135,7 +137,8 @@ def test_an_owners_image_is_decoded_once_while_there_is_room(pictured, monkeypat
         return bool(decoded)
 
     assert [is_decoded(first, owner) for owner in "aaba"] == [True, False, True, False]
-    monkeypatch.setattr("modeling_tidar.chat.images._KEPT_IMAGES", 1)
+    assert pictured.service.model.runtime.image_cache.nbytes == 0
+    monkeypatch.setattr("modeling_tidar.generation.image_cache._MAX_ENTRIES", 1)
     assert [is_decoded(image, "a") for image in (second, second, first)] == [True, False, True]
 
 
@@ -219,6 +222,25 @@ def test_generate_says_what_is_wrong_with_an_image(chat_folder, tmp_path, monkey
     Path("image.png").write_bytes(file_of())
     assert main(["generate", "a", "--model", str(chat_folder), "--image", name]) == 1
     assert reason in capsys.readouterr().err
+
+
+def test_an_image_outlasts_a_restart_unless_the_tower_is_another(pictured, tmp_path, capsys):
+    other = shutil.copytree(pictured.folder, tmp_path / "other")
+    stock = type(pictured.stock).from_pretrained(other)
+    next(stock.model.connector.parameters()).data[0, 1] += 1
+    stock.save_pretrained(other)
+    (tmp_path / "a.png").write_bytes(file_of())
+    flags = ["--image", str(tmp_path / "a.png"), "--cache-dir", str(tmp_path / "cache"), "--drafter", "none"]
+
+    def cached_and_length(folder):
+        assert main(["generate", "Which? " * 40, "--model", str(folder), "--max-new-tokens", "1", *flags]) == 0
+        return map(int, re.search(r"(\d+) of the prompt's (\d+) cached", capsys.readouterr().err).groups())
+
+    cached, length = cached_and_length(pictured.folder)
+    assert cached == 0
+    assert next(cached_and_length(pictured.folder)) == length - 1
+    before_image = stock_inputs(pictured.processor, ("user", file_of()))["input_ids"][0].tolist().index(PLACEHOLDER)
+    assert next(cached_and_length(other)) <= before_image
 
 
 def test_a_saved_checkpoint_in_int8_reads_images(pictured, tmp_path, capsys):

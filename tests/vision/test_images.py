@@ -11,7 +11,6 @@ from torch.testing import assert_close
 from transformers import DynamicCache, pipeline
 
 from modeling_tidar import TiDARForCausalLM
-from modeling_tidar.generation import image_cache
 from modeling_tidar.generation.images import image_prompt, why_no_images
 from modeling_tidar.internals import CACHE
 from modeling_tidar.vision.tower import Tower
@@ -155,30 +154,36 @@ def test_salts_share_no_embeddings_and_a_call_without_the_prefix_cache_frees_the
     assert model.runtime.image_cache.nbytes == 0
 
 
-def test_embeddings_are_computed_anew_when_the_tower_changes():
+@pytest.mark.parametrize("through_data", [False, True])
+def test_embeddings_are_computed_anew_when_the_tower_changes(through_data):
     whole, model = pair("gemma3")
     inputs = inputs_for(whole, [1, picture(), 2])
     keys = [image_prompt(model, inputs).spans[0].key]
     assert_as_stock(model, whole, inputs)
     assert image_prompt(model, inputs).spans[0].key == keys[0]
     for stock in (whole, model.tower.stock_model(model.parts.backbone)):
-        with torch.no_grad():
-            stock.model.multi_modal_projector.mm_input_projection_weight.mul_(-2)
+        weight = stock.model.multi_modal_projector.mm_input_projection_weight
+        (weight.data if through_data else weight.detach()).mul_(-2)
     assert_as_stock(model, whole, inputs)
     keys.append(image_prompt(model, inputs).spans[0].key)
     (span,) = image_prompt(model.bfloat16(), inputs).spans
     assert span.embed().dtype == torch.bfloat16 and len({*keys, span.key}) == 3
 
 
-def test_the_cache_is_bounded_and_keeps_scopes_apart(tower_runs, monkeypatch):
+def test_the_cache_is_bounded_and_keeps_scopes_apart(tower_runs):
     whole, model = pair("gemma3")
-    monkeypatch.setattr(image_cache, "MAX_BYTES", 2 * 4 * 64 * 4)
+    cache = model.runtime.image_cache
+    cache.max_bytes = 2 * 4 * 64 * 4
     inputs = inputs_for(whole, [1, picture(), 2])
     for scope, runs in [("a", 1), ("b", 2), ("a", 2), ("c", 3), ("a", 3), ("b", 4)]:
         (span,) = image_prompt(model, inputs, scope).spans
         span.embed()
         assert tower_runs.call_count == runs
-    assert model.runtime.image_cache.nbytes == image_cache.MAX_BYTES
+    assert cache.nbytes == cache.max_bytes
+    cache.max_bytes = 1  # The latest image stays, however large it is.
+    for _ in range(2):
+        image_prompt(model, inputs, "d").spans[0].embed()
+    assert (tower_runs.call_count, cache.nbytes) == (5, 4 * 64 * 4)
 
 
 @pytest.mark.parametrize("kind", FIVE)

@@ -166,6 +166,31 @@ def test_an_export_has_the_tower_and_the_processor(whole, tmp_path):
     assert_is_complete(tmp_path / "exported", whole)
 
 
+def test_a_spans_key_depends_on_the_towers_weights_and_not_on_where_they_came_from(whole, tmp_path):
+    inputs = inputs_for(whole, [1, picture(), 2])
+    models = [TiDARForCausalLM.from_backbone(tmp_path / "stock") for _ in range(2)]
+    models[0].save_pretrained(tmp_path / "saved")
+    models.append(TiDARForCausalLM.from_pretrained(tmp_path / "saved"))
+    (key,) = {image_prompt(model, inputs).spans[0].key for model in models}
+    stock = type(whole).from_pretrained(tmp_path / "stock")
+    next(stock.model.connector.parameters()).data[0, 1] += 1
+    assert image_prompt(TiDARForCausalLM.from_backbone(stock), inputs).spans[0].key != key
+
+
+def test_a_towers_file_may_be_replaced_and_one_that_is_written_to_is_named(whole, tmp_path):
+    TiDARForCausalLM.from_backbone(tmp_path / "stock").save_pretrained(tmp_path / "saved")
+    path = tmp_path / "saved" / TOWER
+    save_file({name: -tensor for name, tensor in load_file(path).items()}, tmp_path / TOWER)
+    original = path.read_bytes()
+    model = TiDARForCausalLM.from_pretrained(tmp_path / "saved")
+    (tmp_path / TOWER).replace(path)
+    assert_reads_as(model, whole)
+    model = TiDARForCausalLM.from_pretrained(tmp_path / "saved")
+    path.write_bytes(original)
+    with pytest.warns(UserWarning, match=f"{TOWER} was written to after the model was loaded"):
+        model.save_pretrained(tmp_path / "again")
+
+
 def test_a_loaded_model_is_copied_with_its_tower(whole):
     given = copy.deepcopy(whole)
     model = TiDARForCausalLM.from_backbone(given)
