@@ -38,6 +38,7 @@ def save_checkpoint(model: Any, folder: Path, is_main_process: bool, *args: Any,
             if model.tower and (staging / "config.json").exists():  # An adapter is saved without its model.
                 write_tower(model.tower, staging, folder)
             _move_local_paths_out_of_config(staging)
+            _drop_salt(staging / "generation_config.json")
             saved_files = [folder / name for name in os.listdir(staging)]
     else:
         target = folder / STAGING if kwargs.get("distributed_checkpoint") else folder
@@ -55,6 +56,13 @@ def _file_pattern(variant: str | None) -> str:
     weights = rf"(shard-\d+-)?model{infix}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{infix}\.json"
     others = "config.json", "generation_config.json", SOURCE_FILE, TOWER_FILE, *CODE_FILES
     return "|".join([weights, *map(re.escape, others)])
+
+
+def _drop_salt(path: Path) -> None:
+    """A `cache_salt` is a secret. And all who loaded it would have one, so their prompts would match to the token."""
+    settings = json.loads(path.read_bytes()) if path.exists() else {}
+    if settings.pop("cache_salt", None) is not None:
+        path.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
 def _move_local_paths_out_of_config(folder: Path) -> None:

@@ -194,6 +194,21 @@ def test_the_cache_that_a_call_returns_is_whole_after_a_hit(model):
     assert torch.equal(cold[CACHE].layers[1].values, warm[CACHE].layers[1].values)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_values_that_are_not_finite_after_a_prefix_do_not_reach_a_prompt_that_shares_it(dtype):
+    model, start = TiDARForCausalLM.from_backbone(stock_model(tie_word_embeddings=False).to(dtype)), words(70)
+    model.generation_config.eos_token_id = END
+    model.generate(torch.tensor([start]), max_new_tokens=1)  # The probe needs finite weights.
+    model.get_input_embeddings().weight.data[0] = torch.nan
+    options = {"cache_salt": "a", "drafting": "off", "suppress_tokens": [0]}
+    model.generate(torch.tensor([[*start, *[0] * 50]]), max_new_tokens=1, **options)
+    found, cold = (
+        model.generate(torch.tensor([[*start, 1]]), **OUTPUTS, **options, prefix_cache=is_on) for is_on in (True, False)
+    )
+    assert found.draft_stats.cached_tokens == 70
+    assert torch.equal(torch.stack(found.logits), torch.stack(cold.logits))
+
+
 def test_the_plain_runner_keeps_nothing(model):
     prompt = torch.tensor([words(40)])
     assert [model.generate(prompt, **OUTPUTS, runner="plain").draft_stats.cached_tokens for _ in range(2)] == [0, 0]
@@ -259,3 +274,11 @@ def test_threads_share_it(model):
 def test_bad_values_are_refused(model, option):
     with pytest.raises(ValueError, match=next(iter(option))):
         model.generate(noise(1, 5), max_new_tokens=1, **option)
+
+
+def test_a_salt_in_the_models_config_is_not_saved(model, tmp_path):
+    model.generation_config.cache_salt, model.generation_config.drafting = "a-secret-salt", "off"
+    model.save_pretrained(tmp_path)
+    assert not any(b"a-secret-salt" in file.read_bytes() for file in tmp_path.iterdir())
+    assert TiDARForCausalLM.from_pretrained(tmp_path).generation_config.drafting == "off"
+    assert model.generation_config.cache_salt == "a-secret-salt"
