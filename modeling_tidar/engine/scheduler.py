@@ -81,9 +81,7 @@ class Scheduler:
 
     def admit(self) -> list[Request]:
         """Starts as many requests as there is room for, and returns those that have failed on the way."""
-        failed, passed_over = [], []
-        while self.running and not self._make_room([]):
-            self.preempt(self.running[-1])
+        failed, passed_over = self._fit_running(), []
         self._take_turns()
         has_room = True
         while self.waiting and has_room and not self._is_full():
@@ -93,13 +91,31 @@ class Scheduler:
                 has_room = starts is None or self._has_room_for(request, starts)
                 if starts is not None and has_room:
                     self._open(request, starts)
-                else:
+                elif has_room or (self.running and self._could_fit(request)):
                     passed_over.append(request)
+                else:
+                    raise _no_room_for(request)
             except Exception as error:
+                has_room = True  # It holds up no other request.
+                starts = None  # The error's traceback would keep their rows in memory.
                 request.error, request.rows = error, []
                 failed.append(request)
         self.waiting.extendleft(reversed(passed_over))
         return failed
+
+    def _fit_running(self) -> list[Request]:
+        """Preempts requests until the rest have room for a step. One that has none alone fails, and is returned."""
+        while self.running and not self._make_room([]):
+            self._reuse.free_memory([])
+            if self._make_room([]):
+                break
+            request = self.running[-1]
+            if len(self.running) == 1:
+                request.error = _no_room_for(request)
+                self.release(request)
+                return [request]
+            self.preempt(request)
+        return []
 
     def _is_full(self) -> bool:
         return self.policy.max_rows is not None and len(self.running) >= self.policy.max_rows
@@ -168,16 +184,20 @@ class Scheduler:
         return row.length + min(request.options.slots, self.runner.limits.slots)
 
     def _has_room_for(self, request: Request, starts: list[Start]) -> bool:
-        """Raises `NoRoomError` if waiting would not help."""
-        lengths = [self._length_after_step(request, row) for row in request.rows]
-        if self.runner.could_hold(max(lengths)):
-            if self._make_room([Growth(start.length, length) for start, length in zip(starts, lengths, strict=True)]):
-                return True
-            if self.running:
-                return False
-        texts = "a text" if len(lengths) == 1 else f"{len(lengths)} texts"
-        longest = max(row.length for row in request.rows)
-        raise NoRoomError(f"The free memory has no room for the KV cache of {texts} of {longest:,} tokens.")
+        if not self._could_fit(request):
+            return False
+        spare = self.runner.open_row_slack if self.running else 0  # Or it would be preempted after its first chunk.
+        rows = [
+            Growth(start.length, self._length_after_step(request, row) + spare)
+            for start, row in zip(starts, request.rows, strict=True)
+        ]
+        if not self.running and not self._make_room(rows):
+            self._reuse.free_memory(starts)
+        return self._make_room(rows)
+
+    def _could_fit(self, request: Request) -> bool:
+        """Whether it may have room once all other rows have gone."""
+        return self.runner.could_hold(max([self._length_after_step(request, row) for row in request.rows]))
 
     def _make_room(self, new_rows: list[Growth]) -> bool:
         """Whether the KV cache can hold the running texts and a step more, and `new_rows`. Cached rows make way."""
@@ -270,6 +290,12 @@ class Scheduler:
         if positions.rope_type == "dynamic":
             return length - done
         return max(count, positions.drafting_limit + 1 - done)
+
+
+def _no_room_for(request: Request) -> NoRoomError:
+    texts = "a text" if len(request.rows) == 1 else f"{len(request.rows)} texts"
+    longest = max(row.length for row in request.rows)
+    return NoRoomError(f"The free memory has no room for the KV cache of {texts} of {longest:,} tokens.")
 
 
 def _scheduled(request: Request, count: int, is_short: bool) -> Scheduled:

@@ -45,6 +45,7 @@ class Runner(ABC):
     limits: Limits  # The layouts and sizes that it takes.
     head: Head  # The fastest way to read guesses from the hidden states that it returns.
     has_states = False  # Whether its rows have recurrent or convolutional layers, whose states cannot go far back.
+    open_row_slack = 0  # For how many more tokens `has_room` may count a row once it has begun to run.
 
     @abstractmethod
     def open(self, kv: list[Tensor] | None = None) -> int:

@@ -8,8 +8,11 @@ import pytest
 import torch
 from restarts import Restarts
 from tiny import VOCAB, noise, stock_model
+from variants import variant
 
 from modeling_tidar import TiDARForCausalLM
+from modeling_tidar.chat.answer import Answer
+from modeling_tidar.chat.sampling import Sampling
 from modeling_tidar.cli import main
 from modeling_tidar.engine.prefix_cache.privacy import Privacy
 
@@ -60,6 +63,30 @@ def test_without_a_secret_only_whole_messages_match_on_disk_too(restarts):
     restarts.answer(prompt, privacy)
     assert restarts.answer([*prompt[:150], other(prompt[150]), 0], privacy).cached == 70
     assert restarts.answer([*prompt[:69], other(prompt[69]), 0], privacy).cached == 0
+
+
+@pytest.mark.parametrize("known", [300, 301])
+def test_a_prompt_that_was_cancelled_in_its_prefill_does_not_show_how_far_it_matches_another(restarts, known):
+    secret, privacy = words(500), Privacy(has_secret=False)
+    restarts.answer(secret, privacy)
+    guess = [*secret[:known], other(secret[known]), *words(100)]
+    answer = Answer(restarts.service.rules, guess, Sampling(1, 0), streams=False, privacy=privacy)
+    restarts.service.submit([answer])
+    restarts.service.step()
+    answer.is_cancelled = True
+    restarts.service.step()
+    restarts.folder.wait()
+    assert restarts.answer(guess, privacy).cached == 240  # Its own first chunk.
+
+
+def test_a_hybrids_saved_state_does_not_show_how_far_a_prompt_matches_another(tmp_path):
+    restarts, secret = Restarts(variant("qwen3_5_text"), tmp_path), words(60)
+    restarts.answer(secret, Privacy(has_secret=False, message_edges=set()))
+    for known in (50, 51):
+        start = [*secret[:known], other(secret[known]), *words(3)]
+        privacy = Privacy(has_secret=False, message_edges={32, len(start)})
+        counts = [restarts.answer([*start, token, *words(30)], privacy).cached for token in range(2)]
+        assert counts[1] == 32
 
 
 @pytest.mark.parametrize("change", ["a weight", "the precision", "the kernels"])

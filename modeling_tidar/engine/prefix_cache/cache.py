@@ -26,6 +26,9 @@ class Folder(Protocol):
     def save(self, identity: str, text: Text, row: Parked) -> None:
         """Has a row written in the background."""
 
+    def wait(self) -> None:
+        """Returns once all rows so far have been written, and no longer hold their memory."""
+
 
 @dataclass(frozen=True)
 class CacheSettings:
@@ -64,7 +67,7 @@ class Entry:
 
     def take_ends_of(self, covered: "Entry") -> None:
         """Lets the prompts that matched an entry which it `covers` match this one."""
-        shared = covered.text.common(self.text)
+        shared = covered.text.match(self.text)  # An end past this would tell whether it has guessed this text.
         ends = {*self.text.ends, *(end for end in covered.text.ends if end <= min(shared, self.text.ends[-1]))}
         self.text = dataclasses.replace(self.text, ends=tuple(sorted(ends)))
 

@@ -181,6 +181,17 @@ class Reuse:
         share = min(1, self.cache.settings.max_bytes / kv.bytes())
         if not (length := kv.reusable(int(_SHARE_OF_LIMIT * share * kv.length))):
             return None
+        return self._first(kv, length)
+
+    def free_memory(self, starts: list[Start]) -> None:
+        """Frees the rows that outlast their eviction: those that wait to be saved, and what `starts` do not need."""
+        for start in starts:
+            if start.source is not None:
+                start.source = ParkedRow(self._first(start.source.kv, start.length), {})
+        if self.cache.settings.folder is not None:
+            self.cache.settings.folder.wait()
+
+    def _first(self, kv: Parked, length: int) -> Parked:
         row = self._runner.copy(kv, length)
         start = self._runner.park(row)
         self._runner.close(row)

@@ -55,6 +55,10 @@ class _Match(NamedTuple):
     def reach(self) -> int:
         return min(self.common, self.file.length)
 
+    @property
+    def allowed_reach(self) -> int:
+        return min(self.allowed, self.file.length)
+
 
 def _chain(matches: list[_Match], start: int) -> list[_Match]:
     """Returns the files that in turn hold the most tokens of a text after its first `start`."""
@@ -102,14 +106,16 @@ class PrefixFolder(Folder):
     ) -> Parked | None:
         if not (chain := _chain(matches, start)):
             return None
-        length = text.usable(min(chain[-1].reach, max(match.allowed for match in matches)))
+        # Any file may give pages. But where the prefix ends must not depend on a text that privacy hides.
+        ends = [match.allowed_reach for match in matches if match.allowed_reach <= chain[-1].reach]
+        length = text.usable(max(ends, default=0))
         states = []
         if runner.has_states:
             states = [
-                (min(state.end, match.common, length), match.file, index)
+                (min(state.end, match.allowed, length), match.file, index)
                 for match in matches
                 for index, state in enumerate(match.file.states)
-                if state.settled <= min(match.common, length)
+                if state.settled <= min(match.allowed, length)
             ]
             length = max([end for end, _, _ in states], default=0)
         if length < (start + _WORTH_READING if start else 1):
@@ -142,7 +148,6 @@ class PrefixFolder(Folder):
             self._writer.submit(self._save_or_say, identity, text, row)
 
     def wait(self) -> None:
-        """Returns once all rows so far have been written."""
         self._writer.submit(int).result()
 
     def _save_or_say(self, identity: str, text: Text, row: ParkedPages) -> None:
@@ -221,7 +226,7 @@ class PrefixFolder(Folder):
 
 def _has_state(matches: list[_Match], snapshot: Snapshot) -> bool:
     return any(
-        state.settled <= snapshot.state.settled and snapshot.end <= min(state.end, match.common)
+        state.settled <= snapshot.state.settled and snapshot.end <= min(state.end, match.allowed)
         for match in matches
         for state in match.file.states
     )

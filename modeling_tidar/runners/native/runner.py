@@ -133,6 +133,7 @@ class NativeRunner(Runner):
         self.model, self.limits = model, model.limits
         self._taps = [[0, *model.layer_ends][tap] for tap in taps]  # In sublayers.
         self.has_states = model.core.has_mixers
+        self.open_row_slack = cpp.page_entries
         self._workspace = cpp.Workspace()
         self.head = _NativeHead(model.core, self._workspace)
         self._caches: dict[int, Any] = {}

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import time
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from modeling_tidar.chat.sampling import Sampling
 from modeling_tidar.chat.service import Service
 from modeling_tidar.engine.prefix_cache.privacy import Privacy
 from modeling_tidar.engine.scheduler import NoRoomError
+from modeling_tidar.generation.prefixes.folder import PrefixFolder
 from modeling_tidar.runners.native.library import cpp
 
 
@@ -164,3 +166,60 @@ def test_a_text_with_no_room_alone_is_refused_at_once_and_costs_no_cached_row(se
     assert finish(service, answers_to(service, [short], 2))[0].cached == 99
     with pytest.raises(MemoryError, match="no room"):
         service.model.generate(torch.tensor([long]), max_new_tokens=1)
+
+
+def test_an_answer_that_outgrows_the_memory_alone_ends_with_an_error(service, monkeypatch):
+    limit_pages(monkeypatch, service.model, 12)
+    (answer,) = answers_to(service, [noise(1, 600)[0].tolist()], count=300)
+    service.submit([answer])
+    (delta,) = [delta for _ in range(320) if service.running or not answer.tokens for _, delta in service.step()]
+    assert isinstance(delta.error, NoRoomError) and answer.tokens and not service.running
+
+
+def test_a_request_that_only_just_fits_beside_another_is_not_prefilled_over_and_over(service, monkeypatch):
+    limit_pages(monkeypatch, service.model, 13)
+    scheduler, preempted = service._engine.scheduler, []
+    preempt = scheduler.preempt
+    monkeypatch.setattr(scheduler, "preempt", lambda request: (preempted.append(request), preempt(request)))
+    first, second = (answers_to(service, [noise(1, length)[0].tolist()], 40) for length in (10, 650))
+    service.submit(first)
+    service.step()
+    service.submit(second)
+    while len(second[0].tokens) < 40:
+        assert not any(delta.error for _, delta in service.step())
+    assert not preempted
+
+
+def test_the_row_that_a_prompt_starts_from_makes_way_for_it_too(service, monkeypatch):
+    limit_pages(monkeypatch, service.model, 12)
+    prompts = [[*[1] * 100, token, *noise(1, 450)[0].tolist()] for token in range(2)]
+    answers = [finish(service, answers_to(service, [prompt], 5))[0] for prompt in prompts]
+    assert answers[1].cached == 100
+    stock = service.model.backbone.generate(torch.tensor(prompts[1:]), max_new_tokens=5)
+    assert answers[1].tokens == stock[0, -5:].tolist()
+
+
+def test_a_request_waits_for_the_memory_of_rows_that_are_being_saved(service, tmp_path, monkeypatch):
+    restarts, save = Restarts(service.model, tmp_path), PrefixFolder._save
+    restarts.restart()
+    limit_pages(monkeypatch, service.model, 12)
+    monkeypatch.setattr(PrefixFolder, "_save", lambda *given: (time.sleep(0.3), save(*given)))
+    for token in range(2):
+        finish(restarts.service, answers_to(restarts.service, [[token, *noise(1, 550)[0].tolist()]], 2))
+    restarts.folder.wait()
+    assert len(restarts.files) == 2
+
+
+def test_a_prompt_that_was_cancelled_before_its_first_chunk_lends_its_end_to_no_other_text(service):
+    secret, privacy = noise(1, 200)[0].tolist(), Privacy(has_secret=False, message_edges={70})
+
+    def answer(prompt):
+        return Answer(service.rules, prompt, Sampling(1, 0), streams=False, privacy=privacy)
+
+    finish(service, [answer(secret)])
+    long, guess = answer([(secret[0] + 1) % VOCAB, *noise(1, 600)[0].tolist()]), answer(secret[:90])
+    service.submit([long, guess])
+    service.step()
+    long.is_cancelled = guess.is_cancelled = True
+    service.step()
+    assert finish(service, [answer(secret[:90])])[0].cached == 70
