@@ -36,12 +36,22 @@ CACHE = "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters e
 _Wrapper = TypeVar("_Wrapper")
 
 
+class _NoAdapterYet:
+    """Acts as a missing attribute. PEFT looks for `peft_config` just before it chooses the layers to adapt."""
+
+    def __get__(self, model: object, owner: type) -> Any:
+        if "peft.tuners.tuners_utils" in sys.modules:
+            _match_stock_names_in_adapters()
+        raise AttributeError("peft_config")
+
+
 class ModelOverrides(PreTrainedModel):
-    """Turns private methods of `PreTrainedModel` into three of our own, which a subclass fills in."""
+    """Turns private methods of `PreTrainedModel` into some of our own, which a subclass fills in."""
 
     _supports_sdpa = True
     _supports_flex_attn = True
     _auto_class: Any = "AutoModelForCausalLM"
+    peft_config: Any = _NoAdapterYet()
 
     def _initialize(self, module: nn.Module) -> bool:
         """Gives a module its first weights. Returns False to leave that to Transformers."""
@@ -53,6 +63,10 @@ class ModelOverrides(PreTrainedModel):
 
     def _renames(self, saved: Collection[str]) -> dict[str, str]:
         """Returns the model's name for each of the `saved` tensors that has another."""
+        raise NotImplementedError
+
+    def _stock_names(self) -> dict[str, str]:
+        """Returns the name that each module had in the stock model, where an adapter's targets may need that."""
         raise NotImplementedError
 
     def _init_weights(self, module: nn.Module) -> None:
@@ -106,6 +120,36 @@ def _rename_in_adapters() -> None:
         vars(load_renamed)["renames_for_tidar"] = True
         for name in ("peft", "peft.peft_model", "peft.utils", "peft.utils.save_and_load"):
             vars(sys.modules[name])["set_peft_model_state_dict"] = load_renamed
+
+
+def _match_stock_names_in_adapters() -> None:
+    """Has an adapter's `target_modules` match a TiDAR model's `_stock_names` too. Other models are not affected.
+
+    PEFT would pass over the layers that it does not find, and over their tensors, in silence.
+    """
+    base = getattr(sys.modules["peft.tuners.tuners_utils"], "BaseTuner", None)  # It may still be being imported.
+    if base is None or hasattr(inject := base.inject_adapter, "matches_for_tidar"):
+        return
+
+    @functools.wraps(inject)
+    def inject_by_stock_names(tuner: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        names = model._stock_names() if isinstance(model, ModelOverrides) else {}
+        if not names:
+            return inject(tuner, model, *args, **kwargs)
+        matches = tuner._check_target_module_exists
+
+        def matches_either(config: Any, key: str) -> Any:
+            result = matches(config, names.get(key, key))  # That of an excluded module is of another type.
+            return matches(config, key) if result is None or result is False else result
+
+        tuner._check_target_module_exists = matches_either
+        try:
+            return inject(tuner, model, *args, **kwargs)
+        finally:
+            del tuner._check_target_module_exists
+
+    vars(inject_by_stock_names)["matches_for_tidar"] = True
+    base.inject_adapter = inject_by_stock_names
 
 
 class GenerationOverrides(GenerationMixin):

@@ -142,6 +142,13 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
             warn_of_adapted_tower(saved, self.tower)
         return present_names(saved, self.backbone, self.drafter)
 
+    def _stock_names(self) -> dict[str, str]:
+        if self.tower is None:
+            return {}
+        stock = self.tower.stock_model(Backbone(self.backbone), with_tower=False)
+        names = {module: name for name, module in stock.named_modules()}
+        return {name: names[module] for name, module in self.named_modules() if module in names}
+
     def _freeze(self) -> None:
         if self.config.freeze_backbone:
             self.backbone.requires_grad_(False)

@@ -216,6 +216,27 @@ def test_an_adapter_of_the_tower_is_merged_or_else_named_as_left_out(kind, tmp_p
     assert_close(applied(ids).logits, lora(input_ids=ids).logits, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["idefics3", "gemma4"])
+@pytest.mark.parametrize("is_pattern", [False, True])
+def test_an_adapter_may_name_its_layers_as_the_whole_stock_model_does(kind, is_pattern, tmp_path):
+    peft = pytest.importorskip("peft")
+    whole = vision_model(kind)
+    models = [TiDARForCausalLM.from_backbone(whole) for _ in range(2)]
+    decoder = "text_model" if kind == "idefics3" else "language_model"
+    targets = (
+        rf".*{decoder}\..*\.q_proj" if is_pattern else [f"{decoder}.layers.0.self_attn.q_proj", "layers.1.mlp.up_proj"]
+    )
+    settings = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=targets, init_lora_weights=False, lora_alpha=32)
+    lora = peft.get_peft_model(whole, settings).eval()
+    lora.save_pretrained(tmp_path)
+    models[0].load_adapter(str(tmp_path))
+    assert_reads_as(models[0], whole)
+    applied = peft.PeftModel.from_pretrained(models[1], tmp_path)
+    assert_reads_as(applied, whole)
+    with applied.disable_adapter(), lora.disable_adapter():
+        assert_reads_as(applied, whole)
+
+
 def test_a_lost_or_damaged_tower_is_named(whole, tmp_path):
     folder = tmp_path / "saved"
     TiDARForCausalLM.from_backbone(tmp_path / "stock").save_pretrained(folder)
