@@ -21,7 +21,7 @@ from .checkpoints.carried_code import AUTO_MAP, AUTO_MAP_FOR_IMAGES
 from .checkpoints.drafter_files import write_drafter
 from .checkpoints.model_files import save_checkpoint
 from .checkpoints.publishing import push_checkpoint, push_drafter
-from .checkpoints.renaming import present_names, warn_of_adapted_tower
+from .checkpoints.renaming import present_names, warn_of_adapted_tower, warn_of_unadapted_layers
 from .checkpoints.widening import NUMBERS, widened, with_whole_weights
 from .checks import check_no_audio_or_video, drop_token_types
 from .configuration_tidar import TiDARConfig
@@ -140,7 +140,9 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
     def _renames(self, saved: Collection[str]) -> dict[str, str]:
         if self.tower:
             warn_of_adapted_tower(saved, self.tower)
-        return present_names(saved, self.backbone, self.drafter)
+        renames = present_names(saved, self.backbone, self.drafter)
+        warn_of_unadapted_layers(renames, self)
+        return renames
 
     def _stock_names(self) -> dict[str, str]:
         if self.tower is None:

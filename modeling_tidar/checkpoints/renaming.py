@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from torch import nn
 
@@ -27,6 +27,18 @@ def present_names(saved: Collection[str], backbone: nn.Module, drafter: Drafter)
         if text_only.startswith(stock_prefixes) and not name.startswith(our_prefixes):
             renames[name] = text_only.replace(_ADAPTED, f"{_ADAPTED}backbone.", 1)
     return renames
+
+
+def warn_of_unadapted_layers(renames: Mapping[str, str], model: nn.Module) -> None:
+    """PEFT drops in silence the tensors for a layer that an adapter's `target_modules` name in another way."""
+    adapted = {name.removeprefix(_ADAPTED).partition(".lora_")[0] for name in renames.values() if ".lora_" in name}
+    lacking = [name for name, layer in model.named_modules() if name in adapted and not hasattr(layer, "lora_A")]
+    if lacking:
+        warnings.warn(
+            f"This adapter has a LoRA for {len(lacking)} layers that its target_modules do not match, such as "
+            f"{lacking[0]}. Those are left out. Correct the names in its adapter_config.json.",
+            stacklevel=2,
+        )
 
 
 def warn_of_adapted_tower(saved: Collection[str], tower: Tower) -> None:

@@ -237,6 +237,32 @@ def test_an_adapter_may_name_its_layers_as_the_whole_stock_model_does(kind, is_p
         assert_reads_as(applied, whole)
 
 
+def test_a_lora_that_finds_no_layer_is_named(whole, tmp_path):
+    peft = pytest.importorskip("peft")
+    models = [TiDARForCausalLM.from_backbone(whole) for _ in range(2)]
+    settings = peft.LoraConfig(target_modules=["text_model.layers.0.mlp.up_proj", "down_proj"])
+    peft.get_peft_model(whole, settings).save_pretrained(tmp_path)
+    path = tmp_path / "adapter_config.json"
+    path.write_text(path.read_text().replace("text_model.layers", "text_model.model.layers"))
+    for load in (models[0].load_adapter, lambda name: peft.PeftModel.from_pretrained(models[1], name)):
+        with pytest.warns(UserWarning, match="do not match, such as backbone.model.layers.0.mlp.up_proj"):
+            load(str(tmp_path))
+
+
+def test_a_checkpoint_of_format_4_writes_text_and_says_why_it_reads_no_images(whole, tmp_path):
+    TiDARForCausalLM.from_backbone(tmp_path / "stock").save_pretrained(tmp_path / "saved")
+    path = tmp_path / "saved/config.json"
+    config = json.loads(path.read_text()) | {"format_version": 4}
+    del config["vision_language_config"]
+    path.write_text(json.dumps(config))
+    (tmp_path / "saved" / TOWER).unlink()
+    model = TiDARForCausalLM.from_pretrained(tmp_path / "saved")
+    ids = torch.arange(1, 9)[None]
+    assert_close(model(ids).logits, whole(input_ids=ids).logits, atol=1e-4, rtol=1e-4)
+    with pytest.raises(ValueError, match="before format 5 has none either"):
+        assert_reads_as(model, whole)
+
+
 def test_a_lost_or_damaged_tower_is_named(whole, tmp_path):
     folder = tmp_path / "saved"
     TiDARForCausalLM.from_backbone(tmp_path / "stock").save_pretrained(folder)
