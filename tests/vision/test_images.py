@@ -13,6 +13,7 @@ from transformers import DynamicCache, pipeline
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.generation.images import image_prompt, why_no_images
 from modeling_tidar.internals import CACHE
+from modeling_tidar.runners.native.preparation import NativeRunners
 from modeling_tidar.vision.tower import Tower
 
 AS_DICT = {"return_dict_in_generate": True, "output_logits": True, "max_new_tokens": 8}
@@ -132,6 +133,14 @@ def test_a_cache_whose_images_have_shifted_the_positions_is_not_continued_wrongl
     for call in (model, model.generate):
         with pytest.raises(ValueError, match="This cache holds images"):
             call(noise(1, 1), **{CACHE: cache})
+
+
+def test_a_model_whose_images_have_several_axes_is_not_compiled():
+    whole, model = pair("qwen3_5", layer_types=["full_attention"] * 2)
+    with mock.patch.object(NativeRunners, "new", side_effect=NotImplementedError("as on a GPU")):
+        with pytest.warns(UserWarning, match="keeps the plain runner: its images have positions with several axes"):
+            model.optimize_for_generation()
+        assert assert_as_stock(model, whole, inputs_for(whole, [1, picture(), 2])).runner == "plain"
 
 
 def test_a_second_question_on_a_picture_runs_no_tower(tower_runs):

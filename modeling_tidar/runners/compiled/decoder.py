@@ -72,6 +72,8 @@ class CompiledDecoder:
         backbone, drafter = model.backbone, model.drafter
         if reason := why_only_plain(backbone):
             raise NotImplementedError(reason)
+        if backbone.position_axes > 1 and getattr(model.whole, "tower", None):
+            raise NotImplementedError("its images have positions with several axes")
         self._decoder, found = shallow_tree(backbone.decoder).eval(), backbone.projection_groups()
         self._groups = drafter.updates.groups or found
         layers = [[self._decoder.get_submodule(name) for name in group] for group in self._groups]
