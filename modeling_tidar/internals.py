@@ -123,7 +123,7 @@ def _rename_in_adapters() -> None:
 
 
 def _match_stock_names_in_adapters() -> None:
-    """Has an adapter's `target_modules` match a TiDAR model's `_stock_names` too. Other models are not affected.
+    """Has an adapter's targets and patterns match a TiDAR model's `_stock_names` too. Other models are not affected.
 
     PEFT would pass over the layers that it does not find, and over their tensors, in silence.
     """
@@ -132,24 +132,39 @@ def _match_stock_names_in_adapters() -> None:
         return
 
     @functools.wraps(inject)
-    def inject_by_stock_names(tuner: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        names = model._stock_names() if isinstance(model, ModelOverrides) else {}
-        if not names:
-            return inject(tuner, model, *args, **kwargs)
-        matches = tuner._check_target_module_exists
+    def inject_by_stock_names(tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(model, ModelOverrides):
+            return inject(tuner, model, adapter_name, *args, **kwargs)
+        names, matches = model._stock_names(), tuner._check_target_module_exists
+        for setting in ("rank_pattern", "alpha_pattern"):
+            if patterns := getattr(tuner.peft_config[adapter_name], setting, None):
+                patterns.update(_missed_by(patterns, names))
 
         def matches_either(config: Any, key: str) -> Any:
-            result = matches(config, names.get(key, key))  # That of an excluded module is of another type.
-            return matches(config, key) if result is None or result is False else result
+            results = [matches(config, name) for name in (key, names.get(key, key))]
+            # That of an excluded module is false too, but of another type.
+            excluded = [result for result in results if not result and result is not None and result is not False]
+            return excluded[0] if excluded else any(results)
 
         tuner._check_target_module_exists = matches_either
         try:
-            return inject(tuner, model, *args, **kwargs)
+            return inject(tuner, model, adapter_name, *args, **kwargs)
         finally:
             del tuner._check_target_module_exists
 
     vars(inject_by_stock_names)["matches_for_tidar"] = True
     base.inject_adapter = inject_by_stock_names
+
+
+def _missed_by(patterns: Mapping[str, Any], stock_names: Mapping[str, str]) -> dict[str, Any]:
+    """Returns, by their names here, the values for the modules that PEFT's `patterns` match only by a stock name."""
+    key_for = sys.modules["peft.utils.other"].get_pattern_key
+    found = {name: key_for(patterns, stock) for name, stock in stock_names.items()}
+    return {
+        name: patterns[key]
+        for name, key in found.items()
+        if key in patterns and key_for(patterns, name) not in patterns
+    }
 
 
 class GenerationOverrides(GenerationMixin):

@@ -145,9 +145,9 @@ class TiDARForCausalLM(ModelOverrides, BatchGenerationMixin):
         return renames
 
     def _stock_names(self) -> dict[str, str]:
-        if self.tower is None:
-            return {}
-        stock = self.tower.stock_model(Backbone(self.backbone), with_tower=False)
+        stock = self.backbone
+        if self.tower is not None:
+            stock = self.tower.stock_model(Backbone(stock), with_tower=False)
         names = {module: name for name, module in stock.named_modules()}
         return {name: names[module] for name, module in self.named_modules() if module in names}
 

@@ -177,3 +177,18 @@ def test_a_multimodal_model_may_have_its_first_weights_on_disk(tmp_path):
     assert_drafts_as(
         TiDARForCausalLM.from_backbone(tmp_path, device_map=places, offload_folder=tmp_path / "disk"), whole
     )
+
+
+def test_an_adapter_of_the_stock_model_may_name_its_layers_from_their_start(tmp_path):
+    peft = pytest.importorskip("peft")
+    stock, ids = stock_model(), text(1, 9)
+    model = TiDARForCausalLM.from_backbone(stock)
+    settings = peft.LoraConfig(
+        target_modules=r"model\.layers\.\d\.self_attn\.[qv]_proj",
+        exclude_modules=r"model\.layers\.1\.self_attn\.v_proj",
+        alpha_pattern={"^model.layers.0.self_attn.q_proj": 64},
+        init_lora_weights=False,
+    )
+    adapted = peft.get_peft_model(stock, settings)
+    adapted.save_pretrained(tmp_path)
+    torch.testing.assert_close(peft.PeftModel.from_pretrained(model, tmp_path)(ids).logits, adapted(ids).logits)

@@ -227,6 +227,8 @@ def test_an_adapter_may_name_its_layers_as_the_whole_stock_model_does(kind, is_p
         rf".*{decoder}\..*\.q_proj" if is_pattern else [f"{decoder}.layers.0.self_attn.q_proj", "layers.1.mlp.up_proj"]
     )
     settings = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=targets, init_lora_weights=False, lora_alpha=32)
+    layer = f"{decoder}.layers.0.self_attn.q_proj"
+    settings.rank_pattern, settings.alpha_pattern = {layer: 2}, {layer: 64}
     lora = peft.get_peft_model(whole, settings).eval()
     lora.save_pretrained(tmp_path)
     models[0].load_adapter(str(tmp_path))
