@@ -95,6 +95,7 @@ def stream_beside(server: LocalServer, prefill: Callable[[], float], end_token: 
 
 def in_the_server(args: argparse.Namespace, tokenizer: Any, folder: str) -> None:
     command = f"{sys.executable} -m modeling_tidar serve --port {{port}} --model {args.model} --cache-dir {folder}"
+    command += " --no-think"  # The tokens that open reasoning have no text to time.
     command += f" --weights {args.weights}" if args.weights else ""
     system = {"role": "system", "content": long_text(tokenizer, args.system_tokens)}
     with contextlib.ExitStack() as stack:

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 # On a CPU, a step prefills at most this many tokens, so that a new request need not wait long for its end.
 _CPU_MAX_PREFILL = 240
 # A chunk of a prompt holds up the rows that decode for about this many of their steps.
-_MAX_PAUSE = 8
+_MAX_PAUSE = 7
 # A prefill of this many tokens is long enough to tell the user how to save it.
 _LONG_PREFILL = 1024
 _FOLDER_HINT = "A prompt had {tokens:,} tokens to prefill. With --cache-dir FOLDER, they would outlast a restart."

@@ -23,16 +23,18 @@ def _is_plain(scores: Tensor) -> bool:
 
 
 def _top_p(warper: TopPLogitsWarper, ids: Tensor, scores: Tensor) -> Tensor:
-    """Sorts only the tokens that are left, which after top-k are few."""
-    left = torch.from_numpy(np.flatnonzero(scores[0].numpy() != -np.inf))
-    ascending, order = scores[0, left].sort()
-    first = scores.shape[1] - len(left)
+    """Sorts only the scores that are left, which after top-k are few, and not their tokens, which is the slow part."""
+    values = scores[0].numpy()
+    ascending = torch.from_numpy(np.sort(values[values != -np.inf]))
+    first = scores.shape[1] - len(ascending)
     # The softmax gets the whole row as the warper would have sorted it, so that its sum is rounded in the same way.
     whole = torch.full_like(scores, -torch.inf)
     whole[0, first:] = ascending
     is_removed = whole.softmax(-1)[0, first:].cumsum(-1) <= 1 - warper.top_p
     is_removed[-warper.min_tokens_to_keep :] = False
     cut = int(is_removed.sum())
-    if cut and ascending[cut - 1] == ascending[cut]:  # Which of equal tokens stay depends on how the whole is sorted.
+    if not cut:
+        return scores.clone()
+    if ascending[cut - 1] == ascending[cut]:  # Which of equal tokens stay depends on how the whole is sorted.
         return warper(ids, scores)  # type: ignore[arg-type]
-    return scores.index_fill(1, left[order[is_removed]], -torch.inf)
+    return scores.masked_fill(scores < ascending[cut], -torch.inf)
