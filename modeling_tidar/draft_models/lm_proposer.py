@@ -51,6 +51,7 @@ class _Row:
         reader: The text from there on, once it has been needed.
         number: The row of the draft model's runner, once it has one.
         held: Its KV cache holds this many of the settled tokens, and then those of `ahead`, which may be guesses.
+        family: It is the same for rows that may share the draft model's KV cache, such as the choices of one call.
         tally: What it has done for the present root.
         favourites: For the guesses of the present draft that it has looked past.
     """
@@ -65,8 +66,14 @@ class _Row:
         self.number: int | None = None
         self.held = 0
         self.ahead: list[int] = []
+        self.family = object()
         self.tally = Tally()
         self.favourites: dict[Guess, _Favourites] = {}
+
+    @property
+    def cached_tokens(self) -> list[int]:
+        """The tokens in the draft model's KV cache."""
+        return [] if self.reader is None else self.reader.settled[: self.held] + self.ahead
 
     @property
     def has_run(self) -> bool:
@@ -78,11 +85,12 @@ class _ParkedWindow(NamedTuple):
 
     window: int
     first: int
+    family: object
     tokens: list[int]
-    kv: Parked
+    kv: Parked | None
 
     def bytes(self) -> int:
-        return self.kv.bytes()
+        return 0 if self.kv is None else self.kv.bytes()
 
 
 @dataclass
@@ -133,21 +141,24 @@ class LanguageModelProposer(Proposer[_Row]):
         self.open(row, start)
         state = self.states[row]
         original: _ParkedWindow | None = prefix.state
-        if original is None or not self._target.network.runner.can_copy(original.kv):
+        if original is None:
             return
-        state.window = original.window
-        reader = self._reader(state)
-        if state.first == original.first:
-            allowed = self._new_reader(start.text[state.first : start.text_within(prefix.length)]).settled
-            state.held = min(_common_length(reader.settled, original.tokens), len(allowed))
-            state.number = self._target.network.runner.copy(original.kv, state.held)
+        if prefix.is_trusted:
+            state.family = original.family
+        if original.kv is not None and self._target.network.runner.can_copy(original.kv):
+            state.window = original.window
+            reader = self._reader(state)
+            if state.first == original.first:
+                allowed = self._new_reader(start.text[state.first : start.text_within(prefix.length)]).settled
+                state.held = min(_common_length(reader.settled, original.tokens), len(allowed))
+                state.number = self._target.network.runner.copy(original.kv, state.held)
 
     def park(self, row: int) -> _ParkedWindow | None:
         state = self.states[row]
-        if self._is_copy or state.reader is None or state.number is None:
+        if self._is_copy:
             return None
-        tokens = state.reader.settled[: state.held] + state.ahead
-        return _ParkedWindow(state.window, state.first, tokens, self._target.network.runner.park(state.number))
+        kv = None if state.number is None else self._target.network.runner.park(state.number)
+        return _ParkedWindow(state.window, state.first, state.family, state.cached_tokens, kv)
 
     def close(self, row: int) -> None:
         self._close_network_row(self.states.pop(row))
@@ -177,6 +188,8 @@ class LanguageModelProposer(Proposer[_Row]):
     def propose(self, drafts: Sequence[Draft]) -> list[list[Offer]]:
         in_turn = [draft for draft in drafts if self._has_turn(draft)]
         readings = {draft: self._read(draft, 0) for draft in in_turn}
+        if len(self.states) > 1:
+            in_turn = self._share_prefills(in_turn)
         have_run: set[Draft] = set()
         for _ in range(MOST_DRAFT_STEPS_PER_LEVEL):
             lines = {draft: self._line_to_run(draft, *readings[draft], len(readings)) for draft in in_turn}
@@ -188,6 +201,27 @@ class LanguageModelProposer(Proposer[_Row]):
             readings |= {draft: self._read(draft, 0) for draft in in_turn}
         offers = {draft: self._offers(draft, offer, draft in have_run) for draft, (_, offer) in readings.items()}
         return [offers.get(draft) or draft.nothing for draft in drafts]
+
+    def _share_prefills(self, drafts: list[Draft]) -> list[Draft]:
+        """Has each row without a KV cache start from that of its family, and returns the drafts that may take a step.
+
+        Where the family has none yet, that is only one of its rows.
+        """
+        starting = [draft for draft in drafts if self.states[draft.row].number is None]
+        if self._is_copy or not starting:
+            return drafts
+        leaders = {(state.family, state.first): state for state in self.states.values() if state.number is not None}
+        waiting = []
+        for draft in starting:
+            state = self.states[draft.row]
+            leader = leaders.setdefault((state.family, state.first), state)
+            if leader.number is not None:
+                runner = self._target.network.runner
+                state.held = _common_length(self._reader(state).settled, leader.cached_tokens)
+                state.number = runner.copy(runner.park(leader.number), state.held)
+            elif leader is not state:
+                waiting.append(draft)
+        return [draft for draft in drafts if draft not in waiting]
 
     def _has_turn(self, draft: Draft) -> bool:
         """It has none in the prompt's step, so that its own prefill does not delay the first token."""

@@ -12,7 +12,7 @@ from .control_groups import memory_left
 _CACHE_SHARE = 0.75
 # On the host, it leaves room for the mapped weights too, but may always take this share.
 _LEAST_CACHE_SHARE = 0.125
-# Asking takes long beside a small model's step, so an answer stands for this many seconds.
+# Asking is slow beside a small model's step. An answer stands for this many seconds, and until the cache grows.
 _ANSWER_SECONDS = 0.2
 
 
@@ -40,11 +40,14 @@ class Budget:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._bytes = 0
+        self._last_size = 0
         self._asked_at = -math.inf
 
     def allows(self, size: int, held: int) -> bool:
         """Whether a KV cache that holds `held` bytes may take `size` in all."""
-        if size > self._bytes or time.monotonic() > self._asked_at + _ANSWER_SECONDS:
+        has_grown = size > self._last_size
+        self._last_size = size
+        if size > self._bytes or (has_grown and time.monotonic() > self._asked_at + _ANSWER_SECONDS):
             self._bytes = cache_budget(self._device, held)
             self._asked_at = time.monotonic()
         return size <= self._bytes

@@ -253,3 +253,15 @@ def test_a_guess_that_the_small_model_spells_in_many_tokens_stays_within_its_fre
     reader = TokenReader([1, 2, 3], vocabulary=100)
     lines = lookahead(reader, reader.line, None, {(*reader.line, *range(10, 80)): 0.9})
     assert max(map(len, lines)) == len(reader.line) + DRAFT_LOOKAHEAD
+
+
+def test_the_small_model_reads_the_prompt_of_several_choices_only_once(tmp_path, draft_steps):
+    model, prompts = converted("bpe", "pieces", tmp_path), prompt_for("bpe", count=10).repeat(4, 1)
+    options = {"max_new_tokens": 20, "drafting": "tree", "return_dict_in_generate": True}
+    model.generate(prompts[:1], prefix_cache=False, **options)
+    one_prefill = max(draft_steps)
+    draft_steps.clear()
+    found = model.generate(prompts, **options)
+    assert sum(size for size in draft_steps if size > one_prefill / 2) < 1.5 * one_prefill
+    assert all("draft" in sources for sources in found.draft_stats.sources)
+    assert torch.equal(found.sequences, model.backbone.generate(prompts, max_new_tokens=20))
