@@ -12,6 +12,7 @@ from transformers import DynamicCache, GenerationConfig, LogitsProcessorList
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.engine.prefix_cache.cache import CacheSettings
+from modeling_tidar.engine.prefix_cache.text import Text
 from modeling_tidar.generation.prefixes.options import ReuseOptions
 from modeling_tidar.internals import CACHE
 from modeling_tidar.runners.native.library import cpp
@@ -282,3 +283,10 @@ def test_a_salt_in_the_models_config_is_not_saved(model, tmp_path):
     assert not any(b"a-secret-salt" in file.read_bytes() for file in tmp_path.iterdir())
     assert TiDARForCausalLM.from_pretrained(tmp_path).generation_config.drafting == "off"
     assert model.generation_config.cache_salt == "a-secret-salt"
+
+
+def test_in_a_large_batch_equal_prompts_find_each_other_without_comparing_all_pairs(model, monkeypatch):
+    prompts, comparisons, common = torch.tensor([words(40) for _ in range(200)]).repeat(2, 1), [], Text.common
+    monkeypatch.setattr(Text, "common", lambda *texts: comparisons.append(None) or common(*texts))
+    found = model.generate(prompts, **OUTPUTS, runner="plain", pad_token_id=0)
+    assert found.draft_stats.cached_tokens == 200 * 39 and len(comparisons) < 3 * 200 * 34

@@ -63,6 +63,8 @@ class Entry:
     def covers(self, other: "Entry") -> bool:
         """Whether it can give all that `other` holds. This keeps to privacy too, since /metrics shows the size."""
         needed = min(other.row.kv.length, other.text.ends[-1])
+        if needed > len(self.text.tokens) or self.text.tokens[needed - 1] != other.text.tokens[needed - 1]:
+            return False  # That settles most pairs, and is quick.
         return self.row.kv.reusable(other.text.match(self.text)) >= needed
 
     def take_ends_of(self, covered: "Entry") -> None:

@@ -1,6 +1,7 @@
 """One engine's use of a prefix cache: where its rows start, and what they leave behind."""
 
 import dataclasses
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from .text import Text
 
 # Saving fewer tokens than this is not worth waiting for another request, or keeping a recurrent state.
 _WORTH_SHARING = 32
+# A text is compared with this many running rows. With all, a large batch would take quadratic time.
+_MOST_COMPARED = 32
 # Of a row that is too long for the cache, it keeps a start of this share of its limit. A size is not quite linear.
 _SHARE_OF_LIMIT = 0.9
 
@@ -54,6 +57,7 @@ class Reuse:
         self._store = store
         self._runner = store.runner
         self._running: dict[Row, _Running] = {}
+        self._by_tokens: dict[bytes, Row] = {}  # The first running row with each text.
         self._unmarked: set[Row] = set()  # The rows whose state is to be kept once their prefill ends.
 
     def starts_of(self, request: Request) -> list[Start] | None:
@@ -76,7 +80,7 @@ class Reuse:
         if text is None:
             return Start()
         start = self._among_parked(text)
-        matches = {other: text.usable(text.match(running.text)) for other, running in self._running.items()}
+        matches = {other: text.usable(text.match(self._running[other].text)) for other in self._rows_near(text)}
         coming = {other: match for other, match in matches.items() if other.computed < match}
         computed = {other: text.usable(min(match, other.computed)) for other, match in matches.items()}
         if max(coming.values(), default=0) >= max([start.length, *computed.values()]) + _WORTH_SHARING:
@@ -92,6 +96,12 @@ class Reuse:
                 start.source, start.length = source, length
                 start.is_trusted = text.privacy.has_secret or self._are_twins(request, row, leader)
         return start
+
+    def _rows_near(self, text: Text) -> list[Row]:
+        """Returns the running rows to compare a text with: the newest, and one with the same tokens."""
+        rows = list(itertools.islice(reversed(self._running), _MOST_COMPARED))
+        twin = self._by_tokens.get(text.tokens.tobytes())
+        return rows if twin is None else [twin, *rows]
 
     def _among_parked(self, text: Text) -> Start:
         start, best = Start(text), None
@@ -136,6 +146,7 @@ class Reuse:
         if text is None:
             return
         self._running[row] = _Running(request, text)
+        self._by_tokens.setdefault(text.tokens.tobytes(), row)
         if self._runner.has_states and row.pending > 1:
             row.stops = _forks(text, start)
             self._unmarked.add(row)
@@ -154,6 +165,8 @@ class Reuse:
     def close(self, row: Row, keeps: bool) -> None:
         """Closes a row. If it `keeps` it, later prompts can start from what it holds."""
         running, settings = self._running.pop(row, None), self.cache.settings
+        if running is not None and self._by_tokens.get(tokens := running.text.tokens.tobytes()) is row:
+            del self._by_tokens[tokens]
         self._unmarked.discard(row)
         row.stops = set()
         if running is None or not (keeps and row.computed and (settings.max_bytes or settings.folder)):
