@@ -7,8 +7,8 @@ import stat
 import pytest
 import torch
 from restarts import Restarts
+from runners.native.variants import variant
 from tiny import VOCAB, noise, stock_model
-from variants import variant
 
 from modeling_tidar import TiDARForCausalLM
 from modeling_tidar.chat.answer import Answer
