@@ -9,7 +9,7 @@ import torch
 from .control_groups import memory_left
 
 # A KV cache may take this share of the memory that is free without it. The rest is for a step's activations and logits.
-_CACHE_SHARE = 0.75
+CACHE_SHARE = 0.75
 # On the host, it leaves room for the mapped weights too, but may always take this share.
 _LEAST_CACHE_SHARE = 0.125
 # Asking is slow beside a small model's step. An answer stands for this many seconds, and until the cache grows.
@@ -31,7 +31,7 @@ def cache_budget(device: torch.device, held: int) -> int:
     """Returns the most bytes that a KV cache may take on a device, where it now holds `held`."""
     total = held + free_memory(device)
     mapped = getattr(psutil.Process().memory_info(), "shared", 0) if device.type == "cpu" else 0  # Only Linux tells.
-    return int(max(_CACHE_SHARE * (total - mapped), _LEAST_CACHE_SHARE * total))
+    return int(max(CACHE_SHARE * (total - mapped), _LEAST_CACHE_SHARE * total))
 
 
 class Budget:

@@ -2,13 +2,11 @@
 
 import json
 import shutil
-import threading
 
 import pytest
 import torch
 from checkpoints.format_1.make import HERE
-from hub_server import Hub
-from processes import run_python
+from hub_server import Hub, run_against
 from tiny import make_tokenizer, stock_model
 from transformers import AutoModel, AutoModelForCausalLM
 
@@ -153,12 +151,7 @@ def test_drafters_load_from_the_hub(model, tmp_path):
         hub.repos |= {"me/stock": files("stock"), "me/stock@old": files("old"), "me/drafter@small": drafter(1)}
         hub.repos |= dict.fromkeys(("me/drafter", "me/closed", "me/half-closed"), drafter(4) | drafter(2, "more/"))
         hub.refused = {"me/closed": 403, "me/half-closed/drafter.safetensors": 403}
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        settings = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1", "HF_TOKEN": "hf_test"}
-        try:
-            run_python("-c", FROM_THE_HUB, folder=tmp_path, **settings)
-        finally:
-            hub.shutdown()
+        run_against(hub, FROM_THE_HUB, tmp_path)
     source = json.loads(hub.repos["me/pinned"]["config.json"])["backbone_source"]
     assert source == {"name": "me/stock", "revision": hub.commit_of("me/stock@old")}
     assert str(tmp_path).encode() not in hub.repos["me/homeless"]["config.json"]

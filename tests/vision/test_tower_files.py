@@ -4,14 +4,12 @@ import copy
 import json
 import pickle
 import shutil
-import threading
 
 import pytest
 import torch
 from carried import standalone
-from hub_server import Hub
+from hub_server import Hub, run_against
 from pictured import FIVE, idefics3_processor, inputs_for, picture, vision_model
-from processes import run_python
 from safetensors.torch import load_file, save_file
 from tiny import convert, rows, trainer
 from torch.testing import assert_close
@@ -135,12 +133,7 @@ def test_the_tower_and_the_processor_go_to_the_hub_and_back(whole, tmp_path):
     (tmp_path / "stock/model.safetensors").unlink(missing_ok=True)
     with Hub() as hub:
         hub.repos["me/stock"] = {path.name: path.read_bytes() for path in (tmp_path / "stock").iterdir()}
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        settings = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1", "HF_TOKEN": "hf_test"}
-        try:
-            run_python("-c", THROUGH_THE_HUB, folder=tmp_path, **settings)
-        finally:
-            hub.shutdown()
+        run_against(hub, THROUGH_THE_HUB, tmp_path)
     assert_is_complete(tmp_path / "pulled", whole)
 
 

@@ -107,7 +107,7 @@ class Reuse:
         start, best = Start(text), None
         for entry in self.cache.entries:
             common = text.common(entry.text)
-            match = text.usable(text.privacy.allowed(entry.text.privacy, common, entry.text.ends))
+            match = text.usable(text.allowed(entry.text, common))
             start.matched, start.common = max(start.matched, match), max(start.common, common)
             length = entry.row.kv.reusable(text.usable(min(match, entry.row.kv.length)))
             if length and length >= start.length:

@@ -56,7 +56,11 @@ class Text:
 
     def match(self, earlier: "Text") -> int:
         """Returns how many of its tokens privacy lets it take from an `earlier` text."""
-        return self.privacy.allowed(earlier.privacy, self.common(earlier), earlier.ends)
+        return self.allowed(earlier, self.common(earlier))
+
+    def allowed(self, earlier: "Text", common: int) -> int:
+        """As `match`, for a caller that already knows how many tokens the two have in `common`."""
+        return self.privacy.allowed(earlier.privacy, common, earlier.ends)
 
     def before_spans(self, length: int) -> int:
         """Returns `length`, or the start of the span within which that would end."""

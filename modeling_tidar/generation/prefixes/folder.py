@@ -199,7 +199,7 @@ class PrefixFolder(Folder):
                 continue
             file = headers.get(name)
             if file is not None and file.scope == scope and (common := text.common(file.text)):
-                matches.append(_Match(file, common, text.match(file.text)))
+                matches.append(_Match(file, common, text.allowed(file.text, common)))
         self._headers = headers
         return matches
 

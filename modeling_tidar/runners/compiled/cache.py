@@ -7,12 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..memory import free_memory
+from ..memory import CACHE_SHARE, free_memory
 
 # Two pages belong to no row. Padding reads the first, which stays zero, and writes the second, which nothing reads.
 ZERO_PAGE, TRASH_PAGE, _RESERVED = 0, 1, 2
-# The cache may take this share of the device's free memory. The rest is for a step's activations and logits.
-_MEMORY_SHARE = 0.75
 # Growing moves the buffers, which ends every CUDA graph. So they get half again what is needed, in whole steps.
 _GROWTH, _GROWTH_STEP = 1.5, 1024
 
@@ -53,7 +51,7 @@ class PagedCache:
         return tokens <= self._granted
 
     def _budget(self) -> int:
-        return int(_MEMORY_SHARE * (len(self._users) + free_memory(self.buffers[0].device) // self.page_bytes))
+        return int(CACHE_SHARE * (len(self._users) + free_memory(self.buffers[0].device) // self.page_bytes))
 
     def free_pages(self, count: int) -> np.ndarray:
         """Returns `count` pages that no row holds, and grows if it must. They stay free until `extend` takes them."""
