@@ -4,11 +4,8 @@ import base64
 import hashlib
 import json
 import re
-import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
-
-from processes import run_python
 
 
 class Hub(ThreadingHTTPServer):
@@ -93,13 +90,3 @@ class _Handler(BaseHTTPRequestHandler):
 
 def _tag(content):
     return hashlib.sha1(content).hexdigest()
-
-
-def run_against(hub, script, folder):
-    """Runs a script in a fresh Python, to which `hub` is the Hub."""
-    threading.Thread(target=hub.serve_forever, daemon=True).start()
-    settings = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1", "HF_TOKEN": "hf_test"}
-    try:
-        run_python("-c", script, folder=folder, **settings)
-    finally:
-        hub.shutdown()

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 from accelerate import DistributedType
@@ -48,3 +49,13 @@ def choose_fsdp_on_a_cpu():
             PartialState().distributed_type = DistributedType.FSDP
 
     AcceleratorState.__init__ = choose_fsdp
+
+
+def run_against(hub, script, folder):
+    """Runs a script in a fresh Python, to which `hub` is the Hub."""
+    threading.Thread(target=hub.serve_forever, daemon=True).start()
+    settings = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1", "HF_TOKEN": "hf_test"}
+    try:
+        run_python("-c", script, folder=folder, **settings)
+    finally:
+        hub.shutdown()

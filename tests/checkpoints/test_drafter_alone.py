@@ -6,7 +6,8 @@ import shutil
 import pytest
 import torch
 from checkpoints.format_1.make import HERE
-from hub_server import Hub, run_against
+from hub_server import Hub
+from processes import run_against
 from tiny import make_tokenizer, stock_model
 from transformers import AutoModel, AutoModelForCausalLM
 

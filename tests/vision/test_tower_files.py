@@ -8,8 +8,9 @@ import shutil
 import pytest
 import torch
 from carried import standalone
-from hub_server import Hub, run_against
+from hub_server import Hub
 from pictured import FIVE, idefics3_processor, inputs_for, picture, vision_model
+from processes import run_against
 from safetensors.torch import load_file, save_file
 from tiny import convert, rows, trainer
 from torch.testing import assert_close
